@@ -16,9 +16,9 @@ MIX_WIDTH = NUM_STREAMS * (NUM_STREAMS + 2)
 
 
 def boundary(streams: Streams, norm: torch.Tensor, weights: MixWeights | None) -> None:
-    values, _, _ = advance_streams(streams, norm, EPS, True)
-    if weights is not None:
-        mix_coefficients(values, weights, EPS)
+    advanced = advance_streams(streams, norm, EPS, True, weights)
+    if weights is not None and advanced.mix is None:
+        mix_coefficients(advanced.values, weights, EPS)
 
 
 def boundaries(num_tokens: int, num_routed: int, with_coefficients: bool) -> Calls:

@@ -11,6 +11,7 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._forked = False
 
     @contextmanager
     def fork(self) -> Iterator[None]:
@@ -18,9 +19,12 @@ class SideStream:
             yield
             return
         self._stream.wait_stream(torch.cuda.current_stream())
+        self._forked = True
         with self._stream:
             yield
 
     def join(self) -> None:
-        if self._stream is not None:
+        """Does nothing unless a fork is open."""
+        if self._stream is not None and self._forked:
             torch.cuda.current_stream().wait_stream(self._stream)
+        self._forked = False

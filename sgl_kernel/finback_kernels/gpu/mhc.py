@@ -9,12 +9,11 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
-from finback_kernels.formats import Rows
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
 from finback_kernels.gpu.linear import empty_rows
 from finback_kernels.gpu.narrow_gemm import narrow_gemm
-from finback_kernels.ops.mhc import MixWeights, Streams
+from finback_kernels.ops.mhc import Advanced, MixWeights, Streams
 
 _BLOCK = 1024  # columns
 _MAX_CLUSTERED_TOKENS = 256
@@ -95,7 +94,9 @@ def advance_streams_kernel(
         tl.store(codes + at, (normed[block].to(tl.float32) * inverse_of_power(scale)).to(tl.float8e4nv), inside)
 
 
-def advance_streams(streams: Streams, norm: Tensor, eps: float, quantize: bool) -> tuple[Tensor | None, Tensor, Rows]:
+def advance_streams(
+    streams: Streams, norm: Tensor, eps: float, quantize: bool, weights: MixWeights | None = None
+) -> Advanced:
     num_tokens, n, width = streams.values.shape
     values = None if streams.output is None else torch.empty_like(streams.values)
     x = streams.values.new_empty(num_tokens, width)
@@ -112,7 +113,7 @@ def advance_streams(streams: Streams, norm: Tensor, eps: float, quantize: bool) 
         advance_streams_kernel[(num_tokens,)](
             *tensors, eps, n, width, num_routed, block, num_warps=max(block // 256, 1), launch_pdl=True
         )
-    return values, x, rows
+    return Advanced(values, x, rows)
 
 
 @triton.jit

@@ -32,6 +32,13 @@ class MixWeights(NamedTuple):
     eps: float
 
 
+class Advanced(NamedTuple):
+    values: Tensor | None  # the new streams; None if nothing was pending
+    x: Tensor  # [T, D], the next sublayer's input
+    rows: Rows  # the same under Q8
+    mix: Tensor | None = None  # the next sublayer's; None if it is left to `mix_coefficients`
+
+
 def split_projection(projection: Tensor, dtype: torch.dtype) -> Tensor:
     """Writes a float32 weight as the sum of two terms, which in BF16 keep 16 of its bits for the tensor cores."""
     high = projection.to(dtype)
@@ -39,10 +46,12 @@ def split_projection(projection: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @op
-def advance_streams(streams: Streams, norm: Tensor, eps: float, quantize: bool) -> tuple[Tensor | None, Tensor, Rows]:
+def advance_streams(
+    streams: Streams, norm: Tensor, eps: float, quantize: bool, weights: MixWeights | None = None
+) -> Advanced:
     """Writes the pending output into the streams, then reads and norms the next sublayer's input.
 
-    Returns the new stream values (None if nothing was pending), the input [T, D], and the same under Q8.
+    Given that sublayer's `weights` it may compute its mix too. A kernel does so at the sizes where that pays.
     """
     values, n, dtype = streams.values, streams.values.shape[1], streams.values.dtype
     read, write, matrix = streams.mix.split([n, n, n * n], -1)
@@ -52,7 +61,8 @@ def advance_streams(streams: Streams, norm: Tensor, eps: float, quantize: bool) 
             output = (output + streams.routed.float().sum(1)).to(dtype).float()
         values = (write[..., None] * output[:, None] + matrix.unflatten(-1, (n, n)).mT @ values.float()).to(dtype)
     x = rms_norm.twin((read[..., None] * values.float()).sum(1).to(dtype), norm, eps)
-    return None if streams.output is None else values, x, quantize_rows.twin(x, quantize)
+    mix = None if weights is None else mix_coefficients.twin(values, weights, eps)
+    return Advanced(None if streams.output is None else values, x, quantize_rows.twin(x, quantize), mix)
 
 
 @op

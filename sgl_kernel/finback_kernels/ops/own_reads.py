@@ -24,7 +24,7 @@ def advance_with_own_reads(
 
     It uses no other part of `weights`, which may end there, and `streams.mix` only if an output is pending.
     """
-    written = None if streams.output is None else advance_streams.twin(streams, norm, eps, False)[0]
+    written = None if streams.output is None else advance_streams.twin(streams, norm, eps, False).values
     values = streams.values if written is None else written
     x = rms_norm.twin((own_reads(values, weights, eps)[..., None] * values.float()).sum(1).to(values.dtype), norm, eps)
     return written, x, quantize_rows.twin(x, quantize)

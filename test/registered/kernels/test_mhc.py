@@ -35,8 +35,8 @@ def test_advance_streams(kernel_device, n, hidden, num_tokens, pending):
         random(num_tokens, 6, hidden) if pending == "experts" else None,
     )
     norm = random(hidden)
-    values, x, rows = advance_streams.kernel(streams, norm, 1e-20, True)
-    expected_values, expected_x, _ = advance_streams.twin(streams, norm, 1e-20, True)
+    values, x, rows, *_ = advance_streams.kernel(streams, norm, 1e-20, True)
+    expected_values, expected_x, *_ = advance_streams.twin(streams, norm, 1e-20, True)
     if pending == "nothing":
         assert values is None
     else:
@@ -51,7 +51,7 @@ def test_advance_streams(kernel_device, n, hidden, num_tokens, pending):
 def test_one_stream_under_a_float32_norm_is_a_plain_residual(kernel_device, hidden, num_tokens):
     terms = torch.randn(3, num_tokens, hidden, device=kernel_device).bfloat16()
     norm, mix = torch.randn(hidden, device=kernel_device), torch.ones(num_tokens, 3, device=kernel_device)
-    values, x, _ = advance_streams.kernel(
+    values, x, *_ = advance_streams.kernel(
         Streams(terms[0, :, None], mix, terms[1], terms[2, :, None]), norm, 1e-6, True
     )
     expected = terms[0] + (terms[1] + terms[2])

@@ -30,9 +30,9 @@ def test_kernel_and_twin(kernel_device, monkeypatch, n, hidden, num_tokens, few_
         projection = split_projection(torch.randn(n * (n + 2), n * hidden) * (n * hidden) ** -0.5, torch.bfloat16)
         weights = MixWeights(projection, torch.randn(n * (n + 2)), torch.tensor([1.5, 1.0, 2.0]), 20, 1e-6)
         norm = torch.randn(hidden).bfloat16()
-    written, _, _ = advance_streams.twin(streams, norm, 1e-6, True)
+    written, *_ = advance_streams.twin(streams, norm, 1e-6, True)
     values = streams.values if written is None else written
-    _, expected, _ = advance_streams.twin(
+    _, expected, *_ = advance_streams.twin(
         Streams(values, mix_coefficients.twin(values, weights, 1e-6)), norm, 1e-6, True
     )
     for function in (advance_with_own_reads.kernel, advance_with_own_reads.twin):

@@ -23,7 +23,7 @@ def start_residual(x: Tensor) -> Streams:
 
 def finish_residual(residual: Streams, norm: Tensor, eps: float) -> Tensor:
     """The normed state [T, D] after a last layer."""
-    return advance_streams(residual, norm, eps, quantize=False)[1]
+    return advance_streams(residual, norm, eps, quantize=False).x
 
 
 @dataclass(frozen=True)
@@ -60,5 +60,5 @@ class Layer:
         self.attention.store(self._read(residual, self.attention_norm)[2], step, rope, cache)
 
     def _read(self, residual: Streams, norm: Tensor) -> tuple[Tensor, Tensor, Rows]:
-        values, x, rows = advance_streams(residual, norm, self.eps, self.quantize)
+        values, x, rows, *_ = advance_streams(residual, norm, self.eps, self.quantize)
         return residual.values if values is None else values, x, rows

@@ -1,5 +1,6 @@
 """One layer, which is attention and experts inside hyper-connections, and the final merge of the streams."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -29,7 +30,7 @@ class Merge:
         return cls(tensors.gain("norm.weight", geometry.hidden_size), geometry.rms_norm_eps)
 
     def read(self, streams: Streams) -> Input:
-        return Input.of(streams, *advance_streams(streams, self.norm, self.eps, quantize=False))
+        return Input.of(streams, advance_streams(streams, self.norm, self.eps, quantize=False))
 
     def read_weights(self, end: Input) -> Tensor:
         return end.streams.mix[:, : end.streams.values.shape[1]]
@@ -37,7 +38,7 @@ class Merge:
 
 @dataclass(frozen=True)
 class Layer:
-    """A sublayer's mix is first needed when its output is written, so it is computed on the side stream."""
+    """A sublayer's mix is first needed when its output is written, so a missing one is computed on the side stream."""
 
     engram: Engram | None
     compressor: Compressor | None
@@ -60,17 +61,19 @@ class Layer:
             side=common.side,
         )
 
-    def enter(self, streams: Streams, step: Step, cache: Cache) -> Input:
+    def enter(self, streams: Streams, step: Step, cache: Cache, *, attends: bool = True) -> Input:
         """Forms the attention's input and writes the compressed cache: all that later tokens need of a late layer."""
-        start = self.attention_connection.read(streams)
+        connection = self.attention_connection
         if self.engram is not None:
-            start = self.attention_connection.read(Streams(self.engram.update(start.streams.values, step), streams.mix))
+            streams = connection.peek(streams).streams
+            streams = Streams(self.engram.update(streams.values, step), streams.mix)
+        start = connection.read(streams) if attends else connection.peek(streams)
         if self.compressor is not None:
             self.compressor.store(start.x, step, cache.compressed[self.attention.layer])
         return start
 
     def attend(self, start: Input, lookups: Lookups, cache: Cache, selection: Selection) -> tuple[Streams, Selection]:
-        with self.side.fork():
+        with self.side.fork() if start.mix is None else nullcontext():
             mix = self.attention_connection.mix(start)
         latent, q = self.attention.project(start.rows, lookups, cache)
         if self.attention.role.indexes:

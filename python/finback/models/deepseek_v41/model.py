@@ -53,7 +53,7 @@ class DeepseekV41:
             streams, selection = layer.attend(start, lookups, cache, selection)
             del start
             streams = layer.feed_forward(streams, step)
-        streams = self.layers[split].enter(streams, step, cache).streams
+        streams = self.layers[split].enter(streams, step, cache, attends=False).streams
         blocks = [] if selection.candidate_blocks is None else [selection.candidate_blocks]
         return *means, streams.values, streams.mix, *blocks
 

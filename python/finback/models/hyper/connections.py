@@ -12,7 +12,7 @@ from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback_kernels.formats import Rows
-from finback_kernels.ops.mhc import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
+from finback_kernels.ops.mhc import Advanced, MixWeights, Streams, advance_streams, mix_coefficients, split_projection
 
 
 class Input(NamedTuple):
@@ -21,11 +21,13 @@ class Input(NamedTuple):
     streams: Streams  # with nothing pending
     x: Tensor  # [T, D], normed
     rows: Rows  # the same under Q8
+    mix: Tensor | None = None  # the sublayer's own, if it came with the input
 
     @classmethod
-    def of(cls, streams: Streams, written: Tensor | None, x: Tensor, rows: Rows) -> "Input":
+    def of(cls, streams: Streams, advanced: Advanced) -> "Input":
         """From the streams that an op advanced, and its results."""
-        return cls(streams if written is None else Streams(written, streams.mix), x, rows)
+        values = streams.values if advanced.values is None else advanced.values
+        return cls(Streams(values, streams.mix), advanced.x, advanced.rows, advanced.mix)
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,19 @@ class Connection:
         return cls(tensors.gain(f"{name}_norm.weight", hidden), weights, geometry.rms_norm_eps, quantize)
 
     def read(self, streams: Streams) -> Input:
-        return Input.of(streams, *advance_streams(streams, self.norm, self.eps, self.quantize))
+        return Input.of(streams, advance_streams(streams, self.norm, self.eps, self.quantize, self.weights))
+
+    def peek(self, streams: Streams) -> Input:
+        """As `read`, where the sublayer will not run on this input and so needs no mix."""
+        return Input.of(streams, advance_streams(streams, self.norm, self.eps, self.quantize))
 
     def mix(self, start: Input) -> Tensor:
-        return mix_coefficients(start.streams.values, self.weights, self.eps)
+        return mix_coefficients(start.streams.values, self.weights, self.eps) if start.mix is None else start.mix
 
 
 @dataclass(frozen=True)
 class FeedForward:
-    """The experts inside their hyper-connection. The shared one and the mix run on the side stream."""
+    """The experts inside their hyper-connection. The shared one runs on the side stream, as does a missing mix."""
 
     connection: Connection
     moe: Moe
