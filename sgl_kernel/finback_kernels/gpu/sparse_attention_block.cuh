@@ -51,21 +51,11 @@ struct Arguments {
   int table_stride;
 };
 
-DEVICE u32 turn(u32 pair, float cos, float sin) {
-  const float even = low_bf16(pair), odd = high_bf16(pair);
-  return pack_bf16(even * cos - odd * sin, even * sin + odd * cos);
-}
-
 // Turns 4 adjacent pairs. `rope` points at the first one's cosine.
 DEVICE void turn(u32* pairs, const float* rope, float sign) {
   const float4 cos = *(const float4*)rope, sin = *(const float4*)(rope + ROTATED / 2);
   pairs[0] = turn(pairs[0], cos.x, sign * sin.x), pairs[1] = turn(pairs[1], cos.y, sign * sin.y);
   pairs[2] = turn(pairs[2], cos.z, sign * sin.z), pairs[3] = turn(pairs[3], cos.w, sign * sin.w);
-}
-
-// The bits of Q8's scale for a group, from those of its largest magnitude.
-DEVICE u32 q8_scale(u32 largest) {
-  return (__float_as_uint(fmaxf(__uint_as_float(largest), 1e-4f) * (1.0f / 448)) + 0x7FFFFF) & 0x7F800000;
 }
 
 // The bits of the largest magnitude among a thread's 8 BF16 pairs, or among those and earlier ones.

@@ -1,6 +1,6 @@
 // The instructions that only sparse attention uses.
 #pragma once
-#include "hopper.cuh"
+#include "pairs.cuh"
 
 // Tells the compiler that a branch takes whole warps, so that descriptors stay in uniform registers.
 DEVICE bool uniform(bool condition) { return __any_sync(0xFFFFFFFF, condition); }
@@ -64,19 +64,6 @@ DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
-}
-// The larger magnitudes, ignoring NaN, with arbitrary signs.
-DEVICE u32 larger_pairs(u32 a, u32 b) {
-  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
-  u32 bytes;
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-      "mov.b32 %0, {low, high}; }"
-      : "=r"(bytes)
-      : "f"(a), "f"(b), "f"(c), "f"(d));
-  return bytes;
 }
 DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
