@@ -7,24 +7,25 @@ import torch
 
 
 class SideStream:
-    """Each `fork` needs one `join` before its results are read, its inputs are freed or a graph breaks."""
+    """The work inside `join` runs beside all that was launched since `fork`. A graph must not break between them.
+
+    The side work is launched last because a CUDA graph treats the branch that it captured first as the trunk, and only
+    along the trunk does a kernel start before its predecessor has ended: 2 us for each join on an H100.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._forked = False
+
+    def fork(self) -> None:
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream())
 
     @contextmanager
-    def fork(self) -> Iterator[None]:
+    def join(self) -> Iterator[None]:
+        """The work may read only what was there at the fork, and that must not have been freed since."""
         if self._stream is None:
             yield
             return
-        self._stream.wait_stream(torch.cuda.current_stream())
-        self._forked = True
         with self._stream:
             yield
-
-    def join(self) -> None:
-        """Does nothing unless a fork is open."""
-        if self._stream is not None and self._forked:
-            torch.cuda.current_stream().wait_stream(self._stream)
-        self._forked = False
+        torch.cuda.current_stream().wait_stream(self._stream)

@@ -68,8 +68,8 @@ class Moe:
         return cls(gate, experts, common.side, common.expert_usage)
 
     def __call__(self, x: Tensor, rows: Rows, step: Step) -> tuple[Tensor, Tensor | None]:
-        with self.side.fork():
-            shared = self.experts.run_shared(rows)
+        self.side.fork()
         routed = self.experts.run_routed(rows, route(x, self.gate, step.num_live, self.usage), step)
-        self.side.join()
+        with self.side.join():
+            shared = self.experts.run_shared(rows)
         return self.experts.combine(shared, routed)

@@ -116,12 +116,12 @@ class Attention:
         step = lookups.step
         if self.compressors is None:
             return self._norm_heads(self.heads.project(start.rows, lookups, cache.window)[1]), None
-        with side.fork():
-            head_weights = self.compressors.store(start.x, step, cache)
+        side.fork()
         latent, q = self.heads.project(start.rows, lookups, cache.window)
         q, entries = self._norm_heads(q), cache.blocks[0].entries
         index_q = None if self.index_query is None else linear(latent, self.index_query)
-        side.join()
+        with side.join():
+            head_weights = self.compressors.store(start.x, step, cache)
         if index_q is None:
             return q, PagedKeys(entries, step.page_table, step.positions, step.rows, step.page_size, self.ratio)
         queries = Queries(index_q, head_weights, lookups.compressed_rope, self.compressors.poolings[1].basis)

@@ -69,8 +69,8 @@ class Layer:
 
     def attend(self, start: Input, lookups: Lookups, cache: LayerCache) -> Streams:
         q, entries = self.attention.prepare(start, lookups, cache, self.side)
-        with self.side.fork():
-            mix = self.attention_connection.mix(start)
+        self.side.fork()
         output = self.attention.heads.attend(q, lookups, cache.window, entries)
-        self.side.join()
+        with self.side.join():
+            mix = self.attention_connection.mix(start)
         return Streams(start.streams.values, mix, output)

@@ -1,6 +1,5 @@
 """One layer, which is attention and experts inside hyper-connections, and the final merge of the streams."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -73,13 +72,19 @@ class Layer:
         return start
 
     def attend(self, start: Input, lookups: Lookups, cache: Cache, selection: Selection) -> tuple[Streams, Selection]:
-        with self.side.fork() if start.mix is None else nullcontext():
-            mix = self.attention_connection.mix(start)
+        if start.mix is None:
+            self.side.fork()
         latent, q = self.attention.project(start.rows, lookups, cache)
         if self.attention.role.indexes:
-            self.side.join()  # a prefill graph breaks at the indexer
+            mix = self._join_mix(start)  # a prefill graph breaks at the indexer
             selection = self.attention.select(start.x, latent, lookups, cache, selection)
         output = self.attention.attend(q, lookups, cache, selection)
         if not self.attention.role.indexes:
-            self.side.join()
+            mix = self._join_mix(start)
         return Streams(start.streams.values, mix, output), selection
+
+    def _join_mix(self, start: Input) -> Tensor:
+        if start.mix is not None:
+            return start.mix
+        with self.side.join():
+            return self.attention_connection.mix(start)

@@ -73,9 +73,9 @@ class FeedForward:
 
     def __call__(self, streams: Streams, step: Step) -> Streams:
         start, experts = self.connection.read(streams), self.moe.experts
-        with self.side.fork():
+        self.side.fork()
+        routed = experts.run_routed(start.rows, self.moe.route(start.x, step, self.expert_usage), step)
+        with self.side.join():
             shared = experts.run_shared(start.rows)
             mix = self.connection.mix(start)
-        routed = experts.run_routed(start.rows, self.moe.route(start.x, step, self.expert_usage), step)
-        self.side.join()
         return Streams(start.streams.values, mix, *experts.combine(shared, routed))
