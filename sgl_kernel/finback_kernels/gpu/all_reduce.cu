@@ -11,8 +11,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     all_reduce(const Peers peers, u32* calls, u32* flags, uint4* mailboxes, const uint4* x, uint4* out,
                int num_chunks) {
   const int chunk = blockIdx.x * THREADS + threadIdx.x, ranks = peers.num_ranks;
+  launch_successor();  // the stream update has work that can be done meanwhile
   await_predecessor();
-  launch_successor();
   const u32 call = calls[blockIdx.x] + 1;
   uint4* mailbox = mailboxes + (2 * blockIdx.x + call % 2) * ranks * THREADS + threadIdx.x;
   flags += blockIdx.x * ranks;

@@ -1,20 +1,20 @@
-"""An expert is three launches: gate and up with SwiGLU, the row quantiser, and down."""
+"""An expert is two maps: gate and up with SwiGLU, and down."""
 
 from torch import Tensor
 
 from finback_kernels.formats import Rows
-from finback_kernels.gpu.linear import gemm, quantize_rows
+from finback_kernels.gpu.linear import gemm
 from finback_kernels.gpu.tiled_gemm import Lists
 from finback_kernels.ops.experts import Experts
 from finback_kernels.ops.router import Routing
 
 
 def shared_expert(x: Rows, experts: Experts, quantize: bool) -> Tensor:
-    hidden = quantize_rows(gemm(x, experts.gate_up, limit=experts.limit, aside=True), quantize)
+    hidden = gemm(x, experts.gate_up, limit=experts.limit, aside=True)
     return gemm(hidden, experts.down, aside=True)
 
 
 def routed_experts(x: Rows, routing: Routing, experts: Experts, quantize: bool) -> Tensor:
     lists = Lists.of(routing, experts.num_shards)
-    hidden = quantize_rows(gemm(x, experts.gate_up, lists, experts.limit), quantize)
-    return gemm(hidden, experts.down, lists).unflatten(0, routing.experts.shape)
+    hidden = gemm(x, experts.gate_up, lists, experts.limit)
+    return gemm(hidden, experts.down, lists._replace(settled=True)).unflatten(0, routing.experts.shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 from finback_kernels.formats import Layout, Matrix, Rows
 from finback_kernels.gpu.block_gemm import block_gemm
 from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale
-from finback_kernels.gpu.tiled_gemm import Lists, tiled_gemm
+from finback_kernels.gpu.tiled_gemm import Lists, choose_tiling, tiled_gemm
 
 
 @triton.jit
@@ -44,25 +44,34 @@ def quantize_rows(x: Tensor, quantize: bool, num_groups: int = 1) -> Rows:
 
 
 def gemm(
-    x: Rows, weight: Matrix, lists: Lists | None = None, limit: float | None = None, aside: bool = False
+    x: Rows | Tensor, weight: Matrix, lists: Lists | None = None, limit: float | None = None, aside: bool = False
 ) -> Tensor:
-    """Returns BF16 products, through a clamped SwiGLU if there is a `limit`.
+    """Returns BF16 products, through a clamped SwiGLU if there is a `limit`. Without one, `x` may be BF16.
 
     Without `lists`, weight g maps group g of each row. With them, the result has a row for each pair, written only if
     the pair has an expert; a SwiGLU reads its token's row and applies its weight, and a plain map reads the pair's row.
     `aside` says that it runs beside the routed experts, which must not wait for it.
     """
-    width = weight.num_outputs // (1 if limit is None else 2)
-    shape = (len(x.values), len(weight.data) * width) if lists is None else (lists.factors.numel(), width)
-    out = x.values.new_empty(shape, dtype=torch.bfloat16)
-    if weight.layout is Layout.TILES:
-        tiled_gemm(x, weight, out, lists, limit, aside=aside)
-    else:
-        block_gemm(x, weight, out, lists, limit)
+    values, width = x if isinstance(x, Tensor) else x.values, weight.num_outputs // (1 if limit is None else 2)
+    shape = (len(values), len(weight.data) * width) if lists is None else (lists.factors.numel(), width)
+    out = values.new_empty(shape, dtype=torch.bfloat16)
+    if weight.layout is not Layout.TILES:
+        block_gemm(_as_rows(x, weight), weight, out, lists, limit)
+        return out
+    tiling = choose_tiling(weight, len(values), lists, limit is not None, aside)
+    tiled_gemm(x if tiling.quantizes(weight) else _as_rows(x, weight), weight, out, tiling, lists, limit)
     return out
 
 
+def _as_rows(x: Rows | Tensor, weight: Matrix) -> Rows:
+    return quantize_rows(x, True, x.shape[1] // weight.num_inputs) if isinstance(x, Tensor) else x
+
+
 def linear(x: Rows, weight: Matrix) -> Tensor:
+    return gemm(x, weight)
+
+
+def quantized_linear(x: Tensor, weight: Matrix, quantize: bool) -> Tensor:
     return gemm(x, weight)
 
 

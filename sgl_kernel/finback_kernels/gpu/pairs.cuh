@@ -26,3 +26,8 @@ DEVICE u32 turn(u32 pair, float cos, float sin) {
 DEVICE u32 q8_scale(u32 largest) {
   return (__float_as_uint(fmaxf(__uint_as_float(largest), 1e-4f) * (1.0f / 448)) + 0x7FFFFF) & 0x7F800000;
 }
+
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}

@@ -9,7 +9,7 @@ from finback_kernels.formats import Layout, Rows
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.common import await_inputs
 from finback_kernels.gpu.linear import empty_rows, quantize_row
-from finback_kernels.gpu.tiled_gemm import Lists, tiled_gemm
+from finback_kernels.gpu.tiled_gemm import Lists, choose_tiling, tiled_gemm
 from finback_kernels.ops.experts import Experts
 from finback_kernels.ops.peers import MAILBOX_BYTES, Inbox, Mailboxes
 from finback_kernels.ops.router import Routing
@@ -54,8 +54,18 @@ def exchange_experts(
     exchange = (peers[:4], *flags, *x, *routing[:4], len(x.values), max_tokens)
 
     hidden = inbox.results.new_empty(lists.factors.numel(), width)
-    tiled_gemm(inbox.rows, experts.gate_up, hidden, lists, experts.limit, exchange)
-    rows, block = empty_rows(hidden), triton.next_power_of_2(width)
-    grid = (min(triton.cdiv(2 * len(hidden), len(routing.counts)), capacity, 256), num_local)
+    up, down = (
+        choose_tiling(weight, capacity, lists, gated, aside=False)._replace(split=1)
+        for weight, gated in ((experts.gate_up, True), (experts.down, False))
+    )
+    tiled_gemm(inbox.rows, experts.gate_up, hidden, up, lists, experts.limit, exchange=exchange)
+    rows = hidden if down.quantizes(experts.down) else _quantize_listed(hidden, inbox, capacity)
+    tiled_gemm(rows, experts.down, inbox.results, down, lists, exchange=exchange)
+
+
+def _quantize_listed(hidden: Tensor, inbox: Inbox, capacity: int) -> Rows:
+    rows, width, num_local = empty_rows(hidden), hidden.shape[1], len(inbox.counts)
+    grid = (min(triton.cdiv(2 * len(hidden), inbox.peers.num_ranks * num_local), capacity, 256), num_local)
+    block = triton.next_power_of_2(width)
     quantize_listed_kernel[grid](hidden, *rows, inbox.counts, inbox.pairs, capacity, width, block, launch_pdl=True)
-    tiled_gemm(rows, experts.down, inbox.results, lists, None, exchange)
+    return rows

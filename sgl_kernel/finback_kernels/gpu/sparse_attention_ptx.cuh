@@ -65,10 +65,6 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
-DEVICE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // The half of a descriptor that varies, in units of 16 bytes.
 DEVICE u32 describe(u32 address) { return swizzled_rows(address); }

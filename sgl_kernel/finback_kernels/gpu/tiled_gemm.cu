@@ -5,51 +5,48 @@
 // registers with its block's exponent added: no scale is left inside the loop.
 //
 // A block has one warp that streams weights, X_WARPS that gather token rows, and CONSUMERS warpgroups, each with one
-// unit of outputs. It walks tiles of TOKENS rows by CONSUMERS units. A cluster instead shares one tile, cuts K, and
-// adds its parts in rank order.
+// unit of outputs. A tile is TOKENS rows by CONSUMERS units. A cluster shares one tile, cuts K, and adds its parts in
+// rank order.
 //
-// Macros: FP4, GATED (SwiGLU on interleaved rows), ROUTED, RAGGED (K is no multiple of 128), TOKENS, CONSUMERS,
-// EXCHANGE (the experts' tokens come from all ranks; see exchange.cuh).
-#include "exchange.cuh"
+// Macros: FP4, GATED (SwiGLU on interleaved rows), LANE_EXPERTS (the routed experts over 32, or 0), RAGGED (K is no
+// multiple of 128), TOKENS, CONSUMERS, EXCHANGE (the experts' tokens come from all ranks; see exchange.cuh),
+// HELD_CHUNKS (if not 0, x is BF16 and a lane holds this many chunks of a row; see gemm_inputs.cuh), NORMS (x is the
+// latents of `store_window`).
+#include "gemm_schedule.cuh"
 #include "wgmma_fp8.cuh"
 
-constexpr int X_WARPS = CONSUMERS;
-constexpr bool DISPATCH = EXCHANGE && GATED, COMBINE = EXCHANGE && !GATED;
-constexpr int WORKERS = 128 * CONSUMERS + 32 * X_WARPS + 32;  // all threads but the courier's
-constexpr int THREADS = CONSUMERS == 2 ? 384 : WORKERS + 32 * DISPATCH;
+constexpr bool QUANTIZES = HELD_CHUNKS > 0;
+static_assert(!QUANTIZES || (TOKENS == 8 && !GATED));
+using OwnRow = WarpRow<QUANTIZES ? HELD_CHUNKS : 1>;
+constexpr int X_WARPS = QUANTIZES ? NORMS : CONSUMERS;
+constexpr int THREADS = WIDE ? 384 : 128 + 32 * (X_WARPS + 1 + DISPATCH);
 constexpr int RECORD_BYTES = FP4 ? 2048 + 128 : 4096;  // one unit by 32 inputs; a stage holds four
 constexpr int X_STAGE_BYTES = TOKENS * 128;
 constexpr int W_STAGE_BYTES = CONSUMERS * 4 * RECORD_BYTES;
 constexpr int MAX_STAGES = 16;
-constexpr int BAND = 16;  // token tiles that pass over the weights together, so that both stay in L2
-
-struct Problem {
-  const u8* weights;           // [batch, units, K / 32, RECORD_BYTES]
-  const float* weight_scales;  // [batch, units * 128]
-  u8* x;                       // dense: [T, batch, K]; routed: [rows, K]
-  float* x_scales;             // dense: [T, batch]; routed: [rows]
-  unsigned short* out;         // dense: [T, batch, width]; routed: [pairs, width]
-  int* counts;                 // routed: [batch]
-  int* pairs;                  // routed: [batch, T]
-  float* factors;              // routed and gated: [pairs]
-  int num_tokens, batch, num_units, num_inputs, width;
-  int num_chosen;  // routed and gated: pair p reads row p / num_chosen of x
-  int stages;
-  int once;  // each weight is read by one tile
-  float limit;
-
-  DEVICE Inbox inbox() const { return {x, x_scales, counts, pairs, factors, batch, num_inputs, num_chosen}; }
-};
-
-struct Tile {
-  int index;  // of the weight in the batch
-  int first_unit, first_token, num_tokens;
-};
+constexpr int SHORT_TILE = ROUTED && TOKENS >= 128 ? TOKENS / 2 : TOKENS;  // an expert's last tile is often half empty
 
 // What the epilogue needs of a token.
 struct alignas(16) Column {
   unsigned short* out;  // null past the tile's tokens
   float scale, factor;
+};
+
+// The parts of shared memory, which `tiled_gemm.py` adds up.
+struct Memory {
+  u8 *x, *weights;  // stages; a block that quantises keeps all its x
+  float4* parts;    // of a cluster's sums
+  Column* columns;
+  u64* barriers;  // full, empty, and one for each warp's parts
+  float* x_scales;
+
+  DEVICE Memory(u8* start, int num_x_stages, int num_stages, int split)
+      : x(start),
+        weights(x + num_x_stages * X_STAGE_BYTES),
+        parts((float4*)(weights + num_stages * W_STAGE_BYTES)),
+        columns((Column*)(parts + (split == 1 ? 0 : (TOKENS / 4 + split - 1) / split * split * 128))),
+        barriers((u64*)(columns + 2 * TOKENS)),
+        x_scales((float*)(barriers + 2 * MAX_STAGES + 4)) {}
 };
 
 // The ring of stages, as one role walks it.
@@ -63,91 +60,14 @@ struct Ring {
   }
 };
 
-struct Schedule {
-  const Problem& p;
-  const Exchange& e;
-  int* ends;                                 // routed: the running total of token tiles by expert, then the counts
-  int unit_groups, first_block, last_block;  // this block's share of K, in stages of 128
-
-  DEVICE int token_tiles(int count) const { return (count + TOKENS - 1) / TOKENS; }
-  DEVICE int num_tiles() const {
-    return unit_groups * (ROUTED ? ends[p.batch - 1] : p.batch * token_tiles(p.num_tokens));
-  }
-
-  DEVICE Tile tile(u32 number) const {
-    int index = 0, count = p.num_tokens, before;
-    if constexpr (ROUTED) {
-      const int row = number / unit_groups;
-      for (int high = p.batch - 1; index < high;) {
-        const int middle = (index + high) / 2;
-        if (ends[middle] > row) high = middle;
-        else index = middle + 1;
-      }
-      count = ends[p.batch + index];
-      before = ends[index] - token_tiles(count);
-    } else {
-      index = number / (unit_groups * token_tiles(count));
-      before = index * token_tiles(count);
-    }
-    number -= before * unit_groups;
-    const u32 band = number / (BAND * unit_groups), within = number % (BAND * unit_groups);
-    const u32 height = min(BAND, token_tiles(count) - (int)band * BAND);
-    const int first_token = (band * BAND + within % height) * TOKENS;
-    return {index, (int)(within / height) * CONSUMERS, first_token, min(TOKENS, count - first_token)};
-  }
-
-  template <typename Work>
-  DEVICE void for_each_tile(Work work) const {
-    const int count = num_tiles(), step = gridDim.y;
-    for (int number = blockIdx.y; number < count; number += step) work(tile(number));
-  }
-
-  DEVICE int out_row(const Tile& tile, int token) const {
-    token += tile.first_token;
-    return ROUTED ? p.pairs[(u64)tile.index * p.num_tokens + token] : token * p.batch + tile.index;
-  }
-  DEVICE u32 x_row(u32 out_row) const { return ROUTED && GATED ? out_row / p.num_chosen : out_row; }
-  DEVICE unsigned short* destination(u32 out_row) const {
-    if constexpr (!COMBINE) return p.out + (u64)out_row * p.width;
-    const u32 per_rank = e.max_tokens * p.num_chosen;
-    return e.peers.at(out_row / per_rank, p.out + (u64)(out_row % per_rank) * p.width);
-  }
-  DEVICE int records_in(int block) const { return RAGGED ? min(4, p.num_inputs / 32 - 4 * block) : 4; }
-};
-
-// Every worker thread of a routed launch takes part.
-DEVICE void count_tiles(const Schedule& s) {
-  const int batch = s.p.batch, worker = threadIdx.x;
-  await_predecessor();
-  if constexpr (DISPATCH) {
-    if (worker < s.e.peers.num_ranks) s.e.peers.await(s.e.enlisted + worker, s.e.call());
-    sync_threads(3, WORKERS);
-  }
-  for (int expert = worker; expert < batch; expert += WORKERS) s.ends[batch + expert] = s.p.counts[expert];
-  sync_threads(3, WORKERS);
-  if (worker < 32) {
-    const int each = (batch + 31) / 32, first = worker * each, last = min(first + each, batch);
-    int total = 0;
-    for (int expert = first; expert < last; ++expert) total += s.token_tiles(s.ends[batch + expert]);
-    int running = total;
-    for (int step = 1; step < 32; step *= 2) {
-      const int other = __shfl_up_sync(~0u, running, step);
-      if (worker >= step) running += other;
-    }
-    running -= total;
-    for (int expert = first; expert < last; ++expert) s.ends[expert] = running += s.token_tiles(s.ends[batch + expert]);
-  }
-  sync_threads(3, WORKERS);
-}
-
 // Weights do not depend on the kernel before, so a dense map fills its ring while that one still runs.
-DEVICE void stream_weights(const Schedule& s, Ring ring, u32 stages) {
+DEVICE void stream_weights(const Schedule& s, Ring ring, u32 stages, int lane) {
   const u64 unit_bytes = (u64)(s.p.num_inputs / 32) * RECORD_BYTES;
   int issued = 0;
-  s.for_each_tile([&](const Tile& tile) {
+  for (Tile tile = s.first; tile.num_tokens > 0; tile = s.after(tile)) {
     const u8* source = s.p.weights + ((u64)tile.index * s.p.num_units + tile.first_unit) * unit_bytes;
-    const int units = min(CONSUMERS, s.p.num_units - tile.first_unit);
-    for (int block = s.first_block; block < s.last_block; ++block, ring.advance()) {
+    const int units = WIDE ? min(2, s.p.num_units - tile.first_unit) : 1;
+    for (int block = s.first_block; lane == 0 && block < s.last_block; ++block, ring.advance()) {
       if (issued++ == ring.stages) await_predecessor();  // so that the bounded wait does not time that kernel
       barrier_wait(ring.empty(), ring.parity ^ 1);
       const u32 bytes = s.records_in(block) * RECORD_BYTES;
@@ -159,15 +79,16 @@ DEVICE void stream_weights(const Schedule& s, Ring ring, u32 stages) {
         else copy_bulk(target, records, bytes, ring.full());
       }
     }
-  });
+    __syncwarp();
+  }
+  if (s.p.trigger == 2) launch_successor();
 }
 
 // Rows past a tile's tokens keep stale bytes, which reach only their own, unstored, columns.
 DEVICE void gather_tokens(const Schedule& s, Ring ring, u32 stages, int thread) {
-  constexpr int ROWS = 4 * X_WARPS, PASSES = TOKENS / ROWS;
+  constexpr int ROWS = 4 * CONSUMERS, PASSES = TOKENS / ROWS;
   const int chunk = thread % 8, first_row = thread / 8;
-  await_predecessor();
-  s.for_each_tile([&](const Tile& tile) {
+  for (Tile tile = s.first; tile.num_tokens > 0; tile = s.after(tile)) {
     if constexpr (DISPATCH) {
       for (int row = first_row + chunk * ROWS; row < tile.num_tokens; row += 8 * ROWS)
         s.e.peers.await(s.e.arrived + s.x_row(s.out_row(tile, row)), s.e.call());
@@ -179,6 +100,7 @@ DEVICE void gather_tokens(const Schedule& s, Ring ring, u32 stages, int thread) 
       offsets[pass] = s.out_row(tile, min(first_row + pass * ROWS, tile.num_tokens - 1));
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) offsets[pass] = s.x_row(offsets[pass]) * (s.p.num_inputs / 16);
+    if (tile.number == s.first.number) await_predecessor();
     for (int block = s.first_block; block < s.last_block; ++block, ring.advance()) {
       const bool inside = chunk < 2 * s.records_in(block);
       const uint4* source = (const uint4*)s.p.x + (inside ? 8 * block + chunk : 0);
@@ -191,59 +113,65 @@ DEVICE void gather_tokens(const Schedule& s, Ring ring, u32 stages, int thread) 
       }
       barrier_arrive_after_copies(ring.full());
     }
-  });
+  }
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// A thread's fragments of one record: two products of 64 rows.
-DEVICE void load_fragments(u32 (&a)[2][4], const u8* record, int thread, bool present) {
-  if constexpr (FP4) {
-    const uint4 loaded = ((const uint4*)record)[thread];
-    const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w},
-              exponents = ((const u32*)(record + 2048))[thread / 4];
-#pragma unroll
-    for (int row = 0; row < 4; ++row) {
-      // The E4M3 codes of E2M1's eight magnitudes times 2^(exponent - 5).
-      const u32 exponent = permute_bytes(exponents, 0, 0x4440 + row), word = words[row], sizes = word & 0x77777777;
-      const u32 low = 0x14100800 + exponent * 0x08080800, high = 0x24201C18 + exponent * 0x08080808;
-      a[row / 2][row % 2] = permute_bytes(low, high, sizes) | (word & 0x80808080);
-      a[row / 2][row % 2 + 2] = permute_bytes(low, high, sizes >> 16) | (word << 4 & 0x80808080);
-    }
-  } else {
-#pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      const uint4 loaded = ((const uint4*)record)[128 * m + thread];
-      a[m][0] = loaded.x, a[m][1] = loaded.y, a[m][2] = loaded.z, a[m][3] = loaded.w;
-    }
+// A thread's part of one record, which holds its fragments of two products of 64 rows.
+struct Record {
+  uint4 words[2];
+  u32 exponents;
+
+  DEVICE void load(const u8* record, int thread) {
+    words[0] = ((const uint4*)record)[thread];
+    if constexpr (FP4) exponents = ((const u32*)(record + 2048))[thread / 4];
+    else words[1] = ((const uint4*)record)[128 + thread];
   }
+
+  DEVICE void widen(u32 (&a)[4], int product, bool present) const {
+    if constexpr (FP4) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = present ? a[i / 4][i % 4] : 0;
-}
+      for (int half = 0; half < 2; ++half) {
+        // The E4M3 codes of E2M1's eight magnitudes times 2^(exponent - 5).
+        const u32 word = ((const u32*)words)[2 * product + half], sizes = word & 0x77777777;
+        const u32 exponent = permute_bytes(exponents, 0, 0x4440 + 2 * product + half);
+        const u32 low = 0x14100800 + exponent * 0x08080800, high = 0x24201C18 + exponent * 0x08080808;
+        a[half] = permute_bytes(low, high, sizes) | (word & 0x80808080);
+        a[half + 2] = permute_bytes(low, high, sizes >> 16) | (word << 4 & 0x80808080);
+      }
+    } else {
+      a[0] = words[product].x, a[1] = words[product].y, a[2] = words[product].z, a[3] = words[product].w;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = present ? a[i] : 0;
+  }
+};
 
 using Sums = float[2][TOKENS / 2];
 
-// STEP records are widened while the tensor cores work on those before. A stage is released one step after its last.
+// Multiplies the tile's first N tokens. STEP fragments are widened while the tensor cores work on those before, and a
+// stage is released once its last product is known to have ended.
+template <int N>
 DEVICE void multiply(const Schedule& s, Ring& ring, u32 x_stages, const u8* w_stages, int thread, Sums& sums) {
-  constexpr int STEP = TOKENS > 80 ? 1 : 2;
-  u32 a[4][2][4], finished = 0;
+  constexpr int STEP = WIDE ? 1 : 4, PENDING = STEP == 1 ? 2 : 1;
+  u32 a[8][4], finished = 0;
   for (int block = s.first_block; block < s.last_block; ++block, ring.advance()) {
     barrier_wait(ring.full(), ring.parity);
-    fence_async_shared();
-    const u64 x = swizzled_rows(x_stages + ring.stage * X_STAGE_BYTES);
-    const u8* records = w_stages + ring.stage * W_STAGE_BYTES;
+    if constexpr (!QUANTIZES) fence_async_shared();
+    const u64 x = swizzled_rows(x_stages + (QUANTIZES ? block - s.first_block : ring.stage) * X_STAGE_BYTES);
+    Record record;
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      load_fragments(a[k], records + k * RECORD_BYTES, thread, k < s.records_in(block));
-      if (k % STEP < STEP - 1) continue;
+    for (int j = 0; j < 8; ++j) {
+      if (j % 2 == 0) record.load(w_stages + ring.stage * W_STAGE_BYTES + j / 2 * RECORD_BYTES, thread);
+      record.widen(a[j], j % 2, j / 2 < s.records_in(block));
+      if (j % STEP < STEP - 1) continue;
       wgmma_fence();
 #pragma unroll
-      for (int i = k + 1 - STEP; i <= k; ++i) {
-        wgmma_fp8(sums[0], a[i][0], x + 2 * i, i > 0 || block > s.first_block);
-        wgmma_fp8(sums[1], a[i][1], x + 2 * i, i > 0 || block > s.first_block);
-      }
+      for (int i = j + 1 - STEP; i <= j; ++i)
+        wgmma_fp8((float(&)[N / 2])sums[i % 2], a[i], x + i / 2 * 2, i > 1 || block > s.first_block);
       wgmma_commit();
-      wgmma_wait<1>();
-      if (k < STEP && finished && thread % 32 == 0) barrier_arrive(finished);
+      wgmma_wait<PENDING>();
+      if (j + 1 == PENDING * STEP && finished && thread % 32 == 0) barrier_arrive(finished);
     }
     finished = ring.empty();
   }
@@ -253,128 +181,163 @@ DEVICE void multiply(const Schedule& s, Ring& ring, u32 x_stages, const u8* w_st
 }
 
 // Stores a thread's four consecutive outputs of one token.
-DEVICE void store(const Problem& p, const Column& column, int output, float4 scales, float s0, float s1, float s2,
-                  float s3) {
-  const u32 first = pack_bf16(s0 * scales.x * column.scale, s1 * scales.y * column.scale);
-  const u32 second = pack_bf16(s2 * scales.z * column.scale, s3 * scales.w * column.scale);
+DEVICE void store(const Problem& p, const Column column, u32 output, float4 scales, float4 sums) {
+  const bool live = column.out;
+  const u32 first = pack_bf16(sums.x * scales.x * column.scale, sums.y * scales.y * column.scale);
+  const u32 second = pack_bf16(sums.z * scales.z * column.scale, sums.w * scales.w * column.scale);
+  __builtin_assume(__isGlobal(column.out));  // or each store would hold up the next column's load
   if constexpr (GATED) {
     auto swiglu = [&](u32 pair) {
       const float gate = fminf(low_bf16(pair), p.limit), up = fminf(fmaxf(high_bf16(pair), -p.limit), p.limit);
-      return __fdividef(gate, 1 + __expf(-gate)) * up * column.factor;
+      return __fdividef(gate, 1 + power_of_two(gate * -1.4426950409f)) * up * column.factor;
     };
     const u32 hidden = pack_bf16(swiglu(first), swiglu(second));
-    if (column.out && output < 2 * p.width) *(u32*)(column.out + output / 2) = hidden;
+    if (live && output < 2 * p.width) *(u32*)(column.out + output / 2) = hidden;
   } else {
-    if (column.out && output < p.width) *(uint2*)(column.out + output) = {first, second};
+    if (live && output < p.width) *(uint2*)(column.out + output) = {first, second};
   }
 }
 
-// The cluster's blocks leave their sums in their own stages; then each warp adds and stores a share of them.
-DEVICE void add_and_store(const Problem& p, const Column* columns, int output, float4 scales, const Sums& sums,
-                          float4* parts, int thread) {
+// A thread's outputs for the i-th of its TOKENS / 4 tokens, and that token's place in the tile.
+DEVICE float4 sums_of(const Sums& sums, int i) {
+  const int at = i / 2 * 4 + i % 2;
+  return {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]};
+}
+DEVICE int token_of(int i, int thread) { return i / 2 * 8 + thread % 4 * 2 + i % 2; }
+
+// Each warp deals its sums out to the same warp of the cluster's blocks, then adds and stores those that it gets.
+DEVICE void add_and_store(const Problem& p, const Memory& m, const Column* columns, int output, float4 scales,
+                          const Sums& sums, int thread) {
+  const int split = gridDim.x, warp = thread / 32, first = (blockIdx.x + 2 * warp) % split;
+  const u32 barrier = shared_address(m.barriers + 2 * MAX_STAGES + warp);
+  if (thread % 32 == 0) barrier_arrive_expecting(barrier, (TOKENS / 4 - first + split - 1) / split * split * 512);
+  int owner = (8 * split - 2 * warp) % split, turn = 0;
+  u32 target = shared_address(m.parts + 128 * blockIdx.x + thread);
 #pragma unroll
   for (int i = 0; i < TOKENS / 4; ++i) {
-    const int at = i / 2 * 4 + i % 2;
-    parts[128 * i + thread] = {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]};
+    send_cluster(cluster_address(target, owner), sums_of(sums, i), cluster_address(barrier, owner));
+    if (++owner == split) owner = 0;
+    if (++turn == split) turn = 0, target += 2048 * split;
   }
-  cluster_sync();
-  for (int i = (blockIdx.x + thread / 32 * 2) % gridDim.x; i < TOKENS / 4; i += gridDim.x) {
-    float4 part[8], total = {0, 0, 0, 0};
+  barrier_wait(barrier, 0);
+  for (int i = first; i < TOKENS / 4; i += split) {
+    float4 total = {0, 0, 0, 0};
 #pragma unroll
-    for (int rank = 0; rank < 8; ++rank)
-      part[rank] =
-          rank < gridDim.x ? load_cluster(cluster_address(shared_address(parts + 128 * i + thread), rank)) : total;
-#pragma unroll
-    for (int rank = 0; rank < 8; ++rank)
-      total = {total.x + part[rank].x, total.y + part[rank].y, total.z + part[rank].z, total.w + part[rank].w};
-    store(p, columns[i / 2 * 8 + thread % 4 * 2 + i % 2], output, scales, total.x, total.y, total.z, total.w);
+    for (int rank = 0; rank < 8; ++rank) {
+      const float4 part = rank < split ? m.parts[128 * (i - first + rank) + thread] : float4{};
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    store(p, columns[token_of(i, thread)], output, scales, total);
   }
-  cluster_sync();
 }
 
-DEVICE void consume(const Schedule& s, Ring ring, u8* x_stages, const u8* w_stages, Column* all_columns) {
+// Leaves the codes of this block's share of its tile's rows in `m.x`, and their scales in `m.x_scales`.
+// Lane t of each warp has token t's row.
+DEVICE void quantize_tokens(const Schedule& s, const Memory& m, int row, const OwnRow& gains) {
+  const int lane = threadIdx.x % 32, first = 16 * s.first_block;
+  const int num_chunks = min(16 * s.last_block, s.p.num_inputs / 8) - first;
+  for (int token = threadIdx.x / 32; token < s.first.num_tokens; token += 4) {
+    OwnRow held(s.bf16_row(__shfl_sync(~0u, row, token)) + first, num_chunks, lane);
+    if constexpr (NORMS) held.norm(gains, num_chunks, s.w.eps);
+    m.x_scales[token] = held.quantize(m.x, token, s.last_block - s.first_block, lane);
+  }
+  fence_async_shared();
+  sync_threads(1, 128);
+}
+
+DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow& gains) {
   const Problem& p = s.p;
-  const int group = CONSUMERS == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
-  int buffer = 0;
+  const int group = WIDE ? __shfl_sync(~0u, threadIdx.x / 128, 0) : 0, thread = threadIdx.x % 128;
+  const int token = QUANTIZES ? thread % 32 : threadIdx.x;
+  auto own_row = [&](const Tile& tile) { return token < tile.num_tokens ? s.out_row(tile, token) : 0; };
+  Tile next = s.first;
+  int next_row = own_row(next), buffer = 0;
   await_predecessor();
-  s.for_each_tile([&](const Tile& tile) {
-    Column* columns = all_columns + (2 * group + (buffer ^= 1)) * TOKENS;
-    Column own = {};
-    if (thread < tile.num_tokens) {
-      const int row = s.out_row(tile, thread);
-      if constexpr (DISPATCH) s.e.peers.await(s.e.arrived + s.x_row(row), s.e.call());
-      own = {s.destination(row), p.x_scales[s.x_row(row)], ROUTED && GATED ? p.factors[row] : 1.0f};
-    }
+  if (p.trigger == 1) launch_successor();
+  while (next.num_tokens > 0) {
+    const Tile tile = next;
+    if constexpr (QUANTIZES) quantize_tokens(s, m, next_row, gains);
+    Column* columns = m.columns + (buffer ^= 1) * TOKENS;
     const int unit = tile.first_unit + group, output = 128 * unit + thread / 4 * 4;
     const float4 scales =
         ((const float4*)p.weight_scales)[(tile.index * p.num_units + min(unit, p.num_units - 1)) * 32 + thread / 4];
+    Column own = {};
+    if (const int row = next_row; threadIdx.x < tile.num_tokens) {
+      if constexpr (DISPATCH) s.e.peers.await(s.e.arrived + s.x_row(row), s.e.call());
+      own = {s.destination(row), QUANTIZES ? 1.0f : p.x_scales[s.x_row(row)], ROUTED && GATED ? p.factors[row] : 1.0f};
+    }
+    __syncwarp();
+    next = s.after(tile), next_row = own_row(next);  // a tile ahead, so that no product waits for the list
 
     Sums sums;
     __syncwarp();
-    multiply(s, ring, shared_address(x_stages), w_stages + group * 4 * RECORD_BYTES, thread, sums);
-
-    if (thread < TOKENS) columns[thread] = own;
-    sync_threads(1 + group, 128);
-    if (CONSUMERS == 1 && gridDim.x > 1)
-      return add_and_store(p, columns, output, scales, sums, (float4*)x_stages, thread);
+    const u8* w_stages = m.weights + group * 4 * RECORD_BYTES;
+    if (SHORT_TILE < TOKENS && __any_sync(~0u, tile.num_tokens <= SHORT_TILE))
+      multiply<SHORT_TILE>(s, ring, shared_address(m.x), w_stages, thread, sums);
+    else multiply<TOKENS>(s, ring, shared_address(m.x), w_stages, thread, sums);
+    if constexpr (QUANTIZES) {  // each block of a cluster has scales of its own
 #pragma unroll
-    for (int i = 0; i < TOKENS / 4; ++i) {
-      const int at = i / 2 * 4 + i % 2;
-      store(p, columns[i / 2 * 8 + thread % 4 * 2 + i % 2], output, scales, sums[0][at], sums[0][at + 2], sums[1][at],
-            sums[1][at + 2]);
+      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] *= m.x_scales[token_of(i % 2, thread)];
     }
-  });
+
+    if (threadIdx.x < TOKENS) columns[threadIdx.x] = own;
+    sync_threads(1, 128 * CONSUMERS);
+    if (!WIDE && gridDim.x > 1) return add_and_store(p, m, columns, output, scales, sums, thread);
+#pragma unroll
+    for (int i = 0; i < TOKENS / 4; ++i) store(p, columns[token_of(i, thread)], output, scales, sums_of(sums, i));
+  }
 }
 
-constexpr int MIN_BLOCKS = CONSUMERS == 2 ? 1 : TOKENS > 16 ? 2 : DISPATCH ? 3 : 4;
+DEVICE void store_window(const Schedule& s, int lane) {
+  if (blockIdx.z > 0 || blockIdx.y >= s.p.num_tokens) return;
+  const WarpRow<2> gains(s.w.gain, s.w.width / 8, lane);
+  await_predecessor();
+  for (int token = blockIdx.y; token < s.p.num_tokens; token += gridDim.y)
+    store_window_row(s.w, s.bf16_row(token) + s.p.num_inputs / 8, gains, token, lane);
+}
 
-#if ROUTED  // a name of its own, for profiles
+constexpr int MIN_BLOCKS = WIDE ? 1 : TOKENS > 16 ? 2 : DISPATCH || NORMS ? 3 : 4;
+
+#if LANE_EXPERTS  // a name of its own, for profiles
 #define tiled_gemm tiled_experts
 #endif
 
-// The grid's x is the cluster, and its y walks the tiles.
+// The grid's x is the cluster.
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
-    tiled_gemm(const __grid_constant__ Problem p, const __grid_constant__ Exchange e) {
-  extern __shared__ __align__(1024) u8 x_stages[];
-  u8* w_stages = x_stages + p.stages * X_STAGE_BYTES;
-  Column* columns = (Column*)(w_stages + p.stages * W_STAGE_BYTES);
-  u64* barriers = (u64*)(columns + 2 * CONSUMERS * TOKENS);
+    tiled_gemm(const __grid_constant__ Problem p, const __grid_constant__ Exchange e,
+               const __grid_constant__ Window w) {
+  extern __shared__ __align__(1024) u8 memory[];
+  const int blocks = (p.num_inputs + 127) / 128, split = WIDE ? 1 : gridDim.x, lane = threadIdx.x % 32;
+  const OwnRow gains(w.query_gain, NORMS && threadIdx.x < 32 * p.num_tokens ? p.num_inputs / 8 : 0, lane);  // ahead of the ring
+  const Memory m(memory, QUANTIZES ? (blocks + split - 1) / split : p.stages, p.stages, split);
 
-  const Ring ring = {shared_address(barriers), p.stages};
+  const Ring ring = {shared_address(m.barriers), p.stages};
   if (threadIdx.x < p.stages) {
-    barrier_init(ring.full() + 8 * threadIdx.x, 1 + 32 * X_WARPS);
+    barrier_init(ring.full() + 8 * threadIdx.x, QUANTIZES ? 1 : 1 + 32 * X_WARPS);
     barrier_init(ring.empty() + 8 * threadIdx.x, 4 * CONSUMERS);
-    fence_barrier_init();
   }
-  launch_successor();
-  __syncthreads();
+  if (threadIdx.x < 4) barrier_init(shared_address(m.barriers + 2 * MAX_STAGES + threadIdx.x), 1);
+  fence_barrier_init();
+  if (p.trigger == 0) launch_successor();
+  split > 1 ? cluster_sync() : __syncthreads();
 
-  const int blocks = (p.num_inputs + 127) / 128, lane = threadIdx.x % 32;
-  const Schedule s = {p,
-                      e,
-                      (int*)(barriers + 2 * MAX_STAGES),
-                      (p.num_units + CONSUMERS - 1) / CONSUMERS,
-                      (int)(blocks * blockIdx.x / gridDim.x),
-                      (int)(blocks * (blockIdx.x + 1) / gridDim.x)};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0) - 4 * CONSUMERS;
   if (warp < 0) {
-    if constexpr (CONSUMERS == 2) grow_registers<224>();
-    if constexpr (ROUTED) count_tiles(s);
-    consume(s, ring, x_stages, w_stages, columns);
+    if constexpr (WIDE) grow_registers<216>();
+    consume(Schedule(p, e, w), m, ring, gains);
     if constexpr (COMBINE) {
-      sync_threads(4, 128 * CONSUMERS);
-      if (threadIdx.x < 32) finish_exchange(e, p.inbox(), gridDim.y, lane);
+      sync_threads(1, 128 * CONSUMERS);
+      if (threadIdx.x < 32) finish_exchange(e, p.inbox(), gridDim.y * gridDim.z, lane);
     }
     return;
   }
-  if constexpr (CONSUMERS == 2) shrink_registers<56>();
+  if constexpr (WIDE) shrink_registers<72>();
   if (warp > X_WARPS) {
     if constexpr (DISPATCH) await_predecessor(), run_courier(e, p.inbox(), lane);
     return;
   }
-  if constexpr (ROUTED) count_tiles(s);
-  if (warp < X_WARPS) gather_tokens(s, ring, shared_address(x_stages), threadIdx.x - 128 * CONSUMERS);
-  else if (lane == 0) stream_weights(s, ring, shared_address(w_stages));
-  __syncwarp();
-  if (CONSUMERS == 1 && gridDim.x > 1 && blockIdx.y < s.num_tiles()) cluster_sync(), cluster_sync();
+  const Schedule s(p, e, w);
+  if (warp == X_WARPS) stream_weights(s, ring, shared_address(m.weights), lane);
+  else if constexpr (NORMS) store_window(s, lane);
+  else if constexpr (!QUANTIZES) gather_tokens(s, ring, shared_address(m.x), threadIdx.x - 128 * CONSUMERS);
 }

@@ -13,6 +13,8 @@ from finback_kernels.ops.router import Routing
 _MAX_SPLIT = 8  # the largest portable cluster
 _WIDE_TILES = (80, 96, 128)  # tokens, with two consumers
 _TILE_OVERHEAD = 32  # what a tile costs whatever its tokens, in tokens
+_MAX_HELD_CHUNKS = 12  # of 8 BF16 inputs, in a lane's registers
+_NO_WINDOW = (None,) * 8  # as many bytes as `struct Window`
 _NO_EXCHANGE = (None,) * 14  # as many bytes as `struct Exchange`
 
 
@@ -23,6 +25,7 @@ class Lists(NamedTuple):
     pairs: Tensor  # [B, T]
     factors: Tensor  # [T, k]
     num_shards: int  # the choices are spread over this many sets of B experts
+    settled: bool = False  # the launch before has read them, so this one need not wait for it to learn its weights
 
     @classmethod
     def of(cls, routing: Routing, num_shards: int = 1) -> "Lists":
@@ -35,6 +38,15 @@ class Tiling(NamedTuple):
     stages: int
     split: int  # blocks that share a tile's K
     once: bool  # each weight is read by one tile
+    trigger: int = 0
+
+    def num_held_blocks(self, weight: Matrix) -> int:
+        """The most runs of 128 inputs in a block's share of K."""
+        return cdiv(cdiv(weight.num_inputs, 128), self.split)
+
+    def quantizes(self, weight: Matrix) -> bool:
+        """Whether a map without SwiGLU can take BF16 rows."""
+        return self.tokens == 8 and self.num_held_blocks(weight) <= 2 * _MAX_HELD_CHUNKS
 
 
 def _num_tiles(weight: Matrix, tokens: int, consumers: int, num_tokens: int, lists: Lists | None) -> int:
@@ -47,7 +59,8 @@ def _num_tiles(weight: Matrix, tokens: int, consumers: int, num_tokens: int, lis
     return token_tiles * cdiv(num_units, consumers)
 
 
-def choose_tiling(weight: Matrix, num_tokens: int, lists: Lists | None, gated: bool, aside: bool) -> Tiling:
+def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: bool, aside: bool) -> Tiling:
+    num_tokens = num_rows if lists is None else len(lists.factors)
     batch, processors = len(weight.data), nvrtc.num_multiprocessors(weight.data.device)
     mean = num_tokens if lists is None else lists.factors.numel() / (batch * lists.num_shards)
     fp4 = weight.format is Format.Q4I
@@ -63,7 +76,7 @@ def choose_tiling(weight: Matrix, num_tokens: int, lists: Lists | None, gated: b
         holding = next((size for size in _WIDE_TILES if most(2) <= size), _WIDE_TILES[-1])
         tokens = min(_WIDE_TILES, key=wide_time) if lists is None else holding
         if _num_tiles(weight, tokens, 2, num_tokens, lists) >= 0.55 * processors:
-            return Tiling(tokens, 2, 6 if fp4 else 4, 1, once=most(2) <= tokens)
+            return Tiling(tokens, 2, 6 if fp4 else 4, 1, once=most(2) <= tokens, trigger=int(gated and lists is not None))
     tokens = next((size for size in (8, 16, 32) if most(2.5) <= size), 64)
     num_tiles = _num_tiles(weight, tokens, 1, num_tokens, lists)
     # Measured inside a decode layer: 80 to 120 deep rings fill the memory bus, and leave room for the next kernel's.
@@ -72,23 +85,25 @@ def choose_tiling(weight: Matrix, num_tokens: int, lists: Lists | None, gated: b
     if aside and tokens <= 16:  # the routed experts need that room: 5 us a layer on an H200
         num_rings, stages = (40, stages) if gated else (80, 3 if weight.num_inputs <= 4096 else stages)
     split = max(min(round(num_rings / num_tiles), _MAX_SPLIT, weight.num_inputs // 768), 1)
-    return Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens)
+    return Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens, trigger=int(gated and lists is not None))
 
 
 def tiled_gemm(
-    x: Rows,
+    x: Rows | Tensor,
     weight: Matrix,
     out: Tensor,
-    lists: Lists | None,
-    limit: float | None,
-    exchange: tuple[Any, ...] | None = None,
+    tiling: Tiling,
+    lists: Lists | None = None,
+    limit: float | None = None,
     *,
-    aside: bool = False,
+    exchange: tuple[Any, ...] | None = None,
+    window: tuple[Any, ...] | None = None,
 ) -> None:
-    """See `gpu.linear.gemm`. `exchange` is the `struct Exchange` of `exchange.cuh`."""
-    num_tokens, num_chosen = (len(x.values), 1) if lists is None else lists.factors.shape
-    tiling = choose_tiling(weight, num_tokens, lists, limit is not None, aside)
-    split, dispatches = 1 if exchange else tiling.split, exchange is not None and limit is not None
+    """See `gpu.linear.gemm`. `exchange` and `window` are the structs of `exchange.cuh` and `gemm_inputs.cuh`."""
+    quantizes, split, dispatches = isinstance(x, Tensor), tiling.split, exchange is not None and limit is not None
+    assert not quantizes or tiling.quantizes(weight)
+    assert split == 1 or not (exchange or window)
+    num_tokens, num_chosen = (len(out), 1) if lists is None else lists.factors.shape
     batch, num_units, _, record_bytes = weight.data.shape
     load_kernel = partial(
         nvrtc.load_kernel,
@@ -96,24 +111,32 @@ def tiled_gemm(
         "tiled_gemm" if lists is None else "tiled_experts",
         FP4=weight.format is Format.Q4I,
         GATED=limit is not None,
-        ROUTED=lists is not None,
+        LANE_EXPERTS=0 if lists is None else cdiv(batch, 32),
         RAGGED=weight.num_inputs % 128 != 0,
         CONSUMERS=tiling.consumers,
         EXCHANGE=exchange is not None,
+        HELD_CHUNKS=cdiv(tiling.num_held_blocks(weight), 2) if quantizes else 0,
+        NORMS=window is not None,
     )
     if tiling.consumers == 2:  # a wide tile may serve only sizes that warm-up steps over, so they are loaded together
         for tokens in _WIDE_TILES:
             load_kernel(TOKENS=tokens)
     kernel = load_kernel(TOKENS=tiling.tokens)
-    num_blocks = _num_tiles(weight, tiling.tokens, tiling.consumers, num_tokens, lists)
-    if split == 1:
-        num_blocks = min(num_blocks, nvrtc.num_multiprocessors(out.device) if tiling.consumers == 2 else 65535)
-    stage_bytes = tiling.tokens * 128 + tiling.consumers * 4 * record_bytes
-    shared_bytes = tiling.stages * stage_bytes + 32 * tiling.consumers * tiling.tokens + 256 + 8 * batch
-    problem = (
-        *(weight.data, weight.scales, *x, out, *((None, None, None) if lists is None else lists[:3])),
-        *(num_tokens, batch, num_units, weight.num_inputs, out.shape[-1] // (batch if lists is None else 1)),
-        *(num_chosen, tiling.stages, tiling.once, float(limit or 0)),
+    num_tiles = _num_tiles(weight, tiling.tokens, tiling.consumers, num_tokens, lists)
+    wide_grid = 1, min(num_tiles, nvrtc.num_multiprocessors(out.device))
+    grid = wide_grid if tiling.consumers == 2 else (split, num_units, num_tiles // num_units)
+    shared_bytes = (  # `struct Memory`
+        (tiling.num_held_blocks(weight) if quantizes else tiling.stages) * tiling.tokens * 128
+        + tiling.stages * tiling.consumers * 4 * record_bytes
+        + (split > 1) * cdiv(tiling.tokens // 4, split) * split * 2048
+        + (32 * tiling.tokens + 320)
     )
-    threads = 384 if tiling.consumers == 2 else 192 + 32 * dispatches
-    kernel.launch((split, num_blocks), threads, shared_bytes, problem, exchange or _NO_EXCHANGE, cluster=split)
+    problem = (
+        *(weight.data, weight.scales, *((x, None) if isinstance(x, Tensor) else x), out),
+        *((None, None, None) if lists is None else lists[:3]),
+        *(num_tokens, batch, num_units, weight.num_inputs, out.shape[-1] // (batch if lists is None else 1)),
+        *(num_chosen, tiling.stages, tiling.once, tiling.trigger, lists is not None and lists.settled, float(limit or 0)),
+    )
+    threads = 384 if tiling.consumers == 2 else 192 + 32 * (dispatches - (quantizes and window is None))
+    structs = problem, exchange or _NO_EXCHANGE, window or _NO_WINDOW
+    kernel.launch(grid, threads, shared_bytes, *structs, cluster=split)

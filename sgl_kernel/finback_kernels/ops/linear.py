@@ -21,6 +21,12 @@ def linear(x: Rows, weight: Matrix) -> Tensor:
 
 
 @op
+def quantized_linear(x: Tensor, weight: Matrix, quantize: bool) -> Tensor:
+    """`linear` of `quantize_rows`, for an input that no other map reads."""
+    return linear.twin(quantize_rows.twin(x, quantize, x.shape[1] // weight.num_inputs), weight)
+
+
+@op
 def plain_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Applies an unquantised weight [N, K]; returns float32 [T, N]."""
     return x.float() @ weight.float().T

@@ -6,7 +6,7 @@ import torch
 from finback_kernels.formats import Format, Layout, Records, from_e4m3
 from finback_kernels.matrices import prepare_matrix
 from finback_kernels.ops.experts import Experts, project_down, routed_experts, shared_expert, swiglu
-from finback_kernels.ops.linear import linear, plain_linear, quantize_rows
+from finback_kernels.ops.linear import linear, plain_linear, quantize_rows, quantized_linear
 from finback_kernels.ops.router import Gate, route
 from support.kernels import assert_rows_close, relative_errors
 from support.matrices import random_matrix, random_routing
@@ -109,8 +109,32 @@ def test_linear(kernel_device, layout, num_groups, num_outputs, num_inputs, toke
 
 @layouts
 @pytest.mark.parametrize(
+    ("num_groups", "num_outputs", "num_inputs"),
+    [
+        (1, 160, 288),
+        (3, 96, 32),
+        pytest.param(1, 5120, 8192, marks=gpu),
+        pytest.param(1, 5120, 1024, marks=gpu),
+        pytest.param(1, 256, 5152, marks=gpu),
+        pytest.param(1, 32768, 3200, marks=gpu),
+    ],
+)
+def test_quantized_linear(kernel_device, layout, num_groups, num_outputs, num_inputs):
+    """The halves of a row differ in size, so the blocks of a cluster choose different scales."""
+    weight = random_matrix(Format.Q8, num_groups, num_outputs, num_inputs, kernel_device)
+    packed = laid_out(weight, layout)
+    for num_tokens in (1, 3, 8, 9):
+        sizes = 2.0 ** torch.randint(-2, 3, (num_tokens, 2 * num_groups, 1), device=kernel_device)
+        x = (torch.randn(*sizes.shape[:2], num_inputs // 2, device=kernel_device) * sizes).flatten(1).bfloat16()
+        actual = quantized_linear.kernel(x, packed, True)
+        assert_rows_close(actual, quantized_linear.twin(x, weight, True), LINEAR_TOLERANCE)
+        assert relative_errors(actual, quantized_linear.twin(x, weight, False)).min() > LINEAR_TOLERANCE
+
+
+@layouts
+@pytest.mark.parametrize(
     ("hidden", "width", "token_counts"),
-    [(128, 96, [1, 20]), pytest.param(5120, 2304, [1, 16, 30, 64, 512, 1500], marks=gpu)],
+    [(128, 96, [1, 20]), pytest.param(5120, 2304, [1, 6, 16, 30, 64, 512, 1500], marks=gpu)],
 )
 def test_shared_expert(kernel_device, layout, hidden, width, token_counts):
     experts = random_experts(Format.Q8, 1, hidden, width, kernel_device)

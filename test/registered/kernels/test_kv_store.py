@@ -5,10 +5,13 @@ import torch
 from safetensors.torch import load_file
 
 from finback_kernels.formats import Format, Records
+from finback_kernels.matrices import prepare_matrix
 from finback_kernels.ops import kv_store
 from finback_kernels.ops.kv_store import CompressedCache, CompressorWeights
+from finback_kernels.ops.queries import QueryWeights, project_queries
 from support.far import far_pools, far_rows, far_slots, first_far_row
-from support.kernels import assert_rows_close, to_device
+from support.kernels import assert_rows_close, relative_errors, to_device
+from support.matrices import random_matrix
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 register_cpu_ci(est_time=15)
@@ -96,6 +99,28 @@ def test_store_window(kernel_device, monkeypatch, rank, width, num_angles, few_r
     assert_same_cache(Format.Q8, on_device[4], cache)
     assert actual.values.dtype == torch.float8_e4m3fn
     assert_rows_close(actual.dequantize(), expected.dequantize(), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("rank", "width", "num_angles", "num_outputs"),
+    [(96, 96, 8, 192), (64, 64, 6, 128), pytest.param(1280, 512, 32, 4096, marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize("num_tokens", [1, 8, 9])
+def test_project_queries(kernel_device, rank, width, num_angles, num_outputs, num_tokens):
+    latents = (torch.randn(num_tokens, rank + width) * 2.0 ** torch.randint(-4, 5, (num_tokens, 1))).bfloat16()
+    weights = QueryWeights(gain(rank), gain(width), 1e-6, random_matrix(Format.Q8, 1, num_outputs, rank, CPU))
+    rope = kv_store.rope_table.twin(torch.randint(5000, (num_tokens,)).int(), frequencies(num_angles))
+    slots = torch.randperm(20)[:num_tokens].int()
+    slots[2:3] = -1
+    arguments = (latents, weights, rope, Format.Q8.allocate(20, width, torch.bfloat16, CPU), slots, True)
+    latents, weights, rope, cache, slots, _ = to_device(arguments, kernel_device)
+    if kernel_device.type == "cuda":
+        weights = weights._replace(query=prepare_matrix(Records(*weights.query[:2]), Format.Q8, torch.bfloat16))
+
+    actual, expected = project_queries.kernel(latents, weights, rope, cache, slots, True), project_queries.twin(*arguments)
+    assert_same_cache(Format.Q8, cache, arguments[3])
+    assert relative_errors(actual, expected).median() < 0.008
+    assert_rows_close(actual, expected, 0.02)  # a last bit of the norm may flip an FP8 code
 
 
 def compressor(ratio, width, key_width, num_angles):

@@ -115,11 +115,14 @@ class Attention:
         """Writes the caches. Returns the queries [T, H, Dh] before RoPE, and the entries that they see."""
         step = lookups.step
         if self.compressors is None:
-            return self._norm_heads(self.heads.project(start.rows, lookups, cache.window)[1]), None
+            return self._norm_heads(self.heads.queries(start.rows, lookups, cache.window)), None
         side.fork()
-        latent, q = self.heads.project(start.rows, lookups, cache.window)
+        if self.index_query is None:
+            q, index_q = self.heads.queries(start.rows, lookups, cache.window), None
+        else:
+            latent, q = self.heads.project(start.rows, lookups, cache.window)
+            index_q = linear(latent, self.index_query)
         q, entries = self._norm_heads(q), cache.blocks[0].entries
-        index_q = None if self.index_query is None else linear(latent, self.index_query)
         with side.join():
             head_weights = self.compressors.store(start.x, step, cache)
         if index_q is None:

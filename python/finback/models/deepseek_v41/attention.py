@@ -111,12 +111,15 @@ class Attention:
         indexer = Indexer.load(tensors.below("indexer"), geometry, layer, quantize) if role.indexes else None
         return cls(Heads.load(tensors, geometry, role.ratio > 0, quantize), indexer, layer, role)
 
-    def project(self, x: Rows, lookups: Lookups, cache: Cache) -> tuple[Rows, Tensor]:
+    def project(self, x: Rows, lookups: Lookups, cache: Cache) -> tuple[Rows | None, Tensor]:
+        """Returns the query latent if the indexer needs it, and the queries."""
+        if self.indexer is None:
+            return None, self.heads.queries(x, lookups, cache.windows[self.layer])
         return self.heads.project(x, lookups, cache.windows[self.layer])
 
-    def select(self, x: Tensor, latent: Rows, lookups: Lookups, cache: Cache, selection: Selection) -> Selection:
+    def select(self, x: Tensor, latent: Rows | None, lookups: Lookups, cache: Cache, selection: Selection) -> Selection:
         """The selection in force from this layer on."""
-        if self.indexer is None or self.role.source is None:
+        if self.indexer is None or latent is None or self.role.source is None:
             return selection
         keys = cache.compressed[self.role.source].keys
         return self.indexer.select(x, latent, lookups, keys, selection.candidate_blocks)

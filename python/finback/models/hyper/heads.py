@@ -14,7 +14,8 @@ from finback.parallel.groups import Group
 from finback_kernels.formats import Format, Matrix, Records, Rows
 from finback_kernels.ops.indexer import Sequences
 from finback_kernels.ops.kv_store import rope_table, store_window, window_lookup
-from finback_kernels.ops.linear import linear, quantize_rows
+from finback_kernels.ops.linear import linear, quantized_linear
+from finback_kernels.ops.queries import QueryWeights, project_queries
 from finback_kernels.ops.sparse_attention import Entries, Keys, sparse_attention
 
 
@@ -113,11 +114,17 @@ class Heads:
         latent = self.store(x, lookups.step, self._rope(lookups), window)
         return latent, linear(latent, self.query).unflatten(1, (len(self.sink), -1))
 
+    def queries(self, x: Rows, lookups: Lookups, window: Records) -> Tensor:
+        """`project` for a layer without an indexer, which needs no latent."""
+        weights = QueryWeights(self.q_norm, self.kv_norm, self.geometry.rms_norm_eps, self.query)
+        latents, slots = linear(x, self.latents), lookups.step.window_slots
+        q = project_queries(latents, weights, self._rope(lookups), window, slots, self.quantize)
+        return q.unflatten(1, (len(self.sink), -1))
+
     def attend(self, q: Tensor, lookups: Lookups, window: Records, entries: Entries) -> Tensor:
         keys, num_groups = Keys(window, lookups.window_slots), self.geometry.o_groups // self.group.size
         heads = sparse_attention(q, self._rope(lookups), keys, entries, self.sink, num_groups, self.quantize)
-        latents = quantize_rows(linear(heads, self.output_groups), self.quantize)
-        return all_reduce(linear(latents, self.output), self.group)
+        return all_reduce(quantized_linear(linear(heads, self.output_groups), self.output, self.quantize), self.group)
 
     def _rope(self, lookups: Lookups) -> Tensor:
         return lookups.compressed_rope if self.compressed else lookups.plain_rope
