@@ -1,11 +1,12 @@
 """Times the FP8 linear maps beside cuBLAS in BF16, and the FP4 experts beside Humming: `python benchmark/gemm.py`.
 
-Our experts' time includes SwiGLU and the quantiser between the two GEMMs. Humming's is that of the GEMMs alone, on the
-same weights and routing, and for its grouped layout without the permutation.
+An expert is two GEMMs, with SwiGLU and a quantiser between them. Humming runs on the same weights and routing, with its
+own kernel for that middle step, and again without it. Its grouped layout is spared the permutation that it needs.
 """
 
 import sys
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ DENSE = {
     "shared up": (4608, 5120),
     "shared down": (5120, 2304),
 }
-HIDDEN, WIDTH, NUM_EXPERTS, NUM_CHOSEN = 5120, 2304, 48, 6
+HIDDEN, WIDTH, NUM_EXPERTS, NUM_CHOSEN, LIMIT = 5120, 2304, 48, 6, 10.0
 EXPERT_SHAPES = ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))
 
 
@@ -55,7 +56,7 @@ def released_experts() -> list[Matrix]:
 @cache
 def prepared_experts() -> Experts:
     gate_up, down = released_experts()
-    return Experts(prepared(gate_up, gated=True), prepared(down), 10.0)
+    return Experts(prepared(gate_up, gated=True), prepared(down), LIMIT)
 
 
 @cache
@@ -104,14 +105,23 @@ def humming_gemm(layer: Any, routing: Routing, layout: str, top_k: int) -> parti
     return partial(layer, x, input_scale=scales, top_k=top_k, **named, **configs)
 
 
-def humming_experts(num_tokens: int, layout: str) -> Calls:
+def humming_expert(gate_up: partial[torch.Tensor], down: partial[torch.Tensor]) -> None:
+    from humming.forward import may_process_input
+
+    swiglu = f"__fdividef(fminf(a, {LIMIT}f), 1 + __expf(-fminf(a, {LIMIT}f))) * fminf(fmaxf(b, -{LIMIT}f), {LIMIT}f)"
+    config = humming_layers()[1].humming_config
+    hidden, _, scales = may_process_input(config, gate_up(), activation_type="binary_split", activation_impl=swiglu)
+    down.func(hidden, **down.keywords | {"input_scale": scales})
+
+
+def humming_experts(num_tokens: int, layout: str, whole: bool) -> Calls:
     gate_up, down = humming_layers()
     top_k = NUM_CHOSEN if layout == "indexed" else 1
     pairs = [
         (humming_gemm(gate_up, routing, layout, top_k), humming_gemm(down, routing, layout, 1))
         for routing in routings(num_tokens)
     ]
-    return [lambda pair=pair: [gemm() for gemm in pair] for pair in pairs]
+    return [partial(humming_expert, *pair) if whole else lambda pair=pair: [gemm() for gemm in pair] for pair in pairs]
 
 
 def dense_row(name: str, num_tokens: int) -> Row:
@@ -123,8 +133,9 @@ def dense_row(name: str, num_tokens: int) -> Row:
 def experts_row(num_tokens: int) -> Row:
     cases = {OURS: partial(our_experts, num_tokens)}
     if num_tokens in (1, 64, 8192):  # each size costs Humming four compilations
-        cases["Humming, indexed"] = partial(humming_experts, num_tokens, "indexed")
-        cases["Humming, grouped"] = partial(humming_experts, num_tokens, "grouped_contiguous")
+        for layout, whole in product(("indexed", "grouped_contiguous"), (True, False)):
+            column = f"Humming, {layout.partition('_')[0]}{'' if whole else ', GEMMs alone'}"
+            cases[column] = partial(humming_experts, num_tokens, layout, whole)
     hits = [int(routing.counts.count_nonzero()) for routing in routings(num_tokens)]
     size = 3 * HIDDEN * WIDTH
     num_bytes = sum(hits) / len(hits) * size * (1 / 2 + 1 / 32)

@@ -7,6 +7,7 @@ empties L2. A figure is the median of five replays over the number of calls.
 import functools
 import statistics
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from finback.bench.ceilings import measure_ceilings
 
 DEVICE = torch.device("cuda", 0)
 OURS = "finback"
+REST = 10  # idle time over busy time; at its power limit a card slows by a tenth, which would favour what runs first
 
 Calls = list[Callable[[], object]]
 
@@ -73,6 +75,7 @@ def microseconds(calls: Calls) -> float:
         end.record()
         end.synchronize()
         times.append(1000 * start.elapsed_time(end))
+        time.sleep(REST * times[-1] / 1e6)
     return statistics.median(times) / len(calls)
 
 
@@ -96,7 +99,7 @@ def _line(row: Row, columns: list[str], times: dict[str, float | str], rate: flo
         flops = f"{row.num_flops / ours / 1e6:.0f}" if row.num_flops else ""
         cells = [row.label, f"{ours:.1f}", flops, f"{row.num_bytes / ours / rate:.0%}" if row.num_bytes else ""]
     others = (times.get(column, "") for column in columns)
-    return cells + [time if isinstance(time, str) else f"{time:.1f} ({ours / time:.2f}x)" for time in others]
+    return cells + [cell if isinstance(cell, str) else f"{cell:.1f} ({ours / cell:.2f}x)" for cell in others]
 
 
 def report(tables: list[Table]) -> None:
