@@ -7,6 +7,7 @@ from torch import Tensor
 
 from finback.config import Config
 from finback.errors import StartupError
+from finback.models.packing import Packer
 from finback.models.weights import Stored, Weights
 from finback.parallel.groups import ALONE, WHOLE, Ranks, Share
 from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records
@@ -23,6 +24,7 @@ class Tensors:
     weights: Weights
     device: torch.device
     dtype: torch.dtype
+    packer: Packer
     prefix: str = ""
     ranks: Ranks = ALONE
     shares: tuple[Share, Share, Share] = (WHOLE, WHOLE, WHOLE)  # by axis
@@ -34,7 +36,7 @@ class Tensors:
         cls, config: Config, weights: Weights, device: torch.device, ranks: Ranks, fp8_block: int = SCALE_BLOCK
     ) -> "Tensors":
         dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
-        return cls(weights, device, dtype, ranks=ranks, fp8_block=fp8_block)
+        return cls(weights, device, dtype, Packer(device), ranks=ranks, fp8_block=fp8_block)
 
     def below(self, name: str) -> "Tensors":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -85,7 +87,9 @@ class Tensors:
     def matrix(self, parts: list[Records], format: Format = Format.Q8, count: int = 1, gated: bool = False) -> Matrix:
         """Stacks the rows of `parts` and cuts them into `count` equal weights."""
         stacked = (torch.cat(tensors).unflatten(0, (count, -1)) for tensors in zip(*parts, strict=True))
-        return prepare_matrix(Records(*stacked), format, self.dtype, gated=gated)
+        matrix = prepare_matrix(Records(*stacked), format, self.dtype, gated=gated)
+        self.packer.move(matrix)
+        return matrix
 
     def linear(self, name: str, num_outputs: int, num_inputs: int, num_groups: int = 1) -> Matrix:
         return self.matrix([self.fp8(name, num_outputs, num_inputs)], count=-(-num_groups // self.shares[0].size))

@@ -12,9 +12,8 @@ from finback.worker.tables import Tables
 
 # Allowances for what the driver keeps and CUDA's context, and for NCCL's buffers.
 DRIVER_BYTES, NCCL_BYTES = 5 * GIB // 4, GIB
-# Of the weights: gaps in torch's allocator, which the server does not count as free although later tensors fill them.
-# Inferred from the size of the window pool that the V4.1 slice got on an H100.
-LOADING_GAPS = 0.13
+# Of the weights: what torch's allocator rounds them up by once they are packed. An H100 showed 0.1% to 0.6%.
+LOADING_GAPS = 0.005
 EXECUTABLE_BYTES = 8_000_000  # the driver's copy of a graph: on an H100 the slice's 41 took 0.32 GB more than 1
 OWN_LOGIT_BYTES = 4  # of `sizing.LOGIT_BYTES`, what a graph holds; logprobs are eager
 

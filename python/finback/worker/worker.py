@@ -15,6 +15,7 @@ from finback.config.layout import Place
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
 from finback.models.model import Model
+from finback.models.packing import Packer
 from finback.parallel.collectives import share_integers, wait_for_all
 from finback.parallel.groups import ALONE, Ranks
 from finback.parallel.rendezvous import join_ranks
@@ -47,7 +48,9 @@ def load_model(config: Config, ranks: Ranks = ALONE) -> Model:
     family = importlib.import_module(f"finback.models.{config.model.family}")
     remedy = "free the device's memory, or use a larger device, a smaller model or --dtype bfloat16"
     with _explaining_out_of_memory("loading the weights", remedy), open_weights(config, quiet=quiet) as weights:
-        return family.load(config, weights, device, ranks)
+        model: Model = family.load(config, weights, device, ranks)
+        Packer(device).sweep(model)
+        return model
 
 
 class Worker:

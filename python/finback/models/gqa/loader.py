@@ -32,7 +32,7 @@ _SEPARATE_EXPERTS = {"mlp": ("gate_proj", "up_proj", "down_proj"), "block_sparse
 def load(config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE) -> Decoder:
     geometry = read_geometry(config)
     rope = read_rope(config.model.settings, geometry, device)
-    root = Tensors(weights, device, torch.float32 if config.dtype == "float32" else torch.bfloat16, ranks=ranks)
+    root = Tensors.open(config, weights, device, ranks)
     embedding, head = _embedding_and_head(root, geometry, config)
     layers = tuple(
         _layer(root.below(f"model.layers.{index}"), geometry, geometry.has_experts(index))
