@@ -1,6 +1,7 @@
 """The router: logits in parts, then a warp for each token that chooses its experts and enlists with them.
 
 An expert's pairs are in arrival order, which no result depends on: each row of a GEMM is computed alone.
+On Hopper, `route_few.cu` does all of this in one launch for a few tokens.
 """
 
 import torch
@@ -11,6 +12,7 @@ from triton import next_power_of_2
 
 from finback_kernels.gpu.common import await_inputs
 from finback_kernels.gpu.narrow_gemm import narrow_gemm
+from finback_kernels.gpu.route_few import route_few, takes_one_launch
 from finback_kernels.ops.router import Gate, Routing
 
 
@@ -109,6 +111,9 @@ def route(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor) -> Routing:
         counts=num_live.new_empty(num_experts),
         pairs=num_live.new_empty(num_experts, num_tokens),
     )
+    if takes_one_launch(x, gate):
+        route_few(x, gate, num_live, usage, routing)
+        return routing
     parts, _ = narrow_gemm(x, gate.weight, zeros=routing.counts)
     route_kernel[(num_tokens,)](
         *(parts, gate.bias, num_live, usage, *routing, gate.scale, gate.normalize),

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from finback_kernels.op import op
 
+MAILBOX_TOKENS = 32
+
 
 class Routing(NamedTuple):
     """Each token's k experts, and each expert's tokens. Choice j of token t is the pair `t * k + j`."""
@@ -26,6 +28,12 @@ class Gate(NamedTuple):
     sigmoid: bool = False  # scores are `sigmoid(logit)`, not `sqrt(softplus(logit))`
     num_groups: int = 1  # equal runs of experts, each ranked by the sum of its two best
     num_kept_groups: int = 1  # the best groups, within which a token chooses
+    mailbox: Tensor | None = None  # from `empty_mailbox`, to route a few tokens in one launch; for one call at a time
+
+
+def empty_mailbox(num_experts: int, device: torch.device) -> Tensor:
+    """Where the kernel's blocks pass each other scores. Every call leaves it empty again."""
+    return torch.zeros(MAILBOX_TOKENS, num_experts, dtype=torch.int32, device=device)
 
 
 def group_by_expert(experts: Tensor, weights: Tensor, num_experts: int) -> Routing:

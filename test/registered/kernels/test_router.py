@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from finback_kernels.ops.router import Gate, route
+from finback_kernels.ops.router import MAILBOX_TOKENS, Gate, empty_mailbox, route
 from support.kernels import assert_rows_close, relative_errors
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
@@ -20,7 +20,21 @@ def run(function, x, gate, num_live):
 
 def random_gate(num_experts, num_chosen, hidden, device):
     weight = (torch.randn(num_experts, hidden, device=device) * 2 * hidden**-0.5).bfloat16()
-    return Gate(weight, torch.randn(num_experts, device=device) * 0.3, num_chosen, num_chosen > 1, 1.5)
+    bias, mailbox = torch.randn(num_experts, device=device) * 0.3, empty_mailbox(num_experts, device)
+    return Gate(weight, bias, num_chosen, num_chosen > 1, 1.5, mailbox=mailbox)
+
+
+def assert_lists_match_choices(routing, usage):
+    for expert, count in enumerate(routing.counts.tolist()):
+        own = (routing.experts.flatten() == expert).nonzero().flatten()
+        assert routing.pairs[expert, :count].sort().values.tolist() == own.tolist()
+    assert usage.tolist() == [int(routing.counts.count_nonzero()), 1]
+
+
+@pytest.fixture(params=["one launch", "two launches"])
+def launches(request):
+    """Puts a gate on each path that Hopper has for a few tokens."""
+    return lambda gate: gate if request.param == "one launch" else gate._replace(mailbox=None)
 
 
 @pytest.mark.parametrize(
@@ -44,16 +58,44 @@ def test_route(kernel_device, num_experts, num_chosen, hidden, token_counts):
         assert torch.equal(actual.experts[clear], expected.experts[clear])
         assert_rows_close(actual.weights[clear], expected.weights[clear], TOLERANCE)
         assert (actual.experts[-1] == -1).all()
-
-        for expert, count in enumerate(actual.counts.tolist()):
-            own = (actual.experts.flatten() == expert).nonzero().flatten()
-            assert actual.pairs[expert, :count].sort().values.tolist() == own.tolist()
-        assert usage.tolist() == [int(actual.counts.count_nonzero()), 1]
+        assert_lists_match_choices(actual, usage)
 
         unbiased, _ = run(route.twin, x, gate._replace(bias=0 * gate.bias), num_live)
         assert not torch.equal(actual.experts[clear], unbiased.experts[clear])
         unscaled, _ = run(route.twin, x, gate._replace(scale=1.0), num_live)
         assert relative_errors(actual.weights[clear], unscaled.weights[clear]).min() > TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("num_experts", "num_chosen", "hidden"),
+    [
+        (20, 1, 744),
+        *(pytest.param(*shape, marks=pytest.mark.gpu) for shape in [(48, 6, 5120), (384, 6, 5120), (512, 8, 7168)]),
+    ],
+)
+def test_a_few_tokens_of_which_any_are_padding(kernel_device, num_experts, num_chosen, hidden):
+    gate = random_gate(num_experts, num_chosen, hidden, kernel_device)
+    for num_tokens, num_live in [(1, 1), (1, 0), (6, 6), (8, 5), (MAILBOX_TOKENS, MAILBOX_TOKENS), (13, 13)]:
+        x = torch.randn(num_tokens, hidden, device=kernel_device).bfloat16()
+        x[num_live:] = torch.nan
+        (actual, usage), (expected, _) = (run(function, x, gate, num_live) for function in (route.kernel, route.twin))
+        assert torch.equal(actual.experts, expected.experts)
+        assert_rows_close(actual.weights[:num_live], expected.weights[:num_live], TOLERANCE)
+        assert_lists_match_choices(actual, usage)
+        assert not gate.mailbox.any()
+
+
+@pytest.mark.gpu
+def test_calls_that_overlap_in_a_graph_keep_their_own_scores(kernel_device):
+    gate = random_gate(384, 6, 5120, kernel_device)
+    inputs = [torch.randn(1 + index % 8, 5120, device=kernel_device).bfloat16() for index in range(64)]
+    expected = [run(route.kernel, x, gate, 8)[0] for x in inputs]
+    counters = torch.tensor([8], device=kernel_device).int(), torch.zeros(2, dtype=torch.int64, device=kernel_device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = [route.kernel(x, gate, *counters) for x in inputs]
+    for _ in range(10):
+        graph.replay()
+        assert all(torch.equal(a[i], e[i]) for a, e in zip(actual, expected, strict=True) for i in range(3))
 
 
 @pytest.mark.parametrize(
@@ -72,19 +114,22 @@ def test_sigmoid_scores_within_the_best_groups(kernel_device, num_experts, num_g
     assert not torch.equal(actual.experts[:-1], run(route.twin, x, free, len(x))[0].experts[:-1])
 
 
-def test_ties_go_to_the_lower_id_and_nan_chooses_real_experts(kernel_device):
-    gate = random_gate(12, 3, 64, kernel_device)
-    x = torch.zeros(2, 64, device=kernel_device).bfloat16()
-    x[1] = torch.nan
-    routing, _ = run(route.kernel, x, gate._replace(bias=0 * gate.bias), 2)
-    assert routing.experts[0].tolist() == [0, 1, 2]
-    assert len(set(routing.experts[1].tolist()) & set(range(12))) == 3
+def test_ties_go_to_the_lower_id_and_nan_chooses_real_experts(kernel_device, launches):
+    gate = launches(random_gate(140, 3, 64, kernel_device))
+    x = torch.zeros(3, 64, device=kernel_device).bfloat16()
+    x[1], x[2, 0] = torch.nan, torch.inf
+    for favoured, best in [([], [0, 1, 2]), ([5, 33, 37, 130], [5, 33, 37]), ([135, 71, 7], [7, 71, 135])]:
+        gate.bias.fill_(-2)[favoured] = -1
+        routing, _ = run(route.kernel, x, gate, 3)
+        assert routing.experts[0].tolist() == best
+        assert all(len(set(row) & set(range(140))) == 3 for row in routing.experts.tolist())
 
 
-def test_very_negative_logits_keep_their_weights(kernel_device):
+def test_very_negative_logits_keep_their_weights(kernel_device, launches):
     weight = torch.zeros(4, 32, device=kernel_device).bfloat16()
     weight[:, 0] = torch.tensor([-30, -20, -21, -40])
-    gate, x = Gate(weight, weight[:, 1].float(), 2, True, 1.5), torch.ones_like(weight[:1])
+    gate = launches(Gate(weight, weight[:, 1].float(), 2, True, 1.5, mailbox=empty_mailbox(4, kernel_device)))
+    x = torch.ones_like(weight[:1])
     assert_rows_close(run(route.kernel, x, gate, 1)[0].weights, run(route.twin, x, gate, 1)[0].weights, TOLERANCE)
 
 

@@ -11,7 +11,7 @@ from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback_kernels.formats import Format
 from finback_kernels.ops.hash_router import HashGate, route_by_hash
-from finback_kernels.ops.router import Gate, Routing, route
+from finback_kernels.ops.router import Gate, Routing, empty_mailbox, route
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,13 @@ class Moe:
         hidden, count, num_chosen = geometry.hidden_size, geometry.n_routed_experts, geometry.num_experts_per_tok
         weight, scale = tensors.values("gate.weight", count, hidden), geometry.routed_scaling_factor
         normalize = geometry.normalizes_routing()
-        gate = (
-            HashGate(weight, tensors.choices("gate.tid2eid", geometry.vocab_size, num_chosen, count), normalize, scale)
-            if hashed
-            else Gate(weight, tensors.float32("gate.bias", count, stored=Stored.BIAS), num_chosen, normalize, scale)
-        )
+        gate: Gate | HashGate
+        if hashed:
+            table = tensors.choices("gate.tid2eid", geometry.vocab_size, num_chosen, count)
+            gate = HashGate(weight, table, normalize, scale)
+        else:
+            bias = tensors.float32("gate.bias", count, stored=Stored.BIAS)
+            gate = Gate(weight, bias, num_chosen, normalize, scale, mailbox=empty_mailbox(count, tensors.device))
         routed = ExpertWeights(hidden, geometry.moe_intermediate_size, geometry.swiglu_limit, Tensors.fp4, Format.Q4I)
         shared = routed._replace(read=Tensors.fp8, format=Format.Q8)
         return cls(gate, Mixture.load(tensors, count, num_chosen, routed, shared, quantize))
