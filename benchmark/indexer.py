@@ -19,6 +19,7 @@ from finback_kernels.ops.indexer import OWN_TOP_K, Candidates, Queries, Sequence
 
 WIDTH, NUM_BLOCKS, BLOCK_SIZE, PAGE = 128, 2048, 8, 64
 CONTEXT_LIMIT = 2**20  # what a decode graph is sized for
+VERIFY_ROWS = 6  # of a request, in a decode graph
 PEER_ROWS = 2048  # a pass of the peers' prefill, which bounds their logits
 
 
@@ -62,7 +63,7 @@ def e4m3_codes(*shape: int) -> Tensor:
 
 
 def selection(batch: Batch, layer: Layer, provider: str) -> partial[None]:
-    positions, table, decoding = batch.positions(), batch.page_table(batch.context), batch.rows_each == 1
+    positions, table, decoding = batch.positions(), batch.page_table(batch.context), batch.rows_each <= VERIFY_ROWS
     num_rows, num_keys = len(positions), table.numel() * PAGE // layer.ratio
     rows, starts = arange(num_rows) // batch.rows_each, arange(batch.num_requests + 1) * batch.rows_each
     values, weights = normal(num_rows, layer.num_heads * WIDTH), normal(num_rows, layer.num_heads).float()
@@ -83,7 +84,7 @@ def ours(batch: Batch, layer: Layer, provider: str = OWN_TOP_K) -> Calls:
 
 
 def our_scores(batch: Batch, layer: Layer) -> Calls:
-    return [mock.patch.object(indexer, "_select", lambda *_: None)(call) for call in ours(batch, layer)]
+    return [mock.patch.object(indexer.hopper, "select", lambda *_: None)(call) for call in ours(batch, layer)]
 
 
 def peer_selection(batch: Batch, layer: Layer) -> list[tuple[partial[Tensor], Tensor]]:
@@ -121,13 +122,16 @@ def row(batch: Batch, name: str) -> Row:
         "DeepGEMM + sglang-kernel": partial(peers, batch, layer),
         **{f"top-k by {provider}": partial(ours, batch, layer, provider) for provider in PACKAGES},
     }
+    if batch.rows_each == VERIFY_ROWS:  # `peer_selection` knows decode rows and one request's prefill
+        del cases["DeepGEMM + sglang-kernel"]
     return Row(f"{name}, {batch.num_requests} x {batch.rows_each} rows at {batch.context}", cases)
 
 
 def tables() -> list[Table]:
     decodes = [Batch(num_requests, 1, context) for context in (8192, 131_072) for num_requests in (1, 64)]
     prefills = [Batch(1, 8192, context) for context in (8192, 131_072)]
-    return [Table("Indexer", [row(batch, name) for name in LAYERS for batch in decodes + prefills])]
+    verifies = [Batch(16, VERIFY_ROWS, context) for context in (8192, 131_072)]
+    return [Table("Indexer", [row(batch, name) for name in LAYERS for batch in decodes + verifies + prefills])]
 
 
 if __name__ == "__main__":

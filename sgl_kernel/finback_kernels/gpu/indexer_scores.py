@@ -1,27 +1,21 @@
-"""The indexer's scores, on FP8 tensor cores.
+"""The indexer's scores in Triton.
 
-A Q4I vector becomes E4M3 values under the scale of its largest block. That is exact unless a block's scale is below
-2^-11 of the largest, and then off by less than 2^-14 of the vector's largest value, which is about what the tensor
-cores drop from a sum. ReLU commutes with positive factors, so a query's scale goes into its head weight and a key's
-multiplies the finished score. A Q8R vector has that form as it is.
+Q4I vectors are multiplied as BF16, which holds them exactly, and Q8R vectors as E4M3. ReLU commutes with positive
+factors, so a Q8R query's scale goes into its head weight and a key's multiplies the finished score.
 
 There are two kernels. One serves a row at a time, with keys on M and heads on N. The other serves a block of rows that
 mostly belong to one request, with rows on M and keys on N: it widens a tile of keys once for all of them, and walks
 over the heads, whose sum then needs no exchange between threads.
-
-A row's scores are stored by column, and -inf past the end, with the maximum of each group of columns.
-A column is an entry or, in a row that is limited to its candidate blocks, a place in the run of those blocks.
 """
 
 import triton
 import triton.language as tl
 
-from finback_kernels.gpu.common import INTERPRETED, await_inputs, inverse_of_power, q8_scale, round_bf16
+from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
 from finback_kernels.gpu.pairs import from_e8m0, load_angles, q4i_scale, round_e2m1, split_pairs, spread, turn
 
 NO_SCORE = tl.constexpr(float("-inf"))
 LEAST_SCORE = tl.constexpr(-3e38)
-LIFT = tl.constexpr(64.0)  # takes E2M1's largest value to the top of E4M3's range
 
 
 @triton.jit
@@ -52,13 +46,6 @@ def column_slots(
 
 
 @triton.jit
-def _merge(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
-    """Puts each block's even channels before its odd ones. Any order serves a product, and this one moves no bytes."""
-    both = tl.reshape(tl.join(even, odd), [even.shape[0], even.shape[1] // 16, 16, 2])
-    return tl.reshape(tl.permute(both, [0, 1, 3, 2]), [even.shape[0], even.shape[1] * 2])
-
-
-@triton.jit
 def change_basis(x: tl.tensor, basis: tl.tensor) -> tl.tensor:
     """For at least 16 float32 rows of BF16 values."""
     WIDTH: tl.constexpr = x.shape[1]
@@ -84,66 +71,19 @@ def _load_query(
     if G.fp8:
         x = tl.interleave(even, odd)
         largest = q8_scale(tl.max(tl.abs(x), 1))
-        query = (x * inverse_of_power(largest)[:, None]).to(tl.float8e4nv)
+        query, weights = (x * inverse_of_power(largest)[:, None]).to(tl.float8e4nv), weights * largest
     else:
-        query, largest = _widen_query(even, odd)
-    return query, weights * largest
+        scale = q4i_scale(even, odd)
+        inverse, scale = spread(inverse_of_power(scale), 32), spread(scale, 32)
+        query = tl.interleave(round_e2m1(even * inverse) * scale, round_e2m1(odd * inverse) * scale).to(tl.bfloat16)
+    return query, weights
 
 
 @triton.jit
-def _widen_query(even: tl.tensor, odd: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    scale = q4i_scale(even, odd)
-    largest = tl.max(scale, 1)
-    inverse = spread(inverse_of_power(scale), 32)
-    lift = spread(scale * inverse_of_power(largest)[:, None] * LIFT, 32)
-    even = (round_e2m1(even * inverse) * lift).to(tl.float8e4nv)
-    odd = (round_e2m1(odd * inverse) * lift).to(tl.float8e4nv)
-    return _merge(even, odd), largest
-
-
-@triton.jit
-def _widen_nibbles(nibbles: tl.tensor, drop: tl.tensor) -> tl.tensor:
-    size = (nibbles & 7).to(tl.int32)
-    lifted = tl.where(size < 2, 0x60 * size, 0x60 + 4 * size)
-    return (tl.maximum(lifted - drop, 0) | ((nibbles & 8) << 4)).to(tl.uint8)
-
-
-@triton.jit
-def _widen(packed: tl.tensor, drop: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The E4M3 codes of each byte's two E2M1 values times LIFT, less `drop` (below 128) but not less than zero."""
-    if INTERPRETED:
-        even, odd = _widen_nibbles(packed, drop), _widen_nibbles(packed >> 4, drop)
-    else:
-        # The same on four bytes at once, with no conversion instructions, whose rate would bound the scorer. Codes
-        # come from a table with the top bit set. Where a code keeps that bit through the subtraction, it is valid.
-        even, odd = tl.inline_asm_elementwise(
-            """{
-            .reg .b32 sizes, low, high, code, valid, signs;
-            and.b32 sizes, $2, 0x77777777;
-            prmt.b32 low, 0xECE8E080, 0xFCF8F4F0, sizes;
-            shr.b32 sizes, sizes, 16;
-            prmt.b32 high, 0xECE8E080, 0xFCF8F4F0, sizes;
-
-            prmt.b32 code, low, high, 0x6420;
-            sub.u32 code, code, $3;
-            prmt.b32 valid, code, 0, 0xBA98;
-            and.b32 code, code, valid;
-            shl.b32 signs, $2, 4;
-            lop3.b32 $0, code, signs, 0x80808080, 0xD8;
-
-            prmt.b32 code, low, high, 0x7531;
-            sub.u32 code, code, $3;
-            prmt.b32 valid, code, 0, 0xBA98;
-            and.b32 code, code, valid;
-            lop3.b32 $1, code, $2, 0x80808080, 0xD8;
-            }""",
-            "=r,=r,r,r",
-            [packed, drop],
-            (tl.uint8, tl.uint8),
-            is_pure=False,  # keeps it in the load's layout, where a thread holds whole blocks
-            pack=4,
-        )
-    return even.to(tl.float8e4nv, bitcast=True), odd.to(tl.float8e4nv, bitcast=True)
+def _widen(nibbles: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """An E2M1 code's bits, put in a float16's places, are its value over 2^14."""
+    bits = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16)
+    return (bits.to(tl.float16, bitcast=True) * 2.0**14).to(tl.bfloat16) * scale
 
 
 @triton.jit
@@ -152,20 +92,19 @@ def _load_keys(codes: tl.tensor, scales: tl.tensor, slots: tl.tensor, G: tl.cons
         keys = tl.load(codes + slots.to(tl.int64)[:, None] * G.width + tl.arange(0, G.width)[None, :])
         keys, factors = keys.to(tl.float8e4nv, bitcast=True), from_e8m0(tl.load(scales + slots))
     else:
-        keys, factors = _widen_keys(codes, scales, slots, G)
+        keys, factors = _widen_keys(codes, scales, slots, G), tl.full(slots.shape, 1.0, tl.float32)
     return keys, factors
 
 
 @triton.jit
-def _widen_keys(codes: tl.tensor, scales: tl.tensor, slots: tl.tensor, G: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _widen_keys(codes: tl.tensor, scales: tl.tensor, slots: tl.tensor, G: tl.constexpr) -> tl.tensor:
     slots = slots.to(tl.int64)[:, None]
     pair = tl.arange(0, G.padded_width // 2)[None, :]
     block = tl.arange(0, G.padded_width // 32)[None, :]
-    packed = tl.load(codes + slots * (G.width // 2) + pair, pair < G.width // 2, other=0)
-    exponent = tl.load(scales + slots * (G.width // 32) + block, block < G.width // 32, other=0).to(tl.int32)
-    largest = tl.max(exponent, 1)
-    even, odd = _widen(packed, spread(tl.minimum((largest[:, None] - exponent) << 3, 127).to(tl.uint8), 32))
-    return _merge(even, odd), from_e8m0(largest)
+    packed = tl.load(codes + slots * (G.width // 2) + pair, pair < G.width // 2, other=0).to(tl.uint16)
+    exponent = tl.load(scales + slots * (G.width // 32) + block, block < G.width // 32, other=0)
+    scale = spread(from_e8m0(exponent).to(tl.bfloat16), 32)
+    return tl.interleave(_widen(packed, scale), _widen(packed >> 4, scale))
 
 
 @triton.jit

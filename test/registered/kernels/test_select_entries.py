@@ -38,14 +38,19 @@ ODD = Shape(heads=5, width=96, angles=24, count=11, blocks=3, block_size=6, page
 
 
 @pytest.fixture
-def launcher(kernel_device, monkeypatch):
-    """The module that launches the kernels. The interpreter is slow, so there small tiles reach every path."""
-    from finback_kernels.gpu import indexer
+def block_rows(kernel_device, monkeypatch):
+    """The rows of a portable block. The interpreter is slow, so there small tiles reach every path."""
+    from finback_kernels.gpu import indexer_pass, indexer_portable
 
-    if indexer.triton.knobs.runtime.interpret:
-        for name, value in {"BLOCK_ROWS": 8, "SELECT_BLOCK": 64, "MAX_PROGRAMS_PER_ROW": 2}.items():
-            monkeypatch.setattr(indexer, name, value)
-    return indexer
+    if indexer_pass.triton.knobs.runtime.interpret:
+        monkeypatch.setattr(indexer_pass, "BLOCK_ROWS", 8)
+        monkeypatch.setattr(indexer_portable, "SELECT_BLOCK", 64)
+        monkeypatch.setattr(indexer_portable, "MAX_PROGRAMS_PER_ROW", 2)
+    return indexer_pass.BLOCK_ROWS
+
+
+# With 16 heads every GPU runs the portable kernels.
+both_kernels = pytest.mark.parametrize("heads", [16, pytest.param(32, marks=gpu)], ids=["portable", "hopper"])
 
 
 def small_integers(*shape):
@@ -128,48 +133,56 @@ def decode_call(shape, positions):
 
 small_shapes = pytest.mark.parametrize(
     ("shape", "stages"),
-    [(Shape(ratio=2), [None]), (Shape(), ["choose", "within"]), (ODD, ["choose", "within"])],
-    ids=["ratio2", "ratio1", "odd"],
+    [
+        (Shape(ratio=2), [None]),
+        (Shape(), ["choose", "within"]),
+        (ODD, ["choose", "within"]),
+        pytest.param(Shape(heads=32, ratio=4), [None], marks=gpu),
+        pytest.param(Shape(heads=64, angles=12, count=11, blocks=5), ["choose", "within"], marks=gpu),
+    ],
+    ids=["ratio2", "ratio1", "odd", "hopper32", "hopper64"],
 )
 
 
 @small_shapes
-def test_decode_matches_the_twin(kernel_device, launcher, shape, stages):
+def test_decode_matches_the_twin(kernel_device, block_rows, shape, stages):
     check(shape, decode_call(shape, [0, 7, 8, 17, 31, 32, 127, 128, 300, 700]), stages, kernel_device)
 
 
 @small_shapes
-def test_prefill_of_mixed_segments_matches_the_twin(kernel_device, launcher, shape, stages):
-    rows = launcher.BLOCK_ROWS
+def test_prefill_of_mixed_segments_matches_the_twin(kernel_device, block_rows, shape, stages):
+    rows = block_rows
     segments = [(8, rows * 3 // 4), (400, 1), (255 * shape.ratio - rows // 2, rows), (29, 3)]
     check(shape, make_call(shape, segments, padding=2), stages, kernel_device)
 
 
-def test_rows_take_turns_when_scratch_is_short(kernel_device, launcher, monkeypatch):
-    shape, rows = Shape(ratio=2), launcher.BLOCK_ROWS
-    for scratch_rows, num_rows in [(rows + 3, 2 * rows), (3, 5)]:  # passes of whole blocks, and of less than one
-        monkeypatch.setattr(launcher, "SCRATCH_BYTES", rows * 16 * 132 + scratch_rows * 3300)
+@both_kernels
+def test_rows_take_turns_when_scratch_is_short(kernel_device, block_rows, monkeypatch, heads):
+    shape = Shape(heads=heads, ratio=2)
+    for scratch_rows, num_rows in [(block_rows + 3, 2 * block_rows), (3, 5)]:  # passes of whole blocks, and of less
+        monkeypatch.setattr("finback_kernels.gpu.indexer.SCRATCH_BYTES", scratch_rows * 5000)
         check(shape, make_call(shape, [(40, 2), (100, num_rows)]), [None], kernel_device)
 
 
-@pytest.mark.parametrize("max_columns", [1, 8192, 131_072, 2**20])
-def test_scratch_is_bounded_whatever_the_context(launcher, max_columns):
-    _, queries, _, sequences = make_call(REAL, [(0, 64)])
-    geometry = launcher._geometry(queries, sequences, None, REAL.count)
+@pytest.mark.parametrize("row_bytes", [5000, 41_232, 600_000, 4_723_000, 9_000_000])
+def test_scratch_is_bounded_whatever_the_context(kernel_device, row_bytes):
+    from finback_kernels.gpu.indexer import rows_per_pass
+
     for num_tokens in (1, 57, 256, 8192, 32_769):
-        scratch = launcher._allocate(geometry, max_columns, num_tokens, torch.device("meta"))
-        assert len(scratch.scores) > 0 and sum(part.nbytes for part in scratch) <= 256 * 2**20
+        assert 0 < rows_per_pass(num_tokens, row_bytes, 64) * row_bytes <= 336 * 2**20
 
 
-def test_equal_scores_select_the_oldest_entries(kernel_device, launcher):
-    shape = Shape()
-    max_context, queries, keys, sequences = decode_call(shape, [20, 700])
+@both_kernels
+def test_equal_scores_select_the_oldest_entries(kernel_device, block_rows, heads):
+    shape = Shape(heads=heads)
+    max_context, queries, keys, sequences = decode_call(shape, [20, 700 if heads == 16 else 200_000])
     queries = queries._replace(head_weights=-queries.head_weights.abs(), values=torch.zeros_like(queries.values))
     check(shape, (max_context, queries, keys, sequences), ["choose", "within"], kernel_device)
 
 
-def test_a_query_of_nans_still_selects_distinct_visible_entries(kernel_device, launcher):
-    shape = Shape(ratio=2)
+@both_kernels
+def test_a_query_of_nans_still_selects_distinct_visible_entries(kernel_device, block_rows, heads):
+    shape = Shape(heads=heads, ratio=2)
     max_context, queries, keys, sequences = decode_call(shape, [700])
     call = (max_context, queries._replace(head_weights=queries.head_weights * torch.nan), keys, sequences)
     out, _ = run(select_entries.kernel, shape, call, None, None, kernel_device)
@@ -177,10 +190,55 @@ def test_a_query_of_nans_still_selects_distinct_visible_entries(kernel_device, l
     assert torch.isin(out[0] // (shape.page_size // 2), sequences.page_table[1]).all()
 
 
-def test_wide_ranges_and_true_angles_change_only_near_ties(kernel_device, launcher):
-    """Blocks spread over 2^20 do not fit one E4M3 scale. What is lost must be too small to matter."""
+@both_kernels
+@pytest.mark.parametrize("wide", ["queries", "keys", "both"])
+def test_blocks_far_below_a_vectors_largest_count_in_full(kernel_device, block_rows, heads, wide):
+    """Some vectors get a block that is 2^10 to 2^40 times the others and meets zeros, so the small ones decide."""
+    shape = Shape(heads=heads, count=40)
+    max_context, queries, keys, sequences = make_call(shape, [(300, block_rows - 1), (500, 1), (200, 6)])
+
+    def binades(*size):
+        return torch.randint(10, 41, size) * (torch.rand(size) < 0.05)
+
+    blocks = queries.values.unflatten(1, (heads, 4, 32))
+    blocks[:, :, 0], keys.codes[:, 16:32] = 0, 0
+    if wide != "keys":
+        blocks[:, :, 1] *= 2.0 ** binades(len(blocks), heads, 1)
+    if wide != "queries":
+        keys.scales[:, 0] += binades(len(keys.scales)).byte()
+    check(shape, (max_context, queries, keys, sequences), [None], kernel_device)
+
+
+@gpu
+@pytest.mark.parametrize(("ratio", "stages"), [(2, [None]), (1, ["choose", "within"])], ids=["ratio2", "ratio1"])
+def test_verify_rows_of_many_requests(kernel_device, ratio, stages):
+    shape = dataclasses.replace(REAL, ratio=ratio)
+    firsts = [0, 509, 1021, 16_381, 49_149, 98_300, 131_000, *torch.randint(20_000, (23,)).tolist()]
+    check(shape, make_call(shape, [(first, 6) for first in firsts], padding=12, decoding=True), stages, kernel_device)
+
+
+@gpu
+@pytest.mark.parametrize(("heads", "format"), [(32, Format.Q4I), (64, Format.Q4I), (64, Format.Q8R)])
+def test_a_score_has_the_same_bits_alone_and_in_a_run(kernel_device, monkeypatch, heads, format):
+    from finback_kernels.gpu import indexer_hopper, nvrtc
+
+    if not nvrtc.is_hopper(torch.device(kernel_device)):
+        pytest.skip("the portable scorers add the heads in two orders")
+    shape, scores = dataclasses.replace(REAL, heads=heads), []
+    max_context, queries, keys, sequences = make_call(shape, [(3000, 41)])
+    queries = Queries(*(torch.randn_like(part) for part in queries[:3]), format=format)
+    keys = format.encode(torch.randn(len(keys.codes), shape.width))
+    keys.scales[::500, 0] += 15
+    monkeypatch.setattr(indexer_hopper, "select", lambda rows, out: scores.append(rows.scores[:, :3000].clone()))
+    for decoding in (False, True):
+        call = max_context, queries, keys, sequences._replace(decoding=decoding)
+        run(select_entries.kernel, shape, call, None, None, kernel_device)
+    assert torch.equal(*scores)
+
+
+def test_wide_ranges_and_true_angles_change_only_near_ties(kernel_device, block_rows):
     shape = dataclasses.replace(REAL, ratio=2) if torch.cuda.is_available() else Shape(ratio=2)
-    _, queries, keys, sequences = make_call(shape, [(40 * shape.count, launcher.BLOCK_ROWS), (50 * shape.count, 3)])
+    _, queries, keys, sequences = make_call(shape, [(40 * shape.count, block_rows), (50 * shape.count, 3)])
 
     def spread(*size):
         return (torch.randn(*size, 32) * 2.0 ** torch.randint(-20, 1, (*size, 1))).flatten(-2)
@@ -201,10 +259,11 @@ def test_wide_ranges_and_true_angles_change_only_near_ties(kernel_device, launch
         (Format.Q8R, Shape(), [(3, 2), (60, 8), (300, 1)]),
         (Format.Q4I, Shape(ratio=4), [(200, 8), (700, 1)]),
         pytest.param(Format.Q8R, Shape(heads=64, count=2048), [(2000, 200), (9000, 3), (70_000, 64)], marks=gpu),
+        pytest.param(Format.Q4I, Shape(heads=64, count=1024, ratio=4), [(4000, 200), (70_000, 1)], marks=gpu),
     ],
-    ids=["fp8", "fp4", "fp8-real"],
+    ids=["fp8", "fp4", "fp8-real", "fp4-real"],
 )
-def test_queries_in_a_hadamard_basis(kernel_device, launcher, format, shape, segments):
+def test_queries_in_a_hadamard_basis(kernel_device, block_rows, format, shape, segments):
     max_context, queries, keys, sequences = make_call(shape, segments)
     basis = hadamard(shape.width)[torch.randperm(shape.width)].bfloat16()
     vectors = torch.randn(len(keys.codes), shape.width) * (torch.rand(len(keys.codes), 1) + 0.5)
@@ -241,10 +300,10 @@ def test_a_context_of_a_million_tokens(kernel_device, ratio, stages):
 
 
 @pytest.mark.parametrize("format", [Format.Q4I, Format.Q8R], ids=lambda format: format.name)
-def test_keys_beyond_four_gibibytes(kernel_device, launcher, format):
+def test_keys_beyond_four_gibibytes(kernel_device, block_rows, format):
     """A block of rows and a row alone, so that both scorers read."""
     shape = dataclasses.replace(REAL, ratio=2) if torch.cuda.is_available() else Shape(ratio=2)
-    segments = [(6 * shape.count, launcher.BLOCK_ROWS), (4 * shape.count, 1)]
+    segments = [(6 * shape.count, block_rows), (4 * shape.count, 1)]
     max_context, queries, keys, sequences = make_call(shape, segments)
     queries, near = queries._replace(format=format), format.encode(Format.Q4I.decode(keys))
     first, call = first_far_row(near.codes, kernel_device, 2), (max_context, queries, near, sequences)
@@ -259,7 +318,8 @@ def test_keys_beyond_four_gibibytes(kernel_device, launcher, format):
 
 
 @pytest.mark.parametrize("kind", ["exact", "wider", "wrong", "repeated"])
-def test_a_provider_cannot_change_the_selection(kernel_device, launcher, monkeypatch, kind):
+@both_kernels
+def test_a_provider_cannot_change_the_selection(kernel_device, block_rows, monkeypatch, heads, kind):
     def propose(provider, scores, lengths, count):
         count, seen = count * (4 if kind == "wider" else 1), torch.arange(scores.shape[1], device=scores.device)
         ranked = torch.where(seen < lengths[:, None], scores, -torch.inf).argsort(descending=True).int()
@@ -269,8 +329,9 @@ def test_a_provider_cannot_change_the_selection(kernel_device, launcher, monkeyp
         return ranked[:, :count].flip(1) * (1 if kind != "wrong" else -(10**6))
 
     calls = []
-    monkeypatch.setattr(launcher, "propose", propose)
-    check(Shape(), decode_call(Shape(), [7, 20, 200]), ["choose", "within"], kernel_device, "stand-in")
+    monkeypatch.setattr("finback_kernels.gpu.indexer.propose", propose)
+    shape = Shape(heads=heads)
+    check(shape, decode_call(shape, [7, 20, 200]), ["choose", "within"], kernel_device, "stand-in")
     assert calls == [[8, 21, 201, 1], [8, 21, 25, 1]]
 
 
