@@ -1,7 +1,8 @@
 """Times the hyper-connection between two sublayers at V4.1's widths: `python benchmark/mhc.py`.
 
 The bytes are those of one pass: the streams in and out, the sublayer's outputs in, and the next input out in BF16 and
-FP8. The coefficients read the streams a second time, on a side stream in a model and in sequence here.
+FP8. Where the update leaves the coefficients to launches of their own, those are on a side stream in a model and in
+sequence here. For a few rows it only begins them, and the time of finishing them is not counted.
 """
 
 from functools import partial

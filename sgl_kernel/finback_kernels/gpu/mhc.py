@@ -9,14 +9,13 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu.advance_streams import advance_in_clusters, fits_clusters
 from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
 from finback_kernels.gpu.linear import empty_rows
 from finback_kernels.gpu.narrow_gemm import narrow_gemm
 from finback_kernels.ops.mhc import Advanced, MixWeights, Streams
 
 _BLOCK = 1024  # columns
-_MAX_CLUSTERED_TOKENS = 256
 
 
 @triton.jit
@@ -97,22 +96,18 @@ def advance_streams_kernel(
 def advance_streams(
     streams: Streams, norm: Tensor, eps: float, quantize: bool, weights: MixWeights | None = None
 ) -> Advanced:
+    if fits_clusters(streams.values):
+        return advance_in_clusters(streams, norm, eps, weights)
     num_tokens, n, width = streams.values.shape
     values = None if streams.output is None else torch.empty_like(streams.values)
     x = streams.values.new_empty(num_tokens, width)
     rows, num_routed = empty_rows(x), 0 if streams.routed is None else streams.routed.shape[1]
-    tensors, cluster = (*streams[:4], norm, values, x, *rows), triton.cdiv(width, _BLOCK)
-    if num_tokens <= _MAX_CLUSTERED_TOKENS and cluster <= 8 and nvrtc.is_hopper(x.device):
-        writes, float_norm = values is not None, norm.dtype == torch.float32
-        kernel = nvrtc.load_kernel(
-            "advance_streams.cu", "advance_streams", N=n, WRITES=writes, ROUTED=num_routed, FLOAT_NORM=float_norm
-        )
-        kernel.launch((cluster, num_tokens), _BLOCK // 8, 0, *tensors, width // 8, float(eps), cluster=cluster)
-    else:
-        block = min(next_power_of_2(width), _BLOCK)
-        advance_streams_kernel[(num_tokens,)](
-            *tensors, eps, n, width, num_routed, block, num_warps=max(block // 256, 1), launch_pdl=True
-        )
+    block = min(next_power_of_2(width), _BLOCK)
+    advance_streams_kernel[(num_tokens,)](
+        *(*streams, norm, values, x, *rows, eps, n, width, num_routed, block),
+        num_warps=max(block // 256, 1),
+        launch_pdl=True,
+    )
     return Advanced(values, x, rows)
 
 

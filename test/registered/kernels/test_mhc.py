@@ -4,9 +4,17 @@ import pytest
 import torch
 
 from finback_kernels.ops.linear import quantize_rows
-from finback_kernels.ops.mhc import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
+from finback_kernels.ops.mhc import (
+    MixSums,
+    MixWeights,
+    Streams,
+    advance_streams,
+    finish_mix,
+    mix_coefficients,
+    split_projection,
+)
 from finback_kernels.ops.norm import rms_norm
-from support.kernels import assert_rows_close
+from support.kernels import assert_rows_close, relative_errors
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 register_cpu_ci(est_time=5)
@@ -69,6 +77,98 @@ def test_mix_coefficients(kernel_device, n, hidden, num_tokens):
         for dtype in (torch.bfloat16, torch.float32)
     )
     assert_rows_close(mix_coefficients.kernel(values, packed, 1e-20), mix_coefficients.twin(values, exact, 1e-20), 1e-4)
+
+
+@pytest.fixture
+def hopper(kernel_device):
+    if not pytest.importorskip("finback_kernels.gpu.nvrtc").is_hopper(kernel_device):
+        pytest.skip("needs a Hopper GPU")
+    return kernel_device
+
+
+def sublayer(device, n, hidden, num_tokens, num_routed):
+    """A norm, mix weights, and the outputs."""
+    with device:
+        projection = split_projection(torch.randn(n * (n + 2), n * hidden) * (n * hidden) ** -0.5, torch.bfloat16)
+        weights = MixWeights(projection, torch.randn(n * (n + 2)), torch.tensor([0.5, 1.0, 4.0]), 20, 1e-6)
+        routed = torch.randn(num_tokens, num_routed, hidden).bfloat16() if num_routed else None
+        return torch.randn(hidden).bfloat16(), weights, (torch.randn(num_tokens, hidden).bfloat16(), routed)
+
+
+def sums_of(values, weights):
+    values = values.flatten(1).float()
+    terms = torch.cat([values[:, None] * weights.projection.float().sum(0), values[:, None] ** 2], 1)
+    return MixSums(terms.unflatten(-1, (8, -1)).sum(-1), weights, 1e-6)
+
+
+def test_sums_finish_as_the_mix():
+    norm, weights, outputs = sublayer(torch.device("cpu"), 3, 64, 2, 2)
+    values = (torch.randn(2, 3, 64) * 3).bfloat16()
+    mix = mix_coefficients.twin(values, weights, 1e-6)
+    advanced = advance_streams.twin(Streams(values, sums_of(values, weights), *outputs), norm, 1e-6, True)
+    assert_rows_close(advanced.finished, mix, 1e-5)
+    assert_rows_close(advanced.x, advance_streams.twin(Streams(values, mix, *outputs), norm, 1e-6, True).x, 2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("n", "hidden", "num_tokens"), [(4, 128, 3), (3, 2400, 9), *((4, 5120, count) for count in (1, 6, 16))]
+)
+def test_each_call_finishes_the_mix_that_the_last_began(hopper, n, hidden, num_tokens):
+    values = (torch.randn(num_tokens, n, hidden, device=hopper) * 3).bfloat16()
+    streams = Streams(values, torch.rand(num_tokens, n * (n + 2), device=hopper))
+    for num_routed, projects in ((0, True), (6, True), (6, True), (0, False)):
+        norm, weights, outputs = sublayer(hopper, n, hidden, num_tokens, num_routed)
+        actual = advance_streams.kernel(streams, norm, 1e-6, True, weights if projects else None)
+        if streams.output is not None:
+            torch.testing.assert_close(actual.finished, finish_mix(streams.mix), rtol=2e-5, atol=0)
+            streams, values = streams._replace(mix=actual.finished), actual.values
+        expected = advance_streams.twin(streams, norm, 1e-6, True)
+        assert streams.output is None or relative_errors(values, expected.values).max() < 1e-3
+        assert_rows_close(actual.x, expected.x, 2e-3)
+        assert_rows_close(actual.rows.dequantize(), quantize_rows.twin(actual.x, True).dequantize(), 1e-4)
+        if projects:
+            assert_rows_close(finish_mix(actual.mix), mix_coefficients.twin(values, weights, 1e-6), 1e-5)
+        streams = Streams(values, actual.mix, *outputs)
+
+
+LATE_COPY = """#include "hopper.cuh"
+extern "C" __global__ void late_copy(const float* source, float* target, int count) {
+  launch_successor();
+  await_predecessor();
+  for (int i = 0; i < 20000; ++i) __nanosleep(1000);
+  for (int i = threadIdx.x; i < count; i += blockDim.x) target[i] = source[i];
+}"""
+
+
+@pytest.mark.gpu
+def test_sums_that_change_after_a_call_has_started_are_seen(hopper, tmp_path):
+    from finback_kernels.gpu import nvrtc
+
+    (tmp_path / "late_copy.cu").write_text(LATE_COPY)
+    late_copy = nvrtc.load_kernel(str(tmp_path / "late_copy.cu"), "late_copy")
+    norm, weights, outputs = sublayer(hopper, 4, 5120, 6, 6)
+    values = outputs[1][:, :4].clone()
+    right = sums_of(values, weights)
+    expected = advance_streams.kernel(Streams(values, right, *outputs), norm, 1e-6, True, weights)
+    stale = right._replace(parts=torch.empty_like(right.parts))
+    for place in ((0, 8, 0), (5, 24, 7), ...):
+        stale.parts.copy_(right.parts)[place] = torch.nan
+        late_copy.launch((1,), 128, 0, right.parts, stale.parts, stale.parts.numel())
+        actual = advance_streams.kernel(Streams(values, stale, *outputs), norm, 1e-6, True, weights)
+        assert all(map(torch.equal, *((each.values, each.x, each.mix.parts) for each in (actual, expected))))
+
+
+@pytest.mark.gpu
+def test_a_token_is_not_touched_by_the_others_of_its_group(hopper):
+    norm, weights, outputs = sublayer(hopper, 4, 5120, 6, 6)
+    values = outputs[1][:, :4].clone()
+    streams = Streams(values, sums_of(values, weights), *outputs)
+    expected = advance_streams.kernel(streams, norm, 1e-6, True, weights)
+    values[0::2] = streams.mix.parts[0::2] = torch.nan
+    actual = advance_streams.kernel(streams, norm, 1e-6, True, weights)
+    assert torch.equal(actual.x[1::2], expected.x[1::2])
+    assert torch.equal(actual.mix.parts[1::2], expected.mix.parts[1::2])
 
 
 @pytest.mark.parametrize("hidden", [96, 5120])

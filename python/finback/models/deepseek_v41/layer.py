@@ -14,7 +14,7 @@ from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.tensors import Tensors
-from finback_kernels.ops.mhc import Streams, advance_streams
+from finback_kernels.ops.mhc import MixSums, Streams, advance_streams
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Merge:
         return Input.of(streams, advance_streams(streams, self.norm, self.eps, quantize=False))
 
     def read_weights(self, end: Input) -> Tensor:
-        return end.streams.mix[:, : end.streams.values.shape[1]]
+        return end.streams.finished_mix[:, : end.streams.values.shape[1]]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Layer:
             mix = self._join_mix(start)
         return Streams(start.streams.values, mix, output), selection
 
-    def _join_mix(self, start: Input) -> Tensor:
+    def _join_mix(self, start: Input) -> Tensor | MixSums:
         if start.mix is not None:
             return start.mix
         with self.side.join():

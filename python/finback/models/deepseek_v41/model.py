@@ -55,7 +55,7 @@ class DeepseekV41:
             streams = layer.feed_forward(streams, step)
         streams = self.layers[split].enter(streams, step, cache, attends=False).streams
         blocks = [] if selection.candidate_blocks is None else [selection.candidate_blocks]
-        return *means, streams.values, streams.mix, *blocks
+        return *means, streams.values, streams.finished_mix, *blocks
 
     def tail(self, step: Step, cache: Cache, carried: tuple[Tensor, ...]) -> Tensor:
         return self._run_tail(step, cache, carried)[0]

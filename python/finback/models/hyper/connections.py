@@ -12,7 +12,15 @@ from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback_kernels.formats import Rows
-from finback_kernels.ops.mhc import Advanced, MixWeights, Streams, advance_streams, mix_coefficients, split_projection
+from finback_kernels.ops.mhc import (
+    Advanced,
+    MixSums,
+    MixWeights,
+    Streams,
+    advance_streams,
+    mix_coefficients,
+    split_projection,
+)
 
 
 class Input(NamedTuple):
@@ -21,13 +29,14 @@ class Input(NamedTuple):
     streams: Streams  # with nothing pending
     x: Tensor  # [T, D], normed
     rows: Rows  # the same under Q8
-    mix: Tensor | None = None  # the sublayer's own, if it came with the input
+    mix: Tensor | MixSums | None = None  # the sublayer's own, if it came with the input
 
     @classmethod
     def of(cls, streams: Streams, advanced: Advanced) -> "Input":
         """From the streams that an op advanced, and its results."""
         values = streams.values if advanced.values is None else advanced.values
-        return cls(Streams(values, streams.mix), advanced.x, advanced.rows, advanced.mix)
+        mix = streams.mix if advanced.finished is None else advanced.finished
+        return cls(Streams(values, mix), advanced.x, advanced.rows, advanced.mix)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Connection:
         """As `read`, where the sublayer will not run on this input and so needs no mix."""
         return Input.of(streams, advance_streams(streams, self.norm, self.eps, self.quantize))
 
-    def mix(self, start: Input) -> Tensor:
+    def mix(self, start: Input) -> Tensor | MixSums:
         return mix_coefficients(start.streams.values, self.weights, self.eps) if start.mix is None else start.mix
 
 
