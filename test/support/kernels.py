@@ -94,6 +94,9 @@ def compile_instead_of_launching():
         def __init__(self, cubin, name):
             pass
 
+        def max_clusters(self, threads, shared_bytes, cluster):
+            return 120 // cluster
+
         def launch(self, *args, **kwargs):
             pass
 

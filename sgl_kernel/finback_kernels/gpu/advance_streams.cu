@@ -9,7 +9,6 @@
 // Macros: N (streams), WIDTH, CLUSTER (blocks), WRITES (an output is to be written), ROUTED (expert outputs to add to
 // it), FLOAT_NORM (the norm's weight is float32, not BF16), FINISHES (the mix comes as sums), PROJECTS.
 #include "mix_sums.cuh"
-#include "pairs.cuh"
 
 constexpr int CLUSTER_WARPS = CLUSTER * WARPS, CHUNKS = WIDTH / 8;
 constexpr int GROUP = 8, TILES = (MIX + 7) / 8;
@@ -32,22 +31,6 @@ struct Problem {
   float eps;
 };
 
-struct Eight {
-  float at[8];
-};
-
-DEVICE Eight widen(uint4 packed) {
-  return {{low_bf16(packed.x), high_bf16(packed.x), low_bf16(packed.y), high_bf16(packed.y), low_bf16(packed.z),
-           high_bf16(packed.z), low_bf16(packed.w), high_bf16(packed.w)}};
-}
-DEVICE uint4 narrow(const Eight& v) {
-  return {pack_bf16(v.at[0], v.at[1]), pack_bf16(v.at[2], v.at[3]), pack_bf16(v.at[4], v.at[5]),
-          pack_bf16(v.at[6], v.at[7])};
-}
-DEVICE void add(Eight& total, float weight, const Eight& v) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) total.at[i] += weight * v.at[i];
-}
 DEVICE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 DEVICE void multiply(float (&c)[4], uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "

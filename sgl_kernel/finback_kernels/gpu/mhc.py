@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
+from finback_kernels.gpu import wide_boundary
 from finback_kernels.gpu.advance_streams import advance_in_clusters, fits_clusters
 from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
 from finback_kernels.gpu.linear import empty_rows
@@ -98,6 +99,8 @@ def advance_streams(
 ) -> Advanced:
     if fits_clusters(streams.values):
         return advance_in_clusters(streams, norm, eps, weights)
+    if weights is not None and wide_boundary.fits(streams, norm, weights, own_reads=False):
+        return wide_boundary.advance(streams, norm, eps, weights, own_reads=False)
     num_tokens, n, width = streams.values.shape
     values = None if streams.output is None else torch.empty_like(streams.values)
     x = streams.values.new_empty(num_tokens, width)

@@ -1,6 +1,6 @@
 // Turns the sums that one call of `advance_streams.cu` leaves into the mixes that the next one needs.
 #pragma once
-#include "hopper.cuh"
+#include "eight.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / 32;
 constexpr int MIX = N * (N + 2);
@@ -11,11 +11,6 @@ struct MixWeights {
   int sinkhorn_steps;
   float eps, norm_eps;
 };
-
-DEVICE float reciprocal(float v) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
-  return v;
-}
 
 // Sinkhorn's steps only scale rows and columns, so they run on the 2N divisors and not on the matrix.
 DEVICE void balance(float* matrix, int steps, float eps) {

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,19 @@ from triton.runtime.cache import get_cache_manager
 
 SOURCES = Path(__file__).parent
 
-Argument = Tensor | int | float | None | tuple[Any, ...]
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A BF16 matrix that the copy engine moves in boxes of `num_rows` by 64, as `swizzled_rows` in `hopper.cuh`.
+
+    Rows past its end are read as zeros and are not written.
+    """
+
+    matrix: Tensor
+    num_rows: int
+
+
+Argument = Tensor | TensorMap | int | float | None | tuple[Any, ...]
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -93,6 +106,23 @@ class Kernel:
         self._dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._dependent.value.programmaticStreamSerializationAllowed = 1
 
+    def _configure(self, grid: tuple[int, ...], threads: int, shared_bytes: int) -> driver.CUlaunchConfig:
+        if shared_bytes > self._allowed_shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+            self._allowed_shared_bytes = shared_bytes
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        return config
+
+    def max_clusters(self, threads: int, shared_bytes: int, cluster: int) -> int:
+        """How many fit on the GPU at once. That depends on which multiprocessors this card lacks."""
+        config = self._configure((cluster,), threads, shared_bytes)
+        config.attrs, config.numAttrs = [_cluster_attribute(cluster)], 1
+        return int(_checked(driver.cuOccupancyMaxActiveClusters(self._function, config)))
+
     def launch(
         self,
         grid: tuple[int, ...],
@@ -102,14 +132,7 @@ class Kernel:
         cluster: int = 1,
     ) -> None:
         """Tensors and None are pointers, ints `int`, floats `float` and tuples structs. Clusters lie along x."""
-        if shared_bytes > self._allowed_shared_bytes:
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
-            self._allowed_shared_bytes = shared_bytes
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
+        config = self._configure(grid, threads, shared_bytes)
         config.hStream = torch.cuda.current_stream().cuda_stream
         attributes = [self._dependent, _cluster_attribute(cluster)] if cluster > 1 else [self._dependent]
         config.attrs, config.numAttrs = attributes, len(attributes)
@@ -126,12 +149,34 @@ def _cluster_attribute(size: int) -> driver.CUlaunchAttribute:
     return attribute
 
 
+def _encode(tensor_map: TensorMap) -> bytes:
+    matrix = tensor_map.matrix
+    encoded = _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            2,
+            matrix.data_ptr(),
+            [driver.cuuint64_t(size) for size in reversed(matrix.shape)],
+            [driver.cuuint64_t(matrix.stride(0) * matrix.itemsize)],
+            [driver.cuuint32_t(64), driver.cuuint32_t(tensor_map.num_rows)],
+            [driver.cuuint32_t(1)] * 2,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), 128)
+
+
 def _to_bytes(arg: Argument) -> bytes:
     """Lays a value out as C does. A struct must hold a pointer, which aligns it to 8 bytes."""
     if isinstance(arg, int):
         return struct.pack("i", arg)
     if isinstance(arg, float):
         return struct.pack("f", arg)
+    if isinstance(arg, TensorMap):
+        return _encode(arg)
     if not isinstance(arg, tuple):
         return struct.pack("P", 0 if arg is None else arg.data_ptr())
     packed = b""

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.formats import Rows
+from finback_kernels.gpu import wide_boundary
 from finback_kernels.gpu.common import await_inputs, inverse_of_power, prefetch, q8_scale, round_bf16
 from finback_kernels.gpu.linear import empty_rows
-from finback_kernels.ops.mhc import MixWeights, Streams
+from finback_kernels.ops.mhc import Advanced, MixWeights, Streams
 
 FEW_TOKENS = 256  # beyond this, the tokens of a program share its weights
 FEW_TILE, MANY_TILE = (1, 256), (4, 512)  # tokens and columns
@@ -125,9 +125,9 @@ def _read_streams_kernel(
     tl.store(scales + token, row_scale)
 
 
-def advance_with_own_reads(
-    streams: Streams, weights: MixWeights, norm: Tensor, eps: float, quantize: bool
-) -> tuple[Tensor | None, Tensor, Rows]:
+def advance_with_own_reads(streams: Streams, weights: MixWeights, norm: Tensor, eps: float, quantize: bool) -> Advanced:
+    if wide_boundary.fits(streams, norm, weights, own_reads=True):
+        return wide_boundary.advance(streams, norm, eps, weights, own_reads=True)
     num_tokens, n, width = streams.values.shape
     tokens, columns = FEW_TILE if num_tokens <= FEW_TOKENS else MANY_TILE
     num_parts, num_routed = triton.cdiv(width, columns), 0 if streams.routed is None else streams.routed.shape[1]
@@ -148,4 +148,4 @@ def advance_with_own_reads(
         num_warps=min(max(block // 512, 1), 16),
         launch_pdl=True,
     )
-    return written, x, rows
+    return Advanced(written, x, rows)

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from finback_kernels.formats import Rows
 from finback_kernels.op import op
 from finback_kernels.ops.linear import quantize_rows
-from finback_kernels.ops.mhc import MixWeights, Streams, advance_streams
+from finback_kernels.ops.mhc import Advanced, MixWeights, Streams, advance_streams
 from finback_kernels.ops.norm import rms, rms_norm
 
 
@@ -17,14 +16,13 @@ def own_reads(values: Tensor, weights: MixWeights, eps: float) -> Tensor:
 
 
 @op
-def advance_with_own_reads(
-    streams: Streams, weights: MixWeights, norm: Tensor, eps: float, quantize: bool
-) -> tuple[Tensor | None, Tensor, Rows]:
+def advance_with_own_reads(streams: Streams, weights: MixWeights, norm: Tensor, eps: float, quantize: bool) -> Advanced:
     """Like `advance_streams`, but reads with the first n coefficients that `weights` give for the written streams.
 
-    It uses no other part of `weights`, which may end there, and `streams.mix` only if an output is pending.
+    `weights` may end there. If it is whole, a kernel may return the whole mix too. `streams.mix` is used only if an
+    output is pending.
     """
     written = None if streams.output is None else advance_streams.twin(streams, norm, eps, False).values
     values = streams.values if written is None else written
     x = rms_norm.twin((own_reads(values, weights, eps)[..., None] * values.float()).sum(1).to(values.dtype), norm, eps)
-    return written, x, quantize_rows.twin(x, quantize)
+    return Advanced(written, x, quantize_rows.twin(x, quantize))

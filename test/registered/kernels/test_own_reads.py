@@ -36,7 +36,7 @@ def test_kernel_and_twin(kernel_device, monkeypatch, n, hidden, num_tokens, few_
         Streams(values, mix_coefficients.twin(values, weights, 1e-6)), norm, 1e-6, True
     )
     for function in (advance_with_own_reads.kernel, advance_with_own_reads.twin):
-        actual_written, x, rows = function(streams, weights, norm, 1e-6, True)
+        actual_written, x, rows, *_ = function(streams, weights, norm, 1e-6, True)
         assert (actual_written is None) == (pending == "nothing")
         if actual_written is not None:
             assert_rows_close(actual_written, written, 1e-3)

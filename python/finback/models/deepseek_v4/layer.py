@@ -22,8 +22,8 @@ class OwnConnection(Connection):
     """V4.1 reads the streams with the previous sublayer's mix, and V4 with this one's."""
 
     def read(self, streams: Streams) -> Input:
-        written, x, rows = advance_with_own_reads(streams, self.weights, self.norm, self.eps, self.quantize)
-        return Input(unmixed(streams.values if written is None else written), x, rows)
+        advanced = advance_with_own_reads(streams, self.weights, self.norm, self.eps, self.quantize)
+        return Input.of(unmixed(streams.values), advanced)
 
     def read_weights(self, start: Input) -> Tensor:
         return own_reads(start.streams.values, self.weights, self.eps)
