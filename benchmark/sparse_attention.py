@@ -124,6 +124,8 @@ def plan_table(num_heads: int) -> Table:
             for plan, _ in hopper.PLANS
             if plan.fits(geometry) and (plan.splits == 1 or count <= 128)
         }
+        if count <= 128:
+            ways["few"] = partial(hopper.attend_few, settled=False)
         rows.append(
             row(count, num_heads, {name: partial(checked, way, count, num_heads) for name, way in ways.items()})
         )

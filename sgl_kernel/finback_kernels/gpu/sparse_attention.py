@@ -16,7 +16,14 @@ def empty_output(q: Tensor, num_groups: int) -> Rows:
 
 
 def sparse_attention(
-    q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, num_groups: int, quantize: bool
+    q: Tensor,
+    rope: Tensor,
+    window: Keys,
+    entries: Entries,
+    sink: Tensor,
+    num_groups: int,
+    quantize: bool,
+    settled: bool = False,
 ) -> Rows:
     assert quantize and q.dtype == torch.bfloat16, "the kernels serve the quantised BF16 model"
     assert rope.dtype == sink.dtype == torch.float32 and q.shape[1] % num_groups == 0
@@ -28,9 +35,10 @@ def sparse_attention(
     if not len(q):
         return out
     geometry = hopper.Geometry.of(q, rope, window, entries, num_groups)
-    if nvrtc.is_hopper(q.device) and (
-        plan := hopper.choose_plan(geometry, len(q), nvrtc.num_multiprocessors(q.device))
-    ):
+    processors = nvrtc.num_multiprocessors(q.device) if nvrtc.is_hopper(q.device) else 0
+    if processors and hopper.are_few(geometry, len(q), processors, settled):
+        hopper.attend_few(q, rope, window, entries, sink, out, settled)
+    elif processors and (plan := hopper.choose_plan(geometry, len(q), processors)):
         hopper.attend(q, rope, window, entries, sink, out, plan)
     else:
         portable.attend(q, rope, window, entries, sink, out)

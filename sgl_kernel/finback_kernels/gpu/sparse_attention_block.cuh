@@ -8,7 +8,6 @@ constexpr int ROUNDS = WINDOW_ROUNDS + (ENTRIES + ROUND_KEYS - 1) / ROUND_KEYS;
 constexpr int OWN_SLABS = 8 / WARPGROUPS;      // a slab is 64 positions; warpgroups take turns
 constexpr int HEAD_LANES = THREADS / HEADS;    // lanes that share the sum of a head's weights
 constexpr int QUERY_PARTS = (4 * OCTETS + WARPS - 1) / WARPS;  // a warp's blocks of 8 heads and 128 channels
-constexpr float LOG2_E = 1.4426950409f, LOGIT_SCALE = LOG2_E * 0.04419417382f * KEY_UNIT;
 static_assert(SPLITS <= ROUNDS && ROUNDS <= 32 && ROTATED <= 128 && ROTATED % 8 == 0);
 
 // A row of 128 bytes has its chunk c at `c ^ (row % 8)`.
@@ -50,13 +49,6 @@ struct Arguments {
   const int *positions, *rows;
   int table_stride;
 };
-
-// Turns 4 adjacent pairs. `rope` points at the first one's cosine.
-DEVICE void turn(u32* pairs, const float* rope, float sign) {
-  const float4 cos = *(const float4*)rope, sin = *(const float4*)(rope + ROTATED / 2);
-  pairs[0] = turn(pairs[0], cos.x, sign * sin.x), pairs[1] = turn(pairs[1], cos.y, sign * sin.y);
-  pairs[2] = turn(pairs[2], cos.z, sign * sin.z), pairs[3] = turn(pairs[3], cos.w, sign * sin.w);
-}
 
 // The bits of the largest magnitude among a thread's 8 BF16 pairs, or among those and earlier ones.
 DEVICE u32 largest_of(const u32 (&pairs)[8], u32 largest = 0) {

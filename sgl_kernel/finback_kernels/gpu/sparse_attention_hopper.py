@@ -1,4 +1,4 @@
-"""Launches the Hopper kernel of sparse attention, and divides the work to suit the number of queries."""
+"""Launches the Hopper kernels of sparse attention, and divides the work to suit the number of queries."""
 
 import math
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from finback_kernels.ops.sparse_attention import Entries, Keys, PagedKeys, forma
 SOURCE = "sparse_attention.cu"
 SHARED_BYTES_PER_MULTIPROCESSOR = 228 * 1024
 PLANNED_ENTRIES = 512  # paged entries have no bound, and are divided as if there were this many
+MAX_HELD_TILES = 5  # of `attend_few`: each is 128 keys of a list, and 16 registers
 
 
 class Geometry(NamedTuple):
@@ -35,6 +36,18 @@ class Geometry(NamedTuple):
         if isinstance(entries, PagedKeys):
             return cls(*sizes, PLANNED_ENTRIES, is_q8, entries.ratio, entries.page_size // entries.ratio)
         return cls(*sizes, entries.slots.shape[1], is_q8)
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "ALL_HEADS": self.heads,
+            "GROUP_HEADS": self.group_heads,
+            "ROTATED": self.rotated,
+            "WINDOW": self.window,
+            "ENTRIES": self.entries,
+            "Q8_ENTRIES": self.q8_entries,
+            "RATIO": self.ratio,
+            "PAGE_ENTRIES": self.page_entries,
+        }
 
 
 class Plan(NamedTuple):
@@ -67,20 +80,12 @@ class Plan(NamedTuple):
         )
 
     def constants(self, geometry: Geometry) -> dict[str, int]:
-        return {
+        return geometry.constants() | {
             "HEADS": self.heads,
             "WARPGROUPS": self.warpgroups,
             "SPLITS": self.splits,
             "RESIDENT_BLOCKS": self.resident_blocks,
             "SHARED_BYTES": self.shared_bytes,
-            "ALL_HEADS": geometry.heads,
-            "GROUP_HEADS": geometry.group_heads,
-            "ROTATED": geometry.rotated,
-            "WINDOW": geometry.window,
-            "ENTRIES": geometry.entries,
-            "Q8_ENTRIES": geometry.q8_entries,
-            "RATIO": geometry.ratio,
-            "PAGE_ENTRIES": geometry.page_entries,
         }
 
 
@@ -123,4 +128,29 @@ def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor
         *(q, rope, sink, *window.cache, window.slots, *cache, slots, *out, num_items),
         *paging,
         cluster=plan.splits,
+    )
+
+
+def are_few(geometry: Geometry, num_queries: int, num_multiprocessors: int, settled: bool) -> bool:
+    """Whether `attend_few` serves the geometry and is the fastest. It takes a block for each head of each query."""
+    return (
+        geometry.dim == 512
+        and geometry.rotated in range(8, 129, 8)
+        and geometry.heads % 8 == 8 % geometry.group_heads == geometry.ratio == 0
+        and -(-geometry.window // 128) + -(-geometry.entries // 128) <= MAX_HELD_TILES
+        and num_queries * geometry.heads <= (2 if settled else 1) * num_multiprocessors
+    )
+
+
+def attend_few(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, settled: bool) -> None:
+    """Fills `out`. Every tensor is contiguous."""
+    geometry = Geometry.of(q, rope, window, entries, out.scales.shape[1])
+    cache, slots = (entries or window)[:2]
+    nvrtc.load_kernel("sparse_attention_few.cu", "sparse_attention_few", **geometry.constants()).launch(
+        (len(q) * geometry.heads,),
+        256,
+        0,
+        (q, rope, sink, *window.cache, window.slots, *cache, slots, *out),
+        int(settled),
+        cluster=8,
     )

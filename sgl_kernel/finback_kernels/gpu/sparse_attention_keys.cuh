@@ -14,11 +14,35 @@
 constexpr int DIM = 512;
 constexpr u32 WARP = 0xFFFFFFFF;
 constexpr float KEY_UNIT = 0x1p48f;  // expanded keys are this much too small, which keeps their factors within BF16
+constexpr float LOG2_E = 1.4426950409f, LOGIT_SCALE = LOG2_E * 0.04419417382f * KEY_UNIT;
 
 struct Cache {
   const u8* codes;
   const u32* scales;
 };
+
+// Turns 4 adjacent pairs. `rope` points at the first one's cosine.
+DEVICE void turn(u32* pairs, const float* rope, float sign) {
+  const float4 cos = *(const float4*)rope, sin = *(const float4*)(rope + ROTATED / 2);
+  pairs[0] = turn(pairs[0], cos.x, sign * sin.x), pairs[1] = turn(pairs[1], cos.y, sign * sin.y);
+  pairs[2] = turn(pairs[2], cos.z, sign * sin.z), pairs[3] = turn(pairs[3], cos.w, sign * sin.w);
+}
+
+// Channels j and j + 4 of the v-th 8 channels in `words`, unscaled.
+template <bool IS_Q8>
+DEVICE u32 unscaled_pair(const u32* words, int v, int j) {
+  if (IS_Q8) return permute_bytes(words[2 * v], words[2 * v + 1], 0xC480 + 0x1111 * j) << 4 & 0x87F087F0;
+  // Two codes of each half at once: magnitudes go to bits 2 to 4 and 6 to 8, signs to bits 11 and 15.
+  const u32 word = words[v], mask = 0x01DC01DC;
+  const u32 spread = j < 2 ? select_bits(mask, word << 2, word << 8) : select_bits(mask, word >> 6, word);
+  return (j % 2 ? spread : spread << 4) & 0x81C081C0;
+}
+
+// A Q8 block's BF16 factor, twice.
+DEVICE u32 q8_factors(u32 exponent) { return min(exponent + (120 - 48), 255u) * 0x00800080; }
+
+// The BF16 factors of two Q4C blocks, from a scale in the low byte of each half. Twice 2^99 is 2^(120 + 126 - 48).
+DEVICE u32 q4_factors(u32 scales) { return multiply_pairs(multiply_pairs(scales << 4, 0x71007100), 0x71007100); }
 
 struct PackedRows {
   u32 codes[2][4][8];  // [row][block][word]; a Q4C block has 4 words
@@ -45,24 +69,9 @@ struct PackedRows {
   template <bool IS_Q8>
   DEVICE u32 factors(int row, int block) const {
     const int t = threadIdx.x % 4;
-    if (IS_Q8) {
-      const u32 exponent = permute_bytes(__shfl_sync(WARP, scales[row][0], block, 4), 0, 0x4440 + t);
-      return min(exponent + (120 - 48), 255u) * 0x00800080;
-    }
+    if (IS_Q8) return q8_factors(permute_bytes(__shfl_sync(WARP, scales[row][0], block, 4), 0, 0x4440 + t));
     const u32 word = __shfl_sync(WARP, scales[row][block / 2], 2 * (block % 2) + t / 2, 4);
-    const u32 tiny = permute_bytes(word, 0, 0x4140 + 0x0202 * (t % 2)) << 4;
-    return multiply_pairs(multiply_pairs(tiny, 0x71007100), 0x71007100);  // twice 2^99 is 2^(120 + 126 - 48)
-  }
-
-  // Channels j and j + 4 of this lane's v-th 8 channels of a block, unscaled.
-  template <bool IS_Q8>
-  DEVICE u32 pair(int row, int block, int v, int j) const {
-    const u32* words = codes[row][block];
-    if (IS_Q8) return permute_bytes(words[2 * v], words[2 * v + 1], 0xC480 + 0x1111 * j) << 4 & 0x87F087F0;
-    // Two codes of each half at once: magnitudes go to bits 2 to 4 and 6 to 8, signs to bits 11 and 15.
-    const u32 word = words[v], mask = 0x01DC01DC;
-    const u32 spread = j < 2 ? select_bits(mask, word << 2, word << 8) : select_bits(mask, word >> 6, word);
-    return (j % 2 ? spread : spread << 4) & 0x81C081C0;
+    return q4_factors(permute_bytes(word, 0, 0x4140 + 0x0202 * (t % 2)));
   }
 
   // The fragments of positions 64 * slab to 64 * slab + 63.
@@ -71,7 +80,7 @@ struct PackedRows {
     UNROLL for (int row = 0; row < 2; ++row) {
       const u32 factor = IS_Q8 ? factors[row] : __byte_perm(factors[row], 0, slab % 2 ? 0x3232 : 0x1010);
       UNROLL for (int chunk = 0; chunk < 8; ++chunk) {
-        const u32 values = pair<IS_Q8>(row, slab / 2, 2 * (slab % 2) + chunk / 4, chunk % 4);
+        const u32 values = unscaled_pair<IS_Q8>(codes[row][slab / 2], 2 * (slab % 2) + chunk / 4, chunk % 4);
         fragments[chunk / 2][2 * (chunk % 2) + row] = multiply_pairs(values, factor);
       }
     }

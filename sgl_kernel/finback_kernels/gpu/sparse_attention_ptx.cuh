@@ -22,6 +22,17 @@ DEVICE void load_global(u32* word, const u32* source, bool wanted) {
                : "+r"(*word)
                : "l"(source), "r"((u32)wanted));
 }
+DEVICE void load_global(u32* words, const uint2* source, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
+               : "+r"(words[0]), "+r"(words[1])
+               : "l"(source), "r"((u32)wanted));
+}
+DEVICE void load_global(u32* byte, const u8* source, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u8 %0, [%1]; }"
+               : "+r"(*byte)
+               : "l"(source), "r"((u32)wanted));
+}
+DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
@@ -50,11 +61,40 @@ DEVICE T* in_block(T* object, u32 rank) {
   return object;
 }
 
-DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void meet_cluster() { arrive_in_cluster(), await_cluster(); }
 // Publishes only each block's writes to its own shared memory, which needs no fence across the GPU.
 DEVICE void sync_cluster_shared() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   meet_cluster();
+}
+
+// Stores into the same object of block `rank` of the cluster, and counts the bytes at that block's `barrier`.
+DEVICE void send(u32 rank, const uint4* object, uint4 words, u32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   cluster_address(shared_address(object), rank)),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(cluster_address(barrier, rank))
+               : "memory");
+}
+DEVICE void send(u32 rank, const u32* object, u32 word, u32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   cluster_address(shared_address(object), rank)),
+               "r"(word), "r"(cluster_address(barrier, rank))
+               : "memory");
+}
+
+// The fragment of an 8 x 8 matrix's transpose.
+DEVICE u32 transposed(u32 fragment) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
+  return fragment;
+}
+// One warp's BF16 product of shape 16 x 8 x 16: d += a b.
+DEVICE void multiply_in_warp(float (&d)[4], uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+      "{%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
 DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {

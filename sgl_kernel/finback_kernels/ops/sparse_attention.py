@@ -54,11 +54,21 @@ def _gather(keys: Keys | PagedKeys, dim: int, part: slice) -> tuple[Tensor, Tens
 
 @op
 def sparse_attention(
-    q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, num_groups: int, quantize: bool
+    q: Tensor,
+    rope: Tensor,
+    window: Keys,
+    entries: Entries,
+    sink: Tensor,
+    num_groups: int,
+    quantize: bool,
+    settled: bool = False,
 ) -> Rows:
     """Rotates `q` [T, H, Dh], attends, rotates back, and returns [T, H * Dh] under Q8 in `num_groups` groups.
 
     One softmax covers the window's Q8 rows, the Q8 or Q4C entries and `sink` [H], a float32 logit with no value.
+
+    `settled` promises that only `q` and the window's rows were written since this op's last call on the stream. A
+    kernel may then read the rest while the kernels before it still run.
     """
     out = torch.empty_like(q)
     q = rotate(q, rope)

@@ -126,7 +126,9 @@ def on_gpu(*values):
         (TINY._replace(entries=71, q8_entries=True, ratio=128), 3),
         *(on_gpu(Shape(q8_entries=True), num_tokens) for num_tokens in (2, 300)),
         *(on_gpu(Shape(entries=4501, q8_entries=True, ratio=128), num_tokens) for num_tokens in (3, 70)),
-        on_gpu(TP8, 300),
+        *(on_gpu(TP8, num_tokens) for num_tokens in (16, 40, 300)),
+        on_gpu(Shape(heads=16, groups=16, rotated=8, window=133, entries=300), 4),
+        on_gpu(TP8._replace(rotated=128, window=133, entries=0), 5),
         *(on_gpu(Shape(), num_tokens) for num_tokens in (16, 32, 64, 300)),
         on_gpu(Shape(heads=16, groups=1, rotated=128, window=133, entries=0), 300),
     ],
@@ -140,7 +142,10 @@ def test_matches_twin(run_kernel, kernel_device, shape, num_tokens):
     assert (largest >= 224).all() and (rows.scales.frexp().mantissa == 0.5).all(), "not Q8's scale for the group"
 
 
-@pytest.mark.parametrize(("shape", "num_tokens"), [(TINY, 4), on_gpu(Shape(), 4), on_gpu(Shape(), 300)], ids=str)
+EACH_KERNEL = [(TINY, 4), on_gpu(TP8, 4), on_gpu(Shape(), 8), on_gpu(Shape(), 300)]
+
+
+@pytest.mark.parametrize(("shape", "num_tokens"), EACH_KERNEL, ids=str)
 def test_logits_far_from_the_sink(run_kernel, kernel_device, shape, num_tokens):
     """Weights relative to the sink would overflow or vanish."""
     inputs = make_inputs(shape, num_tokens)
@@ -180,7 +185,7 @@ def test_tolerance_exposes_faults(shape, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
-@pytest.mark.parametrize(("shape", "num_tokens"), [(TINY, 4), on_gpu(Shape(), 4), on_gpu(Shape(), 300)], ids=str)
+@pytest.mark.parametrize(("shape", "num_tokens"), EACH_KERNEL, ids=str)
 def test_padding_rows_harm_no_other(run_kernel, shape, num_tokens):
     inputs = make_inputs(shape, num_tokens)
     expected = by_head(run_kernel(inputs), inputs)
@@ -191,12 +196,27 @@ def test_padding_rows_harm_no_other(run_kernel, shape, num_tokens):
     assert not actual[0::4].any(), "a row without keys is zero"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("settled", [False, True])
+def test_waits_for_what_is_not_settled(kernel_device, settled):
+    from support.late import copy_late
+
+    inputs = to_device(make_inputs(TP8, 3), kernel_device)
+    expected = by_head(sparse_attention.kernel(*inputs), inputs)
+    unsettled = [] if settled else [inputs.rope, inputs.window.slots, inputs.entries.slots, *inputs.entries.cache]
+    for tensor in [inputs.q, *inputs.window.cache, *unsettled]:
+        values = tensor.clone()
+        copy_late(tensor.zero_(), values)
+        assert torch.equal(by_head(sparse_attention.kernel(*inputs, settled), inputs), expected)
+
+
 @pytest.mark.parametrize(
     ("shape", "num_tokens"),
     [
         (TINY, 3),
         (TINY._replace(q8_entries=True, ratio=128), 3),
         on_gpu(TP8, 3),
+        on_gpu(Shape(), 8),
         on_gpu(Shape(), 300),
         on_gpu(Shape(entries=2**20 // 128, q8_entries=True, ratio=128), 3),  # the first query is at 2^20 - 1
     ],

@@ -128,4 +128,5 @@ class Attention:
         entries = None
         if self.role.source is not None and selection.slots is not None:
             entries = Keys(cache.compressed[self.role.source].entries, selection.slots)
-        return self.heads.attend(q, lookups, cache.windows[self.layer], entries)
+        settled = entries is not None and not self.role.indexes  # the layer that selected them has attended since
+        return self.heads.attend(q, lookups, cache.windows[self.layer], entries, settled)

@@ -121,9 +121,10 @@ class Heads:
         q = project_queries(latents, weights, self._rope(lookups), window, slots, self.quantize)
         return q.unflatten(1, (len(self.sink), -1))
 
-    def attend(self, q: Tensor, lookups: Lookups, window: Records, entries: Entries) -> Tensor:
+    def attend(self, q: Tensor, lookups: Lookups, window: Records, entries: Entries, settled: bool = False) -> Tensor:
+        """See `sparse_attention` for `settled`."""
         keys, num_groups = Keys(window, lookups.window_slots), self.geometry.o_groups // self.group.size
-        heads = sparse_attention(q, self._rope(lookups), keys, entries, self.sink, num_groups, self.quantize)
+        heads = sparse_attention(q, self._rope(lookups), keys, entries, self.sink, num_groups, self.quantize, settled)
         return all_reduce(quantized_linear(linear(heads, self.output_groups), self.output, self.quantize), self.group)
 
     def _rope(self, lookups: Lookups) -> Tensor:
