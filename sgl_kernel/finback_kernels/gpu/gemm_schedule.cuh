@@ -22,8 +22,7 @@ struct Problem {
   int num_tokens, batch, num_units, num_inputs, width;
   int num_chosen;  // routed and gated: pair p reads row p / num_chosen of x
   int stages;
-  int once;  // each weight is read by one tile
-  int trigger;
+  int once, holds;  // see `Tiling`
   int settled;  // routed: the lists may be read before the predecessor has ended
   float limit;
 

@@ -81,7 +81,6 @@ DEVICE void stream_weights(const Schedule& s, Ring ring, u32 stages, int lane) {
     }
     __syncwarp();
   }
-  if (s.p.trigger == 2) launch_successor();
 }
 
 // Rows past a tile's tokens keep stale bytes, which reach only their own, unstored, columns.
@@ -104,12 +103,13 @@ DEVICE void gather_tokens(const Schedule& s, Ring ring, u32 stages, int thread) 
     for (int block = s.first_block; block < s.last_block; ++block, ring.advance()) {
       const bool inside = chunk < 2 * s.records_in(block);
       const uint4* source = (const uint4*)s.p.x + (inside ? 8 * block + chunk : 0);
+      u32 target = stages + ring.stage * X_STAGE_BYTES + first_row * 128 + (chunk ^ first_row) * 16;
+      asm("" : "+l"(source), "+r"(target));  // or each copy's addresses are worked out from the start
       barrier_wait(ring.empty(), ring.parity ^ 1);
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        const int row = first_row + pass * ROWS;
-        const u32 target = stages + ring.stage * X_STAGE_BYTES + row * 128 + (chunk ^ row % 8) * 16;
-        if (row < tile.num_tokens) copy_16(target, source + offsets[pass], inside ? 16 : 0);
+        if (pass * ROWS < tile.num_tokens - first_row)
+          copy_16((target ^ pass * ROWS % 8 * 16) + pass * ROWS * 128, source + offsets[pass], inside ? 16 : 0);
       }
       barrier_arrive_after_copies(ring.full());
     }
@@ -253,7 +253,7 @@ DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow&
   Tile next = s.first;
   int next_row = own_row(next), buffer = 0;
   await_predecessor();
-  if (p.trigger == 1) launch_successor();
+  if (p.holds) launch_successor();
   while (next.num_tokens > 0) {
     const Tile tile = next;
     if constexpr (QUANTIZES) quantize_tokens(s, m, next_row, gains);
@@ -308,7 +308,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
                const __grid_constant__ Window w) {
   extern __shared__ __align__(1024) u8 memory[];
   const int blocks = (p.num_inputs + 127) / 128, split = WIDE ? 1 : gridDim.x, lane = threadIdx.x % 32;
-  const OwnRow gains(w.query_gain, NORMS && threadIdx.x < 32 * p.num_tokens ? p.num_inputs / 8 : 0, lane);  // ahead of the ring
+  // Asked for first, so that they do not queue behind the weights.
+  const OwnRow gains(w.query_gain, NORMS && threadIdx.x < 32 * p.num_tokens ? p.num_inputs / 8 : 0, lane);
   const Memory m(memory, QUANTIZES ? (blocks + split - 1) / split : p.stages, p.stages, split);
 
   const Ring ring = {shared_address(m.barriers), p.stages};
@@ -318,7 +319,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   }
   if (threadIdx.x < 4) barrier_init(shared_address(m.barriers + 2 * MAX_STAGES + threadIdx.x), 1);
   fence_barrier_init();
-  if (p.trigger == 0) launch_successor();
+  if (!p.holds) launch_successor();
   split > 1 ? cluster_sync() : __syncthreads();
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0) - 4 * CONSUMERS;

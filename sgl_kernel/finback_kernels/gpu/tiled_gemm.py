@@ -12,6 +12,7 @@ from finback_kernels.ops.router import Routing
 
 _MAX_SPLIT = 8  # the largest portable cluster
 _WIDE_TILES = (80, 96, 128)  # tokens, with two consumers
+_WIDEST_TILE = 160  # all that registers hold. It spreads the cost of widening FP4 over more tokens
 _TILE_OVERHEAD = 32  # what a tile costs whatever its tokens, in tokens
 _MAX_HELD_CHUNKS = 12  # of 8 BF16 inputs, in a lane's registers
 _NO_WINDOW = (None,) * 8  # as many bytes as `struct Window`
@@ -38,7 +39,7 @@ class Tiling(NamedTuple):
     stages: int
     split: int  # blocks that share a tile's K
     once: bool  # each weight is read by one tile
-    trigger: int = 0
+    holds: bool = False  # the next kernel starts only once the last has ended, and not as soon as this one has started
 
     def num_held_blocks(self, weight: Matrix) -> int:
         """The most runs of 128 inputs in a block's share of K."""
@@ -64,6 +65,7 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
     batch, processors = len(weight.data), nvrtc.num_multiprocessors(weight.data.device)
     mean = num_tokens if lists is None else lists.factors.numel() / (batch * lists.num_shards)
     fp4 = weight.format is Format.Q4I
+    holds = gated and lists is not None  # which settles the lists for the down map
 
     def most(deviations: float) -> float:
         """An expert's count varies about its mean, and a second tile would read its weights again."""
@@ -72,11 +74,13 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
     def wide_time(tokens: int) -> int:
         return cdiv(_num_tiles(weight, tokens, 2, num_tokens, None), processors) * (tokens + _TILE_OVERHEAD)
 
+    if fp4 and mean > 2 * _WIDEST_TILE and batch <= 64:  # more experts' counts would spill registers
+        return Tiling(_WIDEST_TILE, 2, 5, 1, once=False, holds=holds)
     if most(2.5) > 64:
         holding = next((size for size in _WIDE_TILES if most(2) <= size), _WIDE_TILES[-1])
         tokens = min(_WIDE_TILES, key=wide_time) if lists is None else holding
         if _num_tiles(weight, tokens, 2, num_tokens, lists) >= 0.55 * processors:
-            return Tiling(tokens, 2, 6 if fp4 else 4, 1, once=most(2) <= tokens, trigger=int(gated and lists is not None))
+            return Tiling(tokens, 2, 6 if fp4 else 4, 1, once=most(2) <= tokens, holds=holds)
     tokens = next((size for size in (8, 16, 32) if most(2.5) <= size), 64)
     num_tiles = _num_tiles(weight, tokens, 1, num_tokens, lists)
     # Measured inside a decode layer: 80 to 120 deep rings fill the memory bus, and leave room for the next kernel's.
@@ -85,7 +89,8 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
     if aside and tokens <= 16:  # the routed experts need that room: 5 us a layer on an H200
         num_rings, stages = (40, stages) if gated else (80, 3 if weight.num_inputs <= 4096 else stages)
     split = max(min(round(num_rings / num_tiles), _MAX_SPLIT, weight.num_inputs // 768), 1)
-    return Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens, trigger=int(gated and lists is not None))
+    holds |= lists is None and not aside and tokens == 8
+    return Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens, holds=holds)
 
 
 def tiled_gemm(
@@ -135,7 +140,7 @@ def tiled_gemm(
         *(weight.data, weight.scales, *((x, None) if isinstance(x, Tensor) else x), out),
         *((None, None, None) if lists is None else lists[:3]),
         *(num_tokens, batch, num_units, weight.num_inputs, out.shape[-1] // (batch if lists is None else 1)),
-        *(num_chosen, tiling.stages, tiling.once, tiling.trigger, lists is not None and lists.settled, float(limit or 0)),
+        *(num_chosen, tiling.stages, tiling.once, tiling.holds, bool(lists and lists.settled), float(limit or 0)),
     )
     threads = 384 if tiling.consumers == 2 else 192 + 32 * (dispatches - (quantizes and window is None))
     structs = problem, exchange or _NO_EXCHANGE, window or _NO_WINDOW
