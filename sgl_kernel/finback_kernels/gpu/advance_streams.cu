@@ -8,6 +8,7 @@
 //
 // Macros: N (streams), WIDTH, CLUSTER (blocks), WRITES (an output is to be written), ROUTED (expert outputs to add to
 // it), FLOAT_NORM (the norm's weight is float32, not BF16), FINISHES (the mix comes as sums), PROJECTS.
+#include "eight.cuh"
 #include "mix_sums.cuh"
 
 constexpr int CLUSTER_WARPS = CLUSTER * WARPS, CHUNKS = WIDTH / 8;
@@ -30,14 +31,6 @@ struct Problem {
   int num_tokens;
   float eps;
 };
-
-DEVICE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
-DEVICE void multiply(float (&c)[4], uint4 a, uint2 b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-}
 
 // Stores under a predicate: with a branch, a rehearsal would skip the code that computes their values.
 #define IF_FIRST_OPERAND(instruction) "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction "; }"
@@ -119,7 +112,7 @@ struct Reader {
   DEVICE Reader(const Problem& p, u32 barrier) {
     const int token = blockIdx.y, chunk = blockIdx.x * THREADS + threadIdx.x;
     place = {token, 1, token, min(chunk, CHUNKS - 1), chunk < CHUNKS, barrier};
-    prefetch(p.norm + place.chunk * (1 + FLOAT_NORM));
+    prefetch_to_l2(p.norm + place.chunk * (1 + FLOAT_NORM));
   }
 
   DEVICE Weights load_weights(const Problem& p) const {
@@ -194,7 +187,7 @@ struct Projector {
     const int num_tokens = min(p.num_tokens - first, GROUP);
     place = {first, num_tokens, first + min(row, num_tokens - 1), min(chunk, CHUNKS - 1), chunk < CHUNKS, barrier};
 #pragma unroll
-    for (int i = 0; i < TILES * 2; ++i) prefetch(source(p, i / 2, threadIdx.x % N, i % 2));
+    for (int i = 0; i < TILES * 2; ++i) prefetch_to_l2(source(p, i / 2, threadIdx.x % N, i % 2));
   }
 
   DEVICE const uint4* source(const Problem& p, int tile, int stream, int term) const {
@@ -228,9 +221,9 @@ struct Projector {
     for (int i = 0; i < 2 * N; ++i) {
       const uint4 stream = streams[i / 2];
       const uint2 own = i % 2 ? uint2{stream.z, stream.w} : uint2{stream.x, stream.y};
-      multiply(squares, place.inside ? uint4{own.x, 0, own.y, 0} : uint4{}, own);
+      multiply_in_warp(squares, place.inside ? uint4{own.x, 0, own.y, 0} : uint4{}, own);
 #pragma unroll
-      for (int tile = 0; tile < TILES; ++tile) multiply(products[tile], weights.at[tile][i], own);
+      for (int tile = 0; tile < TILES; ++tile) multiply_in_warp(products[tile], weights.at[tile][i], own);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -266,9 +259,9 @@ DEVICE void run(const Problem& p, const MixWeights& w, u32 barrier) {
     barrier_arrive_expecting(barrier, job.expected_bytes());
     fence_barrier_init();
   }
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  arrive_in_cluster();
   if constexpr (FINISHES) early.finish(mixes, w);
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  await_cluster();
 #pragma unroll 1
   for (int real = !FINISHES || in_finishing_warp(); real < 2; ++real) {
     typename Job::Weights weights = {};

@@ -18,7 +18,3 @@ DEVICE void add(Eight& total, float weight, const Eight& v) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) total.at[i] += weight * v.at[i];
 }
-DEVICE float reciprocal(float v) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
-  return v;
-}

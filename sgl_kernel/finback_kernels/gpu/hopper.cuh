@@ -35,6 +35,8 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 }
 DEVICE void sync_threads(u32 id, u32 count) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(count) : "memory"); }
 
+DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
 // Asynchronous copies into shared memory.
 DEVICE void copy_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
@@ -60,7 +62,11 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 // Orders ordinary accesses to shared memory before those of the tensor cores and the copy engine.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Clusters.
+// Clusters. The two halves of their barrier order no memory.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Publishes only a block's writes to its own shared memory, and so does not wait for other stores to land.
+DEVICE void release_shared() { asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory"); }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 DEVICE u32 cluster_address(u32 address, u32 rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -76,9 +82,17 @@ DEVICE float4 load_cluster(u32 address) {
 }
 // Stores into another block's shared memory, and counts the bytes at a barrier there.
 DEVICE void send_cluster(u32 target, float4 v, u32 barrier) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target),
-               "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier)
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(target), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier)
                : "memory");
+}
+
+// One warp's BF16 product of shape 16 x 8 x 16: d += a b.
+DEVICE void multiply_in_warp(float* d, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
 // Warpgroup matrix products.

@@ -39,7 +39,7 @@ __device__ __noinline__ void rescore_wide(const Pass& pass, const Cache& cache, 
 #pragma unroll
         for (int j = 0; j < HEADS / 8; ++j) {
           const uint2 head = lowered(query.codes[8 * j + g][c ^ g][t], query.excess[8 * j + g][t]);
-          mma_bf16(d + 4 * j, {upper.x, lower.x, upper.y, lower.y}, head.x, head.y);
+          multiply_in_warp(d + 4 * j, {upper.x, lower.x, upper.y, lower.y}, head);
         }
       }
       float2 weights[HEADS / 8];

@@ -17,7 +17,6 @@ MAX_LISTED = 4096  # the selection keeps two lists in static shared memory
 
 # A verify step's runs are short and each has its own keys, so sharing pays only for long contexts, and it is a launch.
 LEAST_VERIFY_ROWS, LEAST_VERIFY_ENTRIES = 16, 49_152
-T = dict(K=4, MIN=1)
 
 
 def fits(geometry: Geometry) -> bool:
@@ -53,7 +52,7 @@ def _row_grid(rows: Pass, num_multiprocessors: int) -> tuple[int, int]:
     """A wave, and more if the rows may be long, since one group of 128 may hold all that `score_runs` leaves."""
     num_groups, num_tiles = triton.cdiv(len(rows.scores), 128), rows.scores.shape[1] // TILE
     wave = ROW_BLOCKS * num_multiprocessors
-    return max(wave // num_groups, min(num_tiles * T["K"] // 8, num_multiprocessors), T["MIN"]), num_groups
+    return max(wave // num_groups, min(num_tiles // 2, num_multiprocessors), 1), num_groups
 
 
 def _run_grid(rows: Pass, block_rows: int, num_multiprocessors: int) -> tuple[int, int]:
@@ -63,7 +62,8 @@ def _run_grid(rows: Pass, block_rows: int, num_multiprocessors: int) -> tuple[in
 
     def duration(splits: int) -> float:
         """A lone wave cannot even out the rows' lengths, and loading the queries takes half a round."""
-        return max(triton.cdiv(num_blocks * splits, num_multiprocessors), 1.25) * (triton.cdiv(num_rounds, splits) + 0.5)
+        num_waves = triton.cdiv(num_blocks * splits, num_multiprocessors)
+        return max(num_waves, 1.25) * (triton.cdiv(num_rounds, splits) + 0.5)
 
     waves = (1,) if rows.sequences.decoding else (1, 2, 3, 4)  # a decode graph's bound says nothing of the lengths
     choices = (min(max(count * num_multiprocessors // num_blocks, 1), num_rounds) for count in waves)

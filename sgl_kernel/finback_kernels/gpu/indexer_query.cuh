@@ -31,14 +31,6 @@ using Staged = uint4[HEADS][WIDTH / 8 + 1];  // BF16 heads, padded against bank 
 
 DEVICE float power_of(int biased_exponent) { return __int_as_float(biased_exponent << 23); }
 
-// d (16 by 8) += a (16 by 16) times b (16 by 8), in BF16.
-DEVICE void mma_bf16(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 // A thread's share of the inputs: eight channels of every eighth head, and their angles.
 struct RawQuery {
   uint4 values[HEADS / 8];
@@ -94,7 +86,8 @@ DEVICE void change_basis(const uint2* basis, const Staged& from, Staged& to) {
     for (int k = 0; k < WIDTH / 16; ++k) {
       const uint2 upper = ((const uint2*)from[head])[4 * k + t], lower = ((const uint2*)from[head + 8])[4 * k + t];
 #pragma unroll
-      for (int n = 0; n < 4; ++n) mma_bf16(d[n], {upper.x, lower.x, upper.y, lower.y}, b[k][n][0], b[k][n][1]);
+      for (int n = 0; n < 4; ++n)
+        multiply_in_warp(d[n], {upper.x, lower.x, upper.y, lower.y}, {b[k][n][0], b[k][n][1]});
     }
     const auto pair = [&](int n, int i) {
       constexpr float NORM = 0.08838834764831845;  // WIDTH^-1/2

@@ -14,8 +14,8 @@ struct Cache {
   const u32* scales;
 
   DEVICE void prefetch(u32 slot) const {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(codes + ((u64)slot + threadIdx.x % 4) * KEY_CHUNKS));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(scales + (FP8 ? slot / 4 : slot)));
+    prefetch_to_l2(codes + ((u64)slot + threadIdx.x % 4) * KEY_CHUNKS);
+    prefetch_to_l2(scales + (FP8 ? slot / 4 : slot));
   }
 };
 

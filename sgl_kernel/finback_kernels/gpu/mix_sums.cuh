@@ -1,6 +1,6 @@
 // Turns the sums that one call of `advance_streams.cu` leaves into the mixes that the next one needs.
 #pragma once
-#include "eight.cuh"
+#include "sinkhorn.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / 32;
 constexpr int MIX = N * (N + 2);
@@ -11,47 +11,6 @@ struct MixWeights {
   int sinkhorn_steps;
   float eps, norm_eps;
 };
-
-// Sinkhorn's steps only scale rows and columns, so they run on the 2N divisors and not on the matrix.
-DEVICE void balance(float* matrix, int steps, float eps) {
-  float row_divisors[N], column_divisors[N], rows[N], columns[N];
-  auto normalize = [&](float* divisors, float* factors, const float* others, int stride, int other_stride) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      divisors[i] *= eps;
-#pragma unroll
-      for (int j = 0; j < N; ++j) divisors[i] += matrix[i * stride + j * other_stride] * others[j];
-      factors[i] = reciprocal(divisors[i]);
-    }
-  };
-#pragma unroll
-  for (int i = 0; i < N; ++i) row_divisors[i] = column_divisors[i] = rows[i] = 1;
-#pragma unroll 1
-  while (true) {
-    normalize(column_divisors, columns, rows, 1, N);
-    if (--steps <= 0) break;
-    normalize(row_divisors, rows, columns, N, 1);
-  }
-#pragma unroll
-  for (int i = 0; i < N * N; ++i) matrix[i] *= rows[i / N] * columns[i % N];
-}
-
-// From logits to coefficients.
-DEVICE void activate(float (&mix)[MIX], const MixWeights& w) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    mix[i] = reciprocal(1 + __expf(-mix[i])) + w.eps;
-    mix[N + i] = 2 * reciprocal(1 + __expf(-mix[N + i]));
-    float *row = mix + (2 + i) * N, largest = row[0], total = 0;
-#pragma unroll
-    for (int j = 1; j < N; ++j) largest = fmaxf(largest, row[j]);
-#pragma unroll
-    for (int j = 0; j < N; ++j) total += row[j] = __expf(row[j] - largest);
-#pragma unroll
-    for (int j = 0; j < N; ++j) row[j] = row[j] * reciprocal(total) + w.eps;
-  }
-  balance(mix + 2 * N, w.sinkhorn_steps, w.eps);
-}
 
 DEVICE bool in_finishing_warp() { return threadIdx.x >= THREADS - 32; }
 
@@ -92,7 +51,7 @@ struct Sums {
     float mix[MIX];
 #pragma unroll
     for (int i = 0; i < MIX; ++i) mix[i] = sums[token * SUMS + i] * factor * lines[i].x + lines[i].y;
-    activate(mix, w);
+    activate(mix, w.sinkhorn_steps, w.eps);
 #pragma unroll
     for (int i = 0; i < MIX; ++i) mixes[token][i] = mix[i];
   }

@@ -47,15 +47,6 @@ DEVICE void peek_four(u32* words, const u32* places) {
                : "memory");
 }
 
-// Rows e and 8 + e are the even and the odd words of expert e, which fills the product and takes them as they were
-// loaded. Columns 2 t and 2 t + 1 are those of token t. So lane 4 e + t gets a logit as `sums[0] + sums[3]`.
-DEVICE void multiply(float (&sums)[4], uint4 w, uint2 x) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(x.x), "r"(x.y));
-}
-
 // `sqrt(softplus(logit))`, with the softplus of router.py.
 DEVICE float score(float logit) {
   const float small = __expf(-fabsf(logit)), series = small * (1 - small * (0.5f - small * (1.0f / 3 - small * 0.25f)));
@@ -90,9 +81,11 @@ DEVICE void post_scores(const Problem& p) {
   load_tokens(first);
 #pragma unroll 1
   do {
+    // Rows e and 8 + e are the even and the odd words of expert e, which fills the product and takes them as they were
+    // loaded. Columns 2 t and 2 t + 1 are those of token t. So lane 4 e + t gets a logit as `sums[0] + sums[3]`.
     float sums[2][4] = {};
 #pragma unroll
-    for (int step = 0; step < STEPS; ++step) multiply(sums[step % 2], w[step], x[step]);
+    for (int step = 0; step < STEPS; ++step) multiply_in_warp(sums[step % 2], w[step], x[step]);
     parts[warp][lane] = (sums[0][0] + sums[0][3]) + (sums[1][0] + sums[1][3]);
     __syncthreads();
     if (const int token = first + lane % 4; warp == 0 && token < p.num_tokens && expert < E) {

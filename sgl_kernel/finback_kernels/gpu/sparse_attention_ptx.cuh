@@ -1,4 +1,4 @@
-// The instructions that only sparse attention uses.
+// The instructions that only sparse attention and the indexer use.
 #pragma once
 #include "pairs.cuh"
 
@@ -32,7 +32,6 @@ DEVICE void load_global(u32* byte, const u8* source, bool wanted) {
                : "+r"(*byte)
                : "l"(source), "r"((u32)wanted));
 }
-DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
@@ -61,14 +60,8 @@ DEVICE T* in_block(T* object, u32 rank) {
   return object;
 }
 
-DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 DEVICE void meet_cluster() { arrive_in_cluster(), await_cluster(); }
-// Publishes only each block's writes to its own shared memory, which needs no fence across the GPU.
-DEVICE void sync_cluster_shared() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  meet_cluster();
-}
+DEVICE void sync_cluster_shared() { release_shared(), meet_cluster(); }
 
 // Stores into the same object of block `rank` of the cluster, and counts the bytes at that block's `barrier`.
 DEVICE void send(u32 rank, const uint4* object, uint4 words, u32 barrier) {
@@ -88,13 +81,6 @@ DEVICE void send(u32 rank, const u32* object, u32 word, u32 barrier) {
 DEVICE u32 transposed(u32 fragment) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
   return fragment;
-}
-// One warp's BF16 product of shape 16 x 8 x 16: d += a b.
-DEVICE void multiply_in_warp(float (&d)[4], uint4 a, uint2 b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-      "{%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
 DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {

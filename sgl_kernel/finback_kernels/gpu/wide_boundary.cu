@@ -12,10 +12,13 @@
 //
 // Macros: WIDTH, TOKENS (the most in a tile), STAGES, TERM_STAGES, WRITES (an output is to be written), ROUTED (expert
 // outputs to add to it), OWN_READS (x is read with the new mix, so the streams wait in registers instead of x).
+
+constexpr int N = 4;  // streams
 #include "eight.cuh"
+#include "sinkhorn.cuh"
 #include "wide_boundary_ptx.cuh"
 
-constexpr int N = 4, MIX = N * (N + 2), CLUSTER = 8, TEAM = 8, THREADS = TEAM * TOKENS, WARPS = THREADS / 32;
+constexpr int MIX = N * (N + 2), CLUSTER = 8, TEAM = 8, THREADS = TEAM * TOKENS, WARPS = THREADS / 32;
 constexpr int CHUNKS = WIDTH / 8, STEPS = CHUNKS / (TEAM * CLUSTER), TERMS = WRITES + ROUTED;
 constexpr int KEPT = OWN_READS ? N : 1, SHARE = TOKENS / CLUSTER;
 // A token's sums come in fours: the projection's, the first of which are the read logits, and then `Statistics`.
@@ -65,7 +68,6 @@ DEVICE int column_of(int step) { return (step * CLUSTER + blockIdx.x) * TEAM * 8
 // A turn counts a cluster's steps through all its tiles.
 DEVICE int first_token(const Problem& p, u32 turn) { return (turn / STEPS * gridDim.y + blockIdx.y) * p.tile_size; }
 DEVICE u32& pair_of(uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
-DEVICE float sigmoid(float v) { return reciprocal(1 + __expf(-v)); }
 DEVICE float stream_factor(const Problem& p, Statistics s) { return rsqrtf((s.x + s.y) / (N * WIDTH) + p.norm_eps); }
 
 template <bool OF_STATISTICS>
@@ -157,7 +159,7 @@ template <int QUAD>
 DEVICE Statistics exchange(Sums& sums, Statistics statistics) {
   statistics = over_team<true>(statistics);
   if (member() == 0) sums.own[QUAD][row()] = statistics;
-  arrive_in_cluster(), await_cluster();
+  release_shared(), arrive_in_cluster(), await_cluster();
   const int item = threadIdx.x % TOKENS;
   statistics = fetch(sums.own[QUAD][item]);
   if constexpr (QUAD == STATISTICS) {
@@ -191,17 +193,6 @@ DEVICE void write_input(const Problem& p, const Shared& shared, const uint4 (&ke
   }
 }
 
-template <int ALONG, int ACROSS>
-DEVICE void normalize(float* matrix, float eps) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    float* const line = matrix + i * ACROSS;
-    const float factor = reciprocal(line[0] + line[ALONG] + (line[2 * ALONG] + line[3 * ALONG]) + eps);
-#pragma unroll
-    for (int j = 0; j < N; ++j) line[j * ALONG] *= factor;
-  }
-}
-
 // One thread's work for token `index` of the block's share.
 DEVICE void write_mix(const Problem& p, const Shared& shared, const Sums& sums, int index, int token) {
   float4 quads[QUADS + 1] = {};
@@ -209,23 +200,11 @@ DEVICE void write_mix(const Problem& p, const Shared& shared, const Sums& sums, 
   for (int block = 0; block < CLUSTER; ++block)
 #pragma unroll
     for (int i = 0; i <= QUADS; ++i) quads[i] = combine<false>(quads[i], sums.share[i * SHARE + index][block ^ index]);
-  float *const mix = &quads[0].x, *const matrix = mix + 2 * N;
+  float* const mix = &quads[0].x;
   const float factor = stream_factor(p, quads[STATISTICS]);
 #pragma unroll
   for (int i = 0; i < MIX; ++i) mix[i] = mix[i] * factor * shared.affine[i].x + shared.affine[i].y;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    mix[i] = sigmoid(mix[i]) + p.eps, mix[N + i] = 2 * sigmoid(mix[N + i]);
-    float *const line = matrix + i * N, total = 0;
-    const float largest = fmaxf(fmaxf(line[0], line[1]), fmaxf(line[2], line[3]));
-#pragma unroll
-    for (int j = 0; j < N; ++j) total += line[j] = __expf(line[j] - largest);
-#pragma unroll
-    for (int j = 0; j < N; ++j) line[j] = line[j] * reciprocal(total) + p.eps;
-  }
-  normalize<N, 1>(matrix, p.eps);
-#pragma unroll 1
-  for (int step = 1; step < p.sinkhorn_steps; ++step) normalize<1, N>(matrix, p.eps), normalize<N, 1>(matrix, p.eps);
+  activate(mix, p.sinkhorn_steps, p.eps);
 #pragma unroll
   for (int i = 0; i < QUADS; ++i) p.new_mixes[token * QUADS + i] = quads[i];
 }
@@ -273,7 +252,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
   auto load_mix = [&](u32 turn) {
     const int token = min(first_token(p, turn) + row(), p.num_tokens - 1);
 #pragma unroll
-    for (int i = OWN_READS; i < (WRITES ? QUADS : 1); ++i) reinterpret_cast<float4*>(mix)[i] = p.mixes[token * QUADS + i];
+    for (int i = OWN_READS; i < (WRITES ? QUADS : 1); ++i) ((float4*)mix)[i] = p.mixes[token * QUADS + i];
   };
 
   if (threadIdx.x < STAGES) barrier_init(shared_address(shared.stage_full + threadIdx.x), N);
@@ -289,7 +268,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     if (copies_terms && turn < TERM_STAGES) request_terms(turn);
     if (copies_stream && turn < STAGES - 1) request_stream(turn);
   }
-  arrive_in_cluster();
+  release_shared(), arrive_in_cluster();
   load_mix(0);
 
   for (u32 turn = 0; first_token(p, turn) < p.num_tokens;) {
@@ -353,7 +332,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
       }
       whole = exchange<LATE_STATISTICS>(sums, statistics);
     }
-    arrive_in_cluster();
+    release_shared(), arrive_in_cluster();
     const int index = threadIdx.x % 32, balanced = blockIdx.x * SHARE + index;
     if (balances && index < SHARE && balanced < count && !(ABLATE & 8)) write_mix(p, shared, sums, index, first + balanced);
     __syncwarp();

@@ -22,12 +22,6 @@ DEVICE void store_box(const void* source, const TensorMap& map, int row, int col
 }
 DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// A cluster's barrier in two halves. It orders only shared memory, and so does not wait for other stores to land.
-DEVICE void arrive_in_cluster() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 // d += a b, of shape 64 x 48 x 16 in BF16.
 DEVICE void multiply_add(float (&d)[24], u64 a, u64 b) {
 #define SIX(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5])

@@ -117,7 +117,8 @@ def test_project_queries(kernel_device, rank, width, num_angles, num_outputs, nu
     if kernel_device.type == "cuda":
         weights = weights._replace(query=prepare_matrix(Records(*weights.query[:2]), Format.Q8, torch.bfloat16))
 
-    actual, expected = project_queries.kernel(latents, weights, rope, cache, slots, True), project_queries.twin(*arguments)
+    actual = project_queries.kernel(latents, weights, rope, cache, slots, True)
+    expected = project_queries.twin(*arguments)
     assert_same_cache(Format.Q8, cache, arguments[3])
     assert relative_errors(actual, expected).median() < 0.008
     assert_rows_close(actual, expected, 0.02)  # a last bit of the norm may flip an FP8 code
