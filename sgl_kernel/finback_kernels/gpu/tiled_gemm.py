@@ -83,11 +83,20 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
             return Tiling(tokens, 2, 6 if fp4 else 4, 1, once=most(2) <= tokens, holds=holds)
     tokens = next((size for size in (8, 16, 32) if most(2.5) <= size), 64)
     num_tiles = _num_tiles(weight, tokens, 1, num_tokens, lists)
-    # Measured inside a decode layer: 120 deep rings fill the memory bus, and leave room for the next kernel's.
-    num_rings = 120
-    stages = 5 if num_tiles <= processors else 6 if fp4 and num_tiles > 4 * processors else 4
-    if aside and tokens <= 16:  # the routed experts need that room: 5 us a layer on an H200
-        num_rings, stages = (40, stages) if gated else (80, 3 if weight.num_inputs <= 4096 else stages)
+    # Measured inside decode layers. 80 to 120 deep rings fill the memory bus, and leave room for the next kernel's.
+    num_rings, stages = 120 if tokens <= 16 else 80, 5
+    if lists is not None:
+        num_rings = 120 if gated or num_tiles <= processors else 400
+        if num_tiles > processors:
+            stages = 4 if not fp4 else (8 if gated else 6) if num_tiles > 4 * processors else (6 if gated else 4)
+    elif aside:  # the routed experts need that room: 5 us a layer on an H200
+        num_rings = 40 if gated and tokens <= 16 else 80
+        if (tokens == 64 and gated) or (tokens <= 16 and not gated and weight.num_inputs <= 4096):
+            stages = 3
+    elif num_tiles > processors:
+        stages = 6 if tokens == 8 else 4
+    elif batch > 1 and tokens == 8:  # the output groups fill their rings during attention
+        stages = 8
     split = max(min(round(num_rings / num_tiles), _MAX_SPLIT, weight.num_inputs // 640), 1)
     holds |= lists is None and not aside and tokens == 8
     return Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens, holds=holds)

@@ -300,7 +300,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
       fence_async_shared();
       wgmma_wait<0>();
       if (step == 0) await_cluster();  // nobody reads the last tile's sums any more
-      if (LOCKSTEP && step % (LOCKSTEP + !LOCKSTEP) == 0) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
       __syncthreads();
       if (copies_stream) {
         if (WRITES) store_box(stage.streams[stream], new_values, first, stream * WIDTH + column_of(step));
@@ -308,7 +307,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
       }
       if (TERM_STAGES > 1 && copies_terms) request_terms(turn + TERM_STAGES);
       __syncwarp();
-      if (projects && !(ABLATE & 4)) project(stage, products);
+      if (projects) project(stage, products);
     }
 
     Sums& sums = shared.stages[(turn - 1) % STAGES].sums;
@@ -334,10 +333,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     }
     release_shared(), arrive_in_cluster();
     const int index = threadIdx.x % 32, balanced = blockIdx.x * SHARE + index;
-    if (balances && index < SHARE && balanced < count && !(ABLATE & 8)) write_mix(p, shared, sums, index, first + balanced);
+    if (balances && index < SHARE && balanced < count) write_mix(p, shared, sums, index, first + balanced);
     __syncwarp();
     load_mix(turn);
-    if (row() < count && !(ABLATE & 2)) write_input(p, shared, kept, whole, first + row());
+    if (row() < count) write_input(p, shared, kept, whole, first + row());
   }
   await_cluster();
   await_stores();

@@ -11,7 +11,7 @@ from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.linear import empty_rows
 from finback_kernels.ops.mhc import Advanced, MixWeights, Streams
 
-MIN_TOKENS = 512
+MIN_TOKENS = 257
 _NUM_STREAMS, _MIX_WIDTH, _CLUSTER = 4, 24, 8
 _STEP = 64 * _CLUSTER  # columns
 _MAX_ROUTED = 6
@@ -43,11 +43,10 @@ def fits(streams: Streams, norm: Tensor, weights: MixWeights, *, own_reads: bool
 
 
 @functools.cache
-def _plan(width: int, writes: bool, num_routed: int, own_reads: bool, **extra: int) -> _Plan:
+def _plan(width: int, writes: bool, num_routed: int, own_reads: bool) -> _Plan:
     tokens, stages = (32, 4 if num_routed else 5) if own_reads else (64, 3)
     term_stages = stages if num_routed <= 1 else 2 if own_reads else 1
-    constants = dict(WIDTH=width, TOKENS=tokens, STAGES=stages, TERM_STAGES=term_stages, ABLATE=0, LOCKSTEP=0) | extra
-    stages, term_stages = constants["STAGES"], constants["TERM_STAGES"]
+    constants = dict(WIDTH=width, TOKENS=tokens, STAGES=stages, TERM_STAGES=term_stages)
     rows = stages * _NUM_STREAMS * (tokens + 2 * _MIX_WIDTH) + term_stages * (1 + num_routed) * tokens
     shared_bytes = 128 * rows + 2048  # the rest holds the gains, bases and barriers
     kernel = nvrtc.load_kernel(
@@ -56,11 +55,9 @@ def _plan(width: int, writes: bool, num_routed: int, own_reads: bool, **extra: i
     return _Plan(kernel, tokens, shared_bytes, kernel.max_clusters(8 * tokens, shared_bytes, _CLUSTER))
 
 
-def advance(
-    streams: Streams, norm: Tensor, eps: float, weights: MixWeights, *, own_reads: bool, **extra: int
-) -> Advanced:
+def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights, *, own_reads: bool) -> Advanced:
     num_tokens, _, width = streams.values.shape
-    plan = _plan(width, streams.output is not None, _num_routed(streams), own_reads, **extra)
+    plan = _plan(width, streams.output is not None, _num_routed(streams), own_reads)
     num_rounds = cdiv(num_tokens, plan.max_clusters * plan.max_tile)
     tile = cdiv(num_tokens, plan.max_clusters * num_rounds)
     values = None if streams.output is None else torch.empty_like(streams.values)

@@ -66,7 +66,7 @@ def test_a_slot_mapping_bound_at_capture(start, stage, size):
     stale = torch.arange(size, dtype=torch.int32, device=start.device)
     message = refusal(start, lambda step: dataclasses.replace(step, window_slots=stale), stage)
     assert f"the {size}-token {stage} graph" in message
-    assert "op store_window reads a tensor bound at capture" in message
+    assert "op project_queries reads a tensor bound at capture" in message
     assert "heads.py" in message
 
 
