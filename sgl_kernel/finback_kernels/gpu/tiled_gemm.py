@@ -83,23 +83,40 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
             return Tiling(tokens, 2, 6 if fp4 else 4, 1, once=most(2) <= tokens, holds=holds)
     tokens = next((size for size in (8, 16, 32) if most(2.5) <= size), 64)
     num_tiles = _num_tiles(weight, tokens, 1, num_tokens, lists)
-    # Measured inside decode layers. 80 to 120 deep rings fill the memory bus, and leave room for the next kernel's.
-    num_rings, stages = 120 if tokens <= 16 else 80, 5
     if lists is not None:
-        num_rings = 120 if gated or num_tiles <= processors else 400
-        if num_tiles > processors:
-            stages = 4 if not fp4 else (8 if gated else 6) if num_tiles > 4 * processors else (6 if gated else 4)
-    elif aside:  # the routed experts need that room: 5 us a layer on an H200
-        num_rings = 40 if gated and tokens <= 16 else 80
-        if (tokens == 64 and gated) or (tokens <= 16 and not gated and weight.num_inputs <= 4096):
-            stages = 3
-    elif num_tiles > processors:
-        stages = 6 if tokens == 8 else 4
-    elif batch > 1 and tokens == 8:  # the output groups fill their rings during attention
-        stages = 8
+        num_rings, stages = 120, _routed_stages(weight, num_tiles / processors, gated)
+    elif aside:
+        num_rings, stages = _aside_rings(weight, tokens, gated)
+    else:
+        num_rings, stages = 120 if tokens <= 16 else 80, _dense_stages(weight, num_tiles / processors, tokens)
+        holds = tokens == 8
     split = max(min(round(num_rings / num_tiles), _MAX_SPLIT, weight.num_inputs // 640), 1)
-    holds |= lists is None and not aside and tokens == 8
     return Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens, holds=holds)
+
+
+# These three were measured inside decode layers on an H100, since a kernel shares its multiprocessors with the next.
+# 80 to 120 deep rings fill the memory bus, and leave room for that one's.
+
+
+def _routed_stages(weight: Matrix, num_waves: float, gated: bool) -> int:
+    if num_waves <= 1:
+        return 5
+    if weight.format is not Format.Q4I or weight.num_inputs <= 512:
+        return 4
+    return 8 if gated and num_waves > 4 else 6
+
+
+def _aside_rings(weight: Matrix, tokens: int, gated: bool) -> tuple[int, int]:
+    """Their number and depth. The routed experts need the room: 5 to 10 us a layer."""
+    if gated:
+        return 40 if tokens <= 16 else 80, 3 if tokens == 64 else 5
+    return 80, 3 if tokens <= 16 and weight.num_inputs <= 4096 else 5
+
+
+def _dense_stages(weight: Matrix, num_waves: float, tokens: int) -> int:
+    if num_waves > 1:
+        return 6 if tokens == 8 else 4
+    return 8 if tokens == 8 and len(weight.data) > 1 else 5  # the output groups fill their rings during attention
 
 
 def tiled_gemm(
