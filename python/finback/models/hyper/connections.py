@@ -85,6 +85,6 @@ class FeedForward:
         self.side.fork()
         routed = experts.run_routed(start.rows, self.moe.route(start.x, step, self.expert_usage), step)
         with self.side.join():
+            mix = self.connection.mix(start)  # later it would find the multiprocessors full: 12 us a layer in V4
             shared = experts.run_shared(start.rows)
-            mix = self.connection.mix(start)
         return Streams(start.streams.values, mix, *experts.combine(shared, routed))
