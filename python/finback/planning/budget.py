@@ -12,7 +12,7 @@ from finback.worker.tables import Tables
 
 # Allowances for what the driver keeps and CUDA's context, and for NCCL's buffers.
 DRIVER_BYTES, NCCL_BYTES = 5 * GIB // 4, GIB
-# Of the weights: what torch's allocator rounds them up by once they are packed. An H100 showed 0.1% to 0.6%.
+# Of the weights: what torch's allocator rounds them up by once they are packed. `test_packing.py` checks it.
 LOADING_GAPS = 0.005
 EXECUTABLE_BYTES = 8_000_000  # the driver's copy of a graph: on an H100 the slice's 41 took 0.32 GB more than 1
 OWN_LOGIT_BYTES = 4  # of `sizing.LOGIT_BYTES`, what a graph holds; logprobs are eager

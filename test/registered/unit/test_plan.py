@@ -46,11 +46,13 @@ def plan(capsys):
 
 
 def test_the_slice_is_within_5_percent_of_an_h100s_figures(preset, plan):
-    """They are the `memory` of `finback bench model --preset v41-slice --json`."""
+    """They are the `memory` of `finback bench model --preset v41-slice --json`, whose peak leaves out the driver."""
     report = plan(preset, "--gpu H100")
-    assert report["fits"]
-    assert report["weight_bytes"] + report["engram_bytes"] == pytest.approx(47_155_422_672, rel=0.05)
-    assert report["graph_bytes"] == pytest.approx(3_793_747_968, rel=0.05)
+    assert report["fits"] and report["token_capacity"] == pytest.approx(20_108_160, rel=0.05)
+    assert report["weight_bytes"] + report["engram_bytes"] == pytest.approx(47_155_668_432, rel=0.05)
+    assert report["cache_bytes"] == pytest.approx(26_385_238_400, rel=0.05)
+    assert report["graph_bytes"] == pytest.approx(3_718_250_496, rel=0.05)
+    assert report["total_bytes"] - report["system_bytes"] == pytest.approx(80_700_506_112, rel=0.05)
 
 
 @pytest.mark.parametrize(("format", "values_per_byte"), [(Format.Q8, 1), (Format.Q4I, 2)])
