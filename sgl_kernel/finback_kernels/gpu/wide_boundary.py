@@ -44,6 +44,7 @@ def fits(streams: Streams, norm: Tensor, weights: MixWeights, *, own_reads: bool
 
 @functools.cache
 def _plan(width: int, writes: bool, num_routed: int, own_reads: bool) -> _Plan:
+    """The stages fill shared memory. A thread that keeps all four streams needs twice the registers."""
     tokens, stages = (32, 4 if num_routed else 5) if own_reads else (64, 3)
     term_stages = stages if num_routed <= 1 else 2 if own_reads else 1
     constants = dict(WIDTH=width, TOKENS=tokens, STAGES=stages, TERM_STAGES=term_stages)

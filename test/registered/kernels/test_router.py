@@ -86,7 +86,9 @@ def test_a_few_tokens_of_which_any_are_padding(kernel_device, num_experts, num_c
 
 
 @pytest.mark.gpu
-def test_calls_that_overlap_in_a_graph_keep_their_own_scores(kernel_device):
+def test_calls_that_overlap_in_a_graph_keep_their_own_scores():
+    torch.manual_seed(0)
+    kernel_device = torch.device("cuda", 0)
     gate = random_gate(384, 6, 5120, kernel_device)
     inputs = [torch.randn(1 + index % 8, 5120, device=kernel_device).bfloat16() for index in range(64)]
     expected = [run(route.kernel, x, gate, 8)[0] for x in inputs]
