@@ -153,6 +153,7 @@ def main():
     report = {
         "num_at_first": num_at_first,
         "num_warmed": len(warmed),
+        "cuda_sources": sorted({file for variant in warmed if (file := variant.split()[0]).endswith(".cu")}),
         "missed": sorted(variants - warmed),
         "chunk_peak_bytes": [chunk_peak_bytes(runner, times * config.chunked_prefill_size) for times in (1, 8, 64)],
         "reserved_bytes": activation_bytes(config),
