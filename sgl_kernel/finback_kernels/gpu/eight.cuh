@@ -1,4 +1,4 @@
-// A thread's eight columns of a residual stream, in float32.
+// A thread's eight columns of a BF16 row, in float32.
 #pragma once
 #include "pairs.cuh"
 
@@ -17,4 +17,10 @@ DEVICE uint4 narrow(const Eight& v) {
 DEVICE void add(Eight& total, float weight, const Eight& v) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) total.at[i] += weight * v.at[i];
+}
+// `scale` is from `q8_scale`.
+DEVICE uint2 q8_codes(const Eight& v, u32 scale) {
+  const float by = __uint_as_float(0x7F000000 - scale);
+  return {pack_e4m3(v.at[0] * by, v.at[1] * by, v.at[2] * by, v.at[3] * by),
+          pack_e4m3(v.at[4] * by, v.at[5] * by, v.at[6] * by, v.at[7] * by)};
 }

@@ -3,7 +3,7 @@
 // A warp holds a row, or its block's share of one, in registers: lane l has the chunks of 8 inputs l, l + 32 and so on.
 // The query map also norms its rows, and one more warp stores the window row that follows each of them.
 #pragma once
-#include "pairs.cuh"
+#include "eight.cuh"
 
 // What `store_window` takes. A row of `latents` is the query latent, and then `width` values for the window.
 struct Window {
@@ -14,22 +14,6 @@ struct Window {
   const int* slots;
   int width, num_angles;
   float eps;
-};
-
-struct Chunk {
-  float at[8];
-
-  DEVICE Chunk(uint4 v)
-      : at{low_bf16(v.x), high_bf16(v.x), low_bf16(v.y), high_bf16(v.y),
-           low_bf16(v.z), high_bf16(v.z), low_bf16(v.w), high_bf16(v.w)} {}
-  DEVICE uint4 rounded() const {
-    return {pack_bf16(at[0], at[1]), pack_bf16(at[2], at[3]), pack_bf16(at[4], at[5]), pack_bf16(at[6], at[7])};
-  }
-  DEVICE uint2 codes(u32 scale) const {
-    const float by = __uint_as_float(0x7F000000 - scale);
-    return {pack_e4m3(at[0] * by, at[1] * by, at[2] * by, at[3] * by),
-            pack_e4m3(at[4] * by, at[5] * by, at[6] * by, at[7] * by)};
-  }
 };
 
 // The float32 bits of the largest magnitude among a chunk's values.
@@ -59,7 +43,7 @@ struct WarpRow {
     for (int i = 0; i < COUNT; ++i) {
       float own = 0;
 #pragma unroll
-      for (float value : Chunk(chunks[i]).at) own += value * value;
+      for (float value : widen(chunks[i]).at) own += value * value;
       sum += own;
     }
 #pragma unroll
@@ -67,11 +51,11 @@ struct WarpRow {
     const float factor = rsqrtf(__fdividef(sum, 8 * num_chunks) + eps);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      Chunk chunk = afresh(chunks[i]);
-      const Chunk gain = afresh(gains.chunks[i]);
+      Eight chunk = widen(afresh(chunks[i]));
+      const Eight gain = widen(afresh(gains.chunks[i]));
 #pragma unroll
       for (int j = 0; j < 8; ++j) chunk.at[j] = chunk.at[j] * factor * gain.at[j];
-      chunks[i] = chunk.rounded();
+      chunks[i] = narrow(chunk);
     }
   }
 
@@ -84,7 +68,7 @@ struct WarpRow {
     u8* own = tiles + lane / 16 * 1024 + row * 128 + (lane % 16 / 2 ^ row) * 16 + lane % 2 * 8;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
-      if (2 * i + lane / 16 < num_tiles) *(uint2*)(own + 2048 * i) = Chunk(chunks[i]).codes(scale);
+      if (2 * i + lane / 16 < num_tiles) *(uint2*)(own + 2048 * i) = q8_codes(widen(chunks[i]), scale);
     return __uint_as_float(scale);
   }
 };
@@ -113,7 +97,7 @@ DEVICE void store_window_row(const Window& w, const uint4* source, const WarpRow
     const u32 scale = q8_scale(largest);
     const u64 chunk = (u64)slot * num_chunks + lane + 32 * i;
     if (slot < 0 || lane + 32 * i >= num_chunks) continue;
-    w.codes[chunk] = Chunk(turned).codes(scale);
+    w.codes[chunk] = q8_codes(widen(turned), scale);
     if (lane % 4 == 0) w.scales[chunk / 4] = scale >> 23;
   }
 }

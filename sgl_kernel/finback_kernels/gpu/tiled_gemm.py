@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
     stages: int
     split: int  # blocks that share a tile's K
     once: bool  # each weight is read by one tile
-    holds: bool = False  # the next kernel starts only once the last has ended, and not as soon as this one has started
+    holds: bool = False  # the next kernel may start only after this one's wait for its predecessor
 
     def num_held_blocks(self, weight: Matrix) -> int:
         """The most runs of 128 inputs in a block's share of K."""
