@@ -160,12 +160,8 @@ struct Reader {
     Eight normed = {};
     add(normed, factor, x);
     const uint4 rounded = narrow(normed);
-    Eight scaled = widen(rounded);
-#pragma unroll
-    for (float& value : scaled.at) value *= __uint_as_float(0x7F000000 - scale);
-    const float* v = scaled.at;
     store_if(stores, p.out + own, rounded);
-    store_if(stores, p.codes + own, {pack_e4m3(v[0], v[1], v[2], v[3]), pack_e4m3(v[4], v[5], v[6], v[7])});
+    store_if(stores, p.codes + own, q8_codes(widen(rounded), scale));
     store_if(leads && threadIdx.x == 0, p.scales + place.token, __uint_as_float(scale));
   }
 };

@@ -114,6 +114,9 @@ DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %
 template <int COUNT>
 DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// Turns a float's bits into an integer that compares as the float does, and back.
+DEVICE int ordered(int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); }
+
 // Bytes and BF16.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
   u32 result;

@@ -120,10 +120,7 @@ DEVICE void collect_scores(u32* mailbox, float (&scores)[SLOTS], int lane) {
 
 // An integer in the floats' order, which a warp reduces in one instruction. A sum's NaN is positive, so it is not
 // BARRED, and still chooses distinct real experts.
-DEVICE int key(float score, float bias) {
-  const int bits = __float_as_int(score + bias);
-  return bits ^ (bits >> 31 & 0x7FFFFFFF);
-}
+DEVICE int key(float score, float bias) { return ordered(__float_as_int(score + bias)); }
 
 // Lane j gets the expert with the j-th best key, the lower id first on a tie.
 DEVICE u32 choose(int (&keys)[SLOTS], int lane) {

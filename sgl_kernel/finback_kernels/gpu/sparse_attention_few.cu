@@ -72,7 +72,6 @@ DEVICE uint4 transposed(uint4 a) { return {transposed(a.x), transposed(a.z), tra
 DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)); }
 
 DEVICE float largest_in_warp(float x) {
-  auto ordered = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
   return __int_as_float(ordered(__reduce_max_sync(WARP, ordered(__float_as_int(x)))));
 }
 

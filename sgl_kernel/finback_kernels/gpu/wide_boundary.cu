@@ -176,7 +176,6 @@ DEVICE void write_input(const Problem& p, const Shared& shared, const uint4 (&ke
                         int token) {
   const float factor = rsqrtf(whole.z / WIDTH + p.norm_eps);
   const u32 scale = q8_scale(pack_bf16(0, whole.w * factor));
-  const float inverse = __uint_as_float(0x7F000000 - scale);
   if (blockIdx.x + member() == 0) p.scales[token] = __uint_as_float(scale);
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
@@ -185,11 +184,9 @@ DEVICE void write_input(const Problem& p, const Shared& shared, const uint4 (&ke
 #pragma unroll
     for (int i = 0; i < 8; ++i) x.at[i] = x.at[i] * gain.at[i] * factor;
     const uint4 rounded = narrow(x);
-    Eight q = {};
-    add(q, inverse, widen(rounded));
     const u64 at = (u64)token * CHUNKS + column_of(0) / 8 + member() + step * CLUSTER * TEAM;
     p.out[at] = rounded;
-    p.codes[at] = {pack_e4m3(q.at[0], q.at[1], q.at[2], q.at[3]), pack_e4m3(q.at[4], q.at[5], q.at[6], q.at[7])};
+    p.codes[at] = q8_codes(widen(rounded), scale);
   }
 }
 

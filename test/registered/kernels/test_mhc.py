@@ -132,21 +132,10 @@ def test_each_call_finishes_the_mix_that_the_last_began(hopper, n, hidden, num_t
         streams = Streams(values, actual.mix, *outputs)
 
 
-LATE_COPY = """#include "hopper.cuh"
-extern "C" __global__ void late_copy(const float* source, float* target, int count) {
-  launch_successor();
-  await_predecessor();
-  for (int i = 0; i < 20000; ++i) __nanosleep(1000);
-  for (int i = threadIdx.x; i < count; i += blockDim.x) target[i] = source[i];
-}"""
-
-
 @pytest.mark.gpu
-def test_sums_that_change_after_a_call_has_started_are_seen(hopper, tmp_path):
-    from finback_kernels.gpu import nvrtc
+def test_sums_that_change_after_a_call_has_started_are_seen(hopper):
+    from support.late import copy_late
 
-    (tmp_path / "late_copy.cu").write_text(LATE_COPY)
-    late_copy = nvrtc.load_kernel(str(tmp_path / "late_copy.cu"), "late_copy")
     norm, weights, outputs = sublayer(hopper, 4, 5120, 6, 6)
     values = outputs[1][:, :4].clone()
     right = sums_of(values, weights)
@@ -154,7 +143,7 @@ def test_sums_that_change_after_a_call_has_started_are_seen(hopper, tmp_path):
     stale = right._replace(parts=torch.empty_like(right.parts))
     for place in ((0, 8, 0), (5, 24, 7), ...):
         stale.parts.copy_(right.parts)[place] = torch.nan
-        late_copy.launch((1,), 128, 0, right.parts, stale.parts, stale.parts.numel())
+        copy_late(stale.parts, right.parts)
         actual = advance_streams.kernel(Streams(values, stale, *outputs), norm, 1e-6, True, weights)
         assert all(map(torch.equal, *((each.values, each.x, each.mix.parts) for each in (actual, expected))))
 
