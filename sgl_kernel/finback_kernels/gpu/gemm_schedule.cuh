@@ -21,9 +21,8 @@ struct Problem {
   float* factors;              // routed and gated: [pairs]
   int num_tokens, batch, num_units, num_inputs, width;
   int num_chosen;  // routed and gated: pair p reads row p / num_chosen of x
-  int stages;
-  int once, holds;  // see `Tiling`
-  int settled;  // routed: the lists may be read before the predecessor has ended
+  int stages, once, holds, ahead;  // see `Tiling`
+  int settled;                     // routed: the lists may be read before the predecessor has ended
   float limit;
 
   DEVICE Inbox inbox() const { return {x, x_scales, counts, pairs, factors, batch, num_inputs, num_chosen}; }

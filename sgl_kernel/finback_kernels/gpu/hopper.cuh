@@ -51,6 +51,12 @@ DEVICE void copy_bulk_once(u32 target, const void* source, u32 bytes, u32 barrie
       ::"r"(target), "l"(source), "r"(bytes), "r"(barrier)
       : "memory");
 }
+// Brings such bytes as far as L2.
+DEVICE void prefetch_once(const void* source, u32 bytes) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+      "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy; }" ::"l"(source), "r"(bytes));
+}
 // Copies 16 bytes, or writes zeros if `bytes` is 0.
 DEVICE void copy_16(u32 target, const void* source, u32 bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");

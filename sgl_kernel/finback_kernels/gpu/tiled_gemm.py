@@ -40,6 +40,7 @@ class Tiling(NamedTuple):
     split: int  # blocks that share a tile's K
     once: bool  # each weight is read by one tile
     holds: bool = False  # the next kernel may start only after this one's wait for its predecessor
+    ahead: int = 0  # stages fetched into L2 once the ring is first full; it slows the experts and long maps
 
     def num_held_blocks(self, weight: Matrix) -> int:
         """The most runs of 128 inputs in a block's share of K."""
@@ -84,24 +85,29 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
     tokens = next((size for size in (8, 16, 32) if most(2.5) <= size), 64)
     num_tiles = _num_tiles(weight, tokens, 1, num_tokens, lists)
     if lists is not None:
-        num_rings, stages = 120, _routed_stages(weight, num_tiles / processors, gated)
+        split, stages = round(120 / num_tiles), _routed_stages(weight, num_tiles / processors, gated)
     elif aside:
         num_rings, stages = _aside_rings(weight, tokens, gated)
+        split = round(num_rings / num_tiles)
     else:
-        num_rings, stages = 120 if tokens <= 16 else 80, _dense_stages(weight, num_tiles / processors, tokens)
+        split, stages = _dense_split(weight, num_tiles, tokens), _dense_stages(weight, num_tiles / processors, tokens)
         holds = tokens == 8
-    split = max(min(round(num_rings / num_tiles), _MAX_SPLIT, weight.num_inputs // 640), 1)
-    return Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens, holds=holds)
+    split = max(min(split, _MAX_SPLIT, weight.num_inputs // 640), 1)
+    tiling = Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens, holds=holds)
+    is_short = num_tiles <= processors and tiling.num_held_blocks(weight) <= 2 * stages
+    if lists is None and not aside and tokens > 16 and is_short:  # all its weights can arrive while it waits
+        return tiling._replace(holds=True, ahead=stages)
+    return tiling
 
 
-# These three were measured inside decode layers on an H100, since a kernel shares its multiprocessors with the next.
+# These were measured inside decode layers on an H100, since a kernel shares its multiprocessors with the next.
 # 80 to 120 deep rings fill the memory bus, and leave room for that one's.
 
 
 def _routed_stages(weight: Matrix, num_waves: float, gated: bool) -> int:
     if num_waves <= 1:
         return 5
-    if weight.format is not Format.Q4I or weight.num_inputs <= 512:
+    if weight.format is not Format.Q4I or weight.num_inputs <= 512 or (num_waves <= 1.5 and not gated):
         return 4
     return 8 if gated and num_waves > 4 else 6
 
@@ -111,6 +117,13 @@ def _aside_rings(weight: Matrix, tokens: int, gated: bool) -> tuple[int, int]:
     if gated:
         return 40 if tokens <= 16 else 80, 3 if tokens == 64 else 5
     return 80, 3 if tokens <= 16 and weight.num_inputs <= 4096 else 5
+
+
+def _dense_split(weight: Matrix, num_tiles: int, tokens: int) -> int:
+    if tokens <= 16:
+        return round(120 / num_tiles)
+    # Such a block fills a multiprocessor, and the clusters of more than 108 may need a second wave.
+    return min(cdiv(80, num_tiles), 108 // num_tiles, cdiv(weight.num_inputs, 1280))
 
 
 def _dense_stages(weight: Matrix, num_waves: float, tokens: int) -> int:
@@ -166,7 +179,8 @@ def tiled_gemm(
         *(weight.data, weight.scales, *((x, None) if isinstance(x, Tensor) else x), out),
         *((None, None, None) if lists is None else lists[:3]),
         *(num_tokens, batch, num_units, weight.num_inputs, out.shape[-1] // (batch if lists is None else 1)),
-        *(num_chosen, tiling.stages, tiling.once, tiling.holds, bool(lists and lists.settled), float(limit or 0)),
+        *(num_chosen, tiling.stages, tiling.once, tiling.holds, tiling.ahead),
+        *(bool(lists and lists.settled), float(limit or 0)),
     )
     threads = 384 if tiling.consumers == 2 else 192 + 32 * (dispatches - (quantizes and window is None))
     structs = problem, exchange or _NO_EXCHANGE, window or _NO_WINDOW

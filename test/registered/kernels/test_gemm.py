@@ -95,6 +95,8 @@ def test_quantize_rows_gives_q8_values(kernel_device, width, num_groups):
         pytest.param(8, 1024, 4096, [1, 33, 700], marks=gpu),
         pytest.param(1, 5120, 8192, [8, 64, 2200], marks=gpu),
         pytest.param(1, 5120, 288, [2, 1000], marks=gpu),
+        pytest.param(1, 4608, 5120, [24, 64], marks=gpu),
+        pytest.param(1, 5120, 2336, [24, 63], marks=gpu),  # fetches ahead, up to a ragged end
     ],
 )
 def test_linear(kernel_device, layout, num_groups, num_outputs, num_inputs, token_counts):
