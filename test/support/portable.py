@@ -27,6 +27,7 @@ from finback_kernels import gpu
 from finback_kernels.gpu import indexer, nvrtc, tiles
 from finback_kernels.ops.masking import WORD_BITS, mask_logits
 from support import dry_run
+from support.pipelines import overwritten_operands
 from support.runner import tiny_config
 
 CAPABILITIES = (90, 100)
@@ -108,6 +109,8 @@ def fault_of(source, options, capability):
     assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
     if kernel.metadata.shared > SHARED_BYTES or (kernel.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:
         return f"needs {kernel.metadata.shared} shared bytes and {kernel.metadata.tmem_size} tensor memory columns"
+    if racing := overwritten_operands(kernel.asm["ttgir"]):
+        return f"refills {racing} while a product reads it; see support/pipelines.py"
     return None
 
 

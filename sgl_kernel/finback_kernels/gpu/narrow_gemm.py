@@ -55,6 +55,9 @@ def narrow_gemm(
     """
     (num_tokens, num_inputs), num_outputs = x.shape, len(weight)
     block_t, block_n, chunk, stages = (16, 16, 640, 6) if num_tokens <= 64 else (64, 64, 1280, 3)
+    if with_squares:
+        # From 64 rows the product is asynchronous, and Triton 3.6 refills a tile that has a second use too early.
+        block_t = min(block_t, 32)
     chunk = min(chunk if num_tokens <= 1024 else 5120, triton.cdiv(num_inputs, _BLOCK_K) * _BLOCK_K)
     num_parts = triton.cdiv(num_inputs, chunk)
     parts = x.new_empty(num_tokens, num_parts, num_outputs, dtype=torch.float32)

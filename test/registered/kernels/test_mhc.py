@@ -20,17 +20,14 @@ from support.register import register_cpu_ci, register_cuda_ci, run_tests
 register_cpu_ci(est_time=5)
 register_cuda_ci(est_time=60)
 
-shapes = pytest.mark.parametrize(
-    ("n", "hidden", "num_tokens"),
-    [
-        (4, 128, 3),
-        (3, 352, 2),
-        *(pytest.param(4, 5120, count, marks=pytest.mark.gpu) for count in (1, 64, 300, 1500)),
-    ],
-)
+SHAPES = [
+    (4, 128, 3),
+    (3, 352, 2),
+    *(pytest.param(4, 5120, count, marks=pytest.mark.gpu) for count in (1, 64, 300, 1500)),
+]
 
 
-@shapes
+@pytest.mark.parametrize(("n", "hidden", "num_tokens"), SHAPES)
 @pytest.mark.parametrize("pending", ["nothing", "output", "experts"])
 def test_advance_streams(kernel_device, n, hidden, num_tokens, pending):
     def random(*shape):
@@ -67,7 +64,9 @@ def test_one_stream_under_a_float32_norm_is_a_plain_residual(kernel_device, hidd
     assert_rows_close(x, rms_norm.twin(expected, norm, 1e-6), 2e-3)
 
 
-@shapes
+@pytest.mark.parametrize(
+    ("n", "hidden", "num_tokens"), [*SHAPES, (4, 352, 67), pytest.param(4, 5120, 128, marks=pytest.mark.gpu)]
+)
 def test_mix_coefficients(kernel_device, n, hidden, num_tokens):
     values = (torch.randn(num_tokens, n, hidden, device=kernel_device) * 3).bfloat16()
     projection = torch.randn(n * (n + 2), n * hidden, device=kernel_device) * (n * hidden) ** -0.5

@@ -10,18 +10,22 @@ import pytest
 
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
-register_cpu_ci(est_time=10)
+register_cpu_ci(est_time=40)
 register_cuda_ci(est_time=120)
 
 # The expert exchange runs this between two of its CUDA C++ kernels, and other GPUs exchange through NCCL.
 HOPPER_ONLY = ["peers.quantize_listed_kernel"]
 
 
-def compile_portable(*arguments):
+def run_compiler(*arguments):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
-    command, environment = [sys.executable, "-m", "support.portable", *arguments], {"TRITON_INTERPRET": "0"}
-    report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=os.environ | environment))
+    command, environment = [sys.executable, "-m", *arguments], {"TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=os.environ | environment))
+
+
+def compile_portable(*arguments):
+    report = run_compiler("support.portable", *arguments)
     assert report["left_out"] == HOPPER_ONLY, "no launch in support/portable.py reaches the others"
     assert report["cuda_kernels"] == []
     assert not report["faults"], "\n".join(report["faults"])
@@ -31,6 +35,16 @@ def compile_portable(*arguments):
 def test_every_portable_kernel_is_reached_and_the_gemm_compiles():
     compiled = compile_portable("block_gemm")["compiled"]
     assert compiled == ["block_gemm.block_gemm_kernel SM90", "block_gemm.block_gemm_kernel SM100"]
+
+
+def test_the_narrow_gemm_refills_no_tile_that_a_product_is_reading():
+    assert "narrow_gemm.narrow_gemm_kernel SM90" in compile_portable("--every-variant", "narrow_gemm")["compiled"]
+
+
+def test_that_race_is_found_where_triton_makes_it():
+    if not pytest.importorskip("triton").__version__.startswith("3.6."):
+        pytest.skip("another release of Triton may not make it")
+    assert list(map(len, run_compiler("support.pipelines"))) == [0, 1]
 
 
 @pytest.mark.slow
