@@ -1,15 +1,12 @@
 """The goldens on a checkpoint that launches every CUDA C++ kernel of the benchmark's slice."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from finback import Engine
 from support.oracle import CASES, assert_rule_a, assert_rule_b, generate, num_golden_steps, scheduler_state
+from support.programs import report_of
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.widened import write_widened
 
@@ -23,9 +20,7 @@ def widened(tmp_path_factory):
 
 
 def cuda_sources(**flags):
-    command, environment = [sys.executable, "-m", "support.dry_run", json.dumps(flags)], {"TRITON_INTERPRET": "0"}
-    report = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=os.environ | environment)
-    return json.loads(report)["cuda_sources"]
+    return report_of("dry_run", json.dumps(flags))["cuda_sources"]
 
 
 def test_it_reaches_the_kernels_of_the_real_widths(widened):

@@ -1,13 +1,8 @@
 """The kernels of GPUs other than Hopper: all compile for SM90 and SM100, and they alone pass rule B."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
+from support.programs import report_of
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 register_cpu_ci(est_time=40)
@@ -17,15 +12,10 @@ register_cuda_ci(est_time=120)
 HOPPER_ONLY = ["peers.quantize_listed_kernel"]
 
 
-def run_compiler(*arguments):
+def compile_portable(*arguments):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
-    command, environment = [sys.executable, "-m", *arguments], {"TRITON_INTERPRET": "0"}
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=os.environ | environment))
-
-
-def compile_portable(*arguments):
-    report = run_compiler("support.portable", *arguments)
+    report = report_of("portable", *arguments)
     assert report["left_out"] == HOPPER_ONLY, "no launch in support/portable.py reaches the others"
     assert report["cuda_kernels"] == []
     assert not report["faults"], "\n".join(report["faults"])
@@ -44,7 +34,7 @@ def test_the_narrow_gemm_refills_no_tile_that_a_product_is_reading():
 def test_that_race_is_found_where_triton_makes_it():
     if not pytest.importorskip("triton").__version__.startswith("3.6."):
         pytest.skip("another release of Triton may not make it")
-    assert list(map(len, run_compiler("support.pipelines"))) == [0, 1]
+    assert list(map(len, report_of("pipelines"))) == [0, 1]
 
 
 @pytest.mark.slow

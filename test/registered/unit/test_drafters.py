@@ -3,9 +3,6 @@
 import dataclasses
 import json
 import multiprocessing
-import os
-import subprocess
-import sys
 
 import msgspec
 import numpy as np
@@ -20,6 +17,7 @@ from finback.worker.dummy import DummyWeights
 from finback.worker.worker import load_model
 from support.drafting import DATA, Sequences, compare_with_one_rank, speculating
 from support.oracle import CASES, assert_exact, golden_tensors
+from support.programs import report_of
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import DEVICES
 from support.v32 import assert_within
@@ -204,8 +202,7 @@ def test_the_gpu_path_is_warmed_up_and_within_its_reserve_at_the_real_widths(pre
         settings["compress_ratios"] = ratios[: settings["num_hidden_layers"]] + [0] * 3
     (tmp_path / "config.json").write_text(json.dumps(settings))
     flags = {"model_path": str(tmp_path), "json_model_override_args": {}, "page_size": 128}
-    command = [sys.executable, "-m", "support.dry_run", json.dumps(flags | {"speculative_algorithm": algorithm})]
-    report = json.loads(subprocess.check_output(command, cwd=DATA.parent, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    report = report_of("dry_run", json.dumps(flags | {"speculative_algorithm": algorithm}))
     print(report)
     assert report["missed"] == [] and max(report["chunk_peak_bytes"]) <= report["reserved_bytes"], report
 

@@ -1,9 +1,6 @@
 """DeepSeek-V4 in one process: rounding in decode, withdrawn tokens, other geometries and bad input."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import msgspec
@@ -28,11 +25,12 @@ from finback.worker.dummy import DummyWeights
 from finback.worker.worker import load_model
 from finback_kernels.formats import Format, from_e2m1, from_e4m3, from_e8m0
 from support.oracle import assert_exact
+from support.programs import report_of
 from support.ranks import Prompt, assert_equal_collectives, assert_matches_one_rank, run_ranks
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import Driver, tiny_config
 from support.server import TINY_V41
-from support.v4 import DATA, V4
+from support.v4 import V4
 
 register_cpu_ci(est_time=15)
 register_cuda_ci(est_time=45)
@@ -211,8 +209,7 @@ def test_the_gpu_path_is_warmed_up_and_within_its_reserve_at_the_real_widths():
     pytest.importorskip("triton")
     settings = PRESETS["v4-slice"].settings | {"num_hidden_layers": 4}
     flags = json.dumps({"model_path": V4.folder, "page_size": 128, "json_model_override_args": settings})
-    command, environment = [sys.executable, "-m", "support.dry_run", flags], os.environ | {"TRITON_INTERPRET": "0"}
-    report = json.loads(subprocess.check_output(command, cwd=DATA.parent, env=environment))
+    report = report_of("dry_run", flags)
     assert report["missed"] == [] and max(report["chunk_peak_bytes"]) <= report["reserved_bytes"], report
 
 

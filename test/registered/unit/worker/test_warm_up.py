@@ -1,8 +1,4 @@
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,6 +6,7 @@ from finback.worker.layout import Stage
 from finback.worker.warm_up import passes, warm_up
 from finback_kernels.op import tensors_in
 from support import runner
+from support.programs import report_of
 from support.register import register_cpu_ci, run_tests
 
 register_cpu_ci(est_time=40)
@@ -29,14 +26,7 @@ FLAGS = [
 def report(request):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command, folder = (
-        [sys.executable, "-m", "support.dry_run", json.dumps(request.param)],
-        Path(runner.__file__).parents[1],
-    )
-    finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr[-4000:]
-    return json.loads(finished.stdout)
+    return report_of("dry_run", json.dumps(request.param))
 
 
 def test_warm_up_reaches_every_variant_that_serving_uses_at_real_widths(report):
