@@ -1,5 +1,7 @@
 """BF16 products with few outputs and many inputs, cut along K. The kernel that reads them adds the parts."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -46,6 +48,17 @@ def narrow_gemm_kernel(
         tl.store(zeros + outputs, 0, (outputs < N) & (part + tl.program_id(2) == 0))
 
 
+def _tile(num_tokens: int, with_squares: bool) -> tuple[int, int, int, int]:
+    """A block's tokens, outputs and inputs, and its stages. These were measured inside layers on an H100."""
+    long_chunk = 1280 if num_tokens <= 1024 else 5120
+    if with_squares:
+        # From 64 rows the product is asynchronous, and Triton 3.6 refills a tile that has a second use too early.
+        tiles = {64: (16, 64, 640, 3), 256: (32, 64, 640, 5), math.inf: (32, 64, long_chunk, 3)}
+    else:
+        tiles = {32: (16, 16, 640, 6), 128: (64, 32, 640, 5), math.inf: (64, 64, long_chunk, 3)}
+    return next(tile for most_tokens, tile in tiles.items() if num_tokens <= most_tokens)
+
+
 def narrow_gemm(
     x: Tensor, weight: Tensor, *, with_squares: bool = False, zeros: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
@@ -54,11 +67,8 @@ def narrow_gemm(
     It also clears `zeros` [N], which saves its caller a launch.
     """
     (num_tokens, num_inputs), num_outputs = x.shape, len(weight)
-    block_t, block_n, chunk, stages = (16, 16, 640, 6) if num_tokens <= 64 else (64, 64, 1280, 3)
-    if with_squares:
-        # From 64 rows the product is asynchronous, and Triton 3.6 refills a tile that has a second use too early.
-        block_t = min(block_t, 32)
-    chunk = min(chunk if num_tokens <= 1024 else 5120, triton.cdiv(num_inputs, _BLOCK_K) * _BLOCK_K)
+    block_t, block_n, chunk, stages = _tile(num_tokens, with_squares)
+    chunk = min(chunk, triton.cdiv(num_inputs, _BLOCK_K) * _BLOCK_K)
     num_parts = triton.cdiv(num_inputs, chunk)
     parts = x.new_empty(num_tokens, num_parts, num_outputs, dtype=torch.float32)
     squares = parts.new_empty(num_tokens, num_parts) if with_squares else None

@@ -43,7 +43,7 @@ def launches(request):
         (8, 3, 128, [9, 70]),
         (21, 1, 736, [18]),
         pytest.param(48, 6, 5120, [9, 64, 512, 2000], marks=pytest.mark.gpu),
-        pytest.param(384, 6, 5120, [9, 512, 2000], marks=pytest.mark.gpu),
+        pytest.param(384, 6, 5120, [9, 100, 512, 2000], marks=pytest.mark.gpu),
     ],
 )
 def test_route(kernel_device, num_experts, num_chosen, hidden, token_counts):

@@ -72,16 +72,12 @@ class Layer:
         return start
 
     def attend(self, start: Input, lookups: Lookups, cache: Cache, selection: Selection) -> tuple[Streams, Selection]:
+        latent, q = self.attention.project(start.rows, lookups, cache)
+        selection = self.attention.select(start.x, latent, lookups, cache, selection)
         if start.mix is None:
             self.side.fork()
-        latent, q = self.attention.project(start.rows, lookups, cache)
-        if self.attention.role.indexes:
-            mix = self._join_mix(start)  # a prefill graph breaks at the indexer
-            selection = self.attention.select(start.x, latent, lookups, cache, selection)
         output = self.attention.attend(q, lookups, cache, selection)
-        if not self.attention.role.indexes:
-            mix = self._join_mix(start)
-        return Streams(start.streams.values, mix, output), selection
+        return Streams(start.streams.values, self._join_mix(start), output), selection
 
     def _join_mix(self, start: Input) -> Tensor | MixSums:
         if start.mix is not None:
