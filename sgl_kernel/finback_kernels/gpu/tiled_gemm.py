@@ -14,6 +14,7 @@ _MAX_SPLIT = 8  # the largest portable cluster
 _WIDE_TILES = (80, 96, 128)  # tokens, with two consumers
 _WIDEST_TILE = 160  # all that registers hold. It spreads the cost of widening FP4 over more tokens
 _TILE_OVERHEAD = 32  # what a tile costs whatever its tokens, in tokens
+_SHORT_INPUTS = 512  # a tile of no more has four stages in all
 _MAX_HELD_CHUNKS = 12  # of 8 BF16 inputs, in a lane's registers
 _NO_WINDOW = (None,) * 8  # as many bytes as `struct Window`
 _NO_EXCHANGE = (None,) * 14  # as many bytes as `struct Exchange`
@@ -63,7 +64,7 @@ def _num_tiles(weight: Matrix, tokens: int, consumers: int, num_tokens: int, lis
 
 def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: bool, aside: bool) -> Tiling:
     num_tokens = num_rows if lists is None else len(lists.factors)
-    batch, processors = len(weight.data), nvrtc.num_multiprocessors(weight.data.device)
+    (batch, num_units), processors = weight.data.shape[:2], nvrtc.num_multiprocessors(weight.data.device)
     mean = num_tokens if lists is None else lists.factors.numel() / (batch * lists.num_shards)
     fp4 = weight.format is Format.Q4I
     holds = gated and lists is not None  # which settles the lists for the down map
@@ -83,6 +84,9 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
         if _num_tiles(weight, tokens, 2, num_tokens, lists) >= 0.55 * processors:
             return Tiling(tokens, 2, 6 if fp4 else 4, 1, once=most(2) <= tokens, holds=holds)
     tokens = next((size for size in (8, 16, 32) if most(2.5) <= size), 64)
+    if fp4 and num_tokens > 32 and weight.num_inputs <= _SHORT_INPUTS and batch * num_units > 32 * processors:
+        # The down map under TP. A block for each tile would spend longer starting than multiplying.
+        return Tiling(max(tokens, 16), 2, 6, 1, once=most(2.5) <= tokens, holds=holds)
     num_tiles = _num_tiles(weight, tokens, 1, num_tokens, lists)
     if lists is not None:
         split, stages = round(120 / num_tiles), _routed_stages(weight, num_tiles / processors, gated)
@@ -107,7 +111,7 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
 def _routed_stages(weight: Matrix, num_waves: float, gated: bool) -> int:
     if num_waves <= 1:
         return 5
-    if weight.format is not Format.Q4I or weight.num_inputs <= 512 or (num_waves <= 1.5 and not gated):
+    if weight.format is not Format.Q4I or weight.num_inputs <= _SHORT_INPUTS or (num_waves <= 1.5 and not gated):
         return 4
     return 8 if gated and num_waves > 4 else 6
 

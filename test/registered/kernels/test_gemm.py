@@ -158,7 +158,7 @@ def test_shared_expert(kernel_device, layout, hidden, width, token_counts):
         (Format.Q8, 4, 2, 128, 64, [9]),
         pytest.param(Format.Q8, 16, 8, 7168, 2048, [2, 64, 700], marks=gpu),
         pytest.param(Format.Q4I, 48, 6, 5120, 2304, [2, 8, 64, 128, 300, 512, 600, 2048, 2900], marks=gpu),
-        pytest.param(Format.Q4I, 384, 6, 5120, 288, [2, 512, 4096], marks=gpu),
+        pytest.param(Format.Q4I, 384, 6, 5120, 288, [2, 33, 512, 1024, 2048, 4096], marks=gpu),
     ],
 )
 def test_routed_experts(kernel_device, layout, format, num_experts, num_chosen, hidden, width, token_counts):
