@@ -89,7 +89,7 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
         return Tiling(max(tokens, 16), 2, 6, 1, once=most(2.5) <= tokens, holds=holds)
     num_tiles = _num_tiles(weight, tokens, 1, num_tokens, lists)
     if lists is not None:
-        split, stages = round(120 / num_tiles), _routed_stages(weight, num_tiles / processors, gated)
+        split, stages = round(120 / num_tiles), _routed_stages(weight, num_tiles / processors, tokens, gated)
     elif aside:
         num_rings, stages = _aside_rings(weight, tokens, gated)
         split = round(num_rings / num_tiles)
@@ -108,12 +108,12 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
 # 80 to 120 deep rings fill the memory bus, and leave room for that one's.
 
 
-def _routed_stages(weight: Matrix, num_waves: float, gated: bool) -> int:
+def _routed_stages(weight: Matrix, num_waves: float, tokens: int, gated: bool) -> int:
     if num_waves <= 1:
         return 5
     if weight.format is not Format.Q4I or weight.num_inputs <= _SHORT_INPUTS or (num_waves <= 1.5 and not gated):
         return 4
-    return 8 if gated and num_waves > 4 else 6
+    return 8 if gated and num_waves > 4 and tokens < 64 else 6  # two blocks must fit a multiprocessor
 
 
 def _aside_rings(weight: Matrix, tokens: int, gated: bool) -> tuple[int, int]:
