@@ -52,7 +52,8 @@ def _tile(num_tokens: int, with_squares: bool) -> tuple[int, int, int, int]:
     """A block's tokens, outputs and inputs, and its stages. These were measured inside layers on an H100."""
     long_chunk = 1280 if num_tokens <= 1024 else 5120
     if with_squares:
-        # From 64 rows the product is asynchronous, and Triton 3.6 refills a tile that has a second use too early.
+        # Keep these below 64 rows. From there the product is asynchronous, and Triton 3.6 refills a tile that has a
+        # second use too early.
         tiles = {64: (16, 64, 640, 3), 256: (32, 64, 640, 5), math.inf: (32, 64, long_chunk, 3)}
     else:
         tiles = {32: (16, 16, 640, 6), 128: (64, 32, 640, 5), math.inf: (64, 64, long_chunk, 3)}
