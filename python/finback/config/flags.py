@@ -75,6 +75,8 @@ class Flags(Struct, frozen=True, kw_only=True):
         Literal["none", "megamoe"], about("how tokens reach experts; megamoe sets --ep-size to --tp-size")
     ] = "none"
     enable_deepep_moe: Annotated[bool, about("the older spelling of --moe-a2a-backend deepep, here megamoe")] = False
+    disable_custom_all_reduce: Annotated[bool, about("leave every all-reduce to NCCL")] = False
+    enable_nccl_nvls: Annotated[bool, about("let NCCL reduce in the NVLink switches")] = False
     gpu_id_step: Annotated[Index, about("from one rank's GPU to the next; with 0 the ranks share one")] = 1
     nnodes: Annotated[Ranks, about("the machines that the ranks are spread over")] = 1
     node_rank: Annotated[Index, about("which of them this is; node 0 serves the API")] = 0
@@ -103,6 +105,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     sampling_defaults: Annotated[
         Literal["model", "openai"], about("whether chats take their defaults from generation_config.json")
     ] = "model"
+    return_original_logprob: Annotated[bool, about("logprobs are those of the logits before temperature")] = False
     stream_interval: Annotated[Count, about("tokens per streamed event")] = 1
     incremental_streaming_output: Annotated[
         bool, about("/generate streams what is new, not all so far", "stream_output")

@@ -21,6 +21,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     dsa_topk_backend: str = "finback"  # as asked for; the worker falls back to its own kernel
     base_gpu_id: int = 0
     random_seed: int = 0
+    return_original_logprob: bool = False
     log_level: str = "info"
     watchdog_timeout: float = 300.0
 
@@ -29,6 +30,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ep_size: int = 1  # the shares that its experts are dealt into
     dp_size: int = 1  # replicas
     moe_a2a_backend: Literal["none", "megamoe"] = "none"
+    disable_custom_all_reduce: bool = False
+    enable_nccl_nvls: bool = False
     gpu_id_step: int = 1
     nnodes: int = 1
     node_rank: int = 0
