@@ -4,6 +4,7 @@ On the devices a table is cut by rows over the whole replica: each rank looks up
 and the results are summed. In host memory every rank reads the node's one copy, with no collective.
 """
 
+import logging
 import weakref
 from dataclasses import dataclass
 
@@ -18,12 +19,15 @@ from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback.parallel.collectives import all_reduce, gather_together, reduce_rows, wait_for_all
 from finback.parallel.groups import ALONE, Ranks
-from finback.parallel.host_memory import shared_bytes
+from finback.parallel.host_memory import huge_page_share, shared_bytes
 from finback_kernels.formats import SCALE_BLOCK, Matrix, Records
 from finback_kernels.ops.engram import Hasher, engram_gather, engram_update
 from finback_kernels.ops.linear import linear, quantize_rows
 
+logger = logging.getLogger(__name__)
+
 _SCALE = 1 / 200  # of a dummy table
+_ENOUGH_HUGE_PAGES = 0.9
 
 
 def pin(table: Tensor) -> Tensor:
@@ -38,13 +42,28 @@ def pin(table: Tensor) -> Tensor:
     return table
 
 
+def _log_pages(name: str, table: Tensor) -> None:
+    share = huge_page_share(table)
+    facts = f"{name}: {table.nbytes / 2**30:.1f} GiB of host memory, {share:.0%} of it on huge pages"
+    if share >= _ENOUGH_HUGE_PAGES or table.nbytes < 2**30:
+        logger.info("%s", facts)
+    else:
+        logger.warning(
+            "%s, which may slow prefill. They need unfragmented memory, and Linux 6.1 or `advise` in "
+            "/sys/kernel/mm/transparent_hugepage/shmem_enabled",
+            facts,
+        )
+
+
 def _read_to_host(tensors: Tensors, name: str, shape: tuple[int, int], stored: Stored) -> Tensor:
     """Each of a node's ranks fills its share of the rows."""
     node, name = tensors.ranks.node, tensors.prefix + name
     part = (node.share.span(shape[0]),) if node.size > 1 else ()
     if tensors.device.type == "meta":
         return tensors.weights.read(name, shape, stored, tensors.device, part=part)
-    table = shared_bytes(shape, node) if node.size > 1 else torch.empty(shape, dtype=torch.uint8)
+    table = shared_bytes(shape, node)
+    if node.rank == 0:
+        _log_pages(name, table)
     tensors.weights.read_into(table[part], name, shape, stored, _SCALE, part)
     wait_for_all(node)
     return pin(table) if tensors.device.type == "cuda" else table
