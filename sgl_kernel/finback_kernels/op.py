@@ -50,10 +50,11 @@ class Op(Generic[Params, Result]):
     def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result:
         if torch._C._is_torch_function_mode_enabled():
             return handle_torch_function(self, (), *args, **kwargs)
+        return (self.kernel if self.runs_kernel(args) else self.twin)(*args, **kwargs)
+
+    def runs_kernel(self, args: tuple[Any, ...]) -> bool:
         first = next(tensors_in(args))
-        if first.is_cuda and (self._float32_kernel or first.dtype != torch.float32):
-            return self.kernel(*args, **kwargs)
-        return self.twin(*args, **kwargs)
+        return first.is_cuda and (self._float32_kernel or first.dtype != torch.float32)
 
     def __repr__(self) -> str:
         return f"op {self.__name__}"

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import choice, nvrtc
 from finback_kernels.gpu.linear import empty_rows
 from finback_kernels.ops.mhc import Advanced, MixSums, MixWeights, Streams
 
+SOURCE = "advance_streams.cu"
 _THREADS = 128  # of eight columns each
 _MAX_CLUSTER = 8
 _GROUP, _PARTS = 8, 8  # so many tokens are projected together, by so many clusters
@@ -19,7 +20,7 @@ _NO_FINISH = (None,) * 4  # as many bytes as `struct MixWeights`
 
 def fits_clusters(values: Tensor) -> bool:
     num_tokens, _, width = values.shape
-    return num_tokens <= _MAX_TOKENS and width <= _MAX_CLUSTER * _THREADS * 8 and nvrtc.is_hopper(values.device)
+    return num_tokens <= _MAX_TOKENS and width <= _MAX_CLUSTER * _THREADS * 8 and choice.serves(SOURCE, values.device)
 
 
 def advance_in_clusters(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | None) -> Advanced:
@@ -41,7 +42,7 @@ def advance_in_clusters(streams: Streams, norm: Tensor, eps: float, weights: Mix
         projection, num_clusters = weights.projection, num_tokens + cdiv(num_tokens, _GROUP) * _PARTS
 
     kernel = nvrtc.load_kernel(
-        "advance_streams.cu",
+        SOURCE,
         "advance_streams",
         N=n,
         WIDTH=width,

@@ -8,9 +8,9 @@ import triton
 from torch import Tensor
 
 from finback_kernels.formats import Records
+from finback_kernels.gpu import choice
 from finback_kernels.gpu import indexer_hopper as hopper
 from finback_kernels.gpu import indexer_portable as portable
-from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.indexer_pass import TILE, Pass, geometry_of
 from finback_kernels.gpu.top_k_providers import propose
 from finback_kernels.ops.indexer import OWN_TOP_K, Candidates, Queries, Sequences
@@ -40,7 +40,8 @@ def select_entries(
 ) -> None:
     assert quantize and out.is_contiguous() and queries.values.stride(1) == queries.head_weights.stride(1) == 1
     geometry = geometry_of(queries, sequences, candidates, out.shape[1])
-    kernels = hopper if nvrtc.is_hopper(out.device) and hopper.fits(geometry) else portable
+    in_use = choice.serves(hopper.SCORES, out.device) and choice.serves(hopper.SELECT, out.device)
+    kernels = hopper if in_use and hopper.fits(geometry) else portable
     max_columns = max(max_context // geometry.ratio, 1)
     if geometry.within:
         max_columns = min(max_columns, geometry.num_blocks * geometry.block_size)

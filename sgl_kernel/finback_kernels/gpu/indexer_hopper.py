@@ -8,7 +8,7 @@ from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.indexer_pass import GROUP, TILE, Geometry, Pass
 from finback_kernels.ops.indexer import Queries, Sequences
 
-SCORES = "indexer_scores.cu"
+SCORES, SELECT = "indexer_scores.cu", "indexer_select.cu"
 ROW_BLOCKS = 3  # of `score_rows` on a multiprocessor
 RUN_WARPGROUPS = 3
 RUN_HEADS = 1024  # in a block of `score_runs`: 136 KB of shared memory
@@ -103,6 +103,6 @@ def select(rows: Pass, out: Tensor) -> None:
     geometry, num_rows = rows.geometry, len(rows.scores)
     threads = 512 if rows.sequences.decoding else 256  # a decode step waits for one row, a prefill for many
     sizes = {"NUM_BLOCKS": geometry.num_blocks, "TOP_K": geometry.top_k, "CHOOSE": geometry.choose, "THREADS": threads}
-    nvrtc.load_kernel("indexer_select.cu", "select_best", **_row_constants(geometry), **sizes).launch(
+    nvrtc.load_kernel(SELECT, "select_best", **_row_constants(geometry), **sizes).launch(
         (num_rows, 1 + geometry.choose), threads, 0, _struct(rows), out
     )

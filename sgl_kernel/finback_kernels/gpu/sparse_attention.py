@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from finback_kernels.formats import Rows
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import choice, nvrtc
 from finback_kernels.gpu import sparse_attention_hopper as hopper
 from finback_kernels.gpu import sparse_attention_portable as portable
 from finback_kernels.ops.sparse_attention import Entries, Keys
@@ -36,9 +36,9 @@ def sparse_attention(
         return out
     geometry = hopper.Geometry.of(q, rope, window, entries, num_groups)
     processors = nvrtc.num_multiprocessors(q.device) if nvrtc.is_hopper(q.device) else 0
-    if processors and hopper.are_few(geometry, len(q), processors, settled):
+    if choice.serves(hopper.FEW_SOURCE, q.device) and hopper.are_few(geometry, len(q), processors, settled):
         hopper.attend_few(q, rope, window, entries, sink, out, settled)
-    elif processors and (plan := hopper.choose_plan(geometry, len(q), processors)):
+    elif choice.serves(hopper.SOURCE, q.device) and (plan := hopper.choose_plan(geometry, len(q), processors)):
         hopper.attend(q, rope, window, entries, sink, out, plan)
     else:
         portable.attend(q, rope, window, entries, sink, out)

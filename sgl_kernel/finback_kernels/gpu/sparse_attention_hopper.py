@@ -9,7 +9,7 @@ from finback_kernels.formats import Format, Rows
 from finback_kernels.gpu import nvrtc
 from finback_kernels.ops.sparse_attention import Entries, Keys, PagedKeys, format_of
 
-SOURCE = "sparse_attention.cu"
+SOURCE, FEW_SOURCE = "sparse_attention.cu", "sparse_attention_few.cu"
 SHARED_BYTES_PER_MULTIPROCESSOR = 228 * 1024
 PLANNED_ENTRIES = 512  # paged entries have no bound, and are divided as if there were this many
 MAX_HELD_TILES = 5  # of `attend_few`: each is 128 keys of a list, and 16 registers
@@ -146,7 +146,7 @@ def attend_few(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Te
     """Fills `out`. Every tensor is contiguous."""
     geometry = Geometry.of(q, rope, window, entries, out.scales.shape[1])
     cache, slots = (entries or window)[:2]
-    nvrtc.load_kernel("sparse_attention_few.cu", "sparse_attention_few", **geometry.constants()).launch(
+    nvrtc.load_kernel(FEW_SOURCE, "sparse_attention_few", **geometry.constants()).launch(
         (len(q) * geometry.heads,),
         256,
         0,

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import choice, nvrtc
 from finback_kernels.gpu.linear import empty_rows
 from finback_kernels.ops.mhc import Advanced, MixWeights, Streams
 
+SOURCE = "wide_boundary.cu"
 MIN_TOKENS = 257
 _NUM_STREAMS, _MIX_WIDTH, _CLUSTER = 4, 24, 8
 _STEP = 64 * _CLUSTER  # columns
@@ -38,7 +39,7 @@ def fits(streams: Streams, norm: Tensor, weights: MixWeights, *, own_reads: bool
         and width <= (4096 if own_reads else 5120)
         and _num_routed(streams) <= _MAX_ROUTED
         and streams.values.dtype == norm.dtype == torch.bfloat16
-        and nvrtc.is_hopper(norm.device)
+        and choice.serves(SOURCE, norm.device)
     )
 
 
@@ -51,7 +52,7 @@ def _plan(width: int, writes: bool, num_routed: int, own_reads: bool) -> _Plan:
     rows = stages * _NUM_STREAMS * (tokens + 2 * _MIX_WIDTH) + term_stages * (1 + num_routed) * tokens
     shared_bytes = 128 * rows + 2048  # the rest holds the gains, bases and barriers
     kernel = nvrtc.load_kernel(
-        "wide_boundary.cu", "wide_boundary", **constants, WRITES=writes, ROUTED=num_routed, OWN_READS=own_reads
+        SOURCE, "wide_boundary", **constants, WRITES=writes, ROUTED=num_routed, OWN_READS=own_reads
     )
     return _Plan(kernel, tokens, shared_bytes, kernel.max_clusters(8 * tokens, shared_bytes, _CLUSTER))
 
