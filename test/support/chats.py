@@ -36,6 +36,11 @@ def ids_of(text):
     return CODEC.encode([text], add_special_tokens=False)[0]
 
 
+def spelled(text):
+    """The ids of `text` without any added token."""
+    return [token_id for character in text for token_id in ids_of(character)]
+
+
 def saying(text):
     """The fields with which the parrot's output is `text`."""
     return parrot.say(ids_of(text))

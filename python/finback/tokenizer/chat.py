@@ -31,10 +31,12 @@ CONTINUE_MARK = "\ue000continue\ue000"
 
 
 def load_chat_encoder(config: Config, codec: Codec) -> ChatEncoder | None:
-    family, source = config.model.family, _template_source(config, codec)
+    family = config.model.family
     is_deepseek = family in (*ENCODINGS, "deepseek_v32")
-    if not source and family in ENCODINGS:
+    # V4.1's release holds a template, but one that differs from DeepSeek's own encoding, and from its defaults.
+    if family in ENCODINGS and not config.chat_template:
         return DeepseekEncoder(codec, family)
+    source = _template_source(config, codec)
     if not source:
         return V32Encoder(codec) if is_deepseek else None
 

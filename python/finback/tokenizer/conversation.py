@@ -52,6 +52,7 @@ class Reading(Struct, frozen=True, kw_only=True):
     start: Start
     has_tools: bool
     single_call: bool
+    schemas: dict[str, Any] = {}  # of each tool's parameters, by its name
 
 
 def reading_of(chat: Chat, start: Start | None = None) -> Reading | None:
@@ -61,7 +62,8 @@ def reading_of(chat: Chat, start: Start | None = None) -> Reading | None:
         start = "answer" if not chat.thinking else resumed if chat.continues else "reasoning"
     if start == "answer" and not chat.tools:
         return None
-    return Reading(start=start, has_tools=bool(chat.tools), single_call=chat.single_call)
+    schemas = {tool["name"]: tool.get("parameters") or {} for tool in chat.tools}
+    return Reading(start=start, has_tools=bool(chat.tools), single_call=chat.single_call, schemas=schemas)
 
 
 class Prompt(NamedTuple):

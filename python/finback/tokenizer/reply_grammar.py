@@ -14,8 +14,8 @@ from finback.tokenizer.grammars import MAX_GRAMMAR_CHARACTERS, Constraint, Gramm
 
 Schema = dict[str, Any]
 
-# Markup that was spelled out of smaller tokens would move the output parser, and not the grammar.
-LEXEMES = rf"""TEXT: /(?s:.*)/ & ~/(?s:.*)(<\/think>|{DSML})(?s:.*)/
+# Text may spell markup out of smaller tokens, since the output parser goes by token ids too.
+LEXEMES = r"""TEXT: /(?s:.*)/
 TEXT_THEN_OPEN: TEXT "<"
 TEXT_THEN_CLOSE: TEXT "</"
 NAME: /[^"<>\n]+/"""
@@ -168,7 +168,7 @@ def _bare_strings(schema: Any, root: Schema, depth: int) -> list[str]:
         return []
     values = schema.get("enum", [schema.get("const")])
     if keywords - {"type"} in ({"enum"}, {"const"}) and isinstance(values, list):
-        return [_literal(f"{value}</") for value in values if isinstance(value, str) and DSML not in value]
+        return [_literal(f"{value}</") for value in values if isinstance(value, str)]
     return [] if keywords - {"type"} else ["TEXT_THEN_CLOSE"]
 
 

@@ -10,7 +10,7 @@ from finback.errors import RequestError, ServingError
 from finback.messages.requests import Generate, Output, Score
 from finback.tokenizer.codec import Codec, Detokenizer
 from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, Part, Reading, join_parts
-from finback.tokenizer.deepseek import OutputParser
+from finback.tokenizer.output_parser import OutputParser
 from finback.tokenizer.stops import StopMatcher, Stops
 
 
@@ -69,7 +69,7 @@ class Sequence:
         self._started = time.monotonic()
         markup = (THINK_START, THINK_END, DSML) if order.reading else ()
         self._detokenizer = codec and Detokenizer(codec, skip_special_tokens=order.skip_special_tokens, kept=markup)
-        self._parser = OutputParser(order.reading) if order.reading else None
+        self._parser = OutputParser(order.reading, codec) if order.reading and codec else None
         self._parts: list[Part] = []
         self._has_calls = False
         self._matcher = StopMatcher(order.stops, keep_stop=order.keep_stop)
@@ -122,7 +122,7 @@ class Sequence:
             if self._detokenizer and (self.order.keep_stop or not is_stop_token):
                 piece = self._detokenizer.add(token_id)
                 if self._parser:
-                    self._add_parts(self._parser.add(piece))
+                    self._add_parts(self._parser.add(token_id, piece))
                 else:
                     self._add_text(piece)
             if self.ending:

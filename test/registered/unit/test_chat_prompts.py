@@ -1,6 +1,7 @@
 """Chats become the prompts that DeepSeek's models were trained on, and what they quote stays text."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from finback.config import resolve_config
 from finback.entrypoints.chat import to_chat
 from finback.errors import RequestError
 from finback.tokenizer.chat import load_chat_encoder
+from finback.tokenizer.codec import Codec
 from finback.tokenizer.deepseek import DeepseekEncoder
 from finback.tokenizer.deepseek_v32 import TOOL_GUIDE, V32Encoder
 from support.chats import ARGUMENTS, CODEC, EOS, SHELL, TOOLS, calls, ids_of
@@ -135,6 +137,17 @@ def test_tool_choice_none_hides_the_tools():
     assert encode(ENCODERS["v41"], messages=HELLO, tools=TOOLS, tool_choice="none") == encode(
         ENCODERS["v41"], messages=HELLO
     )
+
+
+@pytest.mark.parametrize("place", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_template_in_the_models_folder_is_not_used(place, tmp_path):
+    shutil.copy(Path(TINY_V41, "tokenizer.json"), tmp_path)
+    (tmp_path / place).write_text('{"chat_template": "{{ messages }}"}')
+    encoder = load_chat_encoder(resolve_config(model_path=TINY_V41), Codec(tmp_path))
+    for fields in ({}, {"reasoning_effort": "none"}):
+        assert encode(encoder, messages=HELLO, **fields).input_ids == ids_of(
+            f"{START}<｜User｜>Hello<｜Assistant｜></think>"
+        )
 
 
 def test_a_template_is_read_as_its_text_suggests(tmp_path):

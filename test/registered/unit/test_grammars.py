@@ -85,9 +85,10 @@ def test_a_grammar_admits_what_it_should_and_no_more(grammars, body, good, bad):
     assert [text for text in good + bad if admits(grammars, grammar, text)] == good
 
 
-def test_the_end_of_a_thought_cannot_be_spelled_out(grammars):
-    spelled = ids_of("</thi") + ids_of("nk>") + ids_of("b</think>a")
-    assert not admits(grammars, grammar_of({"regex": "a", "thinking": True}), spelled)
+def test_only_its_token_ends_a_thought(grammars):
+    spelled, grammar = ids_of("</thi") + ids_of("nk>"), grammar_of({"regex": "a", "thinking": True})
+    assert admits(grammars, grammar, spelled + ids_of("b</think>a"))
+    assert not admits(grammars, grammar, spelled + ids_of("a"))
 
 
 def test_a_model_that_may_think_is_held_either_way(grammars):

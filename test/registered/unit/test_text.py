@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -195,6 +196,7 @@ def test_templates_give_the_ids_of_transformers(model):
 def test_template_sources_in_order_of_precedence(tmp_path):
     def rendered(**flags):
         config = resolve_config(model_path=TINY_V41, **flags)
+        config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, family="llama"))
         return CODEC.decode(chat_ids(load_chat_encoder(config, Codec(tmp_path)), CHATS[0]))
 
     shutil.copy(Path(TINY_V41, "tokenizer.json"), tmp_path)
