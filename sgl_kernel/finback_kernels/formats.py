@@ -157,10 +157,14 @@ class Matrix(NamedTuple):
     format: Format  # Q8 for FP8 weights, Q4I for FP4
     num_outputs: int
     num_inputs: int
+    gated: bool = False  # in tiles, the rows of the two halves are interleaved
 
     def dequantize(self, index: int) -> Tensor:
         """Weight `index` as float32 [N, K]."""
         if self.layout is Layout.VALUES:
             return self.data[index].float()
-        assert self.layout is Layout.BLOCKS, "only kernels read tiles"
+        if self.layout is Layout.TILES:
+            from finback_kernels.gpu.tiles import from_tiles  # which imports this module
+
+            return from_tiles(self, index)
         return self.format.decode(Records(self.data[index], self.scales[index]))

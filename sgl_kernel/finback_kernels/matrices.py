@@ -9,8 +9,8 @@ from finback_kernels.formats import SCALE_BLOCK, Format, Layout, Matrix, Records
 def prepare_matrix(blocks: Records, format: Format, dtype: torch.dtype, *, gated: bool = False) -> Matrix:
     """Takes codes [B, N, K or K / 2] with scales [B, N, K / 32]. A `gated` matrix is a gate above an up projection.
 
-    The twins get values. The kernels get packed weights: tiles on Hopper if the scales allow, and otherwise blocks.
-    Scales are E8M0 or float32, and are never rounded.
+    The twins get values. The kernels get packed weights: tiles on Hopper, and otherwise blocks. Scales are E8M0 or
+    float32, and are never rounded: a matrix stays in blocks if a row's scales differ by more than powers of two.
     """
     num_outputs, num_inputs = blocks.scales.shape[1], blocks.scales.shape[2] * SCALE_BLOCK
     matrix = Matrix(*blocks, Layout.BLOCKS, format, num_outputs, num_inputs)
@@ -25,7 +25,7 @@ def prepare_matrix(blocks: Records, format: Format, dtype: torch.dtype, *, gated
     from finback_kernels.gpu import nvrtc, tiles  # needs CUDA's bindings
 
     split = split_scales(matrix) if nvrtc.is_hopper(blocks.codes.device) else None
-    if split is None or not tiles.scales_fit(split[0]):
+    if split is None:
         return matrix
     tiled, factors = tiles.to_tiles(split[0], gated=gated), split[1]
     tiled.scales[:, :num_outputs] *= factors.unflatten(1, (2, -1)).mT.flatten(1) if gated else factors

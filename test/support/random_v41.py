@@ -98,8 +98,8 @@ def add_attention(tensors, name, layer, g):
         tensors.plain(f"{name}.indexer.weights_proj", g["index_n_heads"], hidden)
 
 
-def add_layer(tensors, layer, g):
-    name, hidden, n, inner = f"layers.{layer}", g["hidden_size"], g["hc_mult"], g["moe_intermediate_size"]
+def add_layer(tensors, layer, g, name):
+    hidden, n, inner = g["hidden_size"], g["hc_mult"], g["moe_intermediate_size"]
     for sublayer in ("attn", "ffn"):
         tensors.norm(f"{name}.{sublayer}_norm", hidden)
         tensors[f"{name}.hc_{sublayer}_fn"] = tensors.normal(n * (n + 2), n * hidden) / (n * hidden) ** 0.5
@@ -121,16 +121,20 @@ def add_layer(tensors, layer, g):
             tensors[f"{name}.engram.{part}"] = tensors.normal(n, hidden).bfloat16()
 
 
+def add_ends(tensors, g):
+    tensors["embed.weight"] = tensors.normal(g["vocab_size"], g["hidden_size"]).bfloat16()
+    tensors.plain("head", g["vocab_size"], g["hidden_size"])
+    tensors.norm("norm", g["hidden_size"])
+
+
 def write_random_v41(folder):
     """It keeps the tiny model's tokenizer, and whatever else `GEOMETRY` leaves out."""
     config = json.loads(Path(TINY_V41, "config.json").read_text())
     geometry = config["text_config"] = config["text_config"] | GEOMETRY
     tensors = Tensors()
-    tensors["embed.weight"] = tensors.normal(geometry["vocab_size"], geometry["hidden_size"]).bfloat16()
-    tensors.plain("head", geometry["vocab_size"], geometry["hidden_size"])
-    tensors.norm("norm", geometry["hidden_size"])
+    add_ends(tensors, geometry)
     for layer in range(geometry["num_hidden_layers"]):
-        add_layer(tensors, layer, geometry)
+        add_layer(tensors, layer, geometry, f"layers.{layer}")
     shard = "model-00001-of-00001.safetensors"
     save_file(dict(tensors), folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))

@@ -1,8 +1,9 @@
 // FP8 activations times FP8 or FP4 weights on Hopper, for dense maps, output groups and routed experts.
 //
 // The weights are the 64-row side of the tensor core's product and the tokens its N side, so a few tokens waste
-// nothing. They arrive in fragment order (see tiles.py), 128 outputs to a unit, and FP4 is widened to E4M3 in
-// registers with its block's exponent added: no scale is left inside the loop.
+// nothing. They arrive in fragment order (see tiles.py), 128 outputs to a unit, and FP4 is widened to E5M2 in
+// registers with its block's exponent added: no scale is left inside the loop. The rare FP8 unit whose scales are too
+// far apart for that takes a slower loop, which rescales its sums from record to record.
 //
 // A block has one warp that streams weights, X_WARPS that gather token rows, and CONSUMERS warpgroups, each with one
 // unit of outputs. A tile is TOKENS rows by CONSUMERS units. A cluster shares one tile, cuts K, and adds its parts in
@@ -11,7 +12,8 @@
 // Macros: FP4, GATED (SwiGLU on interleaved rows), LANE_EXPERTS (the routed experts over 32, or 0), RAGGED (K is no
 // multiple of 128), TOKENS, CONSUMERS, EXCHANGE (the experts' tokens come from all ranks; see exchange.cuh),
 // HELD_CHUNKS (if not 0, x is BF16 and a lane holds this many chunks of a row; see gemm_inputs.cuh), NORMS (x is the
-// latents of `store_window`).
+// latents of `store_window`), RESCALES (FP8 records end in their shifts).
+#define A_IS_E5M2 FP4
 #include "gemm_schedule.cuh"
 #include "wgmma_fp8.cuh"
 
@@ -20,7 +22,9 @@ static_assert(!QUANTIZES || (TOKENS == 8 && !GATED));
 using OwnRow = WarpRow<QUANTIZES ? HELD_CHUNKS : 1>;
 constexpr int X_WARPS = QUANTIZES ? NORMS : CONSUMERS;
 constexpr int THREADS = WIDE ? 384 : 128 + 32 * (X_WARPS + 1 + DISPATCH);
-constexpr int RECORD_BYTES = FP4 ? 2048 + 128 : 4096;  // one unit by 32 inputs; a stage holds four
+constexpr int CODE_BYTES = FP4 ? 2048 : 4096;
+constexpr int RECORD_BYTES = CODE_BYTES + (FP4 || RESCALES ? 128 : 0);  // one unit by 32 inputs; a stage holds four
+constexpr u32 RESCALED = 0x80808080;                                    // four shifts of 0, in a unit that is rescaled
 constexpr int X_STAGE_BYTES = TOKENS * 128;
 constexpr int W_STAGE_BYTES = CONSUMERS * 4 * RECORD_BYTES;
 constexpr int MAX_STAGES = 16;
@@ -128,18 +132,18 @@ struct Record {
 
   DEVICE void load(const u8* record, int thread) {
     words[0] = ((const uint4*)record)[thread];
-    if constexpr (FP4) exponents = ((const u32*)(record + 2048))[thread / 4];
-    else words[1] = ((const uint4*)record)[128 + thread];
+    if constexpr (!FP4) words[1] = ((const uint4*)record)[128 + thread];
+    if constexpr (FP4 || RESCALES) exponents = ((const u32*)(record + CODE_BYTES))[thread / 4];
   }
 
   DEVICE void widen(u32 (&a)[4], int product, bool present) const {
     if constexpr (FP4) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        // The E4M3 codes of E2M1's eight magnitudes times 2^(exponent - 5).
+        // The E5M2 codes of E2M1's eight magnitudes times 2^(exponent - 13).
         const u32 word = ((const u32*)words)[2 * product + half], sizes = word & 0x77777777;
         const u32 exponent = permute_bytes(exponents, 0, 0x4440 + 2 * product + half);
-        const u32 low = 0x14100800 + exponent * 0x08080800, high = 0x24201C18 + exponent * 0x08080808;
+        const u32 low = 0x0A080400 + exponent * 0x04040400, high = 0x12100E0C + exponent * 0x04040404;
         a[half] = permute_bytes(low, high, sizes) | (word & 0x80808080);
         a[half + 2] = permute_bytes(low, high, sizes >> 16) | (word << 4 & 0x80808080);
       }
@@ -182,6 +186,53 @@ DEVICE void multiply(const Schedule& s, Ring& ring, u32 x_stages, const u8* w_st
   wgmma_wait<0>();
   pin(sums[0]), pin(sums[1]);
   if (thread % 32 == 0) barrier_arrive(finished);
+}
+
+// Takes one product's sums from the scale of a record with the shifts `from` to that of one with the shifts `to`.
+DEVICE void rescale(float (&sums)[TOKENS / 2], int product, u32 from, u32 to) {
+  const u32 exponents = to + 0x7F7F7F7F - from;  // no byte of the result carries
+  pin(sums);
+#pragma unroll
+  for (int i = 0; i < TOKENS / 2; ++i)
+    sums[i] *= __uint_as_float(permute_bytes(exponents, 0, 0x4440 + 2 * product + i / 2 % 2) << 23);
+  pin(sums);
+}
+
+// Whether the unit that arrives next is rescaled.
+DEVICE bool is_rescaled(const Ring& ring, const u8* w_stages) {
+  barrier_wait(ring.full(), ring.parity);
+  return __any_sync(~0u, w_stages[ring.stage * W_STAGE_BYTES + CODE_BYTES] & RESCALED);
+}
+
+// `multiply` for such a unit. One product's sums are rescaled while the tensor cores work on the other's.
+DEVICE void multiply_rescaled(const Schedule& s, Ring& ring, u32 x_stages, const u8* w_stages, int thread, Sums& sums) {
+  u32 a[8][4], finished = 0, shifts = RESCALED;
+#pragma unroll
+  for (int i = 0; i < TOKENS / 2; ++i) sums[0][i] = sums[1][i] = 0;
+  for (int block = s.first_block; block < s.last_block; ++block, ring.advance()) {
+    barrier_wait(ring.full(), ring.parity);
+    if constexpr (!QUANTIZES) fence_async_shared();
+    const u64 x = swizzled_rows(x_stages + (QUANTIZES ? block - s.first_block : ring.stage) * X_STAGE_BYTES);
+    Record record;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const bool present = j / 2 < s.records_in(block);
+      if (j % 2 == 0) record.load(w_stages + ring.stage * W_STAGE_BYTES + j / 2 * RECORD_BYTES, thread);
+      record.widen(a[j], j % 2, present);
+      const u32 next = present ? record.exponents : shifts;
+      wgmma_wait<1>();
+      if (j == 1 && finished && thread % 32 == 0) barrier_arrive(finished);
+      rescale(sums[j % 2], j % 2, shifts, next);
+      if (j % 2) shifts = next;
+      wgmma_fence();
+      wgmma_fp8(sums[j % 2], a[j], x + j / 2 * 2, true);
+      wgmma_commit();
+    }
+    finished = ring.empty();
+  }
+  wgmma_wait<0>();
+  if (thread % 32 == 0) barrier_arrive(finished);
+  rescale(sums[0], 0, shifts, RESCALED), rescale(sums[1], 1, shifts, RESCALED);
 }
 
 // Stores a thread's four consecutive outputs of one token.
@@ -280,7 +331,9 @@ DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow&
     Sums sums;
     __syncwarp();
     const u8* w_stages = m.weights + group * 4 * RECORD_BYTES;
-    if (SHORT_TILE < TOKENS && __any_sync(~0u, tile.num_tokens <= SHORT_TILE))
+    if (RESCALES && is_rescaled(ring, w_stages))
+      multiply_rescaled(s, ring, shared_address(m.x), w_stages, thread, sums);
+    else if (SHORT_TILE < TOKENS && __any_sync(~0u, tile.num_tokens <= SHORT_TILE))
       multiply<SHORT_TILE>(s, ring, shared_address(m.x), w_stages, thread, sums);
     else multiply<TOKENS>(s, ring, shared_address(m.x), w_stages, thread, sums);
     if constexpr (QUANTIZES) {  // each block of a cluster has scales of its own

@@ -8,6 +8,7 @@ from triton import cdiv
 
 from finback_kernels.formats import Format, Matrix, Rows
 from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu.tiles import rescales
 from finback_kernels.ops.router import Routing
 
 _MAX_SPLIT = 8  # the largest portable cluster
@@ -165,6 +166,7 @@ def tiled_gemm(
         EXCHANGE=exchange is not None,
         HELD_CHUNKS=cdiv(tiling.num_held_blocks(weight), 2) if quantizes else 0,
         NORMS=window is not None,
+        RESCALES=rescales(weight),
     )
     if tiling.consumers == 2:  # a wide tile may serve only sizes that warm-up steps over, so they are loaded together
         for tokens in _WIDE_TILES:

@@ -1,7 +1,13 @@
-// d (64 by N, float32) = a (64 by 32 E4M3, in registers) times b (N rows of 32 E4M3, in shared memory), plus d if
-// `accumulate`. One overload for each N, chosen by the size of d.
+// d (64 by N, float32) = a (64 by 32, in registers) times b (N rows of 32 E4M3, in shared memory), plus d if
+// `accumulate`. a is E4M3, unless the macro A_IS_E5M2 is set. One overload for each N, by the size of d.
 #pragma once
 #include "hopper.cuh"
+
+#if A_IS_E5M2
+#define A_TYPE "e5m2"
+#else
+#define A_TYPE "e4m3"
+#endif
 
 #define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define D8(i) D4(i), D4(i + 4)
@@ -19,7 +25,8 @@
 #define WGMMA_FP8(N, D, A_AND_B, FLAG, ...)                                                              \
   DEVICE void wgmma_fp8(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {                  \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " FLAG ", 0;\n"                                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" D "}, " A_AND_B ", p, 1, 1; }" \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32." A_TYPE ".e4m3 "                  \
+                 "{" D "}, " A_AND_B ", p, 1, 1; }"                                                      \
                  : __VA_ARGS__                                                                           \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)accumulate));            \
   }

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from finback_kernels.formats import Format, Layout, Records, from_e4m3
-from finback_kernels.matrices import prepare_matrix
+from finback_kernels.formats import Format, Layout
 from finback_kernels.ops.experts import Experts, project_down, routed_experts, shared_expert, swiglu
 from finback_kernels.ops.linear import linear, plain_linear, quantize_rows, quantized_linear
 from finback_kernels.ops.router import Gate, route
@@ -210,48 +209,6 @@ def test_every_token_may_choose_one_expert(kernel_device, layout):
         counts=torch.nn.functional.pad(routing.counts, (39, 0)), pairs=routing.pairs.repeat(40, 1)
     )
     check_routed(random_rows(90, 128, kernel_device), routing, experts, experts_laid_out(experts, layout))
-
-
-def widen_as_the_kernel_does(matrix):
-    """Reads tiles back to float32 [N, K] by the steps of `load_fragments`, and the tensor core's fragment layout."""
-    records = matrix.data[0].long()
-    if matrix.format is Format.Q8:  # unit, record, product, output group, thread, input half, row half, byte
-        codes = records.unflatten(-1, (2, 32, 4, 2, 2, 4)).permute(0, 3, 2, 6, 1, 5, 4, 7)
-    else:
-        words = (records[..., :2048].unflatten(-1, (32, 4, 4, 4)) << 8 * torch.arange(4)).sum(-1)[..., None, None]
-        exponents = records[..., 2048:].unflatten(-1, (32, 1, 4, 1, 1))
-        half, byte = torch.arange(2)[:, None], torch.arange(4)
-        sizes = words >> 16 * half + 4 * byte & 7
-        table = torch.where(sizes < 4, 0x14100800 + exponents * 0x08080800, 0x24201C18 + exponents * 0x08080808)
-        codes = table >> 8 * (sizes % 4) & 0xFF | (words << 4 * half) >> 8 * byte & 0x80
-        codes = codes.permute(0, 2, 4, 1, 5, 3, 6)
-    values = from_e4m3(codes.to(torch.uint8)).reshape(-1, matrix.num_inputs) * matrix.scales[0, :, None]
-    return values[: matrix.num_outputs]
-
-
-def test_fp4_tiles_are_exact_at_the_widest_span():
-    weight = random_matrix(Format.Q4I, 1, 160, 288, "cpu", span=11)
-    weight.data[0, 5, :16], weight.scales[0, 5, 0] = 0x80, 1  # the scale of a block of zeros does not count
-    assert tiles.scales_fit(weight)
-    assert torch.equal(widen_as_the_kernel_does(tiles.to_tiles(weight, gated=False)), weight.dequantize(0))
-
-
-def test_fp8_tiles_keep_their_bound_at_the_widest_span():
-    weight = random_matrix(Format.Q8, 1, 160, 288, "cpu", span=8)
-    assert tiles.scales_fit(weight)
-    error = widen_as_the_kernel_does(tiles.to_tiles(weight, gated=False)) - weight.dequantize(0)
-    block_range = 448 * 2.0 ** (weight.scales[0].float() - 127)
-    assert (error.unflatten(-1, (-1, 32)).abs().amax(-1) <= block_range * 2**-10).all()
-
-
-@pytest.mark.parametrize("format", [Format.Q8, Format.Q4I], ids=lambda x: x.name)
-def test_wider_spans_keep_their_block_scales(kernel_device, format):
-    weight = random_matrix(format, 1, 64, 1024, kernel_device, span=tiles.MAX_SPAN[format] + 1)
-    assert not tiles.scales_fit(weight)
-    if kernel_device.type == "cuda":
-        assert prepare_matrix(Records(weight.data, weight.scales), format, torch.bfloat16).layout is Layout.BLOCKS
-    x = random_rows(3, 1024, kernel_device)
-    assert_rows_close(linear.kernel(x, weight), linear.twin(x, weight), LINEAR_TOLERANCE)
 
 
 @gpu

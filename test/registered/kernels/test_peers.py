@@ -22,7 +22,7 @@ def test_ranks_match_the_one_rank_kernel(num_ranks, tmp_path):
     torch.multiprocessing.spawn(peers.run_rank, (num_ranks, tmp_path / "store"), num_ranks)
 
 
-GEMM = {"FP4": 1, "LANE_EXPERTS": 2, "RAGGED": 0, "TOKENS": 8, "CONSUMERS": 1, "HELD_CHUNKS": 0, "NORMS": 0}
+GEMM = dict(FP4=1, LANE_EXPERTS=2, RAGGED=0, TOKENS=8, CONSUMERS=1, HELD_CHUNKS=0, NORMS=0, RESCALES=0)
 
 
 @pytest.mark.parametrize(
