@@ -22,9 +22,9 @@ def prepare_matrix(blocks: Records, format: Format, dtype: torch.dtype, *, gated
         values = torch.stack([matrix.dequantize(index).to(dtype) for index in range(len(blocks.codes))])
         return matrix._replace(data=values, scales=values.new_empty(0), layout=Layout.VALUES)
 
-    from finback_kernels.gpu import nvrtc, tiles  # needs CUDA's bindings
+    from finback_kernels.gpu import choice, tiles  # needs CUDA's bindings
 
-    split = split_scales(matrix) if nvrtc.is_hopper(blocks.codes.device) else None
+    split = split_scales(matrix) if choice.serves("tiled_gemm.cu", blocks.codes.device) else None
     if split is None:
         return matrix
     tiled, factors = tiles.to_tiles(split[0], gated=gated), split[1]
