@@ -6,7 +6,7 @@ its exponent lies below the largest of its row.
 
 FP4: a word for each of the thread's outputs, then a byte for each output of the unit, 26 less its block's shift. A
 word's nibbles hold the eight magnitudes in order; input i's sign is bit `8 (i % 4) + 7 - 4 (i // 4)`. The kernel widens
-them to E5M2, which is exact. A block with a greater shift is below float32's precision beside its row, and becomes zero.
+them to E5M2, which is exact. A block with a greater shift is below float32's precision in its row, and becomes zero.
 
 FP8: two planes of 16 bytes a thread. Values are shifted down to their row's largest scale, which rounds only those
 that become subnormal: for shifts up to 8, by at most 2^-10 of their block's range. A unit with a greater shift keeps

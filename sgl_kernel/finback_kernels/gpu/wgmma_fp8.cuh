@@ -25,7 +25,7 @@
 #define WGMMA_FP8(N, D, A_AND_B, FLAG, ...)                                                              \
   DEVICE void wgmma_fp8(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {                  \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " FLAG ", 0;\n"                                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32." A_TYPE ".e4m3 "                  \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32." A_TYPE ".e4m3 "                       \
                  "{" D "}, " A_AND_B ", p, 1, 1; }"                                                      \
                  : __VA_ARGS__                                                                           \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)accumulate));            \
