@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from finback.config.flags import Flags
 from finback.config.model import ModelConfig
-from finback.config.parsing import spelling
+from finback.config.names import spelling
 from finback.config.speculation import Speculation
 from finback.errors import StartupError
 
@@ -81,18 +81,6 @@ def _check_supported(flags: Flags, model: ModelConfig) -> None:
             f"finback does not support --speculative-draft-model-path {path}: it runs the drafter inside "
             "--model-path; remove the flag"
         )
-    if flags.speculative_eagle_topk not in (None, 1):
-        raise StartupError(
-            f"finback does not support --speculative-eagle-topk {flags.speculative_eagle_topk}: drafts are a chain, "
-            "not a tree; use 1"
-        )
-    thresholds = {"single": flags.speculative_accept_threshold_single, "acc": flags.speculative_accept_threshold_acc}
-    for name, value in thresholds.items():
-        if value != 1:
-            raise StartupError(
-                f"finback does not support --speculative-accept-threshold-{name} {value:g}, which would change the "
-                "output's distribution; use 1"
-            )
 
 
 def _dspark_drafts(flags: Flags, model: ModelConfig) -> int:

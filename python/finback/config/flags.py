@@ -10,6 +10,8 @@ Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+Origin = Annotated[str, Meta(pattern=r"^(\*|null|[\w+.-]+://[^/\s]*/?)$")]
 Buckets = Annotated[list[Count], Meta(min_length=1)]
 
 
@@ -56,10 +58,13 @@ class Flags(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8_e4m3", "bfloat16", "bf16"], about("must be the model's own: fp8_e4m3 for DeepSeek")
     ] = "auto"
-    engram_config: Annotated[EngramFlags | None, about('{"placement": "cpu"} keeps Engram in host memory')] = None
+    engram_config: Annotated[
+        EngramFlags | None, about('{"placement": "cpu"} or "gpu"; by default in host memory if it does not fit')
+    ] = None
     dsa_topk_backend: Annotated[
         Literal["finback", "sgl-kernel", "flashinfer"], about("whose top-k kernel the indexer uses; same results")
     ] = "finback"
+    disable_self_test: Annotated[bool, about("do not compare the GPU kernels with their twins at start-up")] = False
 
     tp_size: Annotated[
         Ranks, about("the ranks of one replica, over all nodes", "tp", "tensor_parallel_size", group="parallelism")
@@ -87,7 +92,13 @@ class Flags(Struct, frozen=True, kw_only=True):
 
     host: Annotated[str, about("the address to listen on", group="serving")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("the port to listen on; 0 takes a free one")] = 30000
-    api_key: Annotated[str | None, about("the bearer key of every route but those for health")] = None
+    allowed_origins: Annotated[
+        list[Origin] | None, about("origins whose pages may call the server, besides loopback ones; * allows all")
+    ] = None
+    timeout_keep_alive: Annotated[Count, about("seconds for which an idle connection stays open")] = 900
+    heartbeat_interval: Annotated[Seconds, about("seconds of silence before a stream's heartbeat; 0 sends none")] = 15.0
+    shutdown_timeout: Annotated[Seconds, about("seconds that SIGTERM gives open requests to finish")] = 600.0
+    api_key: Annotated[str | None, about("the bearer key of every route but those for health and metrics")] = None
     admin_api_key: Annotated[str | None, about("the bearer key for aborting, flushing and profiling")] = None
     served_model_name: Annotated[str | None, about("the model's name in the API, if not --model-path")] = None
     chat_template: Annotated[str | None, about("a Jinja file to use in place of the model's template")] = None
@@ -117,6 +128,11 @@ class Flags(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, about("seeds dummy weights and requests without a seed")
     ] = None
     log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"], about("what to log")] = "info"
+    log_requests: Annotated[bool, about("log each request when it begins and when it ends")] = False
+    log_requests_level: Annotated[
+        int, Meta(ge=0, le=3), about("0: ids and counts; 1: sampling parameters too; 2: some of the text; 3: all")
+    ] = 2
+    log_requests_format: Annotated[Literal["text", "json"], about("the form of those lines")] = "text"
     watchdog_timeout: Annotated[float, Meta(gt=0, le=1e6), about("seconds before a stuck step ends the server")] = 300.0
 
     mem_fraction_static: Annotated[
@@ -191,12 +207,3 @@ class Flags(Struct, frozen=True, kw_only=True):
 
 
 SECRETS = ("api_key", "admin_api_key")  # no message or reply may show their values
-
-# SGLang's flags of which finback has one setting.
-FIXED = {
-    "pp_size": 1,
-    "schedule_policy": "fcfs",
-    "tokenizer_mode": "auto",
-    "tokenizer_worker_num": 1,
-}
-FIXED_ALIASES = {"pp_size": ("pp", "pipeline_parallel_size")}

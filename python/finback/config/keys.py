@@ -8,7 +8,7 @@ import shlex
 from msgspec import Struct
 
 from finback.config.flags import SECRETS, Flags
-from finback.config.parsing import spelling
+from finback.config.names import spelling
 from finback.errors import StartupError
 
 HIDDEN = "HIDDEN"

@@ -1,22 +1,32 @@
-"""Reads the flags in `--config file.yaml`.
+"""Reads the flags in `--config FILE`, which is JSON or TOML by its suffix, and otherwise YAML.
 
 A flag's value is taken as it was typed, as on the command line. YAML's own guesses would turn the name `1.10` into
 1.1, the seed `010` into 8 and the name `no` into false.
 """
 
+import json
 import re
+import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
-from msgspec import inspect
 
-from finback.config.compatibility import IGNORED_SWITCHES, lacking_feature
-from finback.config.parsing import declarations, names_by_spelling, spelling, unknown_flag
+from finback.config.compatibility import find_foreign
+from finback.config.names import declarations, is_switch, look_up, spelling
+from finback.config.parsing import read_truth
 from finback.config.values import decode_text
 from finback.errors import StartupError
 
-TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+# What surrounds a line's key, and ends the line. No value is there, so it may hold any white space.
+YAML_MARGINS = re.compile(r"(?m)^[ \t\xa0]*(?:[\w-]+[ \t\xa0]*:[ \t\xa0]+)?|[ \t\xa0]+(?=\r?$)")
+
+
+class Entry(NamedTuple):
+    key: str
+    value: Any
+    line: int | None = None
+    is_bare: bool = False  # a YAML key with nothing after it
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,24 +37,42 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d
 
 
 def read_launch_file(path: str) -> dict[str, Any]:
-    """Returns the flags by their own names."""
+    """Returns the flags by their own names, for `parse_flags`."""
     flags: dict[str, Any] = {}
-    for key, node in _entries(path):
+    for entry in _entries(path):
+        name = entry.key
         try:
-            name, value = _read_entry(str(key.value), node)
+            name, is_negated = look_up(name.strip().lower().lstrip("-").replace("-", "_"))
+            value = _read_value(entry, name, is_negated)
             if flags.setdefault(name, value) != value:
                 raise StartupError(f"{spelling(name)} has already been given another value; keep one")
-        except (StartupError, yaml.YAMLError, ValueError) as error:
-            problem = " ".join(str(error).split())
-            raise StartupError(f"line {key.start_mark.line + 1} of {path}: {problem}") from None
+        except StartupError as error:
+            flags[name] = StartupError(f"line {entry.line} of {path}: {error}" if entry.line else f"{path}: {error}")
     return flags
 
 
-def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
+def _read_value(entry: Entry, name: str, is_negated: bool) -> Any:
+    value, own, foreign = entry.value, declarations().get(name), find_foreign(name)
+    # A key alone could mean on, as a switch alone does, or the default, as `null` does. So it is refused.
+    if entry.is_bare and (is_switch(name) or (foreign and foreign.lacking and name.startswith("enable_"))):
+        raise StartupError(f"{entry.key} must be true or false")
+    if value is None:
+        return None
+    if is_negated:
+        return False if read_truth(name, value) else None
+    if is_switch(name):
+        return read_truth(name, value)
+    if not isinstance(value, str):
+        return value
+    if value.startswith(("“", "”", "‘", "’", "„")):
+        raise StartupError(f"the value of {entry.key} is in typographic quotes; use plain ones")
+    return re.split(r",?\s+", value.strip()) if own and own.takes_list else value.strip()
+
+
+def _entries(path: str) -> list[Entry]:
+    kind, read = {".json": ("JSON", _json), ".toml": ("TOML", _toml)}.get(Path(path).suffix.lower(), ("YAML", _yaml))
     try:
-        text = decode_text(Path(path).expanduser().read_bytes())
-        # Tabs, and the no-break spaces of text pasted from a web page, are not white space to YAML.
-        documents = list(yaml.compose_all(text.replace("\t", "  ").replace("\xa0", " "), _Loader))
+        entries = read(decode_text(Path(path).expanduser().read_bytes()))
     except OSError as error:
         raise StartupError(f"cannot read --config {path}: {error.strerror}") from None
     except UnicodeError:
@@ -52,56 +80,44 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     except yaml.MarkedYAMLError as error:
         place = f"line {error.problem_mark.line + 1} of {path}" if error.problem_mark else path
         raise StartupError(f"{place} is not valid YAML ({error.problem}); correct it or the line above") from None
-    except (yaml.YAMLError, RecursionError):
-        raise StartupError(f"--config {path} is not a YAML text file") from None
-    match [document for document in documents if not _is_null(document)]:
-        case [yaml.MappingNode(value=entries)]:
-            return entries
-    raise StartupError(f"--config {path} must hold one mapping of flags to values, such as `tp-size: 8`")
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise StartupError(f"--config {path} is not valid {kind} ({' '.join(str(error).split())})") from None
+    if entries is None:
+        raise StartupError(f"--config {path} must hold one mapping of flags to values, such as tp-size to 8")
+    return entries
 
 
-def _read_entry(key: str, node: yaml.Node) -> tuple[str, Any]:
-    types, spelled = (
-        {flag.name: flag.type for flag in declarations()},
-        key.strip().lower().lstrip("-").replace("-", "_"),
-    )
-    if spelled.startswith("no_") and isinstance(types.get(spelled[3:]), inspect.BoolType):
-        return spelled[3:], False if _truth(key, node) else None
-    if lacking_feature(spelled) and (_is_null(node) or TRUTHS.get(str(node.value).lower()) is False):
-        return spelled, None
-    name = _full_name(spelled)
-    if isinstance(types.get(name), inspect.BoolType) or name in IGNORED_SWITCHES:
-        return name, _truth(key, node)
-    if _is_null(node):
-        return name, None
-    if isinstance(node, yaml.MappingNode):
-        return name, _Loader("").construct_object(node, deep=True)
-    if isinstance(node, yaml.SequenceNode):
-        return name, [item.value if isinstance(item, yaml.ScalarNode) else None for item in node.value]
-    if node.value.startswith(("“", "”", "‘", "’", "„")):
-        raise StartupError(f"the value of {key} is in typographic quotes; use plain ones")
-    text = node.value.strip()
-    return name, re.split(r",?\s+", text) if isinstance(types.get(name), inspect.ListType) else text
-
-
-def _full_name(spelled: str) -> str:
-    """Any unambiguous prefix will do, as on the command line."""
-    names = names_by_spelling()
-    matches = [names[spelled]] if spelled in names else sorted({names[n] for n in names if n.startswith(spelled)})
-    if not matches:
-        raise unknown_flag(spelling(spelled))
-    if len(matches) > 1:
-        raise StartupError(f"{spelling(spelled)} could be {', '.join(map(spelling, matches))}; spell it out")
-    return matches[0]
-
-
-def _truth(key: str, node: yaml.Node) -> bool | None:
-    """A key alone could mean on, as a switch alone does, or the default, as `null` does. So it is refused."""
-    if _is_null(node) and node.value:
+def _json(text: str) -> list[Entry] | None:
+    values = json.loads(text)
+    if not isinstance(values, dict):
         return None
-    if (truth := TRUTHS.get(str(node.value).strip().lower())) is None:
-        raise StartupError(f"{key} must be true or false")
-    return truth
+    # Read again for the numbers as they were typed, and for the keys that are repeated.
+    pairs = json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=tuple)
+    return [Entry(key, values[key] if isinstance(typed, tuple) else typed) for key, typed in pairs]
+
+
+def _toml(text: str) -> list[Entry]:
+    return [Entry(key, value) for key, value in tomllib.loads(text).items()]
+
+
+def _yaml(text: str) -> list[Entry] | None:
+    # Tabs, and the no-break spaces of text pasted from a web page, are not white space to YAML.
+    text = YAML_MARGINS.sub(lambda margin: margin[0].replace("\t", "  ").replace("\xa0", " "), text)
+    match [document for document in yaml.compose_all(text, _Loader) if not _is_null(document)]:
+        case [yaml.MappingNode(value=pairs)]:
+            return [
+                Entry(str(key.value), _yaml_value(node), key.start_mark.line + 1, _is_null(node) and not node.value)
+                for key, node in pairs
+            ]
+    return None
+
+
+def _yaml_value(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return _Loader("").construct_object(node, deep=True)
+    if isinstance(node, yaml.SequenceNode):
+        return [item.value if isinstance(item, yaml.ScalarNode) else None for item in node.value]
+    return None if _is_null(node) else node.value
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -19,6 +19,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     load_format: Literal["auto", "dummy"] = "auto"
     engram_placement: Literal["gpu", "cpu"] = "gpu"
     dsa_topk_backend: str = "finback"  # as asked for; the worker falls back to its own kernel
+    disable_self_test: bool = False
     base_gpu_id: int = 0
     random_seed: int = 0
     return_original_logprob: bool = False
@@ -79,6 +80,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_dtype: str = "auto"  # only reported: the model decides
     host: str = "127.0.0.1"
     port: int = 30000
+    allowed_origins: list[str] | None = None
+    timeout_keep_alive: int = 900
+    heartbeat_interval: float = 15.0
+    shutdown_timeout: float = 600.0
+    log_requests: bool = False
+    log_requests_level: int = 2
+    log_requests_format: Literal["text", "json"] = "text"
     keys: Keys = Keys()
 
     @property

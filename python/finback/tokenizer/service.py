@@ -12,7 +12,6 @@ import msgspec
 from finback import __version__
 from finback.config import Config
 from finback.config.drafting import speculation_flags
-from finback.config.flags import FIXED
 from finback.errors import RequestError
 from finback.messages.requests import Compile, FlushCache, GetState, Ready
 from finback.tokenizer.chat import load_chat_encoder
@@ -28,6 +27,8 @@ from finback.tokenizer.trial import Trials
 POLL_SECONDS = 0.01
 WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still have steps in flight
 WEIGHT_VERSION = "default"
+# SGLang's flags of which finback has one setting.
+FIXED = {"pp_size": 1, "schedule_policy": "fcfs", "tokenizer_mode": "auto", "tokenizer_worker_num": 1}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import pytest
 from finback.config import Config, resolve_config
 from finback.config.drafting import speculation_flags
 from finback.config.flags import DEFAULT_MODEL
-from finback.config.parsing import names_by_spelling, spelling
+from finback.config.names import names_by_spelling, spelling
 from finback.config.speculation import Speculation
 from finback.entrypoints.cli import read_command_line
 from finback.errors import StartupError
