@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from finback.parallel.groups import Group
+from finback.parallel.votes import cause_of
 from finback_kernels.op import Op
 
 Params = ParamSpec("Params")
@@ -31,7 +32,7 @@ class _Collective(Op[Params, Result]):
             try:
                 return function(*args, **kwargs)
             except RuntimeError as error:
-                raise CollectiveError(f"{function.__name__.lstrip('_')}: {error}") from error
+                raise CollectiveError(f"{function.__name__.lstrip('_')}: {cause_of(error)}") from error
 
         super().__init__(function, float32_kernel=True)
         self.twin = self.kernel = call

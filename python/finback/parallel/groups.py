@@ -1,11 +1,12 @@
 """The groups that a rank belongs to, and its share of what they divide."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch.distributed import ProcessGroup
 
 from finback.parallel.inboxes import Inboxes
+from finback.parallel.links import Links
 from finback.parallel.symmetric import SmallAllReduce
 
 
@@ -56,6 +57,13 @@ class Ranks:
     dispatches: bool = False  # `megamoe`: rows travel to their experts' ranks
     inboxes: Inboxes | None = None  # for that, if the replica has symmetric memory
     per_device: int = 1  # the ranks that divide its GPU's memory, or the host's
+    links_at_start: Links = field(default_factory=Links)
+
+    @property
+    def links(self) -> Links:
+        """What serves the all-reduce, and the exchange of the layers that have been loaded."""
+        start = self.links_at_start
+        return start if self.inboxes is None else Links(start.all_reduce, self.inboxes.amend(start.exchange))
 
 
 ALONE = Ranks(Group(), Group(), Group(), Group(), Group())

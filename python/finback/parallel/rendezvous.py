@@ -1,12 +1,10 @@
 """Joins a server's ranks. Gloo links all of them, for start-up; a GPU replica's groups are NCCL's."""
 
-import ipaddress
 import os
 import socket
 import warnings
 import zlib
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -16,25 +14,27 @@ from finback.config import Config
 from finback.config.layout import Place, store_address
 from finback.errors import StartupError
 from finback.parallel import collectives
+from finback.parallel.environment import configure_libraries
 from finback.parallel.groups import ALONE, Group, Ranks, Share
-from finback.parallel.inboxes import Inboxes
-from finback.parallel.symmetric import SmallAllReduce
+from finback.parallel.link_choice import choose_links
+from finback.parallel.numa import bind_to_numa_node
 
 # The longest wait for a peer that is still loading. While serving, the scheduler's watchdog ends a stall.
 MIN_TIMEOUT_SECONDS = 3600
+LARGE_MESSAGE_BYTES = 16 * 2**20
 HOST = torch.device("cpu")
 
 
 def join_ranks(config: Config, folder: str, place: Place, device: torch.device) -> Ranks:
     """Returns once every rank has called it. `folder` is private to the server, and common to a node's ranks."""
+    if device.type == "cuda":
+        bind_to_numa_node(config, place)
     if config.num_ranks == 1:
-        return ALONE
+        return choose_links(ALONE, config, Group(), Group(), device)
     # The names that torch 2.13 asks for are not in 2.11.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     timeout = timedelta(seconds=max(MIN_TIMEOUT_SECONDS, 2 * config.watchdog_timeout))
-    if config.nnodes == 1 or _is_loopback(store_address(config)[0]):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    configure_libraries(config)
     store = _open_store(config, folder, place.rank, timeout)
     dist.init_process_group("gloo", store=store, rank=place.rank, world_size=config.num_ranks, timeout=timeout)
     server, groups = Group(place.rank, config.num_ranks, dist.group.WORLD), _Groups(config, place, timeout)
@@ -50,9 +50,7 @@ def join_ranks(config: Config, folder: str, place: Place, device: torch.device) 
         dispatches=config.moe_a2a_backend == "megamoe" and config.tp_size > 1,
         per_device=per_device,
     )
-    if device.type == "cuda" and config.dtype == "bfloat16" and config.tp_size > 1:
-        return _with_symmetric_memory(ranks, config, groups, device)
-    return ranks
+    return choose_links(ranks, config, groups.by(_attention_group_of, HOST), groups.by(_replica_of, HOST), device)
 
 
 def _replica_of(place: Place) -> Hashable:
@@ -87,34 +85,16 @@ class _Groups:
         return self._made[name]
 
 
-def _with_symmetric_memory(ranks: Ranks, config: Config, groups: _Groups, device: torch.device) -> Ranks:
-    attention, replica = groups.by(_attention_group_of, HOST), groups.by(_replica_of, HOST)
-    if attention.process_group is not None and _maps_peers(attention, config, device):
-        small = SmallAllReduce.create(attention.process_group, device, config.watchdog_timeout)
-        ranks = replace(ranks, attention=replace(ranks.attention, small_all_reduce=small))
-    if ranks.dispatches and replica.process_group is not None and _maps_peers(replica, config, device):
-        max_tokens = attention.share.block(config.max_step_tokens)
-        ranks = replace(ranks, inboxes=Inboxes(replica.process_group, max_tokens, config.watchdog_timeout))
-    return ranks
-
-
-def _maps_peers(group: Group, config: Config, device: torch.device) -> bool:
-    """Whether the group's ranks are on one node, on Hopper GPUs that can all reach each other's memory."""
-    from finback_kernels.gpu import nvrtc  # needs CUDA's bindings
-
-    own = Place.of(config, dist.get_rank())
-    peers = collectives.share_integers([own.node, own.gpu], group)
-    able = nvrtc.is_hopper(device) and all(
-        node == own.node and (gpu == own.gpu or torch.cuda.can_device_access_peer(own.gpu, gpu)) for node, gpu in peers
-    )
-    return all(vote for (vote,) in collectives.share_integers([able], group))
-
-
 def _connect(group: Group, device: torch.device) -> None:
-    """NCCL connects and allocates on first use, which must come before memory is measured and graphs are captured."""
-    x, counts = torch.zeros(group.size, 1, device=device), (1,) * group.size
-    collectives.return_rows(collectives.all_reduce(x, group), counts, group)
-    collectives.gather_rows(collectives.reduce_rows(x, counts, group), counts, group).cpu()
+    """NCCL connects and allocates on first use, which must come before memory is measured and graphs are captured.
+
+    A large message takes algorithms and channels that a small one does not.
+    """
+    counts = (1,) * group.size
+    for width in (1, LARGE_MESSAGE_BYTES // 4 // group.size) if device.type == "cuda" else (1,):
+        x = collectives.from_lead(torch.zeros(group.size, width, device=device), group)
+        collectives.return_rows(collectives.all_reduce(x, group), counts, group)
+        collectives.gather_rows(collectives.reduce_rows(x, counts, group), counts, group)[0, 0].item()
 
 
 def _share_gpu(server: Group, device: torch.device) -> int:
@@ -149,10 +129,3 @@ def _listen(host: str, port: int) -> int:
         raise StartupError(
             f"cannot listen on {host}:{port} ({error.strerror}); give --dist-init-addr a free port of node 0"
         ) from None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import _symmetric_memory
 
+from finback.parallel.mapping import map_buffer
 from finback_kernels.formats import Rows
 from finback_kernels.ops.experts import Experts
 from finback_kernels.ops.peers import MAILBOX_BYTES, Inbox, Mailboxes, Peers, exchange_experts, small_all_reduce
@@ -24,9 +24,7 @@ def _allocate(
     """Cuts zeroed tensors from one symmetric buffer. Every rank of the group must call this."""
     sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in parts]
     rooms = [size + -size % _ALIGNMENT for size in sizes]
-    buffer = _symmetric_memory.empty(sum(rooms), dtype=torch.uint8, device=device).zero_()
-    torch.cuda.synchronize(device)  # before a peer can write
-    addresses = _symmetric_memory.rendezvous(buffer, group).buffer_ptrs
+    buffer, addresses = map_buffer(sum(rooms), group, device)
     distances = torch.tensor([address - addresses[group.rank()] for address in addresses], device=device)
     pieces = zip(buffer.split(rooms), sizes, parts, strict=True)
     tensors = [room[:size].view(dtype).view(shape) for room, size, (dtype, shape) in pieces]

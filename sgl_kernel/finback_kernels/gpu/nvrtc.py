@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import struct
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
 SOURCES = Path(__file__).parent
+# As Triton's hooks are, each is told a kernel's file before it is loaded, and its file and variant before a launch.
+watchers: list[Callable[[str, Hashable], None]] = []
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,18 @@ def is_hopper(device: torch.device) -> bool:
 @functools.cache
 def num_multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def has_native_atomics(gpu: int, peer: int) -> bool:
+    """Whether system-scope atomics from `gpu` on `peer`'s memory are defined. Peer access over PCIe is not enough."""
+    attributes = driver.CUdevice_P2PAttribute
+    return all(
+        _checked(driver.cuDeviceGetP2PAttribute(attribute, gpu, peer))
+        for attribute in (
+            attributes.CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED,
+            attributes.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+        )
+    )
 
 
 class _Program:
@@ -98,6 +113,8 @@ def compile_cubin(file: str, constants: dict[str, int]) -> tuple[bytes, str]:
 class Kernel:
     """A loaded kernel. It is launched as a programmatic dependent of the one before it (see `gpu.common`)."""
 
+    file = ""
+
     def __init__(self, cubin: bytes, name: str) -> None:
         self._module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))
@@ -132,6 +149,8 @@ class Kernel:
         cluster: int = 1,
     ) -> None:
         """Tensors and None are pointers, ints `int`, floats `float` and tuples structs. Clusters lie along x."""
+        for watcher in watchers:
+            watcher(self.file, (self, threads, shared_bytes, cluster))
         config = self._configure(grid, threads, shared_bytes)
         config.hStream = torch.cuda.current_stream().cuda_stream
         attributes = [self._dependent, _cluster_attribute(cluster)] if cluster > 1 else [self._dependent]
@@ -188,7 +207,11 @@ def _to_bytes(arg: Argument) -> bytes:
 @functools.cache
 def load_kernel(file: str, name: str, **constants: int) -> Kernel:
     """The `extern "C"` kernel `name` of a file of this folder."""
-    return Kernel(compile_cubin(file, constants)[0], name)
+    for watcher in watchers:
+        watcher(file, None)
+    kernel = Kernel(compile_cubin(file, constants)[0], name)
+    kernel.file = file
+    return kernel
 
 
 def num_loaded_kernels() -> int:

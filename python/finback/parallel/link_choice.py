@@ -1,0 +1,148 @@
+"""Gives the small all-reduce and the expert exchange to our kernels where they work, and to NCCL elsewhere.
+
+All the ranks of a server reach the same choice, and the first says so in at most one warning.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from finback.config import Config
+from finback.config.layout import Place
+from finback.errors import StartupError
+from finback.parallel import link_checks
+from finback.parallel.collectives import CollectiveError, share_integers
+from finback.parallel.groups import Group, Ranks
+from finback.parallel.inboxes import Inboxes
+from finback.parallel.links import Link, LinkError, Links
+from finback.parallel.symmetric import MegaMoe, SmallAllReduce
+from finback.parallel.votes import cause_of, first_problem
+
+logger = logging.getLogger(__name__)
+
+
+def choose_links(ranks: Ranks, config: Config, attention: Group, replica: Group, device: torch.device) -> Ranks:
+    """`attention` and `replica` are those groups for host tensors."""
+    reduce, exchange = _ruled_out(config)
+    warns_of_reduce, small, inboxes = reduce is None, None, None
+    if reduce is None and (problem := _unreachable(attention, ranks.server, config)):
+        reduce = Link("NCCL", problem)
+    if exchange is None and (problem := _unreachable(replica, ranks.server, config)):
+        exchange = Link("NCCL", problem)
+    try:
+        if reduce is None:
+            with _naming_a_crash("all-reduce", "--disable-custom-all-reduce"):
+                small, reduce = _open_all_reduce(ranks, config, attention, device)
+        if exchange is None:
+            with _naming_a_crash("exchange", "--moe-a2a-backend none"):
+                inboxes, exchange = _open_exchange(ranks, config, replica, device)
+    except LinkError as error:
+        # Both use the same memory and flags, so neither is trusted. Nor does torch recover from a failed rendezvous.
+        failure, small = Link("NCCL", str(error), failed=True), None
+        reduce = failure if reduce is None or reduce.served_by == "finback" else reduce
+        exchange = exchange or failure
+    links = Links(reduce, exchange)
+    if ranks.server.rank == 0:
+        _warn(links, warns_of_reduce, config.moe_a2a_backend == "megamoe")
+    attention = replace(ranks.attention, small_all_reduce=small)
+    return replace(ranks, attention=attention, inboxes=inboxes, links_at_start=links)
+
+
+def _ruled_out(config: Config) -> tuple[Link | None, Link | None]:
+    """The all-reduce's and the exchange's verdicts, where the launch alone decides them."""
+    unfit = None
+    if config.device != "cuda":
+        unfit = Link("Gloo", "the ranks are on the CPU")
+    elif config.dtype != "bfloat16":
+        unfit = Link("NCCL", "our kernels need --dtype bfloat16")
+    reduce = exchange = unfit
+    if config.attn_tp_size == 1:
+        reduce = Link("nothing", "an attention group has one rank")
+    elif config.disable_custom_all_reduce:
+        reduce = unfit or Link("NCCL", "--disable-custom-all-reduce is given")
+    if config.tp_size == 1:
+        exchange = Link("nothing", "one rank holds all the experts")
+    elif config.moe_a2a_backend != "megamoe":
+        exchange = unfit or Link("NCCL", "--moe-a2a-backend is none")
+    elif config.model.family == "gqa":
+        exchange = unfit or Link("NCCL", "this model has no quantised experts")
+    return reduce, exchange
+
+
+def _unreachable(group: Group, server: Group, config: Config) -> str:
+    """Why the GPUs of some such group cannot share symmetric memory, or ""."""
+    from finback_kernels.gpu import nvrtc  # needs CUDA's bindings
+
+    own = Place.of(config, server.rank)
+    nodes, gpus = zip(*share_integers([own.node, own.gpu], group), strict=True)
+    if len(set(nodes)) > 1:
+        problem = "the group spans several nodes"
+    elif not nvrtc.is_hopper(torch.device("cuda", own.gpu)):
+        problem = f"GPU {own.gpu} is not a Hopper GPU"
+    elif apart := [gpu for gpu in gpus if gpu != own.gpu and not nvrtc.has_native_atomics(own.gpu, gpu)]:
+        problem = f"GPU {own.gpu} has no NVLink with native atomics to GPU {apart[0]}"
+    else:
+        problem = ""
+    return first_problem(problem, _process_group(server))
+
+
+def _open_all_reduce(
+    ranks: Ranks, config: Config, attention: Group, device: torch.device
+) -> tuple[SmallAllReduce, Link]:
+    with _on_all_or_none(ranks.server):
+        small = SmallAllReduce.create(_process_group(attention), device, config.watchdog_timeout)
+    return small, link_checks.check_all_reduce(small, ranks)
+
+
+def _open_exchange(ranks: Ranks, config: Config, replica: Group, device: torch.device) -> tuple[Inboxes, Link]:
+    group, timeout = _process_group(replica), config.watchdog_timeout
+    experts = link_checks.random_experts(ranks.server.rank, device)
+    with _on_all_or_none(ranks.server):
+        trial = MegaMoe.create(group, experts, link_checks.NUM_CHOSEN, link_checks.NUM_TOKENS, timeout)
+    link = link_checks.check_exchange(trial, experts, ranks)
+    return Inboxes(group, ranks.attention.share.block(config.max_step_tokens), timeout, trial), link
+
+
+def _process_group(group: Group) -> dist.ProcessGroup:
+    assert group.process_group is not None
+    return group.process_group
+
+
+@contextmanager
+def _on_all_or_none(server: Group) -> Iterator[None]:
+    """Raises one group's `LinkError` in all the groups."""
+    problem = ""
+    try:
+        yield
+    except LinkError as error:
+        problem = str(error)
+    if problem := first_problem(problem, _process_group(server)):
+        raise LinkError(problem)
+
+
+@contextmanager
+def _naming_a_crash(name: str, flag: str) -> Iterator[None]:
+    """A kernel that waits for a peer in vain traps, after which this process cannot use its GPU."""
+    try:
+        yield
+    except (LinkError, StartupError, CollectiveError):
+        raise
+    except RuntimeError as error:
+        raise StartupError(f"our {name} crashed in its start-up check ({cause_of(error)}); pass {flag}") from error
+
+
+def _warn(links: Links, of_reduce: bool, of_exchange: bool) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for name, link, wanted in (
+        ("MegaMoE", links.exchange, of_exchange),
+        ("the custom all-reduce", links.all_reduce, of_reduce),
+    ):
+        if wanted and link.reason:
+            instead = "" if link.served_by == "nothing" else f"; {link.served_by} serves instead"
+            by_reason.setdefault(link.reason + instead, []).append(name)
+    if by_reason:
+        logger.warning(". ".join(f"Not using {' or '.join(names)}: {why}" for why, names in by_reason.items()))
