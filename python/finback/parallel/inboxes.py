@@ -17,7 +17,7 @@ from finback_kernels.ops.router import Routing
 
 logger = logging.getLogger(__name__)
 
-NOT_IN_TILES = "the experts' scales keep them out of the tile layout that its GEMM reads"
+NOT_IN_TILES = "the experts are not in tiles, because their scales do not allow it or the tiled GEMM is withdrawn"
 
 
 @dataclass(frozen=True)

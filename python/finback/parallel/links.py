@@ -25,6 +25,9 @@ class Links(msgspec.Struct, frozen=True):
     all_reduce: Link = Link()
     exchange: Link = Link()
 
+    def __str__(self) -> str:
+        return f"small all-reduces by {self.all_reduce}; expert exchange by {self.exchange}"
+
 
 class LinkError(RuntimeError):
     """Symmetric memory cannot serve. Every rank of the group raises this together, so all can go on with NCCL."""

@@ -12,11 +12,13 @@ from typing import NoReturn
 import msgspec
 import torch
 import zmq
+from torch.distributed import DistError
 
 from finback.messages.links import Link
 from finback.messages.plans import Compiled, Plan, ToWorker, WorkerState
 from finback.messages.requests import Compile, Failed, StartProfile, StopProfile
 from finback.parallel.collectives import CollectiveError
+from finback.parallel.votes import cause_of
 from finback.worker.device import is_out_of_memory
 from finback.worker.profiling import Profiler
 from finback.worker.results import Launched
@@ -105,8 +107,8 @@ def describe_crash(error: Exception) -> str:
     logger.error("The worker failed", exc_info=error)
     if is_out_of_memory(error):
         return "the worker ran out of memory; lower --mem-fraction-static or --chunked-prefill-size"
-    first_line = str(error).partition("\n")[0]
-    return f"the worker failed with {type(error).__name__}: {first_line}"
+    cause = cause_of(error) if isinstance(error, DistError) else str(error).partition("\n")[0]
+    return f"the worker failed with {type(error).__name__}: {cause}"
 
 
 def _repeat(task: Callable[[], None], link: SharedLink, device: torch.device) -> None:

@@ -110,6 +110,7 @@ class Worker:
                 "all_reduce": self.ranks.attention.small_all_reduce is not None,
                 "megamoe": self.ranks.inboxes is not None and self.ranks.inboxes.in_use,
             },
+            "links": msgspec.to_builtins(self.ranks.links),
             "memory_usage": self._memory_usage(),
             "model_counters": {name: total - self._counters_at_start[name] for name, total in totals.items()},
         }
@@ -153,6 +154,8 @@ class Worker:
 
     def _log_summary(self) -> None:
         usage = self._memory_usage()
+        if self.ranks.replica.size > 1 and self.ranks.server.rank == 0:
+            logger.info("Links: %s", self.ranks.links)
         logger.info("Kernels: %s", "; ".join(f"{op} by {provider}" for op, provider in self._providers.items()))
         logger.info(
             "%s: weights %.2f GiB in %.1f s; cache %.2f GiB for %d tokens; %d graphs, %.2f GiB in %.1f s",

@@ -112,7 +112,8 @@ def test_an_nccl_error_keeps_its_cause(monkeypatch):
     monkeypatch.setattr(service, "PEER_FAILURE_SECONDS", 0)
     with pytest.raises(collectives.CollectiveError) as caught:
         collectives.all_reduce(torch.zeros(1), Group(0, 2))
-    assert service.describe_crash(caught.value).endswith("Error while creating shared memory segment /dev/shm/a")
+    for error in (caught.value, caught.value.__cause__):  # the second as from making a group
+        assert service.describe_crash(error).endswith("Error while creating shared memory segment /dev/shm/a")
 
 
 if __name__ == "__main__":

@@ -109,8 +109,8 @@ def test_a_crash_ends_start_up_with_the_flag_that_avoids_it(cases):
 def test_layers_that_are_not_in_tiles_are_counted_and_logged_once(cases):
     outcome = agreed(cases[faults.two_layers_are_not_in_tiles])
     assert outcome.transports == [False, True, False] and outcome.links.exchange.served_by == "finback and NCCL"
-    assert outcome.links.exchange.reason.startswith("in 2 of 3 layers the experts' scales")
-    assert len(outcome.warnings) == 1 and "tile layout" in outcome.warnings[0]
+    assert outcome.links.exchange.reason.startswith("in 2 of 3 layers the experts are not in tiles")
+    assert len(outcome.warnings) == 1 and "not in tiles" in outcome.warnings[0]
 
 
 def test_an_inbox_that_cannot_be_mapped_leaves_its_layers_to_nccl(cases):
