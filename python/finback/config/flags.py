@@ -116,7 +116,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     sampling_defaults: Annotated[
         Literal["model", "openai"], about("whether chats take their defaults from generation_config.json")
     ] = "model"
-    return_original_logprob: Annotated[bool, about("logprobs are those of the logits before temperature")] = False
+    return_original_logprob: Annotated[bool, about("output logprobs ignore temperature, penalties and masks")] = False
     stream_interval: Annotated[Count, about("tokens per streamed event")] = 1
     incremental_streaming_output: Annotated[
         bool, about("/generate streams what is new, not all so far", "stream_output")

@@ -21,6 +21,8 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()  # with the model's EOS ids, unless `ignore_eos`
     seed: int = 0  # int64. A draw depends on this and the token's position alone
     grammar: str = ""  # in llguidance's format; a `Compile` of it has been answered
+    thought_end_id: int | None = None  # forced after `max_thinking_tokens`, unless it is in the output by then
+    max_thinking_tokens: int = 0
 
 
 class Scoring(Struct, frozen=True, kw_only=True, omit_defaults=True):

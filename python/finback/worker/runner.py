@@ -5,22 +5,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from finback.messages.plans import Capacity, Plan
-from finback.messages.requests import Scoring
+from finback.messages.plans import Admit, Capacity, Plan
 from finback.models.step import EagerHost
 from finback.worker.constraints import Constraints
+from finback.worker.draws import Draws, score_draws
 from finback.worker.layout import Layout, Shape, Stage, StageLayout, lay_out
 from finback.worker.results import Launched, PendingRuns, mark_progress, to_host
-from finback.worker.sampler import Masks, upload
-from finback.worker.scoring import PendingScores, score_prompt, score_tokens
+from finback.worker.sampler import Masks
+from finback.worker.scoring import PendingScores, score_prompt
 from finback.worker.sizing import context_limit
 from finback.worker.stages import Stages, Tensors
+from finback.worker.tables import Segments
 from finback_kernels.op import tensors_in
-from finback_kernels.ops.speculation import FIRST_ROW, TOKENS
+from finback_kernels.ops.speculation import TOKENS
+
+Masking = Callable[[Tensor], Masks | None]  # gives the masks for a step's logits
 
 
 class Replayable(Protocol):
@@ -43,7 +45,7 @@ class Runner:
         self.graphs: dict[Shape, Replayable] = {}
         self.step_counts: Counter[str] = Counter()
         self.constraints = Constraints(stages)
-        self._scorings: dict[int, Scoring] = {}  # by request row
+        self._scored: dict[int, Admit] = {}  # the requests that want logprobs, by row
 
     def launch(self, plan: Plan) -> Launched:
         layout = lay_out(plan, self.stages.config, self.capacity.num_rows)
@@ -63,17 +65,19 @@ class Runner:
         outputs = self._run(layout.first, plan.max_context)
         if layout.first.shape.stage is Stage.DECODE:
             sampled, places = self.stages.split_decoded(outputs)
-            if masking is not None:
-                segments, logits = self.stages.tables.first.leading(layout.first.shape.num_segments), sampled[0]
-                sampled = self.stages.sample(segments, logits, places, masking(logits))
+            if masking is None:
+                draws = Draws(places[0], None, *sampled)
+            else:
+                segments = self.stages.tables.first.leading(layout.first.shape.num_segments)
+                draws = self._draw(segments, sampled[0], places, masking)
         elif layout.tail is None and self.stages.config.enable_decoder_swa_bounded_replay:
             self.step_counts["tail_skipped"] += 1
-            sampled = _nothing_sampled()
+            draws = _nothing_drawn()
         else:
             final = outputs if layout.tail is None else self._run(layout.tail, plan.max_context, outputs)
             prompt_scores = self._score_prompts(plan, layout, *final[:2])
-            sampled = self._sample(layout, final, masking)
-        launched = self._report(layout, prompt_scores, *sampled)
+            draws = self._sample(layout, final, masking)
+        launched = self._report(layout, prompt_scores, draws)
         if constrained:
             self.constraints.follow(layout, launched)
         return launched
@@ -83,7 +87,7 @@ class Runner:
         for pool in tensors_in(self.stages.cache):
             pool.zero_()
         self.stages.tables.clear()
-        self._scorings.clear()
+        self._scored.clear()
         self.step_counts.clear()
 
     def _admit(self, plan: Plan) -> None:
@@ -91,9 +95,9 @@ class Runner:
         self.constraints.admit(plan.admits)
         for admit in plan.admits:
             if admit.scoring is None:
-                self._scorings.pop(admit.row, None)
+                self._scored.pop(admit.row, None)
             else:
-                self._scorings[admit.row] = admit.scoring
+                self._scored[admit.row] = admit
 
     def _run(self, layout: StageLayout, max_context: int, body_results: Tensors = ()) -> Tensors:
         shape = layout.shape
@@ -109,26 +113,23 @@ class Runner:
             torch.index_select(result, 0, sources, out=buffer)
         return graph.replay(max_context)
 
-    def _sample(self, layout: Layout, final: Tensors, masking: Callable[[Tensor], Masks | None] | None) -> Tensors:
+    def _sample(self, layout: Layout, final: Tensors, masking: Masking | None) -> Draws:
         if not len(layout.sampling_segments):
-            return _nothing_sampled()
+            return _nothing_drawn()
         segments = self.stages.tables.sampling.leading(len(layout.sampling_segments))
         sources = self.stages.tables.sampling_sources[: len(layout.sampling_sources)]
         hidden, *places = (part.index_select(0, sources) for part in final)
-        logits = self.stages.model.logits(hidden)
-        return self.stages.sample(segments, logits, tuple(places), None if masking is None else masking(logits))
+        return self._draw(segments, self.stages.model.logits(hidden), tuple(places), masking)
 
-    def _report(
-        self,
-        layout: Layout,
-        prompt_scores: list[PendingScores],
-        logits: Tensor,
-        token_ids: Tensor,
-        runs: Tensor | None = None,
-    ) -> Launched:
+    def _draw(self, segments: Segments, logits: Tensor, places: Tensors, masking: Masking | None) -> Draws:
+        masks = None if masking is None else masking(logits)
+        return Draws(places[0], masks, *self.stages.sample(segments, logits, places, masks))
+
+    def _report(self, layout: Layout, prompt_scores: list[PendingScores], draws: Draws) -> Launched:
         """Queues the copies to the host."""
         sampling, num_decodes, pending_runs = layout.sampling_segments, len(layout.caps), None
-        scored, scores = self._score_samples(layout, logits, token_ids, runs)
+        scored, scores = score_draws(draws, layout, self._scored, self.stages)
+        token_ids, runs = draws.token_ids, draws.runs
         on_host = to_host((token_ids if runs is None else runs)[: len(sampling)])
         if num_decodes and (speculator := self.stages.speculator) is not None:
             proposals = to_host(speculator.proposals[:num_decodes])
@@ -137,28 +138,6 @@ class Runner:
         done = mark_progress(self.device)
         return Launched(len(layout.rows), sampling, first_ids, scored, scores, prompt_scores, pending_runs, done)
 
-    def _score_samples(
-        self, layout: Layout, logits: Tensor, token_ids: Tensor, runs: Tensor | None
-    ) -> tuple[list[int], PendingScores]:
-        """Scores the samples whose requests ask for it, and names the segment of each.
-
-        The host knows neither where a run lies nor how long it is, so it scores as many rows as the run may have.
-        """
-        rows, caps = layout.rows[layout.sampling_segments].tolist() if self._scorings else [], layout.caps
-        scored = [
-            (index, offset)
-            for index, row in enumerate(rows)
-            if row in self._scorings
-            for offset in range(caps[index] if index < len(caps) else 1)
-        ]
-        if scored:
-            sources, offsets = upload(np.array(scored), self.device).T
-            if runs is not None:
-                sources = (runs[:, FIRST_ROW].index_select(0, sources) + offsets).clamp(max=len(logits) - 1)
-            logits, token_ids = logits.index_select(0, sources), token_ids.index_select(0, sources)
-        segments = [layout.sampling_segments.item(index) for index, _ in scored]
-        return segments, score_tokens(logits, token_ids, [self._scorings[rows[index]] for index, _ in scored])
-
     def _score_prompts(self, plan: Plan, layout: Layout, hidden: Tensor, positions: Tensor) -> list[PendingScores]:
         pending = []
         for asked in plan.prompt_scores:
@@ -166,9 +145,12 @@ class Runner:
             span = slice(origin + asked.start, origin + asked.stop)
             ring = self.stages.tables.requests.token_ring[row]
             next_ids = ring.index_select(0, (positions[span] + 1) % len(ring))
-            pending.append(score_prompt(self.stages.model.logits, hidden[span], next_ids, self._scorings[row]))
+            scoring = self._scored[row].scoring
+            assert scoring is not None
+            pending.append(score_prompt(self.stages.model.logits, hidden[span], next_ids, scoring))
         return pending
 
 
-def _nothing_sampled() -> Tensors:
-    return torch.empty(0, 0), torch.empty(0, dtype=torch.int32)
+def _nothing_drawn() -> Draws:
+    nothing = torch.empty(0, dtype=torch.int32)
+    return Draws(nothing, None, torch.empty(0, 0), nothing)

@@ -52,7 +52,7 @@ class Sampler:
         integers = [_integers(admit, self._vocab_size) for admit in admits]
         self.tables.reals.index_copy_(0, rows, self._upload(reals, np.float32))
         self.tables.integers.index_copy_(0, rows, self._upload(integers, np.int64))
-        if adjusted := [admit for admit in admits if _is_adjusted(admit.sampling)]:
+        if adjusted := [admit for admit in admits if is_adjusted(admit.sampling)]:
             self._replace_rows(self.tables.tallies, {admit.row: _tallies(admit) for admit in adjusted}, np.int32)
             self._replace_rows(self.tables.biases, {admit.row: _biases(admit) for admit in adjusted}, np.float32)
 
@@ -89,15 +89,22 @@ class Sampler:
         return upload(np.array(values, dtype=dtype), self._device)
 
 
-def _is_adjusted(sampling: Sampling) -> bool:
+def is_adjusted(sampling: Sampling) -> bool:
+    """Whether anything but the temperature and a grammar changes its logits."""
     penalised = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
-    return bool(penalised or sampling.logit_bias or (sampling.min_new_tokens and sampling.stop_token_ids))
+    bans_stops = sampling.min_new_tokens and sampling.stop_token_ids
+    return bool(penalised or sampling.logit_bias or bans_stops or sampling.thought_end_id is not None)
+
+
+def divisor(sampling: Sampling) -> float:
+    """Of its logits, for logprobs: the temperature, or 1 for a greedy request."""
+    return 1.0 if sampling.temperature < _MIN_TEMPERATURE else min(sampling.temperature, _MAX_MAGNITUDE)
 
 
 def _reals(sampling: Sampling) -> list[float]:
     greedy = sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
     reals = [0.0] * ops.NUM_REALS
-    reals[ops.TEMPERATURE] = 0.0 if greedy else min(sampling.temperature, _MAX_MAGNITUDE)
+    reals[ops.TEMPERATURE] = 0.0 if greedy else divisor(sampling)
     reals[ops.TOP_P] = sampling.top_p
     reals[ops.LOG_MIN_P] = math.log(sampling.min_p) if sampling.min_p else -math.inf
     reals[ops.FREQUENCY] = sampling.frequency_penalty
@@ -112,7 +119,9 @@ def _integers(admit: Admit, vocab_size: int) -> list[int]:
     integers[ops.SEED] = sampling.seed
     integers[ops.TOP_K] = min(sampling.top_k or vocab_size, vocab_size)
     integers[ops.STOPS_FROM] = admit.prompt_length - 1 + sampling.min_new_tokens
-    integers[ops.ADJUSTED] = _is_adjusted(sampling)
+    integers[ops.ADJUSTED] = is_adjusted(sampling)
+    integers[ops.THOUGHT_END] = -1 if sampling.thought_end_id is None else sampling.thought_end_id
+    integers[ops.THOUGHT_ENDS_FROM] = admit.prompt_length - 1 + sampling.max_thinking_tokens
     return integers
 
 

@@ -1,4 +1,4 @@
-"""Logprobs: the log-softmax of the raw logits, before any penalty, bias or temperature.
+"""Logprobs: the log-softmax of logits. Those of a prompt are raw; `worker.draws` prepares those of the output.
 
 Nothing here waits for the device. Results are copied to the host behind the step and read once it has finished.
 """
@@ -46,7 +46,7 @@ class PendingScores:
 
 def score_tokens(logits: Tensor, token_ids: Tensor, scorings: Sequence[Scoring]) -> PendingScores:
     """Scores `token_ids` [N] under `logits` [N, V], each row as its own request asks."""
-    return PendingScores((_score_block(logits, token_ids, scorings),) if scorings else ())
+    return PendingScores((_score_block(logits, token_ids, scorings),))
 
 
 def score_prompt(head: Callable[[Tensor], Tensor], hidden: Tensor, next_ids: Tensor, scoring: Scoring) -> PendingScores:

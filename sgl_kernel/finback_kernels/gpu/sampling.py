@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.gpu.common import await_inputs
+from finback_kernels.ops import masking
 from finback_kernels.ops import sampling as spec
 from finback_kernels.ops.sampling import Pending, SamplingTables
 
@@ -24,8 +25,10 @@ _SEARCH_BLOCK = 8192
 TEMPERATURE, TOP_P, LOG_MIN_P = map(tl.constexpr, (spec.TEMPERATURE, spec.TOP_P, spec.LOG_MIN_P))
 FREQUENCY, PRESENCE, REPETITION = map(tl.constexpr, (spec.FREQUENCY, spec.PRESENCE, spec.REPETITION))
 SEED, TOP_K, STOPS_FROM, ADJUSTED = map(tl.constexpr, (spec.SEED, spec.TOP_K, spec.STOPS_FROM, spec.ADJUSTED))
+THOUGHT_END, THOUGHT_ENDS_FROM = map(tl.constexpr, (spec.THOUGHT_END, spec.THOUGHT_ENDS_FROM))
 NUM_REALS, NUM_INTEGERS = map(tl.constexpr, (spec.NUM_REALS, spec.NUM_INTEGERS))
 STOP_MARK, ONE_USE, BANNED = map(tl.constexpr, (spec.STOP_MARK, spec.ONE_USE, spec.BANNED))
+FORCED, MASKED = map(tl.constexpr, (spec.FORCED, masking.MASKED))
 STEP, FIRST, SECOND = map(tl.constexpr, (spec.SPLITMIX_STEP, spec.SPLITMIX_FIRST, spec.SPLITMIX_SECOND))
 LARGEST_UNIFORM = tl.constexpr(spec.LARGEST_UNIFORM)
 
@@ -123,9 +126,11 @@ def _draw_kernel(
             for earlier in range(tl.load(anchors + row) + 1, position + 1):
                 draft = tl.load(token_ring + row * RING_WIDTH + earlier % RING_WIDTH)
                 tally += tl.where(tokens == draft, ONE_USE, 0)
+        is_due = position >= tl.load(integers + THOUGHT_ENDS_FROM)
+        forced = (tokens == tl.load(integers + THOUGHT_END)) & is_due & (tally < ONE_USE) & (values > MASKED / 2)
         values = _penalise(values, tally // ONE_USE, reals) + tl.load(biases + row * VOCAB + tokens, inside, 0.0)
         banned = ((tally & STOP_MARK) != 0) & (position < tl.load(integers + STOPS_FROM))
-        values = tl.where(banned, BANNED, tl.div_rn(values, divisor))
+        values = tl.where(banned, BANNED, tl.where(forced, FORCED, tl.div_rn(values, divisor)))
     elif temperature > 0:
         values = tl.div_rn(values, divisor)
     values = tl.where(inside, values, -INF)

@@ -2,7 +2,8 @@
 
 In order: the frequency and presence penalties are subtracted, the repetition penalty scales what is left (all three
 count generated tokens only), the bias is added and the temperature divides. Top-k, top-p and min-p are each judged on
-that whole distribution, and a token must pass all three; tokens that tie pass or fail together.
+that whole distribution, and a token must pass all three; tokens that tie pass or fail together. A thought that has
+used up its budget is ended: the token that ends it gets all the probability, as soon as no grammar forbids it.
 
 The draw is the largest sum of a scaled logit and Gumbel noise. The noise is SplitMix64 of (seed, position, token), so
 it does not depend on the batch, and a small change in the logits seldom changes the token.
@@ -15,15 +16,17 @@ import torch
 from torch import Tensor
 
 from finback_kernels.op import any_dtype_op
+from finback_kernels.ops.masking import MASKED
 
 # Columns of `SamplingTables.reals` and `SamplingTables.integers`.
 TEMPERATURE, TOP_P, LOG_MIN_P, FREQUENCY, PRESENCE, REPETITION = range(6)
-SEED, TOP_K, STOPS_FROM, ADJUSTED = range(4)
-NUM_REALS, NUM_INTEGERS = 6, 4
+SEED, TOP_K, STOPS_FROM, ADJUSTED, THOUGHT_END, THOUGHT_ENDS_FROM = range(6)
+NUM_REALS, NUM_INTEGERS = 6, 6
 
 # `tallies` holds a token's count above a bit that marks the stop tokens.
 STOP_MARK, ONE_USE = 1, 2
 BANNED = -1e38  # finite, so that a row with every token banned still has a distribution
+FORCED = 1e38
 
 SPLITMIX_STEP, SPLITMIX_FIRST, SPLITMIX_SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 LARGEST_UNIFORM = 1.0 - 2.0**-24
@@ -33,8 +36,9 @@ LARGEST_UNIFORM = 1.0 - 2.0**-24
 class SamplingTables:
     """The state of R request rows. A row of zeros is greedy.
 
-    TOP_K lies in 1..V. Stop tokens are banned at positions below STOPS_FROM. A row's penalties, `tallies` and `biases`
-    are used only if ADJUSTED is set, so plain requests never touch the two large tables.
+    TOP_K lies in 1..V. Stop tokens are banned at positions below STOPS_FROM. From THOUGHT_ENDS_FROM on, the token
+    THOUGHT_END (-1 for none) is forced unless it has been generated. These rules, a row's penalties, `tallies` and
+    `biases` are used only if ADJUSTED is set, so plain requests never touch the two large tables.
     """
 
     reals: Tensor  # float32 [R, NUM_REALS]
@@ -67,6 +71,26 @@ def sample(
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
+def adjust_logits(
+    logits: Tensor, rows: Tensor, positions: Tensor, counts: Tensor, temperatures: Tensor, tables: SamplingTables
+) -> Tensor:
+    """The [S, V] logits that top-k, top-p and min-p see, after tokens were generated `counts` [S, V] times.
+
+    It takes `temperatures` [S] in place of the tables', and never waits for the device.
+    """
+    reals, integers = (table.index_select(0, rows).T[..., None] for table in (tables.reals, tables.integers))
+    positions, temperatures = positions[:, None], temperatures[:, None]
+    scaled = logits - (counts * reals[FREQUENCY] + reals[PRESENCE])
+    scaled = torch.where(scaled < 0, scaled * reals[REPETITION], scaled / reals[REPETITION])
+    scaled = torch.where(counts > 0, scaled, logits).add_(tables.biases.index_select(0, rows)).div_(temperatures)
+    is_end = torch.arange(logits.shape[1], device=logits.device) == integers[THOUGHT_END]
+    is_due = positions >= integers[THOUGHT_ENDS_FROM]
+    scaled.masked_fill_(is_end & is_due & (counts == 0) & (logits > MASKED / 2), FORCED)
+    is_stop = (tables.tallies.index_select(0, rows) & STOP_MARK).bool()
+    scaled.masked_fill_(is_stop & (positions < integers[STOPS_FROM]), BANNED)
+    return torch.where(integers[ADJUSTED] != 0, scaled, logits / temperatures)
+
+
 def gumbel_noise(seed: int, position: int, vocab_size: int, device: torch.device) -> Tensor:
     step = _signed(SPLITMIX_STEP)
     stream = _mix(_mix(torch.tensor(seed, device=device)) + _signed((position + 1) * step))
@@ -80,12 +104,13 @@ def _sample_row(logits: Tensor, row: int, position: int, tables: SamplingTables,
     if not torch.stack(logits.aminmax()).isfinite().all():
         return -1
     reals, integers = tables.reals[row].tolist(), tables.integers[row].tolist()
+    divisor = reals[TEMPERATURE] or 1.0
     if integers[ADJUSTED]:
-        logits = _penalise(logits, _counts(row, position, tables, pending), reals) + tables.biases[row]
-    if reals[TEMPERATURE]:
-        logits = logits / reals[TEMPERATURE]
-    if integers[ADJUSTED] and position < integers[STOPS_FROM]:
-        logits = logits.masked_fill((tables.tallies[row] & STOP_MARK).bool(), BANNED)
+        rows, positions = torch.tensor([[row], [position]], device=logits.device)
+        counts, divisors = _counts(row, position, tables, pending), logits.new_tensor([divisor])
+        logits = adjust_logits(logits[None], rows, positions, counts[None], divisors, tables)[0]
+    else:
+        logits = logits / divisor
     if reals[TEMPERATURE]:
         lowest = _lowest_kept(logits, integers[TOP_K], reals[TOP_P], reals[LOG_MIN_P])
         noise = gumbel_noise(integers[SEED], position, len(logits), logits.device)
@@ -103,12 +128,6 @@ def _counts(row: int, position: int, tables: SamplingTables, pending: Pending | 
         for earlier in range(int(pending.anchors[row]) + 1, position + 1):
             counts[ring[earlier % len(ring)]] += 1
     return counts
-
-
-def _penalise(logits: Tensor, counts: Tensor, reals: list[float]) -> Tensor:
-    lowered = logits - (counts * reals[FREQUENCY] + reals[PRESENCE])
-    scaled = torch.where(lowered < 0, lowered * reals[REPETITION], lowered / reals[REPETITION])
-    return torch.where(counts > 0, scaled, logits)
 
 
 def _lowest_kept(logits: Tensor, top_k: int, top_p: float, log_min_p: float) -> Tensor:

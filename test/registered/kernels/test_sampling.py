@@ -6,6 +6,7 @@ import torch
 from finback.messages.plans import Admit
 from finback.messages.requests import Sampling
 from finback.worker.sampler import Sampler
+from finback_kernels.ops.masking import MASKED
 from finback_kernels.ops.sampling import Pending, sample
 from support.kernels import to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
@@ -27,6 +28,8 @@ SETTINGS = [
     {"temperature": 0.0, "frequency_penalty": 0.7, "presence_penalty": 0.4, "repetition_penalty": 1.3},
     {"top_k": 3, "frequency_penalty": -0.5, "repetition_penalty": 0.8, "logit_bias": ((3, 6.0), (30, 5.5))},
     {"logit_bias": ((7, 1e38),), "min_new_tokens": 4, "stop_token_ids": (7,), "temperature": 1e-6},
+    {"thought_end_id": 30, "max_thinking_tokens": 3, "top_p": 0.9},
+    {"thought_end_id": 3, "max_thinking_tokens": 0, "temperature": 0.0},  # which has ended already
 ]
 
 
@@ -58,7 +61,7 @@ def test_kernel_draws_the_tokens_of_the_twin(kernel_device, vocab_size):
 
 @pytest.mark.parametrize("vocab_size", [37, pytest.param(129280, marks=pytest.mark.gpu)])
 def test_a_run_sampled_at_once_equals_its_tokens_sampled_in_turn(kernel_device, vocab_size):
-    settings, positions = [{"temperature": 0.0, "frequency_penalty": 0.6}, *SETTINGS[-3:]], torch.arange(10, 16).int()
+    settings, positions = [{"temperature": 0.0, "frequency_penalty": 0.6}, *SETTINGS[-4:-1]], torch.arange(10, 16).int()
     ours, twin, in_turn = (make_sampler(settings, vocab_size, device) for device in (kernel_device, CPU, CPU))
     rows, logits = torch.arange(1, 5).int(), torch.randn(4, vocab_size)
     logits[:, :3] += 8  # so that tokens repeat
@@ -84,6 +87,17 @@ def test_ties_and_logits_that_are_not_finite(kernel_device, vocab_size):
     logits[1, -1], logits[2, 0], logits[3, 20], logits[4] = torch.nan, torch.inf, -torch.inf, torch.nan
     assert run_kernel(sampler, logits, torch.arange(1, 6), torch.full((5,), 11)) == [vocab_size // 2, -1, -1, -1, -1]
     assert sampler.tables.tallies.equal(tallies)
+
+
+@pytest.mark.parametrize("vocab_size", [37, pytest.param(129280, marks=pytest.mark.gpu)])
+def test_a_thought_is_ended_once_its_budget_is_spent_and_no_grammar_forbids_it(kernel_device, vocab_size):
+    end = vocab_size - 1
+    sampler = make_sampler([{"thought_end_id": end, "max_thinking_tokens": 3, "top_k": 2}], vocab_size, kernel_device)
+    logits, tokens = torch.zeros(1, vocab_size), []
+    for position, end_logit in enumerate([-50, MASKED, -50, -50], 11):
+        logits[0, 5], logits[0, end] = 100, end_logit
+        tokens += run_kernel(sampler, logits, torch.tensor([1]), torch.tensor([position]))
+    assert tokens == [5, 5, end, 5]
 
 
 @pytest.mark.gpu

@@ -113,9 +113,12 @@ def test_tokens_that_tie_at_a_cut_all_pass():
         ([3, 1.75], {"presence_penalty": 1.0, "repetition_penalty": 2.0, "logit_bias": ((0, 1.0),)}, [0, 0]),
         ([3, 2, 1], {"min_new_tokens": 3, "stop_token_ids": (0, 1, 3)}, [2, 2, 2, 0, 0]),
         ([3, 2], {"min_new_tokens": 1, "stop_token_ids": (1,), "logit_bias": ((1, 1e300),)}, [0, 1]),
+        ([3, 2, -90], {"thought_end_id": 2, "max_thinking_tokens": 2}, [0, 0, 2, 0, 0]),
+        ([3, 2, -90], {"thought_end_id": 2, "max_thinking_tokens": 0}, [2, 0]),
+        ([3, 2.5], {"thought_end_id": 1, "max_thinking_tokens": 3, "presence_penalty": 1.0}, [0, 1, 0, 0, 0]),
     ],
 )
-def test_penalties_and_minimum_length_survive_a_retraction(logits, values, expected):
+def test_penalties_and_lengths_survive_a_retraction(logits, values, expected):
     for done in range(len(expected)):
         assert generate(logits, len(expected) - done, expected[:done], temperature=0.0, **values) == expected[done:]
 
