@@ -1,12 +1,14 @@
 """`/v1/completions`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from finback.entrypoints.openai import RENAMED, CommonFields, generate_fields
 from finback.entrypoints.replies import Json, prompt_part
-from finback.errors import RequestError
+from finback.errors import ContextOverflowError, RequestError
 from finback.messages.requests import Score
 from finback.tokenizer.codec import Codec, Detokenizer
 from finback.tokenizer.fields import read_fields, refuse_unsupported
@@ -36,6 +38,21 @@ def read_completion(body: Json, common: CommonFields) -> tuple[CompletionFields,
         "top_logprobs_num": fields.logprobs,
         "logprob_start_len": 0 if fields.echo else -1,
     }
+
+
+@contextmanager
+def wording_overflow() -> Iterator[None]:
+    """Clients know a prompt that is too long by the words of OpenAI's completions."""
+    try:
+        yield
+    except ContextOverflowError as error:
+        num_prompt, num_new = error.num_prompt_tokens, error.num_new_tokens
+        error.problem = (
+            f"This model's maximum context length is {error.limit} tokens, however you requested "
+            f"{num_prompt + num_new} tokens ({num_prompt} in your prompt; {num_new} for the completion). "
+            "Please reduce your prompt; or completion length."
+        )
+        raise
 
 
 class CompletionChoices:

@@ -34,6 +34,7 @@ class StreamOptions(Struct, frozen=True):
 class CommonFields(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(max_length=4096)] = ""  # echoed; as in SGLang, any name reaches the one model
     n: int = 1
+    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
 

@@ -59,6 +59,7 @@ class GenerateRenderer:
         self._is_list = is_batch or len(orders) > 1
         self._transcripts: defaultdict[int, Transcript] = defaultdict(Transcript)  # of the open sequences
         self._ignored_stops: dict[int, Json] = {}
+        self._thought_lengths: dict[int, int] = {}  # of the thoughts that have ended
         self._begun: set[int] = set()
 
     def reply(self, finals: list[Update]) -> Json | list[Json]:
@@ -87,7 +88,7 @@ class GenerateRenderer:
             "finish_reason": self._finish_reason(update),
             "prompt_tokens": len(order.message.input_ids),
             "completion_tokens": update.num_output_tokens,
-            "reasoning_tokens": 0,
+            "reasoning_tokens": update.num_reasoning_tokens or self._thought_length(order, update),
             "cached_tokens": update.cached_tokens,
             "num_retractions": update.num_retractions,
             "weight_version": WEIGHT_VERSION,
@@ -101,6 +102,15 @@ class GenerateRenderer:
         if update.ending:
             meta["e2e_latency"] = update.seconds
         return {"text": update.text, "output_ids": update.token_ids, "meta_info": meta}
+
+    def _thought_length(self, order: Order, update: Update) -> int:
+        """The token that ends it counts too."""
+        if (end_id := order.thought_end_id) is None:
+            return 0
+        if end_id in update.token_ids:
+            length = update.num_output_tokens - len(update.token_ids) + update.token_ids.index(end_id) + 1
+            self._thought_lengths.setdefault(update.index, length)
+        return self._thought_lengths.get(update.index, update.num_output_tokens)
 
     def _finish_reason(self, update: Update) -> Json | None:
         first_position = update.num_output_tokens - len(update.token_ids)

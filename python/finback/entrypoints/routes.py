@@ -47,7 +47,7 @@ async def generate(exchange: Exchange) -> Response:
 async def complete(exchange: Exchange) -> Response:
     service, body = exchange.service, _routed_body(exchange)
     codec, common = service.desk.need_codec("prompt"), read_common(body)
-    with _renaming(completions.FIELD_NAMES):
+    with _renaming(completions.FIELD_NAMES), completions.wording_overflow():
         fields, translated = await exchange.run(completions.read_completion, body, common)
         request = await exchange.run(read_request, translated)
         constraint = await asyncio.to_thread(read_constraint, body) if body.get("response_format") else None
@@ -119,7 +119,8 @@ def _renaming(names: dict[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(names.get(error.field, error.field), error.problem) from None
+        error.field = names.get(error.field, error.field)
+        raise
 
 
 async def models(exchange: Exchange) -> Response:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from finback.entrypoints.chat import encode_chat
 from finback.entrypoints.replies import Json
 from finback.errors import RequestError
-from finback.tokenizer.fields import check_token_ids, read_fields, read_value
+from finback.tokenizer.fields import check_token_ids, in_batch, read_fields, read_value
 from finback.tokenizer.limits import Allowance
 from finback.tokenizer.service import Service
 
@@ -41,8 +41,10 @@ async def tokenize(body: Json, service: Service) -> Json:
 def detokenize(body: Json, service: Service) -> Json:
     codec, fields = service.desk.need_codec("tokens"), read_fields(body, DetokenizeFields)
     is_batch = bool(fields.tokens) and isinstance(fields.tokens[0], list)
-    rows = read_value("tokens", fields.tokens if is_batch else [fields.tokens], list[list[int]])
-    for row in rows:
-        check_token_ids("tokens", row, service.config.model.vocab_size)
+    rows = []
+    for index, row in enumerate(fields.tokens if is_batch else [fields.tokens]):
+        with in_batch(index if is_batch else None):
+            rows.append(read_value("tokens", row, list[int]))
+            check_token_ids("tokens", rows[-1], service.config.model.vocab_size)
     texts = codec.tokenizer.decode_batch(rows, skip_special_tokens=fields.skip_special_tokens)
     return {"text": texts if is_batch else texts[0]}

@@ -1,6 +1,8 @@
 """Checks a request's fields against a struct, so that every refusal names its field."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +14,10 @@ Fields = TypeVar("Fields", bound=msgspec.Struct)
 
 MAX_NAME_CHARACTERS = 100
 SURROGATE = "holds an unpaired surrogate, which is not text"
+# Pydantic's, which SGLang's clients have come to rely on.
+TRUTHS = dict.fromkeys(("1", "1.0", "t", "true", "y", "yes", "on"), True)
+TRUTHS |= dict.fromkeys(("0", "0.0", "f", "false", "n", "no", "off"), False)
+MISMATCH = re.compile(r"Expected `(bool|int|float)[^`]*`, got `(bool|str|float)` - at `\$((?:\.\w+)+)`")
 
 
 def read_fields(given: dict[str, Any], schema: type[Fields]) -> Fields:
@@ -21,20 +27,57 @@ def read_fields(given: dict[str, Any], schema: type[Fields]) -> Fields:
         try:
             msgspec.json.encode(value)
         except UnicodeEncodeError:
-            raise RequestError(name, SURROGATE) from None
+            raise RequestError(name, SURROGATE + _place_of_surrogate(name, value)) from None
         except RecursionError:
             raise RequestError(name, "is nested too deeply") from None
     return read_value("", values, schema)
 
 
 def read_value(field: str, value: Any, kind: Any) -> Any:
+    """Takes a number or a truth value in any type that loses nothing: 2.0 and "2" are 2, and 0 and "no" are false."""
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
+        if (mended := _mend(value, str(error))) is not None:
+            return read_value(field, mended, kind)
         inner, problem = explain(error)
         raise RequestError(field or inner, problem) from None
     except UnicodeEncodeError:
         raise RequestError(field, SURROGATE) from None
+
+
+def _mend(value: Any, mismatch: str) -> Any:
+    """Converts what Pydantic does and msgspec does not: a truth value in other words, or one given for a number."""
+    if not (match := MISMATCH.fullmatch(mismatch)):
+        return None
+    wanted, given, path = match.groups()
+
+    def mend(part: Any, names: list[str]) -> Any:
+        if not names:
+            return TRUTHS.get(str(part).lower()) if wanted == "bool" else int(part) if given == "bool" else None
+        mended = mend(part[names[0]], names[1:])
+        return None if mended is None else part | {names[0]: mended}
+
+    return mend(value, path.split(".")[1:])
+
+
+def _place_of_surrogate(name: str, value: Any) -> str:
+    for index, item in enumerate(value if isinstance(value, list) else ()):
+        try:
+            msgspec.json.encode(item)
+        except UnicodeEncodeError:
+            return f", at {name}[{index}]"
+    return ""
+
+
+@contextmanager
+def in_batch(index: int | None) -> Iterator[None]:
+    """Makes a refusal say which item of a batch is at fault. `None` stands for a request that is no batch."""
+    try:
+        yield
+    except RequestError as error:
+        error.batch_index = index
+        raise
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str], kind: str) -> None:

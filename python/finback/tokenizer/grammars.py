@@ -33,6 +33,12 @@ class Constraint(NamedTuple):
         check_size(self.field, text, MAX_GRAMMAR_CHARACTERS)
         return text
 
+    def after_thought(self, end_id: int) -> "Constraint":
+        """Leaves the output free until the token that ends its thought."""
+        first, *others = self.grammars
+        thought = {"lark_grammar": f"start: THOUGHT? <[{end_id}]> @answer\nTHOUGHT: /(?s:.+)/"}
+        return Constraint(self.field, [thought, first | {"name": "answer"}, *others])
+
 
 class GrammarFields(Struct, frozen=True, kw_only=True):
     json_schema: str | dict[str, Any] = ""

@@ -3,18 +3,19 @@
 import itertools
 import random
 import uuid
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from finback.config import Config
-from finback.errors import RequestError
+from finback.errors import ContextOverflowError, RequestError
 from finback.messages.requests import Generate, Sampling, Scoring
 from finback.tokenizer import limits
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.fields import check_token_ids, read_fields, read_value, refuse_unsupported
+from finback.tokenizer.conversation import THINK_END, THINK_START
+from finback.tokenizer.fields import check_token_ids, in_batch, read_fields, read_value, refuse_unsupported
 from finback.tokenizer.grammars import GRAMMAR_FIELDS, Constraint, read_constraint
 from finback.tokenizer.sampling import SamplingParams, read_sampling_params, to_sampling
 from finback.tokenizer.sequence import Order
@@ -50,6 +51,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     input_ids: list[int | list[int]] | None = None
     stream: bool = False
     return_text_in_logprobs: bool = False
+    require_reasoning: bool = False  # the output begins as a thought
+    max_thinking_tokens: Annotated[int, Meta(ge=-1)] = -1
     priority: int = 0  # accepted as SGLang does without priority scheduling: it has no effect
     sampling_params: dict[Any, Any] | list[dict[Any, Any]] = {}
     rid: Rid | list[Rid] = ""
@@ -101,6 +104,7 @@ class Settings(NamedTuple):
     sampling: Sampling
     stops: Stops | None
     grammar_field: str
+    thought_end_id: int | None
 
 
 class OrderDesk:
@@ -125,7 +129,10 @@ class OrderDesk:
     def orders(
         self, request: GenerateRequest, constraint: Constraint | None = None, *, is_limited: bool = False
     ) -> list[Order]:
-        """Prompt by prompt, with a prompt's `n` samples side by side. `constraint` outranks the request's own."""
+        """Prompt by prompt, with a prompt's `n` samples side by side.
+
+        `constraint` outranks the request's own, and must itself leave room for a thought.
+        """
         field, allowance = "input_ids" if request.text is None else "text", limits.Allowance(is_limited=is_limited)
         count = len(request.text or request.input_ids or ()) if request.is_batch else 1
         if not count:
@@ -134,35 +141,54 @@ class OrderDesk:
         if request.return_text_in_logprobs:
             self.need_codec("return_text_in_logprobs")
         given, read = request.sampling_params, partial(self._settings, constraint, Patterns())
-        shared = None if isinstance(given, list) else read(given)
+        shared = None if isinstance(given, list) else cache(partial(read, given))
         orders: list[Order] = []
         grammars: set[str] = set()
+        if shared:
+            shared(None)  # so that no prompt is blamed for what all share
         for index, prompt in enumerate(self._prompts(request, allowance)):
-            own = shared or read(request.of_prompt("sampling_params", given, index, count))
+            with in_batch(index if request.is_batch else None):
+                prompt = read_value(field, prompt, list[int])
+                end_id = self._thought_end(request, prompt)
+                own = (shared or partial(read, request.of_prompt("sampling_params", given, index, count)))(end_id)
+                order = self._order(request, self._fit(field, prompt, own.params), own, index, count)
             if own.sampling.grammar:
                 grammars.add(own.sampling.grammar)
                 allowance.check(limits.GRAMMARS, own.grammar_field, len(grammars))
-            order = self._order(request, self._fit(field, prompt, own.params), own, index, count)
             _charge(allowance, order, own.params.n, field)
             orders += self._samples(order, own.params)
         return orders
 
-    def _prompts(self, request: GenerateRequest, allowance: limits.Allowance) -> list[list[int]]:
+    def _prompts(self, request: GenerateRequest, allowance: limits.Allowance) -> list[Any]:
         if request.text is not None:
             codec, texts = self.need_codec("text"), _as_list(request.text)
             allowance.check_texts("text", texts, codec)
             return codec.encode(texts)
-        return read_value("input_ids", request.input_ids if request.is_batch else [request.input_ids], list[list[int]])
+        return request.input_ids if request.input_ids and request.is_batch else [request.input_ids]
 
-    def _settings(self, constraint: Constraint | None, patterns: Patterns, given: dict[str, Any]) -> Settings:
+    def _thought_end(self, request: GenerateRequest, prompt: list[int]) -> int | None:
+        """The token that will end the output's thought. A budget implies one, unless the prompt has closed it."""
+        if not request.require_reasoning and request.max_thinking_tokens < 0:
+            return None
+        field = "require_reasoning" if request.max_thinking_tokens < 0 else "max_thinking_tokens"
+        start_id, end_id = map(self.need_codec(field).tokenizer.token_to_id, (THINK_START, THINK_END))
+        if end_id is None or end_id >= self._config.model.vocab_size:
+            raise RequestError(field, f"needs a model with a {THINK_END} token")
+        last_mark = next((token_id for token_id in reversed(prompt) if token_id in (start_id, end_id)), None)
+        return end_id if request.require_reasoning or last_mark != end_id else None
+
+    def _settings(
+        self, constraint: Constraint | None, patterns: Patterns, given: dict[str, Any], thought_end_id: int | None
+    ) -> Settings:
         params, default_length = read_sampling_params(given)
         stops = compile_stops(_as_list(params.stop), _as_list(params.stop_regex), patterns)
         if stops:
             self.need_codec("stop" if params.stop else "stop_regex")
-        constraint = constraint or read_constraint(given)
+        if constraint is None and (constraint := read_constraint(given)) and thought_end_id is not None:
+            constraint = constraint.after_thought(thought_end_id)
         field, grammar = (constraint.field, constraint.encode()) if constraint else ("", "")
         sampling = to_sampling(params, self._config.model.vocab_size, self.eos_token_ids, grammar)
-        return Settings(params, default_length, sampling, stops, field)
+        return Settings(params, default_length, sampling, stops, field, thought_end_id)
 
     def _fit(self, field: str, prompt: list[int], params: SamplingParams) -> list[int]:
         if not prompt:
@@ -170,18 +196,17 @@ class OrderDesk:
         check_token_ids(field, prompt, self._config.model.vocab_size)
         limit = self._max_request_tokens - (params.max_new_tokens != 0)
         if len(prompt) > limit and not self._config.allow_auto_truncate:
-            bound = "context length" if self._max_request_tokens == self._config.context_length else "cache size"
-            raise RequestError(field, f"the prompt has {len(prompt)} tokens, and the {bound} allows {limit}")
+            error = ContextOverflowError(field, len(prompt), 0, limit)
+            if self._max_request_tokens < self._config.context_length:
+                error.problem += " The cache size sets that limit."
+            raise error
         return prompt[:limit]
 
     def _length(self, num_prompt_tokens: int, settings: Settings) -> int:
         """A length that only the cache cannot hold is cut down, not refused: the model may well stop sooner."""
         asked, context_length = settings.params.max_new_tokens, self._config.context_length
         if asked and num_prompt_tokens + asked > context_length and not self._config.allow_auto_truncate:
-            raise RequestError(
-                "max_new_tokens",
-                f"{asked} tokens after a prompt of {num_prompt_tokens} exceed the context length of {context_length}",
-            )
+            raise ContextOverflowError("max_new_tokens", num_prompt_tokens, asked, context_length)
         minimum = settings.params.min_new_tokens
         if asked is None:
             asked = max(settings.default_length or context_length, minimum)
@@ -207,11 +232,14 @@ class OrderDesk:
         salts = own("cache_salt", request.cache_salt), own("extra_key", request.extra_key)
         rid = own("rid", request.rid)
         is_shared_rid = request.is_batch and rid and isinstance(request.rid, str)
+        sampling = replace(settings.sampling, max_new_tokens=length)
+        if settings.thought_end_id is not None and 0 <= (budget := request.max_thinking_tokens) < length:
+            sampling = replace(sampling, thought_end_id=settings.thought_end_id, max_thinking_tokens=budget)
         return Order(
             message=Generate(
                 key=0,
                 input_ids=prompt,
-                sampling=replace(settings.sampling, max_new_tokens=length),
+                sampling=sampling,
                 scoring=scoring if wants_logprobs else None,
                 cache_salt=repr(salts) if any(salts) else "",
                 dp_rank=self._dp_rank(request, index, count),
@@ -220,6 +248,8 @@ class OrderDesk:
             parent_rids=(rid,) if is_shared_rid else (),
             stops=settings.stops,
             grammar_field=settings.grammar_field,
+            batch_index=index if request.is_batch else None,
+            thought_end_id=settings.thought_end_id,
             keep_stop=params.no_stop_trim,
             skip_special_tokens=params.skip_special_tokens,
             stream_interval=(params.stream_interval or self._config.stream_interval) if request.stream else None,

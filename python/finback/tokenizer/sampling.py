@@ -37,7 +37,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     logit_bias: dict[Any, Annotated[float, Meta(ge=-HUGE, le=HUGE)]] = {}
     stop: StopTexts = ""
     stop_regex: StopTexts = ""
-    stop_token_ids: list[int] = []
+    stop_token_ids: list[int | None] = []
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
@@ -62,8 +62,9 @@ def read_sampling_params(given: dict[str, Any]) -> tuple[SamplingParams, int | N
 
 def to_sampling(params: SamplingParams, vocab_size: int, eos_token_ids: tuple[int, ...], grammar: str = "") -> Sampling:
     """All but the length and the seed, which differ from sequence to sequence."""
-    check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-    stop_token_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_token_ids)}
+    stop_token_ids = {token_id for token_id in params.stop_token_ids if token_id is not None}
+    check_token_ids("stop_token_ids", stop_token_ids, vocab_size)
+    stop_token_ids.update(() if params.ignore_eos else eos_token_ids)
     if params.min_new_tokens and len(stop_token_ids) == vocab_size:
         raise RequestError("stop_token_ids", "leave no token with which to reach min_new_tokens")
     if grammar and params.min_new_tokens:

@@ -6,10 +6,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from finback.errors import RequestError, ServingError
+from finback.errors import RequestError, ServingError, batch_place
 from finback.messages.requests import Generate, Output, Score
 from finback.tokenizer.codec import Codec, Detokenizer
 from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, Part, Reading, join_parts
+from finback.tokenizer.fields import in_batch
 from finback.tokenizer.output_parser import OutputParser
 from finback.tokenizer.stops import StopMatcher, Stops
 
@@ -27,6 +28,8 @@ class Order(Struct, frozen=True, kw_only=True):
     logprob_start: int | None  # the first prompt position to report
     wants_logprob_text: bool
     grammar_field: str = ""  # where `Sampling.grammar` came from
+    batch_index: int | None = None  # of its prompt, if the request is a batch
+    thought_end_id: int | None = None  # if the request says that its output begins as a thought
     reading: Reading | None = None  # for a chat whose output is more than an answer
 
 
@@ -97,7 +100,7 @@ class Sequence:
         """Returns an update if one is due. Raises if the sequence has failed."""
         self._last, finish = output, output.finish
         if finish and finish.status_code:
-            raise ServingError(finish.message, finish.status_code)
+            raise ServingError(finish.message + batch_place(self.order.batch_index), finish.status_code)
         self._prompt_scores += output.prompt_scores or ()
         num_before = self._num_tokens
         try:
@@ -105,7 +108,8 @@ class Sequence:
             if finish and not self.ending:
                 self._end(Ending(finish.kind, self._token_ids[-1] if finish.kind == "stop" else None, finish.message))
         except TimeoutError:
-            raise RequestError("stop_regex", "a pattern took too long to match; simplify it") from None
+            with in_batch(self.order.batch_index):
+                raise RequestError("stop_regex", "a pattern took too long to match; simplify it") from None
         if output.num_accepted is not None:
             self._count_step(min(output.num_accepted, self._num_tokens - num_before))
         interval = self.order.stream_interval

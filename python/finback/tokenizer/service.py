@@ -18,6 +18,7 @@ from finback.tokenizer.chat import load_chat_encoder
 from finback.tokenizer.client import Job, SchedulerClient
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import ChatEncoder, Reading
+from finback.tokenizer.fields import in_batch
 from finback.tokenizer.grammars import Constraint
 from finback.tokenizer.health import is_healthy
 from finback.tokenizer.limits import SERVER_SEQUENCES, SERVER_TOKENS, Place
@@ -62,9 +63,10 @@ class Service:
         if place:
             place.take(SERVER_SEQUENCES, len(orders))
             place.take(SERVER_TOKENS, sum(len(order.message.input_ids) for order in orders))
-        for grammar, name in {order.message.sampling.grammar: order.grammar_field for order in orders}.items():
+        for grammar, order in {order.message.sampling.grammar: order for order in reversed(orders)}.items():
             if grammar and (problem := await self.trials.problem(grammar) or await self._compile(grammar)):
-                raise RequestError(name, f"cannot be enforced: {problem}")
+                with in_batch(order.batch_index if isinstance(request.sampling_params, list) else None):
+                    raise RequestError(order.grammar_field, f"cannot be enforced: {problem}")
         if reading:
             orders = [msgspec.structs.replace(order, reading=reading) for order in orders]
         return self.client.submit(orders, self.codec)

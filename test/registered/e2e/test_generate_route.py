@@ -164,7 +164,8 @@ BAD_FIELDS = [
     {"sampling_params": "greedy"},
     {"sampling_params": [{}, {}]},
     {"rid": "\ud800"},
-    {"stream": "yes"},
+    {"stream": "maybe"},
+    {"max_thinking_tokens": -2},
     {"image_data": "cat.png"},
     {"routed_dp_rank": 1},
 ]
@@ -174,6 +175,8 @@ BAD_PARAMETERS = [
     {"temperature": -1},
     {"top_p": 0},
     {"top_k": 0},
+    {"top_k": 2.5},
+    {"top_p": "nan"},
     {"min_p": 2},
     {"repetition_penalty": 0},
     {"frequency_penalty": 3},
@@ -210,6 +213,61 @@ def test_bad_values_are_named_and_harm_no_stream(server):
     assert all("error" not in next(stream) for _ in range(20))
     stream.close()
     wait_until(lambda: server.state()["running"] == 0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"input_ids": [[5], [1024], [5]]},
+        {"input_ids": [[5], [], [5]]},
+        {"input_ids": [[5], 5, [5]]},
+        {"input_ids": [[5], [5] * 3000, [5]]},
+        {"text": ["a", "", "a"]},
+        {"text": ["a"] * 3, "sampling_params": [{}, {"top_p": 0}, {}]},
+        {"text": ["a"] * 3, "sampling_params": [{}, {"max_new_tokens": 5000}, {}]},
+        {"text": ["a"] * 3, "logprob_start_len": [0, 9, 0]},
+    ],
+)
+def test_a_batchs_error_gives_the_index(server, fields):
+    message = server.http.post("/generate", json=fields).json()["error"]["message"]
+    assert message.endswith("(at index 1 of the batch)")
+
+
+def test_what_a_batch_shares_is_no_items_fault(server):
+    reply = server.http.post("/generate", json={"text": ["a", "b"], "sampling_params": {"top_p": 0}})
+    assert reply.status_code == 400 and "index" not in reply.text
+
+
+def test_a_context_overflow_has_sglangs_words(server):
+    for length, asked, words in [
+        (3000, 1, "Input length (3000 tokens) exceeds the maximum allowed length (2999 tokens)."),
+        (100, 4000, "This model's maximum context length is 4096 tokens on this server."),
+    ]:
+        reply = server.http.post(
+            "/generate", json={"input_ids": [5] * length, "sampling_params": {"max_new_tokens": asked}}
+        )
+        assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_a_thinking_budget_holds_while_a_thought_is_open(server):
+    start, end = ids_of(server, "<think></think>")
+
+    def sent(prompt, **fields):
+        reply = server.generate(input_ids=prompt, sampling_params={"max_new_tokens": 6}, **fields)
+        sampling = server.state()["last"]["sampling"]
+        return (
+            sampling.get("thought_end_id"),
+            sampling.get("max_thinking_tokens"),
+            reply["meta_info"]["reasoning_tokens"],
+        )
+
+    assert sent([50, end, start], max_thinking_tokens=4) == (end, 4, 2)
+    assert sent([50], max_thinking_tokens=4) == (end, 4, 6)
+    assert sent([start, end, 50], max_thinking_tokens=4) == (None, None, 0)
+    assert sent([start, end, 50], max_thinking_tokens=4, require_reasoning=True) == (end, 4, 2)
+    assert sent([50, start], max_thinking_tokens=10**30) == sent([50], require_reasoning=True) == (None, None, 6)
+    server.generate(input_ids=[50], require_reasoning=True, sampling_params={"regex": "a", "max_new_tokens": 1})
+    assert f"<[{end}]>" in server.state()["last"]["sampling"]["grammar"]
 
 
 def test_runaway_stop_pattern_ends_only_its_request(server):

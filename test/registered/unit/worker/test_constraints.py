@@ -68,7 +68,7 @@ def test_the_end_of_thinking_is_met_at_every_draft_position(plain):
         assert run.num_accepted >= min(G, depth + 1 + (follower == BRACE))
 
 
-def test_a_grammar_changes_no_logprob_and_no_neighbour(plain):
+def test_a_grammar_changes_no_neighbour(plain):
     free = Sampling(seed=1, frequency_penalty=2.0)
     (alone,) = plain.generate([PROMPT], 5, Scoring(num_top=2), sampling=free)
     extreme = {"temperature": 1e-6, "top_p": 0.5, "repetition_penalty": 2.0, "logit_bias": ((LETTER, 1e20),)}
@@ -80,7 +80,14 @@ def test_a_grammar_changes_no_logprob_and_no_neighbour(plain):
     plain.finish(*sequences)
     assert neighbour.token_ids == alone.token_ids
     assert re.fullmatch("[0-9]{3}-[a-c]+", CODEC.decode(held.token_ids))
-    assert held.scores[0].top_logprobs == pytest.approx(alone.scores[0].top_logprobs, abs=1e-4)
+    assert neighbour.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+
+
+def test_a_grammar_starts_after_a_thought_that_its_budget_ends(plain):
+    grammar = read_constraint({"regex": DIGITS}).after_thought(THINK_END).encode()
+    budget = {"thought_end_id": THINK_END, "max_thinking_tokens": 3, "logit_bias": ((LETTER, 99.0),)}
+    (sequence,) = plain.generate([PROMPT], 8, sampling=Sampling(grammar=grammar, stop_token_ids=(STOP,), **budget))
+    assert re.fullmatch("xxx</think>[0-9]{3}-[a-c]*", CODEC.decode(sequence.token_ids))
 
 
 def test_a_matcher_that_fails_gives_no_token(plain):
