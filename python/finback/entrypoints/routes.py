@@ -61,16 +61,16 @@ async def complete_chat(exchange: Exchange) -> Response:
     codec, common = service.desk.need_codec("messages"), read_common(body)
     fields, job = await _submit_chat(exchange, body)
     renderer = OpenAiRenderer(service, common, job.orders, ChatChoices(codec, fields))
-    return JobResponse(service.client, job, renderer, stream=bool(body.get("stream")))
+    return JobResponse(service.client, job, renderer, stream=common.stream)
 
 
 async def create_message(exchange: Exchange) -> Response:
     service, body = exchange.service, await exchange.run(anthropic.read_messages, _routed_body(exchange))
     with _renaming(anthropic.FIELD_NAMES):
-        model = read_common(body).model or service.config.served_model_name
+        common = read_common(body)
         _, job = await _submit_chat(exchange, body)
-    renderer = anthropic.MessagesRenderer(service, model, job.orders[0])
-    return JobResponse(service.client, job, renderer, stream=bool(body.get("stream")), names_events=True)
+    renderer = anthropic.MessagesRenderer(service, common.model or service.config.served_model_name, job.orders[0])
+    return JobResponse(service.client, job, renderer, stream=common.stream, names_events=True)
 
 
 async def count_tokens(exchange: Exchange) -> Response:
@@ -83,10 +83,12 @@ async def create_response(exchange: Exchange) -> Response:
     service, given = exchange.service, _routed_body(exchange)
     body, echo = await exchange.run(responses.read_responses, given), responses.echo(given)
     with _renaming(responses.FIELD_NAMES):
-        model = read_common(body).model or service.config.served_model_name
+        common = read_common(body)
         _, job = await _submit_chat(exchange, body)
-    renderer = responses.ResponsesRenderer(service, model, job.orders[0], echo)
-    return JobResponse(service.client, job, renderer, stream=bool(body.get("stream")), names_events=True)
+    renderer = responses.ResponsesRenderer(
+        service, common.model or service.config.served_model_name, job.orders[0], echo
+    )
+    return JobResponse(service.client, job, renderer, stream=common.stream, names_events=True)
 
 
 async def _submit_chat(exchange: Exchange, body: Json) -> tuple[chat.ReplyFields, Job]:

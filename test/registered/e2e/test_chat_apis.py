@@ -208,7 +208,7 @@ BAD_RESPONSES = [
     {"reasoning": {"effort": "huge"}},
     {"text": {"format": {"type": "xml"}}},
 ]
-BAD_ANYWHERE = [{"temperature": float("nan")}, {"top_p": 10**30}, {"n": 2}, {"stream": "yes"}, {"model": "\ud800"}]
+BAD_ANYWHERE = [{"temperature": float("nan")}, {"top_p": 10**30}, {"n": 2}, {"stream": "maybe"}, {"model": "\ud800"}]
 
 
 @pytest.mark.parametrize(
