@@ -7,6 +7,7 @@ import msgspec
 
 from finback.config.files import read_json
 from finback.config.flags import Count, Index
+from finback.config.spellings import respell
 from finback.config.values import explain
 from finback.errors import StartupError
 
@@ -33,7 +34,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     folder: str  # local; for a hub id, the snapshot with the config, tokenizer and weights
     architecture: str
     family: str
-    settings: dict[str, Any]  # config.json with the overrides applied and `text_config` lifted to the top
+    settings: dict[str, Any]  # config.json as the releases spell it, with the overrides and `text_config` at the top
     vocab_size: int
     max_positions: int
     eos_token_ids: tuple[int, ...]
@@ -86,9 +87,11 @@ def read_model_config(folder: Path, overrides: dict[str, Any]) -> ModelConfig:
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.exists():
         raise StartupError(f"{folder} has no config.json; give --model-path a checkpoint in Hugging Face format")
-    settings = _flatten(read_json(path), path) | _flatten(overrides, "--json-model-override-args")
+    stored, changes = _flatten(read_json(path), path), _flatten(overrides, "--json-model-override-args")
     source = f"{path} with --json-model-override-args" if overrides else path
-    architecture = _architecture(settings, source)
+    architecture = _architecture(stored | changes, source)
+    settings = _respelled(stored, architecture, {}, path)
+    settings |= _respelled(changes, architecture, settings, "--json-model-override-args")
     common = _check(settings, _Settings, source)
     generation = _check(read_json(generation_path), _GenerationSettings, generation_path)
     eos_ids = dict.fromkeys(_as_list(common.eos_token_id) + _as_list(generation.eos_token_id))
@@ -146,6 +149,14 @@ def _flatten(settings: dict[str, Any], source: Path | str) -> dict[str, Any]:
         raise StartupError(f"text_config in {source} is not a JSON object; correct it")
     # Transformers writes `"architectures": null` and the like into a nested config.
     return top | {key: value for key, value in nested.items() if value is not None or key not in top}
+
+
+def _respelled(given: dict[str, Any], architecture: str, beneath: dict[str, Any], source: Path | str) -> dict[str, Any]:
+    """The file and the overrides are translated apart, so that an override takes effect in either spelling."""
+    try:
+        return respell(given, FAMILIES[architecture], beneath)
+    except ValueError as error:
+        raise StartupError(f"{source} does not describe a model that can be served: {error}; correct it") from None
 
 
 def _architecture(settings: dict[str, Any], source: Path | str) -> str:

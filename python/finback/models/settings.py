@@ -1,6 +1,6 @@
 """Checks `config.json` against a family's schema."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -9,6 +9,19 @@ from finback.errors import StartupError
 Schema = TypeVar("Schema")
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Width = Annotated[int, msgspec.Meta(gt=0, multiple_of=32)]  # whole quantiser blocks
+
+
+class Fp8(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """`quantization_config`. The tensors' own types are checked as they are read."""
+
+    quant_method: Literal["fp8"] = "fp8"
+    fmt: Literal["e4m3"] = "e4m3"
+    activation_scheme: Literal["dynamic"] = "dynamic"
+    scale_fmt: Literal["ue8m0", "float"] = "ue8m0"
+    # Tools write these when they save a model.
+    dequantize: Literal[False] = False
+    modules_to_not_convert: tuple[str, ...] = ()
+    ignored_layers: tuple[str, ...] = ()
 
 
 def check_rules(rules: dict[str, bool]) -> None:

@@ -7,16 +7,21 @@ import msgspec
 import torch
 from torch import Tensor
 
-from finback.models.settings import Count
+from finback.models.settings import Count, check_rules
 
 
-class Yarn(msgspec.Struct, frozen=True):
+class Yarn(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     factor: float
     original_max_position_embeddings: Count
     beta_fast: float = 32
     beta_slow: float = 1
     rope_type: Literal["yarn"] = "yarn"
     type: Literal["yarn"] = "yarn"  # its older name
+    attention_factor: float = 1.0
+    truncate: Literal[True] = True
+
+    def __post_init__(self) -> None:
+        check_rules({"attention_factor must be 1": self.attention_factor == 1})
 
 
 def rope_frequencies(width: int, theta: float, yarn: Yarn | None) -> Tensor:

@@ -139,8 +139,15 @@ def test_rope_scaling_overrides_the_rope_parameters(folders):
     assert_matches(load(folders["Mixtral"], {"rope_scaling": scaling}), reference)
 
 
-def test_a_theta_that_the_rope_parameters_overrule_is_reported(folders, caplog):
-    assert_matches(load(folders["Mixtral"], {"rope_theta": 50}), random_model("Mixtral"))
+def test_an_override_of_theta_takes_effect_beside_rope_parameters(folders):
+    reference = random_model("Mixtral", rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    assert_matches(load(folders["Mixtral"], {"rope_theta": 50}), reference)
+
+
+def test_a_theta_that_the_rope_parameters_overrule_is_reported(tmp_path, caplog):
+    (reference := random_model("Mixtral")).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(reference.config.to_dict() | {"rope_theta": 50}))
+    assert_matches(load(tmp_path), reference)
     assert "rope_theta is ignored" in caplog.text
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from torch import Tensor
 
-from finback.models.settings import Count, Width, check_rules, read_settings
+from finback.models.settings import Count, Fp8, Width, check_rules, read_settings
+from finback.models.unread import refuse_unread
 from finback.models.yarn import Yarn, rope_frequencies
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -20,11 +21,8 @@ class SharpenedYarn(Yarn, frozen=True, kw_only=True):
     mscale_all_dim: Positive
 
 
-class Quantization(msgspec.Struct, frozen=True):
+class Quantization(Fp8, frozen=True, kw_only=True):
     weight_block_size: tuple[Count, Width]
-    quant_method: Literal["fp8"] = "fp8"
-    fmt: Literal["e4m3"] = "e4m3"
-    activation_scheme: Literal["dynamic"] = "dynamic"
 
 
 class Geometry(msgspec.Struct, frozen=True, kw_only=True):
@@ -94,4 +92,11 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_geometry(settings: dict[str, Any]) -> Geometry:
-    return read_settings(settings, Geometry, "DeepSeek-V3.2")
+    geometry = read_settings(settings, Geometry, "DeepSeek-V3.2")
+    implied: dict[str, list[Any]] = {
+        "head_dim": [geometry.qk_rope_head_dim],  # to Transformers, the width that RoPE turns
+        "qk_head_dim": [geometry.qk_nope_head_dim + geometry.qk_rope_head_dim],
+        "layer_types": ["indexed_attention", "deepseek_sparse_attention"],
+    }
+    refuse_unread(settings, (*Geometry.__struct_fields__, "num_nextn_predict_layers", "num_key_value_heads"), implied)
+    return geometry

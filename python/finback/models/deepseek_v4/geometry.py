@@ -4,14 +4,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from finback.models.hyper.geometry import BaseGeometry
-from finback.models.settings import read_settings
+from finback.models.hyper.geometry import BaseGeometry, Fp4Experts
 
 FP8_BLOCK = 128
 SPARSE_RATIO = 4  # such layers have overlapping blocks, and an indexer that selects among the entries
 
 
-class Quantization(msgspec.Struct, frozen=True):
+class Quantization(Fp4Experts, frozen=True, kw_only=True):
     weight_block_size: tuple[Literal[128], Literal[128]]
 
 
@@ -24,10 +23,6 @@ class Role(NamedTuple):
 
 class Geometry(BaseGeometry, frozen=True, kw_only=True):
     quantization_config: Quantization
-    expert_dtype: Literal["fp4"] = "fp4"
-    num_key_value_heads: Literal[1] = 1
-    attention_bias: Literal[False] = False
-    tie_word_embeddings: Literal[False] = False
     compress_ratios: tuple[Literal[0, 4, 128], ...]  # those past `num_hidden_layers` are the draft layers'
     num_hash_layers: Annotated[int, msgspec.Meta(ge=0)]
 
@@ -39,4 +34,4 @@ class Geometry(BaseGeometry, frozen=True, kw_only=True):
 
 
 def read_geometry(settings: dict[str, Any]) -> Geometry:
-    return read_settings(settings, Geometry, "DeepSeek-V4")
+    return Geometry.read(settings, "DeepSeek-V4")

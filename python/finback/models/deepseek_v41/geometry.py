@@ -2,15 +2,11 @@
 
 from typing import Any, Literal, NamedTuple
 
-import msgspec
-
-from finback.models.hyper.geometry import BaseGeometry
-from finback.models.settings import read_settings
+from finback.models.hyper.geometry import BaseGeometry, Fp4Experts
 
 
-class Quantization(msgspec.Struct, frozen=True):
+class Quantization(Fp4Experts, frozen=True, kw_only=True):
     weight_block_size: tuple[Literal[32], Literal[32]]
-    expert_dtype: Literal["fp4"] = "fp4"
 
 
 class Role(NamedTuple):
@@ -80,4 +76,6 @@ class Geometry(BaseGeometry, frozen=True, kw_only=True):
 
 
 def read_geometry(settings: dict[str, Any]) -> Geometry:
-    return read_settings(settings, Geometry, "DeepSeek-V4.1")
+    return Geometry.read(
+        settings, "DeepSeek-V4.1", "dspark_n_routed_experts", "dspark_num_experts_per_tok", "vision_config"
+    )

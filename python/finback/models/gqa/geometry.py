@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from finback.config import Config
 from finback.errors import StartupError
+from finback.models.unread import refuse_unread
 
 Size = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0)]
@@ -17,6 +18,11 @@ REMEDY = "correct config.json or override it with --json-model-override-args"
 _SHARED_KEYS = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim "
     "rms_norm_eps tie_word_embeddings"
+)
+# Those that the rotary embedding reads, and the checks below.
+_OTHER_KEYS = (
+    "rope_theta rope_scaling original_max_position_embeddings hidden_act sliding_window use_sliding_window "
+    "max_window_layers"
 )
 _EXPERT_KEYS = "num_local_experts num_experts_per_tok"
 _MULTIPLIER_KEYS = "embedding_multiplier residual_multiplier attention_multiplier logits_scaling"
@@ -96,15 +102,15 @@ def parse(values: dict[str, Any], kind: type[Parsed], what: str) -> Parsed:
 
 
 def read_geometry(config: Config) -> Geometry:
-    settings = dict(config.model.settings)
-    if "num_experts" in settings:  # Qwen3-MoE's name before transformers 5
-        settings["num_local_experts"] = settings["num_experts"]
+    settings = config.model.settings
     keys, defaults = _ARCHITECTURES[config.model.architecture]
     given = {key: settings[key] for key in f"{_SHARED_KEYS} {keys}".split() if settings.get(key) is not None}
     geometry = parse(defaults | given, Geometry, "model config")
     _check_sizes(geometry)
     _check_features(settings)
     _check_window(config, geometry)
+    implied = {"layer_types": ["full_attention", "sliding_attention"]}  # a window that matters is refused above
+    refuse_unread(settings, f"{_SHARED_KEYS} {keys} {_OTHER_KEYS}".split(), implied)
     return geometry
 
 

@@ -1,6 +1,5 @@
 """Rotary frequencies. They are float32 throughout, since checkpoints were trained on angles rounded that way."""
 
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from finback.errors import StartupError
-from finback.models.gqa.geometry import Geometry, Positive, parse
-
-logger = logging.getLogger(__name__)
+from finback.models.gqa.geometry import REMEDY, Geometry, Positive, parse
 
 
 @dataclass(frozen=True)
@@ -92,32 +89,19 @@ class _Yarn(_Plain, frozen=True, kw_only=True):
 
 
 _TYPES: dict[str, type[_Plain]] = {"default": _Plain, "linear": _Linear, "llama3": _Llama3, "yarn": _Yarn}
+_ORIGINAL = "original_max_position_embeddings"
+_IDLE_KEYS = ("rope_type", "type", "finetuned", _ORIGINAL)  # allowed beside any type's own
 
 
 def read_rope(settings: dict[str, Any], geometry: Geometry, device: torch.device) -> Rope:
-    values = _rope_values(settings, geometry.default_theta)
-    name = str(values.get("rope_type") or values.get("type") or "default")
+    given = settings.get("rope_scaling") or {}
+    name = str(given.get("rope_type") or given.get("type") or "default")
     if name not in _TYPES:
         raise StartupError(f"rope type {name!r} is not supported; use a checkpoint with one of {', '.join(_TYPES)}")
-    if values["partial_rotary_factor"] not in (None, 1):
-        raise StartupError("partial_rotary_factor is not supported; use a checkpoint that rotates whole heads")
+    if unknown := given.keys() - {*_TYPES[name].__struct_fields__, *_IDLE_KEYS}:
+        raise StartupError(f"rope type {name!r} has no {', '.join(sorted(unknown))}; {REMEDY}")
+    original = settings.get(_ORIGINAL) or given.get(_ORIGINAL) or settings["max_position_embeddings"]
+    values = given | {"rope_theta": settings.get("rope_theta") or geometry.default_theta, _ORIGINAL: original}
     scaling = parse(values, _TYPES[name], f"{name} rope parameters")
     frequencies = 1.0 / scaling.rope_theta ** (torch.arange(0, geometry.head_size, 2) / geometry.head_size)
     return Rope(scaling.stretch(frequencies).to(device), scaling.amplitude())
-
-
-def _rope_values(settings: dict[str, Any], default_theta: float) -> dict[str, Any]:
-    """Merges `rope_parameters` of transformers 5 with the older keys, which are what recipes pass as overrides."""
-    current, older = settings.get("rope_parameters") or {}, settings.get("rope_scaling") or {}
-    if not isinstance(current, dict) or not isinstance(older, dict) or "full_attention" in current:
-        raise StartupError("rope_parameters and rope_scaling must each be one object for all layers; correct them")
-    values = {
-        "rope_theta": settings.get("rope_theta") or current.get("rope_theta", default_theta),
-        "partial_rotary_factor": settings.get("partial_rotary_factor"),
-        "original_max_position_embeddings": settings["max_position_embeddings"],
-    } | (older or current)
-    if original := settings.get("original_max_position_embeddings"):
-        values["original_max_position_embeddings"] = original
-    if settings.get("rope_theta") not in (None, values["rope_theta"]):
-        logger.warning("rope_theta is ignored, as in transformers: the rope parameters give %s", values["rope_theta"])
-    return values

@@ -1,12 +1,22 @@
 """The part of the config that V4.1 shares with V4."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from torch import Tensor
 
-from finback.models.settings import Count, Width, check_rules
+from finback.models.settings import Count, Fp8, Width, check_rules, read_settings
+from finback.models.unread import refuse_unread
 from finback.models.yarn import Yarn, rope_frequencies
+
+# The drafters check these, if they run.
+_DRAFTER_KEYS = (
+    "num_nextn_predict_layers dspark_block_size dspark_noise_token_id dspark_target_layer_ids dspark_markov_rank"
+)
+
+
+class Fp4Experts(Fp8, frozen=True, kw_only=True):
+    expert_dtype: Literal["fp4"] = "fp4"
 
 
 class BaseGeometry(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +57,13 @@ class BaseGeometry(msgspec.Struct, frozen=True, kw_only=True):
     norm_topk_prob: bool = True
     routed_scaling_factor: float
     swiglu_limit: Annotated[float, msgspec.Meta(gt=0)]
+
+    @classmethod
+    def read(cls, settings: dict[str, Any], family: str, *other_keys: str) -> Self:
+        geometry = read_settings(settings, cls, family)
+        implied: dict[str, list[Any]] = {"num_key_value_heads": [1], "expert_dtype": ["fp4"]}
+        refuse_unread(settings, (*cls.__struct_fields__, *_DRAFTER_KEYS.split(), *other_keys), implied)
+        return geometry
 
     def __post_init__(self) -> None:
         check_rules(self._rules())
