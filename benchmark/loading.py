@@ -86,7 +86,7 @@ def load(config, device, num_ranks):
         model = deepseek_v41.load(config, weights, device, ranks)
     if device.type == "cuda":
         torch.cuda.synchronize()
-    seconds, gigabytes = time.perf_counter() - began, weights.num_bytes_read / 1e9
+    seconds, gigabytes = time.perf_counter() - began, weights.num_bytes_loaded / 1e9
     print(
         f"TP{num_ranks}: {gigabytes:.1f} GB in {len(weights.reads)} tensors, {seconds:.1f} s, "
         f"{gigabytes / seconds:.2f} GB/s; peak host memory {peak_host_gigabytes():.2f} GB, "

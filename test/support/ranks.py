@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import os
 import pickle
 import tempfile
 from collections import Counter, defaultdict
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from finback.config.layout import Place
 from finback.messages.requests import Sampling, Scoring
 from finback.parallel import collectives
-from finback.worker import checkpoint, worker
+from finback.worker import checkpoint, sharing, worker
 from finback.worker.graphs.capture import BreakableHost
 from finback.worker.layout import Stage
 from finback.worker.rehearsal import GREEDY, Rehearsal
@@ -51,6 +52,8 @@ class Report:
     place: Place
     capacity: object = None
     bytes_read: Counter = field(default_factory=Counter)  # by tensor name
+    file_bytes: int = 0  # that the system gave it
+    counted_bytes: int = 0  # what the loader says that the node read
     shared_tables: set = field(default_factory=set)  # the inodes that it maps
     sequences: dict = field(default_factory=dict)  # by prompt, for its own group
     collectives: list = field(default_factory=list)  # each a list of (members, name, sizes)
@@ -103,7 +106,7 @@ def assert_equal_collectives(reports):
 def _run_rank(rank, config, folder, steps, plant, num_cut_drafts):
     torch.set_num_threads(1)
     report = Report(Place.of(config, rank))
-    _count_reads(report.bytes_read)
+    _count_reads(report)
     if plant is not None:
         plant(report.place)
     driver = _RankDriver(config, worker.start_rank(config, folder, rank), report.place)
@@ -151,14 +154,22 @@ class _RankDriver(Driver):
         return {prompt: sequence for prompt, sequence in self.sequences.items() if prompt.group == self.group}
 
 
-def _count_reads(bytes_read):
-    fill = checkpoint.Checkpoint._fill
+def _count_reads(report):
+    fill, finish, preadv, counts = checkpoint.Checkpoint._fill, checkpoint.Checkpoint.finish, os.preadv, []
 
     def counted(self, target, name, part):
         fill(self, target, name, part)
-        bytes_read[name] += target.nbytes
+        report.bytes_read[name] += target.nbytes
 
-    checkpoint.Checkpoint._fill = counted
+    def read(*arguments):
+        counts.append(count := preadv(*arguments))
+        return count
+
+    def finished(self):
+        finish(self)
+        report.file_bytes, report.counted_bytes = sum(counts), self.node_bytes_read
+
+    checkpoint.Checkpoint._fill, checkpoint.Checkpoint.finish, os.preadv = counted, finished, read
 
 
 def _log_collectives():
@@ -206,6 +217,10 @@ def followers_draft_and_draw_otherwise(place):
             return model
 
         worker.load_model = load
+
+
+def shared_buffer_is_small(place):
+    sharing.MAX_BUFFER_BYTES = 100_000
 
 
 def second_rank_is_short_of_memory(place):

@@ -32,9 +32,9 @@ class ExpertWeights(NamedTuple):
         *inward, outward = self.names
         rows, columns = tensors.split(share), tensors.split(share, axis=1)
         names = [f"{expert}.{name}" for expert in experts for name in inward]
-        each = tensors.weights.map
-        gate_up = each(lambda name: self.read(rows, name, self.width, self.hidden_size), names)
-        down = each(lambda name: self.read(columns, f"{name}.{outward}", self.hidden_size, self.width), experts)
+        gate_up = rows.each(lambda name: self.read(rows, name, self.width, self.hidden_size), names)
+        names = [f"{expert}.{outward}" for expert in experts]
+        down = columns.each(lambda name: self.read(columns, name, self.hidden_size, self.width), names)
         return Experts(
             tensors.matrix(gate_up, self.format, len(experts), gated=True),
             tensors.matrix(down, self.format, len(experts)),

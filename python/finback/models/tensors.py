@@ -1,5 +1,6 @@
 """Reads a DeepSeek checkpoint's tensors by name, in the form that the ops take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from finback.config import Config
 from finback.errors import StartupError
 from finback.models.packing import Packer
-from finback.models.weights import Stored, Weights
+from finback.models.weights import BATCH_SIZE, Result, Stored, Weights
 from finback.parallel.groups import ALONE, WHOLE, Ranks, Share
 from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records
 from finback_kernels.matrices import prepare_matrix
@@ -48,6 +49,15 @@ class Tensors:
         """
         first, second, third = (share if index == axis else old for index, old in enumerate(self.shares))
         return replace(self, shares=(first, second, third), padded=padded)
+
+    def each(self, read: Callable[[str], Result], names: list[str]) -> list[Result]:
+        """Reads many weights of one shape side by side, such as a layer's experts. `read` takes one of `names`."""
+        results = []
+        for start in range(0, len(names), BATCH_SIZE):
+            batch = names[start : start + BATCH_SIZE]
+            self.weights.share([self.prefix + name for name in batch], self.shares[0])
+            results += self.weights.map(read, batch)
+        return results
 
     def gain(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, Stored.GAIN).to(self.dtype)

@@ -7,8 +7,12 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from finback.parallel.groups import Share
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+BATCH_SIZE = 64  # the most stems in one call of `Weights.share`
 
 
 class Stored(Enum):
@@ -56,6 +60,13 @@ class Weights(Protocol):
     ) -> None:
         """`read` for a packed table that is too large to be held twice."""
         target.copy_(self.read(name, shape, stored, target.device, typical=typical, part=part))
+
+    def share(self, stems: list[str], rows: Share) -> None:
+        """Announces the reads of the next `map`: `rows` of the tensors such as `STEM.weight` and `STEM.scale`.
+
+        Every rank of the node calls it at the same point, so that what several of them want is read once.
+        """
+        return
 
     def map(self, load: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Loads each item, several at a time if that is faster. `load` may read, but not call `map`."""

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,23 +16,30 @@ from finback.config.model import read_model_config
 from finback.errors import StartupError
 from finback.models.skipped import unexpected_names
 from finback.models.weights import FIXED_DTYPES, Item, Result, Stored, Weights, part_shape
+from finback.parallel.groups import ALONE, Group, Share
 from finback.worker.dummy import DummyWeights
 from finback.worker.shards import Entry, open_shards
-from finback.worker.streaming import make_threads, stream
+from finback.worker.sharing import SharedReads
+from finback.worker.streaming import make_threads, pieces_of, stream
 
 logger = logging.getLogger(__name__)
 
+# All ranks read a matrix at the same point of the load, which is not so of a bias. A small one is not worth a round.
+MIN_SHARED_BYTES = 2**14
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 @contextmanager
-def open_weights(config: Config, *, quiet: bool = False) -> Iterator[Weights]:
-    """The weights that `config` asks for, to load one rank's whole model from. Tensors outlive the context."""
+def open_weights(config: Config, node: Group = ALONE.node, *, quiet: bool = False) -> Iterator[Weights]:
+    """The weights that `config` asks for, to load one rank's whole model from. Tensors outlive the context.
+
+    The ranks of `node` load in step, and read once what several of them want.
+    """
     if config.load_format == "dummy":
         yield DummyWeights(config.random_seed)
         return
     quiet = quiet or config.log_level.lower() not in ("debug", "info")
-    with open_checkpoint(Path(config.model.folder), quiet=quiet) as checkpoint:
+    with open_checkpoint(Path(config.model.folder), node, quiet=quiet) as checkpoint:
         yield checkpoint
     if names := unexpected_names(config, checkpoint.entries, {name for name, _ in checkpoint.reads}):
         listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
@@ -42,23 +50,31 @@ def open_weights(config: Config, *, quiet: bool = False) -> Iterator[Weights]:
 
 
 @contextmanager
-def open_checkpoint(folder: Path, *, quiet: bool = True) -> Iterator["Checkpoint"]:
+def open_checkpoint(folder: Path, node: Group = ALONE.node, *, quiet: bool = True) -> Iterator["Checkpoint"]:
     with ExitStack() as stack:
-        yield Checkpoint(folder, stack, quiet)
+        checkpoint = Checkpoint(folder, node, stack, quiet)
+        yield checkpoint
+        checkpoint.finish()
 
 
 class Checkpoint(Weights):
-    def __init__(self, folder: Path, stack: ExitStack, quiet: bool) -> None:
+    def __init__(self, folder: Path, node: Group, stack: ExitStack, quiet: bool) -> None:
         self.entries = open_shards(folder, stack)
         self.reads: list[tuple[str, tuple[slice, ...]]] = []
-        self.num_bytes_read = 0
-        self._folder = folder
+        self.num_bytes_loaded = 0  # this rank's share
+        self.num_bytes_read = 0  # from the files, by this rank
+        self._folder, self._node, self._quiet = folder, node, quiet
+        self._is_mapping = False
+        self._names_by_stem = defaultdict(list)
+        for name in self.entries:
+            self._names_by_stem[name.rpartition(".")[0]].append(name)
         self._lock = threading.Lock()
-        total = sum(entry.num_bytes for entry in self.entries.values())
-        self._bar = tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=quiet)
-        stack.push(self._close_bar)
+        self._total_bytes = sum(entry.num_bytes for entry in self.entries.values())
+        self._bar = tqdm(desc="Loading weights", total=self._total_bytes, unit="B", unit_scale=True, disable=quiet)
+        stack.callback(self._bar.close)
         # A thread that loads a tensor waits for its pieces, so the two kinds cannot share a pool.
         self._piece_threads, self._tensor_threads = (stack.enter_context(make_threads()) for _ in range(2))
+        self._shared = SharedReads(self.entries, node, self._piece_threads)
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -76,6 +92,8 @@ class Checkpoint(Weights):
         entry = self._checked(name, shape, stored)
         dtype = FIXED_DTYPES.get(stored) or _FLOAT_TYPES[entry.dtype]
         target = torch.empty(part_shape(shape, part), dtype=dtype, device=device)
+        if not self._is_mapping and len(shape) > 1 and entry.num_bytes >= MIN_SHARED_BYTES:
+            self._announce([(name, part)])
         self._fill(target, name, part)
         return target
 
@@ -85,16 +103,46 @@ class Checkpoint(Weights):
         self._checked(name, shape, stored)
         self._fill(target, name, part)
 
+    def share(self, stems: list[str], rows: Share) -> None:
+        names = [name for stem in stems for name in self._names_by_stem[stem] if self.entries[name].shape]
+        self._announce([(name, (rows.span(self.entries[name].shape[0]),)) for name in names])
+
     def map(self, load: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        return list(self._tensor_threads.map(load, items))
+        """Its reads come in another order on each rank, so they are not announced one by one."""
+        self._is_mapping = True
+        results = list(self._tensor_threads.map(load, items))
+        self._is_mapping = False
+        return results
+
+    @property
+    def node_bytes_read(self) -> int:
+        return self._shared.node_bytes_read if self._node.size > 1 else self.num_bytes_read
+
+    def finish(self) -> None:
+        self._announce([])
+        num_bytes = self.node_bytes_read
+        self._shared.release()
+        self._bar.n = self._bar.total = num_bytes  # the rest is skipped, or other nodes'
+        self._bar.close()
+        if not self._quiet:
+            logger.info("This node read %.2f GB of the checkpoint's %.2f GB", num_bytes / 1e9, self._total_bytes / 1e9)
+
+    def _announce(self, reads: list[tuple[str, tuple[slice, ...]]]) -> None:
+        if self._node.size > 1:
+            self.num_bytes_read += self._shared.announce(reads, self.num_bytes_read)
+            self._bar.update(min(self.node_bytes_read, self._total_bytes) - self._bar.n)
 
     def _fill(self, target: Tensor, name: str, part: tuple[slice, ...]) -> None:
+        count = 0
         if not target.is_meta:
-            stream(self.entries[name], part, target, self._piece_threads)
+            pieces = pieces_of(self._shared.source(name, part), self.entries[name].shape, part, target)
+            count = stream(pieces, self._piece_threads)
         with self._lock:
             self.reads.append((name, part))
-            self.num_bytes_read += target.nbytes
-            self._bar.update(target.nbytes)
+            self.num_bytes_loaded += target.nbytes
+            self.num_bytes_read += count
+            if self._node.size == 1:
+                self._bar.update(count)
 
     def _checked(self, name: str, shape: tuple[int, ...], stored: Stored) -> Entry:
         remedy = "check that config.json and any --json-model-override-args describe these weights"
@@ -111,8 +159,3 @@ class Checkpoint(Weights):
                 f"tensor {name} in {self._folder} has shape {list(entry.shape)}, not {list(shape)}; {remedy}"
             )
         return entry
-
-    def _close_bar(self, error_type: object, *_: object) -> None:
-        if error_type is None:
-            self._bar.total = self._bar.n  # the rest is skipped, or other ranks'
-        self._bar.close()

@@ -47,7 +47,8 @@ def load_model(config: Config, ranks: Ranks = ALONE) -> Model:
     device, quiet = open_device(config, ranks.server.rank), _is_quiet(config, ranks)
     family = importlib.import_module(f"finback.models.{config.model.family}")
     remedy = "free the device's memory, or use a larger device, a smaller model or --dtype bfloat16"
-    with _explaining_out_of_memory("loading the weights", remedy), open_weights(config, quiet=quiet) as weights:
+    opening = open_weights(config, ranks.node, quiet=quiet)
+    with _explaining_out_of_memory("loading the weights", remedy), opening as weights:
         model: Model = family.load(config, weights, device, ranks)
         Packer(device).sweep(model)
         return model

@@ -87,7 +87,7 @@ def audit(config):
     for rank in range(config.tp_size):
         checkpoint, model = load_rank(config, rank)
         assert not [name for name, count in Counter(name for name, _ in checkpoint.reads).items() if count > 1]
-        assert storage_bytes(model, "meta") >= checkpoint.num_bytes_read, "something that was read was dropped"
+        assert storage_bytes(model, "meta") >= checkpoint.num_bytes_loaded, "something that was read was dropped"
         for name, part in checkpoint.reads:
             parts[name].append(part)
     cuts = {repr(cut := (checkpoint.entries[name].shape, own)): (name, cut) for name, own in parts.items()}

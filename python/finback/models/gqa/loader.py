@@ -149,9 +149,13 @@ def _experts(tensors: Tensors, geometry: Geometry, separate_names: tuple[str, ..
     gate_up = torch.empty(held.block(count), 2 * share.block(size), width, dtype=tensors.dtype, device=tensors.device)
     down = gate_up.new_empty(held.block(count), width, share.block(size))
     *inward, outward = separate_names
-    for index, expert in enumerate(range(count)[held.span(count)]):
-        own = tensors.below(f"experts.{expert}")
-        for name, place in zip(inward, gate_up[index].chunk(2), strict=True):
-            place.copy_(own.split(share).values(f"{name}.weight", size, width))
-        down[index] = own.split(share, axis=1).values(f"{outward}.weight", width, size)
+    experts = [f"experts.{expert}" for expert in range(count)[held.span(count)]]
+    for name, half in zip(inward, gate_up.chunk(2, 1), strict=True):
+        _read_each(half, tensors.split(share), [f"{expert}.{name}" for expert in experts], size, width)
+    _read_each(down, tensors.split(share, axis=1), [f"{expert}.{outward}" for expert in experts], width, size)
     return HeldExperts(gate_up, down)
+
+
+def _read_each(stacked: Tensor, tensors: Tensors, names: list[str], *shape: int) -> None:
+    places = dict(zip(names, stacked, strict=True))
+    tensors.each(lambda name: places[name].copy_(tensors.values(f"{name}.weight", *shape)), names)
