@@ -1,8 +1,11 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import glob
 import re
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from finback.config.flags import Flags
 from finback.config.values import parse_json
@@ -16,7 +19,11 @@ SETTINGS_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+INDEX, SINGLE_SHARD, ANY_SHARD = "model.safetensors.index.json", "model.safetensors", "*.safetensors"
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
 
 
 def locate(flag: str, source: str, files: tuple[str, ...], flags: Flags) -> Path:
@@ -36,6 +43,32 @@ def locate(flag: str, source: str, files: tuple[str, ...], flags: Flags) -> Path
             f"{flag} {source} is not a folder and could not be fetched from Hugging Face ({cause}); "
             "check the name, the network and HF_TOKEN"
         ) from error
+
+
+def absent_shards(flags: Flags) -> tuple[str, ...]:
+    """Patterns for the weights of a hub model that are not in the cache yet. It fetches the index to find them."""
+    if Path(flags.model_path).expanduser().is_dir():
+        return ()
+    folder = locate("--model-path", flags.model_path, (*SETTINGS_FILES, INDEX), flags)
+    if (index := read_index(folder)) is None:
+        return () if (folder / SINGLE_SHARD).exists() else (SINGLE_SHARD,)
+    return tuple(glob.escape(name) for name in sorted(set(index.values())) if not (folder / name).exists())
+
+
+def fetch_shards(patterns: tuple[str, ...], flags: Flags) -> None:
+    folder = locate("--model-path", flags.model_path, SETTINGS_FILES + patterns, flags)
+    if not (folder / INDEX).exists() and not (folder / SINGLE_SHARD).exists():
+        locate("--model-path", flags.model_path, (*SETTINGS_FILES, ANY_SHARD), flags)
+
+
+def read_index(folder: Path) -> dict[str, str] | None:
+    """Each tensor's shard, if the folder has an index."""
+    if not (folder / INDEX).exists():
+        return None
+    try:
+        return msgspec.convert(parse_json((folder / INDEX).read_bytes()), _Index).weight_map
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{folder / INDEX} is not JSON with a weight_map ({error}); download it again") from error
 
 
 def _snapshot(model_id: str, files: tuple[str, ...], flags: Flags) -> Path:

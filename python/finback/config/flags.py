@@ -21,7 +21,7 @@ def about(description: str, *aliases: str, group: str | None = None) -> Meta:
 
 
 class EngramFlags(Struct, frozen=True, forbid_unknown_fields=True):
-    placement: Literal["gpu", "cpu"] = "gpu"
+    placement: Literal["gpu", "cpu"] | None = None
     # These two choose among SGLang's ways to shard and read the tables, which give the same results.
     replication: Literal["none", "per_node", "group_shards"] = "none"
     lookup: Literal["auto", "all_reduce", "reduce_scatter", "all_to_all", "peer_read"] = "auto"

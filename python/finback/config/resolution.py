@@ -1,5 +1,6 @@
 """Fills in what the flags leave open, from the model and the device."""
 
+import logging
 import secrets
 from typing import Any
 
@@ -7,15 +8,19 @@ import msgspec
 
 from finback.config.device import has_cuda
 from finback.config.drafting import resolve_speculation
-from finback.config.files import SETTINGS_FILES, WEIGHT_FILES, locate
+from finback.config.environment import report_environment
+from finback.config.files import SETTINGS_FILES, absent_shards, fetch_shards, locate
 from finback.config.flags import EngramFlags, Flags
 from finback.config.graphs import with_graph_buckets
 from finback.config.keys import resolve_keys
 from finback.config.model import ModelConfig, read_model_config
 from finback.config.parsing import parse_flags
+from finback.config.preflight import has_large_tables, preflight
 from finback.config.server import Config
 from finback.config.splits import resolve_sizes
 from finback.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 MIN_PAGE_SIZE = 16
 
@@ -26,6 +31,27 @@ def resolve_config(**flags: Any) -> Config:
 
 
 def resolve_flags(flags: Flags) -> Config:
+    """The config of a launch on this machine, with the model's weights in its folder."""
+    report_environment(flags)
+    config = settle_flags(flags)
+    shards = () if config.load_format == "dummy" else absent_shards(flags)
+    places_engram = leaves_engram_open(flags, config) and has_cuda()
+    if shards or places_engram:
+        config = preflight(config, places_engram=places_engram)
+    if places_engram and config.engram_placement == "cpu":
+        logger.info("Engram's tables do not fit on the GPUs beside the weights, so they go to host memory")
+    if shards:  # last, so that a launch that is refused costs no download
+        fetch_shards(shards, flags)
+    return config
+
+
+def leaves_engram_open(flags: Flags, config: Config) -> bool:
+    """Whether the tables' place depends on the GPUs' memory. `config` has them on the GPUs until that is known."""
+    return not (flags.engram_config or EngramFlags()).placement and config.device == "cuda" and has_large_tables(config)
+
+
+def settle_flags(flags: Flags) -> Config:
+    """What follows from the flags and `config.json` alone."""
     keys = resolve_keys(flags)
     folder = locate("--model-path", flags.model_path, SETTINGS_FILES, flags)
     model = read_model_config(folder, flags.json_model_override_args or {})
@@ -46,7 +72,7 @@ def resolve_flags(flags: Flags) -> Config:
         "device": "cuda" if on_cuda else "cpu",
         "dtype": "float32" if flags.dtype in ("float32", "float") else "bfloat16",
         "load_format": "dummy" if flags.load_format == "dummy" else "auto",
-        "engram_placement": (flags.engram_config or EngramFlags()).placement,
+        "engram_placement": (flags.engram_config or EngramFlags()).placement or "gpu",
         "random_seed": flags.random_seed or 0,
         "request_seed": secrets.randbits(63) if flags.random_seed is None else flags.random_seed,
         "context_length": context_length,
@@ -61,10 +87,7 @@ def resolve_flags(flags: Flags) -> Config:
         "tokenizer_path": flags.tokenizer_path or flags.model_path,
         "tokenizer_folder": str(tokenizer_folder),
     }
-    config = with_graph_buckets(Config(**given | resolved), flags)
-    if config.load_format != "dummy":  # last, so that a wrong flag or architecture costs no download
-        locate("--model-path", flags.model_path, SETTINGS_FILES + WEIGHT_FILES, flags)
-    return config
+    return with_graph_buckets(Config(**given | resolved), flags)
 
 
 def _check_formats(flags: Flags, model: ModelConfig) -> None:

@@ -16,11 +16,12 @@ DRIVER_BYTES, NCCL_BYTES = 5 * GIB // 4, GIB
 LOADING_GAPS = 0.005
 EXECUTABLE_BYTES = 8_000_000  # the driver's copy of a graph: on an H100 the slice's 41 took 0.32 GB more than 1
 OWN_LOGIT_BYTES = 4  # of `sizing.LOGIT_BYTES`, what a graph holds; logprobs are eager
+USEFUL_TOKENS = 32_768  # a launch should have room for a request this long, if the model can take one
 
 
 class Budget(msgspec.Struct, frozen=True, kw_only=True):
     gpu_bytes: int
-    weight_bytes: int
+    weight_bytes: int  # at most, whatever their scales
     engram_bytes: int
     host_engram_bytes: int  # for each node
     system_bytes: int
@@ -44,7 +45,7 @@ def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
     communication_bytes = NCCL_BYTES + _inbox_bytes(config) if config.tp_size > 1 else 0
     budget = Budget(
         gpu_bytes=gpu_bytes,
-        weight_bytes=outline.weight_bytes,
+        weight_bytes=outline.weight_bytes + outline.spread_bytes,
         engram_bytes=0 if on_host else outline.engram_bytes,
         host_engram_bytes=outline.engram_bytes if on_host else 0,
         system_bytes=DRIVER_BYTES + communication_bytes,
@@ -69,6 +70,12 @@ def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
         max_request_tokens=sizing.context_limit(config, capacity),
     )
     return msgspec.structs.replace(budget, problem=_problem(config, budget))
+
+
+def has_room(config: Config, budget: Budget) -> bool:
+    """Whether the cache holds a request of a useful length."""
+    wanted = min(USEFUL_TOKENS, config.context_length, config.max_total_tokens or USEFUL_TOKENS)
+    return budget.token_capacity + config.page_size > wanted and budget.token_capacity > 0
 
 
 def _step_bytes(config: Config) -> tuple[int, int]:

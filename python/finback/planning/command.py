@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from finback.config import Config
+from finback.config.environment import report_environment
 from finback.config.parsing import parse_flags, spelling
 from finback.entrypoints.cli import read_command_line
 from finback.worker.sizing import GIB
@@ -24,6 +25,7 @@ DOES_NOT_FIT = 3  # 1 and 2 are for errors
 def main(argv: list[str]) -> int:
     options, others = _parser().parse_known_args(argv)
     flags = parse_flags(read_command_line(others))
+    report_environment(flags)
     from finback.planning.planner import GPUS_PER_NODE, Planner
 
     logging.getLogger("finback.worker.sizing").setLevel(logging.ERROR)  # the verdict says what it would warn of

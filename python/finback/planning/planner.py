@@ -9,16 +9,15 @@ import msgspec
 from finback.config import Config
 from finback.config.flags import Flags
 from finback.config.parsing import parse_flags
-from finback.config.resolution import resolve_flags
+from finback.config.resolution import leaves_engram_open, settle_flags
 from finback.errors import StartupError
-from finback.planning.budget import Budget, draw_up
-from finback.planning.outline import Outline, outline_rank
+from finback.planning.budget import Budget, draw_up, has_room
+from finback.planning.outline import Outline, Shapes, outline_rank
 
 Change = dict[str, Any]  # flags by name; `None` removes one
 
 GPUS_PER_NODE, MAX_RANKS = 8, 64
 SMALL_CHUNK, FEW_REQUESTS = 2048, 32  # for each attention group
-USEFUL_TOKENS = 32_768  # a remedy must leave room for a request this long, if the model can take one
 
 
 class Planner:
@@ -31,12 +30,12 @@ class Planner:
         self._flags = msgspec.structs.replace(flags, device="cuda", load_format="dummy", nnodes=1, node_rank=0)
         self._gpu_bytes = gpu_bytes
         self._outlines: dict[tuple[object, ...], Outline] = {}
-        self.config = resolve_flags(self._flags)
+        self.config = self._configure(self._flags)
 
     def budget(self, config: Config) -> Budget:
         key = (config.tp_size, config.attn_dp_size, config.ep_size, config.engram_placement)
         if key not in self._outlines:
-            self._outlines[key] = outline_rank(config)
+            self._outlines[key] = outline_rank(config, Shapes())
         return draw_up(config, self._outlines[key], self._gpu_bytes)
 
     def remedy(self) -> tuple[Change, Budget] | None:
@@ -50,15 +49,21 @@ class Planner:
                         return change, budget
         return None
 
+    def _configure(self, flags: Flags) -> Config:
+        """Places Engram as a launch would."""
+        config = settle_flags(flags)
+        if leaves_engram_open(flags, config) and not has_room(config, self.budget(config)):
+            return msgspec.structs.replace(config, engram_placement="cpu")
+        return config
+
     def _fitting(self, change: Change) -> Budget | None:
         parsed = msgspec.structs.asdict(parse_flags(change))
         try:
-            config = resolve_flags(msgspec.structs.replace(self._flags, **{name: parsed[name] for name in change}))
+            config = self._configure(msgspec.structs.replace(self._flags, **{name: parsed[name] for name in change}))
             budget = self.budget(config)
         except StartupError:  # a layout that does not divide the model
             return None
-        wanted = min(USEFUL_TOKENS, config.context_length, config.max_total_tokens or USEFUL_TOKENS)
-        return budget if not budget.problem and budget.token_capacity + config.page_size > wanted else None
+        return budget if not budget.problem and has_room(config, budget) else None
 
     def _savings(self) -> list[Change]:
         """From the cheapest to the dearest in speed."""

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from finback.config.files import ANY_SHARD, INDEX, SINGLE_SHARD, read_index
 from finback.errors import StartupError
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -35,24 +34,18 @@ def open_shards(folder: Path, stack: ExitStack) -> dict[str, Entry]:
 
 
 def _shard_paths(folder: Path) -> list[Path]:
-    if (folder / _INDEX).exists():
-        return [folder / name for name in _indexed_names(folder / _INDEX)]
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if paths := sorted(folder.glob("*.safetensors")):
+    if (folder / INDEX).exists():
+        _open_downloaded(folder / INDEX).close()  # a large one is kept in Git LFS too
+    if (index := read_index(folder)) is not None:
+        return [folder / name for name in sorted(set(index.values()))]
+    if (folder / SINGLE_SHARD).exists():
+        return [folder / SINGLE_SHARD]
+    if paths := sorted(folder.glob(ANY_SHARD)):
         return paths
     raise StartupError(
         f"{folder} holds no safetensors files; download the weights in that format, "
         "or pass --load-format dummy for random ones"
     )
-
-
-def _indexed_names(index: Path) -> list[str]:
-    with _open_downloaded(index) as file:
-        try:
-            return sorted({str(name) for name in json.loads(file.readall())["weight_map"].values()})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise StartupError(f"{index} is not JSON with a weight_map ({error}); download it again") from error
 
 
 def _read_header(path: Path, file: FileIO) -> dict[str, Entry]:

@@ -6,13 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import msgspec
 import pytest
 
 from finback.config import Config, resolve_config
 from finback.config.drafting import speculation_flags
-from finback.config.flags import DEFAULT_MODEL
 from finback.config.names import names_by_spelling, spelling
 from finback.config.speculation import Speculation
 from finback.entrypoints.cli import read_command_line
@@ -222,22 +220,6 @@ def test_broken_config_is_named(llama, text, words):
     (llama / "config.json").write_text(text)
     with pytest.raises(StartupError, match=words):
         launch(model=llama)
-
-
-def test_hub_weights_are_fetched_only_when_they_will_be_used(llama, monkeypatch):
-    asked = []
-
-    def download(model_id, allow_patterns, **options):
-        asked.append((model_id, any("safetensors" in pattern for pattern in allow_patterns)))
-        return str(llama)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert resolve_config(load_format="dummy").served_model_name == DEFAULT_MODEL
-    with pytest.raises(StartupError):
-        resolve_config(page_size=1)
-    assert asked == [(DEFAULT_MODEL, False)] * 2
-    resolve_config(model_path="org/name")
-    assert asked[-1] == ("org/name", True)
 
 
 def test_the_tokenizer_process_imports_no_torch():

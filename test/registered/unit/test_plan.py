@@ -9,8 +9,12 @@ import pytest
 import torch
 
 from finback.bench.presets import PRESETS
+from finback.config import resolve_config
+from finback.entrypoints.cli import read_command_line
 from finback.planning.command import DOES_NOT_FIT, main
+from finback.planning.outline import Shapes, outline_rank
 from finback_kernels.formats import Format, Layout, Matrix
+from finback_kernels.gpu import tiles
 from finback_kernels.gpu.tiles import empty_tiles, to_tiles
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
@@ -61,6 +65,32 @@ def test_a_planned_weight_has_the_shapes_of_a_real_one(format, values_per_byte):
     matrix = Matrix(codes, scales, Layout.BLOCKS, format, 160, 64)
     for planned, real in zip(empty_tiles(matrix)[:2], to_tiles(matrix, gated=False)[:2], strict=True):
         assert (planned.shape, planned.dtype) == (real.shape, real.dtype)
+
+
+def test_the_plan_has_room_for_tiles_of_widely_spread_scales(preset, plan, monkeypatch):
+    codes, scales = (
+        torch.ones(1, 128, 64, dtype=torch.uint8),
+        torch.tensor([1, 15], dtype=torch.uint8).repeat(1, 128, 1),
+    )
+    record_bytes = to_tiles(Matrix(codes, scales, Layout.BLOCKS, Format.Q8, 128, 64), gated=False).data.shape[-1]
+    line = """--gpu h100 --json-model-override-args '{"num_hidden_layers": 3}'"""
+    planned = plan(preset, line)["weight_bytes"]
+    config = resolve_config(**read_command_line(["--model", str(preset), *shlex.split(line)[2:]]), load_format="dummy")
+    plain = outline_rank(config, Shapes()).weight_bytes
+    monkeypatch.setattr(tiles, "FP8_RECORD_BYTES", record_bytes)
+    assert plain < outline_rank(config, Shapes()).weight_bytes == planned
+
+
+def test_tables_go_to_the_host_only_if_they_must_and_may(tmp_path, plan, monkeypatch, caplog):
+    settings = RELEASES["DeepSeek-V4.1-Flash"] | {"num_hidden_layers": 3, "n_routed_experts": 8}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    monkeypatch.setenv("SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE", "1")
+    lines = ("--gpu h200", "--gpu h100", """--gpu h100 --engram-config '{"placement": "gpu"}'""")
+    roomy, tight, forced = (plan(tmp_path, line) for line in lines)
+    assert roomy["fits"] and (roomy["engram_bytes"], roomy["host_engram_bytes"]) == (384_006_168 * 264, 0)
+    assert tight["fits"] and (tight["engram_bytes"], tight["host_engram_bytes"]) == (0, roomy["engram_bytes"])
+    assert not forced["fits"] and forced["remedy"] == {"engram_config": {"placement": "cpu"}}
+    assert caplog.text.count("ENGRAM_HOST_TABLE; pass --engram-config") == len(lines)
 
 
 def test_ranks_divide_the_weights_and_a_node_holds_engram_once(plan):

@@ -1,0 +1,56 @@
+"""`python -m finback.planning.preflight`: builds the model without weights, before a launch fetches or loads any.
+
+It reads a `Question` on its input and prints the `Answer`; see `finback.config.preflight`.
+"""
+
+import sys
+from pathlib import Path
+
+import msgspec
+import torch
+
+from finback.config import Config
+from finback.config.files import read_index
+from finback.config.preflight import Answer, Question
+from finback.errors import StartupError
+from finback.planning.budget import draw_up, has_room
+from finback.planning.outline import Shapes, outline_rank
+from finback.worker.device import open_device
+from finback.worker.sizing import GIB
+
+
+def examine(config: Config, gpu_bytes: int | None, *, places_engram: bool) -> Answer:
+    """`gpu_bytes` is one rank's, or `None` on the CPU."""
+    names = None if config.load_format == "dummy" else read_index(Path(config.model.folder))
+    # As a dummy, the model asks for no tokenizer and looks at no values.
+    outline = outline_rank(msgspec.structs.replace(config, load_format="dummy"), Shapes(names))
+    if gpu_bytes is None:
+        return Answer(config.engram_placement)
+    if outline.weight_bytes >= gpu_bytes:
+        raise StartupError(
+            f"a rank's weights take {outline.weight_bytes / GIB:.1f} GiB, and it has {gpu_bytes / GIB:.1f} GiB of GPU "
+            "memory; `finback plan` with the same flags says what would fit"
+        )
+    if places_engram and not has_room(config, draw_up(config, outline, gpu_bytes)):
+        return Answer("cpu")
+    return Answer(config.engram_placement)
+
+
+def _gpu_bytes(config: Config) -> int | None:
+    device = open_device(config, config.node_rank * config.ranks_per_node)
+    if device.type != "cuda":
+        return None
+    return torch.cuda.get_device_properties(device).total_memory // (1 if config.gpu_id_step else config.ranks_per_node)
+
+
+def main() -> None:
+    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
+    try:
+        answer = examine(question.config, _gpu_bytes(question.config), places_engram=question.places_engram)
+    except StartupError as error:
+        answer = Answer(question.config.engram_placement, str(error))
+    print(msgspec.json.encode(answer).decode())
+
+
+if __name__ == "__main__":
+    main()
