@@ -11,16 +11,11 @@ from finback.entrypoints.chat import SEPARATOR, Content, ContentPart, as_chat, r
 from finback.entrypoints.replies import Json
 from finback.errors import RequestError
 from finback.tokenizer.conversation import Call, Part
-from finback.tokenizer.fields import read_fields, refuse_unsupported
+from finback.tokenizer.fields import read_fields
 from finback.tokenizer.sequence import Order, Update
 from finback.tokenizer.service import Service
 
 FIELD_NAMES = {"stop": "stop_sequences", "reasoning_effort": "output_config", "response_format": "output_config"}
-UNSUPPORTED = {
-    "mcp_servers": "tools that the server runs",
-    "container": "containers",
-    "output_format": "this older field; use output_config.format",
-}
 TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -74,7 +69,6 @@ class MessagesFields(Struct, frozen=True, kw_only=True):
 
 def read_messages(body: Json) -> Json:
     """Returns the request as a chat completion's."""
-    refuse_unsupported(body, UNSUPPORTED)
     fields = read_fields(body, MessagesFields)
     system, choice, output = text_of("system", fields.system), fields.tool_choice, fields.output_config
     messages = [{"role": "system", "content": system}] if system else []

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from finback.entrypoints.openai import RENAMED, generate_fields
+from finback.entrypoints.openai import RENAMED, generate_fields, read_common, thinking_budget
 from finback.entrypoints.replies import Json
 from finback.errors import RequestError, ServingError
 from finback.tokenizer.conversation import Call, Chat, Effort, Prompt, Reading, Turn
-from finback.tokenizer.fields import read_fields, read_value, refuse_unsupported
+from finback.tokenizer.fields import read_fields, read_value
 from finback.tokenizer.grammars import Constraint, read_constraint
 from finback.tokenizer.limits import Allowance
 from finback.tokenizer.reply_grammar import constrain_reply
@@ -18,7 +18,6 @@ from finback.tokenizer.sequence import Ending, Update
 from finback.tokenizer.service import Service
 
 FIELD_NAMES = RENAMED | {"input_ids": "messages", "top_logprobs_num": "top_logprobs"}
-UNSUPPORTED = {"functions": "this older form of tools", "audio": "audio", "web_search_options": "web search"}
 SEPARATOR = "\n\n"  # between the parts of a message, as DeepSeek's API joins them
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 THINKING_SWITCHES = ("thinking", "enable_thinking")
@@ -109,6 +108,7 @@ async def read_chat(body: Json, service: Service) -> tuple[ReplyFields, Json, Re
         body = body | {"max_tokens": fields.max_completion_tokens}
     defaults = service.config.model.sampling_defaults if service.config.sampling_defaults == "model" else {}
     own = {"input_ids": prompt.input_ids, "return_logprob": fields.logprobs, "top_logprobs_num": fields.top_logprobs}
+    own |= thinking_budget(body, prompt.reading)
     return fields, generate_fields(body, defaults | {"max_new_tokens": None}) | own, prompt.reading, constraint
 
 
@@ -135,7 +135,6 @@ def field_names(body: Json) -> dict[str, str]:
 
 
 def to_chat(body: Json, default_variables: Json) -> Chat:
-    refuse_unsupported(body, UNSUPPORTED)
     fields = read_fields(body, ChatFields)
     turns = [_turn(message) for message in fields.messages]
     continues = fields.continue_final_message and turns[-1].role == "assistant"
@@ -214,7 +213,7 @@ def text_of(field: str, content: Content) -> str:
 
 def as_chat(body: Json) -> Json:
     """Another API's request keeps the extensions of chats, but has one reply and no logprobs."""
-    if body.get("n") not in (None, 1):
+    if read_common(body).n != 1:
         raise RequestError("n", "this route gives one reply; use /v1/chat/completions")
     return body | dict.fromkeys(("stream_options", *ReplyFields.__struct_fields__))
 

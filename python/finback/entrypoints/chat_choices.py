@@ -14,7 +14,6 @@ IMPOSSIBLE_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
 
 class ChatChoices:
-    id_prefix = "chatcmpl-"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 

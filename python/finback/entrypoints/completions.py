@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 
 from finback.entrypoints.openai import RENAMED, CommonFields, generate_fields
 from finback.entrypoints.replies import Json, prompt_part
-from finback.errors import ContextOverflowError, RequestError
+from finback.errors import ContextOverflowError
 from finback.messages.requests import Score
 from finback.tokenizer.codec import Codec, Detokenizer
-from finback.tokenizer.fields import read_fields, refuse_unsupported
+from finback.tokenizer.fields import read_fields
 from finback.tokenizer.sequence import Order, Update
 
 DEFAULT_MAX_TOKENS = 16
@@ -22,18 +22,16 @@ class CompletionFields(Struct, frozen=True, kw_only=True):
     prompt: str | Annotated[list, Meta(min_length=1)]
     echo: bool = False
     logprobs: Annotated[int, Meta(ge=0)] | None = None
-    best_of: int | None = None
+    return_token_ids: bool = False
 
 
-def read_completion(body: Json, common: CommonFields) -> tuple[CompletionFields, Json]:
+def read_completion(body: Json) -> tuple[CompletionFields, Json]:
     """Also returns the request as `/generate`'s fields."""
-    refuse_unsupported(body, {"suffix": "text after the completion"})
     fields = read_fields(body, CompletionFields)
-    if fields.best_of not in (None, 1, common.n):
-        raise RequestError("best_of", "finback does not support choosing among samples; use n")
     is_text = isinstance(fields.prompt, str) or isinstance(fields.prompt[0], str)
     return fields, generate_fields(body, {"max_new_tokens": DEFAULT_MAX_TOKENS}) | {
         "text" if is_text else "input_ids": fields.prompt,
+        "add_special_tokens": body.get("add_special_tokens"),
         "return_logprob": fields.logprobs is not None,
         "top_logprobs_num": fields.logprobs,
         "logprob_start_len": 0 if fields.echo else -1,
@@ -56,7 +54,6 @@ def wording_overflow() -> Iterator[None]:
 
 
 class CompletionChoices:
-    id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
 
     def __init__(self, fields: CompletionFields, common: CommonFields, orders: list[Order], codec: Codec) -> None:
@@ -75,8 +72,11 @@ class CompletionChoices:
             self._cursors[update.index] = TextCursor(self._codec, skip_special_tokens=order.skip_special_tokens)
         cursor = self._cursors[update.index]
         echo = self._prompt_text(order, update.index) if is_first and self._fields.echo else ""
+        choice: Json = {"text": echo + update.text}
+        if self._fields.return_token_ids:
+            choice |= {"token_ids": update.token_ids, "prompt_token_ids": order.message.input_ids if is_first else None}
         if self._fields.logprobs is None:
-            return {"text": echo + update.text}
+            return choice
         prompt_ids, prompt_scores = prompt_part(order, update) if is_first else ([], [])
         offsets = self._prompt_offsets(prompt_ids, echo)
         cursor.offset += len(echo)
@@ -87,7 +87,7 @@ class CompletionChoices:
             "top_logprobs": [score and self._alternatives(score) for score in scores],
             "text_offset": offsets + [cursor.advance(token_id) for token_id in update.token_ids],
         }
-        return {"text": echo + update.text, "logprobs": logprobs}
+        return choice | {"logprobs": logprobs}
 
     def _prompt_text(self, order: Order, index: int) -> str:
         given = self._fields.prompt

@@ -17,8 +17,9 @@ from finback.entrypoints.replies import GenerateRenderer, Json
 from finback.entrypoints.service_thread import ServiceThread
 from finback.errors import RequestError, StartupError
 from finback.tokenizer.client import Job
+from finback.tokenizer.field_table import ROWS, Api
 from finback.tokenizer.fields import refuse_unknown
-from finback.tokenizer.orders import UNSUPPORTED, GenerateRequest, read_request
+from finback.tokenizer.orders import GenerateRequest, read_request
 from finback.tokenizer.profiling import start_profile, stop_profile
 from finback.tokenizer.sequence import Update
 
@@ -134,7 +135,7 @@ class Engine:
 
 
 def _read(prompt: Any, sampling_params: Any, input_ids: Any, fields: Json) -> GenerateRequest:
-    refuse_unknown(fields, (*GenerateRequest.__struct_fields__, *UNSUPPORTED), "field of generate")
+    refuse_unknown(fields, ROWS[Api.GENERATE], "field of generate")
     return read_request(_plain({"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}))
 
 

@@ -7,8 +7,10 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct
 
 from finback.entrypoints.replies import Json
-from finback.tokenizer import sampling
-from finback.tokenizer.fields import read_fields
+from finback.errors import RequestError
+from finback.tokenizer.conversation import Reading
+from finback.tokenizer.fields import read_fields, read_value
+from finback.tokenizer.sampling import SamplingParams
 from finback.tokenizer.sequence import Order, Update
 from finback.tokenizer.service import Service
 
@@ -17,12 +19,11 @@ RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "samp
 SHARED_WITH_GENERATE = (
     "stream",
     "rid",
-    "priority",
     "cache_salt",
     "extra_key",
-    "lora_path",
     "routed_dp_rank",
     "data_parallel_rank",
+    "max_thinking_tokens",
 )
 
 
@@ -44,16 +45,30 @@ def read_common(body: Json) -> CommonFields:
 
 def generate_fields(body: Json, defaults: Json) -> Json:
     """The fields of a `/generate` request that do not depend on the route. `defaults` are sampling parameters."""
-    names = (*sampling.SamplingParams.__struct_fields__, *sampling.UNSUPPORTED)
-    given = {name: body.get(RENAMED.get(name, name)) for name in names}
+    given = {name: body.get(RENAMED.get(name, name)) for name in SamplingParams.__struct_fields__}
     params = defaults | {name: value for name, value in given.items() if value is not None}
     return {name: body.get(name) for name in SHARED_WITH_GENERATE} | {"sampling_params": params}
+
+
+def thinking_budget(body: Json, reading: Reading | None) -> Json:
+    """A chat's, as the fields of `/generate`. Anthropic's `budget_tokens` is only a target, so it is never refused."""
+    start, budget = reading.start if reading else "answer", body.get("max_thinking_tokens")
+    if start == "either" and budget not in (None, -1):
+        raise RequestError("max_thinking_tokens", "needs a chat template that opens the thought")
+    if budget is None and isinstance(thinking := body.get("thinking"), dict):
+        budget = read_value("thinking", thinking.get("budget_tokens"), Annotated[int, Meta(ge=-1)] | None)
+    applies = budget is not None and start not in ("answer", "either")
+    return {"max_thinking_tokens": budget if applies else None, "require_reasoning": applies}
+
+
+def named(body: Json, prefix: str) -> Json:
+    """A reply's id is its request's `rid`, so that `/abort_request` takes it."""
+    return body | {"rid": prefix + uuid.uuid4().hex} if body.get("rid") in (None, "") else body
 
 
 class Choices(Protocol):
     """How one route words its choices."""
 
-    id_prefix: str
     reply_object: str
     chunk_object: str
 
@@ -72,7 +87,7 @@ class OpenAiRenderer:
         self._wording = wording
         self._finals: list[Update] = []
         self._head = {
-            "id": wording.id_prefix + uuid.uuid4().hex,
+            "id": (*orders[0].parent_rids, orders[0].rid)[0],
             "object": wording.chunk_object,
             "created": int(time.time()),
             "model": common.model or service.config.served_model_name,

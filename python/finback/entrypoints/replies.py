@@ -63,7 +63,7 @@ class GenerateRenderer:
         self._begun: set[int] = set()
 
     def reply(self, finals: list[Update]) -> Json | list[Json]:
-        replies = [self._render(update) for update in finals]
+        replies = [self._render(update) | self._prompt(update) for update in finals]
         return replies if self._is_list else replies[0]
 
     def events(self, update: Update) -> list[Json]:
@@ -76,6 +76,7 @@ class GenerateRenderer:
             elif not transcript.is_due(values_per_token(self._orders[update.index].message)):
                 return []
             event = transcript.event(event["meta_info"])
+        event |= self._prompt(update)
         return [event | {"index": update.index} if self._is_list else event]
 
     def closing_events(self) -> list[Json]:
@@ -102,6 +103,11 @@ class GenerateRenderer:
         if update.ending:
             meta["e2e_latency"] = update.seconds
         return {"text": update.text, "output_ids": update.token_ids, "meta_info": meta}
+
+    def _prompt(self, update: Update) -> Json:
+        """Only in a sequence's last event, or a stream's cost would be quadratic."""
+        order = self._orders[update.index]
+        return {"prompt_token_ids": order.message.input_ids[:]} if order.returns_prompt and update.ending else {}
 
     def _thought_length(self, order: Order, update: Update) -> int:
         """The token that ends it counts too."""

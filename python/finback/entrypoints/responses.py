@@ -12,7 +12,7 @@ from finback.entrypoints.chat import SEPARATOR, Content, as_chat, refuse_abort, 
 from finback.entrypoints.replies import Json
 from finback.errors import RequestError
 from finback.tokenizer.conversation import Part
-from finback.tokenizer.fields import read_fields, refuse_unsupported
+from finback.tokenizer.fields import read_fields, read_value
 from finback.tokenizer.sequence import Order, Update
 from finback.tokenizer.service import Service
 
@@ -22,15 +22,9 @@ FIELD_NAMES = {
     "reasoning_effort": "reasoning",
     "response_format": "text",
 }
-UNSUPPORTED = {
-    "previous_response_id": "stored responses; send the earlier items in input",
-    "conversation": "stored conversations; send the earlier items in input",
-    "prompt": "stored prompts",
-    "background": "background responses",
-    "top_logprobs": "logprobs on this route; use /v1/chat/completions",
-}
 ECHOED: Json = {"instructions": None, "max_output_tokens": None, "metadata": {}, "parallel_tool_calls": True}
 ECHOED |= {"reasoning": None, "temperature": None, "top_p": None, "tool_choice": "auto", "tools": []}
+ECHOED_SCALARS = {"max_output_tokens": int, "parallel_tool_calls": bool, "temperature": float, "top_p": float}
 # A kind of part -> what its text is called in events.
 TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
@@ -71,7 +65,6 @@ class ResponsesFields(Struct, frozen=True, kw_only=True):
 
 def read_responses(body: Json) -> Json:
     """Returns the request as a chat completion's."""
-    refuse_unsupported(body, UNSUPPORTED)
     fields = read_fields(body, ResponsesFields)
     items = [Item(role="user", content=fields.input)] if isinstance(fields.input, str) else fields.input
     messages: list[Json] = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
@@ -94,6 +87,7 @@ def read_responses(body: Json) -> Json:
 def echo(body: Json) -> Json:
     """The request's settings, which the reply repeats."""
     echoed = {name: default if body.get(name) is None else body[name] for name, default in ECHOED.items()}
+    echoed |= {name: read_value(name, echoed[name], kind | None) for name, kind in ECHOED_SCALARS.items()}
     for name, value in echoed.items():
         try:
             orjson.dumps(value)

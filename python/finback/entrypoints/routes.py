@@ -23,12 +23,13 @@ from finback.entrypoints.exchange import (
     json_response,
 )
 from finback.entrypoints.gate import Endpoint, Gate, Route
-from finback.entrypoints.openai import OpenAiRenderer, read_common
+from finback.entrypoints.openai import OpenAiRenderer, named, read_common
 from finback.entrypoints.replies import GenerateRenderer, Json
 from finback.errors import RequestError, ServingError
 from finback.messages.requests import GetState
 from finback.tokenizer import profiling
 from finback.tokenizer.client import Job
+from finback.tokenizer.field_table import Api, check_fields
 from finback.tokenizer.fields import read_fields
 from finback.tokenizer.grammars import read_constraint
 from finback.tokenizer.orders import read_request
@@ -45,10 +46,10 @@ async def generate(exchange: Exchange) -> Response:
 
 
 async def complete(exchange: Exchange) -> Response:
-    service, body = exchange.service, _routed_body(exchange)
+    service, body = exchange.service, named(await _checked_body(exchange, Api.COMPLETIONS), "cmpl-")
     codec, common = service.desk.need_codec("prompt"), read_common(body)
     with _renaming(completions.FIELD_NAMES), completions.wording_overflow():
-        fields, translated = await exchange.run(completions.read_completion, body, common)
+        fields, translated = await exchange.run(completions.read_completion, body)
         request = await exchange.run(read_request, translated)
         constraint = await asyncio.to_thread(read_constraint, body) if body.get("response_format") else None
         job = await service.submit(request, exchange.place, constraint=constraint)
@@ -57,7 +58,7 @@ async def complete(exchange: Exchange) -> Response:
 
 
 async def complete_chat(exchange: Exchange) -> Response:
-    service, body = exchange.service, _routed_body(exchange)
+    service, body = exchange.service, named(await _checked_body(exchange, Api.CHAT), "chatcmpl-")
     codec, common = service.desk.need_codec("messages"), read_common(body)
     fields, job = await _submit_chat(exchange, body)
     renderer = OpenAiRenderer(service, common, job.orders, ChatChoices(codec, fields))
@@ -65,7 +66,8 @@ async def complete_chat(exchange: Exchange) -> Response:
 
 
 async def create_message(exchange: Exchange) -> Response:
-    service, body = exchange.service, await exchange.run(anthropic.read_messages, _routed_body(exchange))
+    service, given = exchange.service, await _checked_body(exchange, Api.MESSAGES)
+    body = await exchange.run(anthropic.read_messages, given)
     with _renaming(anthropic.FIELD_NAMES):
         common = read_common(body)
         _, job = await _submit_chat(exchange, body)
@@ -74,13 +76,13 @@ async def create_message(exchange: Exchange) -> Response:
 
 
 async def count_tokens(exchange: Exchange) -> Response:
-    body = await exchange.run(anthropic.read_messages, exchange.body)
+    body = await exchange.run(anthropic.read_messages, await _checked_body(exchange, Api.MESSAGES))
     with _renaming(anthropic.FIELD_NAMES):
         return json_response({"input_tokens": len((await chat.encode_chat(body, exchange.service)).input_ids)})
 
 
 async def create_response(exchange: Exchange) -> Response:
-    service, given = exchange.service, _routed_body(exchange)
+    service, given = exchange.service, await _checked_body(exchange, Api.RESPONSES)
     body, echo = await exchange.run(responses.read_responses, given), responses.echo(given)
     with _renaming(responses.FIELD_NAMES):
         common = read_common(body)
@@ -99,11 +101,15 @@ async def _submit_chat(exchange: Exchange, body: Json) -> tuple[chat.ReplyFields
 
 
 async def tokenize(exchange: Exchange) -> Response:
-    return json_response(await tokens.tokenize(exchange.body, exchange.service))
+    return json_response(await tokens.tokenize(await _checked_body(exchange, Api.TOKENIZE), exchange.service))
 
 
 async def detokenize(exchange: Exchange) -> Response:
     return json_response(await asyncio.to_thread(tokens.detokenize, exchange.body, exchange.service))
+
+
+async def _checked_body(exchange: Exchange, api: Api) -> Json:
+    return await exchange.run(check_fields, _routed_body(exchange), api)
 
 
 def _routed_body(exchange: Exchange) -> Json:

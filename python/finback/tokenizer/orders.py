@@ -15,7 +15,8 @@ from finback.messages.requests import Generate, Sampling, Scoring
 from finback.tokenizer import limits
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import THINK_END, THINK_START
-from finback.tokenizer.fields import check_token_ids, in_batch, read_fields, read_value, refuse_unsupported
+from finback.tokenizer.field_table import Api, check_fields
+from finback.tokenizer.fields import check_token_ids, in_batch, read_fields, read_value
 from finback.tokenizer.grammars import GRAMMAR_FIELDS, Constraint, read_constraint
 from finback.tokenizer.sampling import SamplingParams, read_sampling_params, to_sampling
 from finback.tokenizer.sequence import Order
@@ -31,29 +32,18 @@ SLOW_PARAMETERS = (*GRAMMAR_FIELDS, "stop_regex", "logit_bias", "stop_token_ids"
 Rid = Annotated[str, Meta(max_length=1024)]  # each event repeats it
 Salt = Annotated[str, Meta(max_length=16_384)]  # the prefix cache keeps it
 
-UNSUPPORTED = {
-    "image_data": "images",
-    "video_data": "video",
-    "audio_data": "audio",
-    "input_embeds": "embeddings as input",
-    "lora_path": "LoRA",
-    "custom_logit_processor": "custom logit processors",
-    "return_hidden_states": "returning hidden states",
-    "return_routed_experts": "returning routed experts",
-    "session_params": "sessions",
-}
-
 
 class GenerateRequest(Struct, frozen=True, kw_only=True):
     """From `sampling_params` on, a field holds one value for all prompts or a list with one for each."""
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    add_special_tokens: bool = True
     stream: bool = False
     return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
     require_reasoning: bool = False  # the output begins as a thought
     max_thinking_tokens: Annotated[int, Meta(ge=-1)] = -1
-    priority: int = 0  # accepted as SGLang does without priority scheduling: it has no effect
     sampling_params: dict[Any, Any] | list[dict[Any, Any]] = {}
     rid: Rid | list[Rid] = ""
     return_logprob: bool | list[bool] = False
@@ -89,8 +79,7 @@ def _is_nested(values: list[Any] | None) -> bool:
 
 
 def read_request(given: dict[str, Any]) -> GenerateRequest:
-    refuse_unsupported(given, UNSUPPORTED)
-    request = read_fields(given, GenerateRequest)
+    request = read_fields(check_fields(given, Api.GENERATE), GenerateRequest)
     if (request.text is None) == (request.input_ids is None):
         raise RequestError("text", "give either text or input_ids")
     return request
@@ -163,7 +152,7 @@ class OrderDesk:
         if request.text is not None:
             codec, texts = self.need_codec("text"), _as_list(request.text)
             allowance.check_texts("text", texts, codec)
-            return codec.encode(texts)
+            return codec.encode(texts, add_special_tokens=request.add_special_tokens)
         return request.input_ids if request.input_ids and request.is_batch else [request.input_ids]
 
     def _thought_end(self, request: GenerateRequest, prompt: list[int]) -> int | None:
@@ -254,6 +243,7 @@ class OrderDesk:
             skip_special_tokens=params.skip_special_tokens,
             stream_interval=(params.stream_interval or self._config.stream_interval) if request.stream else None,
             logprob_start=start if wants_logprobs and 0 <= start < len(prompt) else None,
+            returns_prompt=request.return_prompt_token_ids,
             wants_logprob_text=request.return_text_in_logprobs,
         )
 

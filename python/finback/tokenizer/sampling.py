@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 from finback.errors import RequestError
 from finback.messages.requests import Sampling
-from finback.tokenizer.fields import check_token_ids, read_fields, refuse_unknown, refuse_unsupported
+from finback.tokenizer.field_table import ROWS, Api, check_fields
+from finback.tokenizer.fields import check_token_ids, read_fields, refuse_unknown
 
 DEFAULT_MAX_NEW_TOKENS = 128
 GREEDY_BELOW = 1e-6
@@ -17,11 +18,6 @@ Length = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopText = Annotated[str, Meta(max_length=1024)]
 StopTexts = StopText | Annotated[list[StopText], Meta(max_length=32)]
-
-UNSUPPORTED = {
-    "structural_tag": "structural tags; use json_schema, regex, ebnf or strict tools",
-    "custom_params": "custom logit processors",
-}
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
@@ -41,7 +37,6 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True  # only ever affected Transformers' slow tokenizers
     n: Annotated[int, Meta(ge=1, le=4096)] = 1
     sampling_seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stream_interval: Annotated[int, Meta(ge=1)] | None = None
@@ -52,9 +47,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 
 def read_sampling_params(given: dict[str, Any]) -> tuple[SamplingParams, int | None]:
     """Also returns how many tokens to generate if `max_new_tokens` is unset: `None`, given as such, means all."""
-    refuse_unknown(given, (*SamplingParams.__struct_fields__, *UNSUPPORTED), "sampling parameter")
-    refuse_unsupported(given, UNSUPPORTED)
-    params = read_fields(given, SamplingParams)
+    refuse_unknown(given, ROWS[Api.SAMPLING], "sampling parameter")
+    params = read_fields(check_fields(given, Api.SAMPLING), SamplingParams)
     if params.top_k != -1 and params.top_k < 1:
         raise RequestError("top_k", f"must be -1, for all tokens, or at least 1, not {params.top_k}")
     return params, None if "max_new_tokens" in given else DEFAULT_MAX_NEW_TOKENS

@@ -27,6 +27,7 @@ class Order(Struct, frozen=True, kw_only=True):
     stream_interval: int | None  # `None` gives one update, at the end
     logprob_start: int | None  # the first prompt position to report
     wants_logprob_text: bool
+    returns_prompt: bool = False
     grammar_field: str = ""  # where `Sampling.grammar` came from
     batch_index: int | None = None  # of its prompt, if the request is a batch
     thought_end_id: int | None = None  # if the request says that its output begins as a thought
