@@ -33,7 +33,7 @@ def map_buffer(num_bytes: int, group: dist.ProcessGroup, device: torch.device) -
 def _rendezvous(buffer: Tensor, group: dist.ProcessGroup) -> list[int]:
     """torch's ranks wait for each other in the group's store, whose timeout is long enough to load a model."""
     store, problem, started = _get_process_group_store(group), "", time.monotonic()
-    usual_timeout = store.timeout
+    usual_timeout = store.timeout  # type: ignore[attr-defined]
     store.set_timeout(RENDEZVOUS_TIMEOUT)
     try:
         addresses = _symmetric_memory.rendezvous(buffer, group).buffer_ptrs

@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,7 +33,7 @@ def bind_to_numa_node(config: Config, place: Place) -> None:
 
 def _cpus_next_to(gpu: int) -> set[int]:
     """Empty where the machine does not say, as in some sandboxes."""
-    card = torch.cuda.get_device_properties(gpu)
+    card: Any = torch.cuda.get_device_properties(gpu)  # torch's stubs lack the PCI address
     path = PCI_DEVICES / f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0/local_cpulist"
     try:
         spans = [span.split("-") for span in path.read_text().replace(",", " ").split()]
