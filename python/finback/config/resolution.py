@@ -13,6 +13,7 @@ from finback.config.files import SETTINGS_FILES, absent_shards, fetch_shards, lo
 from finback.config.flags import EngramFlags, Flags
 from finback.config.graphs import with_graph_buckets
 from finback.config.keys import resolve_keys
+from finback.config.machine import check_machine
 from finback.config.model import ModelConfig, read_model_config
 from finback.config.parsing import parse_flags
 from finback.config.preflight import has_large_tables, preflight
@@ -34,6 +35,7 @@ def resolve_flags(flags: Flags) -> Config:
     """The config of a launch on this machine, with the model's weights in its folder."""
     report_environment(flags)
     config = settle_flags(flags)
+    check_machine(config, flags.device)
     shards = () if config.load_format == "dummy" else absent_shards(flags)
     places_engram = leaves_engram_open(flags, config) and has_cuda()
     if shards or places_engram:

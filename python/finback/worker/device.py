@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from finback.config import Config
+from finback.config.device import why_no_gpu
 from finback.config.layout import Place
 from finback.errors import StartupError
 from finback.models.model import Model
@@ -18,9 +19,7 @@ def open_device(config: Config, rank: int = 0) -> torch.device:
     if config.device == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise StartupError(
-            f"torch {torch.__version__} finds no CUDA device; install a CUDA build, or pass --device cpu"
-        )
+        raise StartupError(f"torch {torch.__version__} finds no CUDA device: {why_no_gpu()}, or pass --device cpu")
     gpu, count = Place.of(config, rank).gpu, torch.cuda.device_count()
     if config.base_gpu_id >= count:
         raise StartupError(f"--base-gpu-id {config.base_gpu_id} names no GPU; choose one below {count}")
