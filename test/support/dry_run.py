@@ -66,7 +66,7 @@ def record_variants():
     kernels.compile_instead_of_launching()
     triton.JITFunction.run, triton.JITFunction._do_compile, nvrtc.compile_cubin = plain_run, note, compile_cubin
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
-    # Loading reads two values: the span of a weight's scales, which 1 puts in Hopper's layout, and a table's size.
+    # Loading reads a table's size from the device. Weights get the tiles of a matrix that needs no rescaling.
     torch.Tensor.__int__ = lambda tensor: 1 if tensor.is_meta else int(tensor.item())
     return variants
 
@@ -80,8 +80,8 @@ def last_rank(config):
     return Ranks(replica, attention, dp, Group(), Group(), experts.share, width.share, dispatches)
 
 
-def meta_runner(config):
-    ranks = last_rank(config)
+def meta_runner(config, ranks=None):
+    ranks = ranks or last_rank(config)
     capacity = Capacity(config.max_running_requests, 2**20 // config.page_size, 1024)
     model = importlib.import_module(f"finback.models.{config.model.family}").load(config, Shapes(), META, ranks)
     cache = model.allocate_cache(2**20, 1024 * config.page_size, META)

@@ -4,9 +4,14 @@ Kernels are launched with `launch_pdl=True`, so one may start while its predeces
 `await_inputs` in every program before it touches anything but weights, and before it returns.
 """
 
+import os
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# Results were checked with fused multiply-adds. From 3.10 on, Triton makes none by default.
+os.environ.update(TRITON_DEFAULT_FP_FUSION="1", TRITON_FORCE_DISABLE_FP_FUSION="0")
 
 # Triton's interpreter, which checks kernel logic without a GPU, runs no PTX.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -15,6 +15,7 @@ from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
 SOURCES = Path(__file__).parent
+ARITHMETIC = ("--fmad=true", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")  # results' bits depend on these
 # As Triton's hooks are, each is told a kernel's file before it is loaded, and its file and variant before a launch.
 watchers: list[Callable[[str, Hashable], None]] = []
 
@@ -69,7 +70,7 @@ class _Program:
         self._file = file
         self._source = (SOURCES / file).read_bytes()
         self._headers = {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.glob("*.cuh"))}
-        self._options = ["-arch=sm_90a", "-std=c++20", "--ptxas-options=-v"]
+        self._options = ["-arch=sm_90a", "-std=c++20", "--ptxas-options=-v", *ARITHMETIC]
         self._options += [f"-D{name}={int(value)}" for name, value in constants.items()]
 
     def digest(self) -> str:

@@ -1,0 +1,246 @@
+"""Compiles our kernels as the four families launch them at their real widths, without a GPU.
+
+`python -m support.compilation [--every-variant] [PATTERN]` runs each family on the `meta` device, as Hopper does and as
+other GPUs do, compiles the launched kernels whose names match, and prints JSON. As `dry_run` does, it patches Triton
+for good.
+"""
+
+import argparse
+import importlib
+import inspect
+import json
+import multiprocessing
+import os
+import pkgutil
+import re
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from finback.bench.presets import PRESETS
+from finback.parallel import symmetric
+from finback.parallel.inboxes import SymmetricTransport
+from finback.worker.layout import Stage
+from finback.worker.warm_up import passes, run_padding
+from finback_kernels import gpu
+from finback_kernels.formats import Format
+from finback_kernels.gpu import indexer, nvrtc, tiles
+from finback_kernels.gpu.nvrtc import compile_cubin
+from finback_kernels.ops.masking import WORD_BITS, mask_logits
+from support import dry_run
+from support.pipelines import overwritten_operands
+from support.runner import tiny_config
+
+HOPPER, BLACKWELL = 90, 100
+SHARED_BYTES, TENSOR_MEMORY_COLUMNS = 227 * 1024, 512  # a block's limits
+EXACT_MACROS = ("TOKENS", "HEADS")  # each value has instructions of its own
+GEMM_ROLES = ("GATED", "EXCHANGE", "CONSUMERS")  # each is compiled for each kind of weights
+
+GQA = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    **{"vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144, "max_position_embeddings": 40_960},
+    **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_hidden_layers": 2},
+    **{"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 768, "mlp_only_layers": [0]},
+}
+
+
+def few_layers(preset, count):
+    settings = PRESETS[preset].settings | {"num_hidden_layers": count}
+    if ratios := settings.get("compress_ratios"):
+        settings["compress_ratios"] = ratios[:count] + [0] * 3
+    return settings
+
+
+def launches():
+    """Pairs of `config.json` and flags."""
+    v41 = json.loads((Path(tiny_config().model_path) / "config.json").read_text())
+    real = {"json_model_override_args": dry_run.REAL_WIDTHS, "page_size": 64}
+    yield v41, real | {"speculative_algorithm": "DSPARK"}
+    yield v41, real | {"tp_size": 8}
+    yield v41, real | {"tp_size": 8, "attn_dp_size": 8, "moe_a2a_backend": "megamoe"}
+    yield few_layers("v4-slice", 4), {"page_size": 128, "speculative_algorithm": "EAGLE", "tp_size": 2, "ep_size": 2}
+    yield few_layers("v32-slice", 4), {"dsa_topk_backend": "flashinfer", "tp_size": 2, "moe_a2a_backend": "megamoe"}
+    yield GQA, {}
+
+
+def declared_kernels():
+    """The CUDA C++ files, and the Triton functions that their package launches anywhere."""
+    names = [info.name for info in pkgutil.iter_modules(gpu.__path__)]
+    modules = [importlib.import_module(f"{gpu.__name__}.{name}") for name in names]
+    return {path.name for path in nvrtc.SOURCES.glob("*.cu")} | {
+        name_of(value)
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, triton.JITFunction)
+        and (name.endswith("_kernel") or re.search(rf"\b{name}\[", inspect.getsource(module)))
+    }
+
+
+def name_of(function):
+    return f"{function.fn.__module__.rpartition('.')[2]}.{function.__name__}"
+
+
+class Variant(NamedTuple):
+    constants: dict
+    source: object = None  # Triton's, with its options
+    options: dict | None = None
+
+    def traits(self):
+        """What chooses the code that is compiled: each macro being 0, 1 or more, a tile's rows, Triton's switches."""
+        if self.source:
+            return {(name, value) for name, value in self.constants.items() if isinstance(value, bool | None)}
+        weights = self.constants.get("FP4"), self.constants.get("RESCALES")
+        alone = {(name, value if name in EXACT_MACROS else min(value, 2)) for name, value in self.constants.items()}
+        return alone | {(weights, name, self.constants.get(name)) for name in GEMM_ROLES}
+
+
+def with_peer_kernels(ranks, config):
+    """As where the links pass their checks."""
+
+    def peers(group):
+        return SimpleNamespace(rank=lambda: group.rank, size=lambda: group.size)
+
+    def transport(experts, num_chosen):
+        megamoe = symmetric.MegaMoe.create(peers(ranks.replica), experts, num_chosen, config.max_step_tokens, 1)
+        return SymmetricTransport(megamoe, experts)
+
+    small = symmetric.SmallAllReduce.create(peers(ranks.attention), dry_run.META, 1)
+    attention = replace(ranks.attention, small_all_reduce=small if ranks.attention.size > 1 else None)
+    inboxes = SimpleNamespace(transport=transport) if ranks.dispatches else None
+    return replace(ranks, attention=attention, inboxes=inboxes)
+
+
+def rescaled(empty_tiles, matrix):
+    """As for trained weights, whose FP8 records end in their shifts."""
+    plain = empty_tiles(matrix)
+    *shape, record_bytes = plain.data.shape
+    return plain._replace(data=plain.data.new_empty(*shape, record_bytes + tiles.UNIT * (matrix.format is Format.Q8)))
+
+
+def run_family(settings, flags, on_hopper, every_size):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        sizes = {"max_running_requests": 64, "chunked_prefill_size": 8192, "max_total_tokens": None}
+        config = tiny_config(model_path=folder, dtype="bfloat16", load_format="dummy", **sizes | flags)
+    ranks = dry_run.last_rank(config)
+    runner = dry_run.meta_runner(config, with_peer_kernels(ranks, config) if on_hopper else ranks)
+    steps = passes(runner)
+    for stage in Stage:
+        own = [step for step in steps if step[0].stage is stage]
+        longest = [step for step in own if step[1] == runner.context_limit]
+        for step in own if every_size else longest[:1] + longest[-1:] if on_hopper else longest:
+            run_padding(runner, *step)
+
+
+def record_launches(every_size):
+    """Returns each kernel's variants, and the kernels that a GPU other than Hopper launches."""
+    variants = defaultdict(dict)
+
+    def note_triton(self, key, signature, device, constexprs, options, attributes, warmup):
+        constants = {self.arg_names[path[0]]: value for path, value in constexprs.items() if len(path) == 1}
+        source = self.ASTSource(self, signature, constexprs, attributes)
+        variants[name_of(self)][key] = Variant(constants, source, vars(options))
+
+    def note_cuda(file, constants):
+        variants[file][str(constants)] = Variant({name: int(value) for name, value in constants.items()})
+        return b"", ""
+
+    def map_buffer(num_bytes, group, device):
+        return torch.empty(num_bytes, dtype=torch.uint8, device=device), [0] * group.size()
+
+    dry_run.record_variants()
+    triton.JITFunction._do_compile, nvrtc.compile_cubin, symmetric.map_buffer = note_triton, note_cuda, map_buffer
+    indexer.propose = lambda provider, scores, lengths, count: lengths.new_empty(len(lengths), count)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nvrtc, "is_hopper", lambda device: False)
+        patch.setattr(tiles, "empty_tiles", lambda same: same)
+        for settings, flags in launches():
+            run_family(settings, flags, False, every_size)
+    logits = torch.empty(1, GQA["vocab_size"], device=dry_run.META)
+    words = logits.new_empty(1, GQA["vocab_size"] // WORD_BITS, dtype=torch.int32)
+    mask_logits(logits, words, words.new_empty(1))
+    portable = sorted(variants)
+    for empty_tiles in (tiles.empty_tiles, partial(rescaled, tiles.empty_tiles)):
+        tiles.empty_tiles = empty_tiles
+        for settings, flags in launches():
+            if settings is not GQA:
+                run_family(settings, flags, True, every_size)
+    return {name: list(by_key.values()) for name, by_key in variants.items()}, portable
+
+
+def covering(variants):
+    """A few variants that between them have every trait."""
+    chosen, missing = [], set().union(*(variant.traits() for variant in variants))
+    while missing or not chosen:
+        chosen.append(max(variants, key=lambda variant: len(variant.traits() & missing)))
+        missing -= chosen[-1].traits()
+    return chosen
+
+
+def triton_fault(variant, capability):
+    options = variant.options | {"arch": f"sm{capability}"}
+    kernel = triton.compile(variant.source, GPUTarget("cuda", capability, 32), options)
+    assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
+    if kernel.metadata.shared > SHARED_BYTES or (kernel.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:
+        return f"needs {kernel.metadata.shared} shared bytes and {kernel.metadata.tmem_size} tensor memory columns"
+    if racing := overwritten_operands(kernel.asm["ttgir"]):
+        return f"refills {racing} while a product reads it; see support/pipelines.py"
+    if re.search(r"tt\.dot .*: tensor<\w+xf32> \*", kernel.asm["ttir"]):
+        return "multiplies float32 tiles, whose precision is a default of Triton's"
+    return None if kernel.metadata.enable_fp_fusion else "is compiled without fused multiply-adds"
+
+
+JOBS = []  # inherited by the forked compilers, since a source cannot be pickled
+
+
+def run_job(number):
+    """Returns what is wrong, if anything."""
+    name, variant, capability = JOBS[number]
+    try:
+        if variant.source:
+            return triton_fault(variant, capability)
+        assert compile_cubin(name, variant.constants)[0].startswith(b"\x7fELF")
+    except Exception as error:
+        return f"{error}\n{error.__cause__ or ''}"[-1500:]
+
+
+def jobs_of(name, variants, is_portable, every_variant):
+    """By default Blackwell gets one variant of each kernel with a product, which it lowers in another way."""
+    if every_variant:
+        for_hopper, for_blackwell = variants, variants * is_portable
+    else:
+        # The narrow GEMM has met Triton's race, which depends on its sizes.
+        for_hopper = variants if name.startswith("narrow_gemm") else covering(variants)
+        for_blackwell = variants[:1] * (is_portable and "tl.dot(" in variants[0].source.fn.src)
+    return [(name, each, HOPPER) for each in for_hopper] + [(name, each, BLACKWELL) for each in for_blackwell]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--every-variant", action="store_true", help="all that warm-up reaches")
+    arguments = parser.parse_args()
+    variants, portable = record_launches(arguments.every_variant)
+    for name, found in variants.items():
+        if re.search(arguments.pattern, name):
+            JOBS.extend(jobs_of(name, found, name in portable and bool(found[0].source), arguments.every_variant))
+    with multiprocessing.get_context("fork").Pool(max(len(os.sched_getaffinity(0)) // 2, 1)) as pool:
+        faults = pool.map(run_job, range(len(JOBS)), chunksize=1)
+    compiled = [
+        {"name": name, "capability": capability, "macros": {} if each.source else each.constants, "fault": fault}
+        for (name, each, capability), fault in zip(JOBS, faults, strict=True)
+    ]
+    print(json.dumps({"declared": sorted(declared_kernels()), "portable": portable, "compiled": compiled}))
+
+
+if __name__ == "__main__":
+    main()
