@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from finback.errors import RequestError, ServingError
 from finback.tokenizer.fields import read_fields, read_value
+from finback.tokenizer.schemas import normalise
 
 GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf")
 MAX_GRAMMAR_CHARACTERS = 2**20
@@ -71,9 +72,11 @@ def read_constraint(given: dict[str, Any]) -> Constraint | None:
     elif fields.ebnf:
         grammar = {"lark_grammar": _ebnf_to_lark(fields.ebnf)}
     elif form.type == "json_schema":
-        grammar = json_grammar(read_value("response_format", form.json_schema, NamedSchema).schema)
+        grammar = json_grammar(normalise(read_value("response_format", form.json_schema, NamedSchema).schema))
+    elif form.type == "json_object":
+        grammar = json_grammar({"type": "object"})
     else:
-        grammar = json_grammar({"type": "object"} if form.type == "json_object" else _parsed(fields.json_schema))
+        grammar = json_grammar(normalise(_parsed(fields.json_schema)))
     return Constraint(asked[0], [grammar])
 
 

@@ -11,17 +11,15 @@ from finback.errors import RequestError
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, Chat, Reading
 from finback.tokenizer.grammars import MAX_GRAMMAR_CHARACTERS, Constraint, Grammar, json_grammar
-
-Schema = dict[str, Any]
+from finback.tokenizer.schemas import ANNOTATIONS, DEFINITIONS, Schema, normalise
+from finback.tokenizer.tool_schemas import argument_forms
 
 # Text may spell markup out of smaller tokens, since the output parser goes by token ids too.
 LEXEMES = r"""TEXT: /(?s:.*)/
 TEXT_THEN_OPEN: TEXT "<"
 TEXT_THEN_CLOSE: TEXT "</"
 NAME: /[^"<>\n]+/"""
-DEFINITIONS = ("$defs", "definitions")
-NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *DEFINITIONS}
-OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *NOTES}
+NOTES = {*ANNOTATIONS, "$schema", *DEFINITIONS}
 MAX_UNION_DEPTH = 3
 
 
@@ -118,23 +116,25 @@ class _Calls:
         return f'"<" {opening} {parameters} "\\n"? "</" {self._tag(tag, ">", newline=True)}'
 
     def _parameters(self, tool_name: str, schema: Schema) -> str:
-        """In the schema's order. Those that it does not name are left out."""
+        root = normalise(schema)
+        definitions = {key: root[key] for key in DEFINITIONS if key in root}
+        _check_references(tool_name, [root])
+        forms = [self._form(tool_name, form, definitions) for form in argument_forms(tool_name, root)]
+        return f"({' | '.join(filter(None, forms))}){'' if all(forms) else '?'}" if any(forms) else ""
+
+    def _form(self, tool_name: str, schema: Schema, definitions: Schema) -> str:
+        """In the schema's order. Parameters that it does not name are left out, unless it names none."""
         properties, required = schema.get("properties", {}), schema.get("required", [])
         others = schema.get("additionalProperties")
-        if unknown := sorted(schema.keys() - OBJECT_KEYWORDS):
-            raise RequestError("tools", f"{unknown[0]} cannot be enforced at the top of {tool_name}'s parameters")
-        is_well_formed = isinstance(properties, dict) and isinstance(required, list)
-        if schema.get("type", "object") != "object" or not is_well_formed or not all(type(n) is str for n in required):
-            raise RequestError("tools", f"the parameters of {tool_name} must be the schema of an object")
-        if others is True and not properties and not required:
-            return self._any_parameters()
-        definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
+        if (others is True or isinstance(others, dict)) and not properties and not required:
+            return f"({self._parameter('NAME', {} if others is True else others | definitions)})*"
         needed, parts = dict.fromkeys(required), []
         for name in properties | needed:
             value = properties.get(name, True if others is None else others)
+            if value is False and name not in needed:
+                continue
             if not isinstance(value := {} if value is True else value, dict):
                 raise RequestError("tools", f"the parameter {name} of {tool_name} needs a schema that a value can meet")
-            _check_references(tool_name, [value, definitions])
             parameter = self._parameter(_literal(_checked_name(name)), value | definitions)
             parts.append(parameter if name in needed else f"({parameter})?")
         return " ".join(parts)
@@ -179,7 +179,7 @@ def _check_references(tool_name: str, values: list[Any]) -> None:
         value = values.pop()
         if isinstance(value, dict):
             if isinstance(target := value.get("$ref"), str) and not target.startswith(allowed):
-                raise RequestError("tools", f"{tool_name} refers to {target}; only its $defs can be enforced")
+                raise RequestError("tools", f"{tool_name} refers to {target}, which cannot be followed")
             values += value.values()
         elif isinstance(value, list):
             values += value

@@ -1,59 +1,24 @@
 """What each grammar admits, token by token through the worker's masks."""
 
 import threading
-from queue import SimpleQueue
 
 import msgspec
-import numpy as np
 import pytest
 
-from finback.entrypoints.chat import to_chat
 from finback.errors import RequestError
-from finback.tokenizer.conversation import reading_of
-from finback.tokenizer.grammars import read_constraint
-from finback.tokenizer.reply_grammar import constrain_reply
 from finback.worker.grammars import Grammars
-from support.chats import CODEC, EOS, calls, ids_of
+from support.chats import calls, ids_of
+from support.grammars import CONFIG, SHELL, STOP, admits, grammar_of, problem, tools
 from support.register import register_cpu_ci, run_tests
-from support.runner import tiny_config
 
 register_cpu_ci(est_time=5)
 
-CONFIG = tiny_config()
-STOP = ids_of(EOS)
 FLAG = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False}
-SHELL = {"properties": {"command": {"type": "string"}, "env": {"$ref": "#/$defs/Env"}}, "required": ["command"]}
-SHELL |= {"type": "object", "$defs": {"Env": {"type": "object", "additionalProperties": {"type": "array"}}}}
 
 
 @pytest.fixture(scope="module")
 def grammars():
     return Grammars(CONFIG)
-
-
-def tools(parameters=SHELL, **fields):
-    return [{"type": "function", "function": {"name": "shell", "parameters": parameters, **fields}}]
-
-
-def grammar_of(body, config=CONFIG, start=None):
-    chat = to_chat({"messages": [{"role": "user", "content": "hi"}], **body}, {})
-    return constrain_reply(read_constraint(body), chat, reading_of(chat, start), config, CODEC).encode()
-
-
-def problem(grammars, grammar):
-    answers = SimpleQueue()
-    grammars.prepare(grammar, answers.put)
-    return answers.get(timeout=60)
-
-
-def admits(grammars, grammar, text):
-    """Walks the whole text as drafts, twice, since masks must leave the matcher where it was."""
-    assert not problem(grammars, grammar)
-    matcher, ids = grammars.start(grammar, STOP, []), (ids_of(text) if isinstance(text, str) else text) + STOP
-    (masks, indices), again = (grammars.masks([(matcher, 0, ids[:-1])], len(ids)) for _ in range(2))
-    assert np.array_equal(masks, again[0])
-    bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
-    return all(index >= 0 and bits[index, token] for index, token in zip(indices, ids, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +109,7 @@ def test_what_cannot_be_enforced_does_not_compile(grammars, body):
         ({"ebnf": "root ::= missing"}, "ebnf"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"tools": tools({"oneOf": []}), "tool_choice": "required"}, "tools"),
-        ({"tools": tools({"properties": {"a": {"$ref": "#"}}}, strict=True)}, "tools"),
+        ({"tools": tools({"properties": {"a": {"$ref": "#/nowhere"}}}, strict=True)}, "tools"),
         ({"tools": tools(), "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"tools": tools(), "tool_choice": "required", "regex": "a"}, "regex"),
     ],
