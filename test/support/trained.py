@@ -55,7 +55,7 @@ def trained_records(format, num_outputs, columns, generator, *, wide_share=WIDE_
 
 
 def trained_matrix(format, batch, num_outputs, columns, **options):
-    generator = torch.Generator(columns.device).manual_seed(0)
+    generator = torch.Generator(columns.device).manual_seed(1)  # with the tests' own seed, tokens would copy rows
     codes, scales = trained_records(format, batch * num_outputs, columns, generator, **options)
     parts = (codes, scales.repeat_interleave(len(codes) // len(scales), 0))
     return Matrix(*(part.unflatten(0, (batch, -1)) for part in parts), Layout.BLOCKS, format, num_outputs, len(columns))

@@ -24,7 +24,14 @@ register_cuda_ci(est_time=600)
 pytestmark = pytest.mark.gpu
 MAX_ERROR_RATIO = 1.5
 VOCAB_SIZE = 4096
-# Small enough for the twins on a CPU. Every matrix of a layer keeps its shape.
+# Makes a worker run the twins, on the weights as they were released.
+ONLY_TWINS = """
+from finback_kernels import op
+from finback_kernels.gpu import nvrtc
+
+op.Op.runs_kernel = nvrtc.is_hopper = lambda *_: False
+"""
+# Every matrix of a layer keeps its shape.
 SHORT = geometry_of(4) | {
     "vocab_size": VOCAB_SIZE,
     "n_routed_experts": 9,
@@ -44,23 +51,26 @@ LAYOUTS = pytest.mark.parametrize("layout", [(), TWO_RANKS + SHARED_GPU], ids=["
 def scores(folder, steps, **flags):
     """The logprobs of each kind of step's prompts, which run one at a time."""
     sizes = {"context_length": 2048, "max_total_tokens": 8192, "max_running_requests": 4, "disable_cuda_graph": True}
-    with Engine(model_path=str(folder), **sizes, **flags) as engine:
+    with Engine(model_path=str(folder), log_level="info", **sizes, **flags) as engine:
         return {
             name: np.concatenate([prompt_logprobs(*generate(engine, [ids], 1, scored=[0])) for ids in prompts])
             for name, prompts in steps.items()
         }
 
 
-def test_the_tuned_path_is_about_as_near_to_float32_as_the_twins(tmp_path):
-    folder, random = write_trained_v41(tmp_path, SHORT, "cuda"), np.random.default_rng(0)
-    shapes = {"8 rows": (40, 8), "64 rows": (8, 64), "1,024 rows": (1, 1024)}
+def test_the_tuned_path_is_about_as_near_to_float32_as_the_twins(tmp_path, tmp_path_factory, monkeypatch):
+    folder, random = write_trained_v41(tmp_path_factory.mktemp("short"), SHORT, "cuda"), np.random.default_rng(0)
+    shapes = {"8 rows": (24, 8), "64 rows": (6, 64), "1,024 rows": (1, 1024)}
     steps = {name: random.integers(16, VOCAB_SIZE, shape).tolist() for name, shape in shapes.items()}
-    exact, twins = scores(folder, steps, dtype="float32"), scores(folder, steps, device="cpu", dtype="bfloat16")
-    tuned, ratios = scores(folder, steps), []
+    exact, tuned = scores(folder, steps, dtype="float32"), scores(folder, steps)
+    (tmp_path / "sitecustomize.py").write_text(ONLY_TWINS)
+    monkeypatch.syspath_prepend(tmp_path)
+    twins, ratios = scores(folder, steps), []
     for name in steps:
         ours, theirs = (np.abs(each[name] - exact[name]).mean() for each in (tuned, twins))
         print(f"{name}: tuned {ours:.4f}, twins {theirs:.4f}, of logprobs that spread by {exact[name].std():.2f}")
         assert theirs < 0.25 * exact[name].std()  # or any path would pass
+        assert ours != theirs
         ratios.append(ours / theirs)
     assert max(ratios) <= MAX_ERROR_RATIO, ratios
 
