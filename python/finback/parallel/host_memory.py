@@ -1,6 +1,6 @@
 """Host memory that a node's ranks hold once between them, on huge pages where the kernel gives them.
 
-A gather from a large table misses the TLB on nearly every row, so its time follows the number of pages.
+They fill three times as fast. A gather took the same time on the one host measured; see `benchmark/host_table.py`.
 """
 
 import ctypes

@@ -49,8 +49,8 @@ def _log_pages(name: str, table: Tensor) -> None:
         logger.info("%s", facts)
     else:
         logger.warning(
-            "%s, which may slow prefill. They need unfragmented memory, and Linux 6.1 or `advise` in "
-            "/sys/kernel/mm/transparent_hugepage/shmem_enabled",
+            "%s, which slows start-up and may slow prefill. They need unfragmented memory, and Linux 6.1 or "
+            "`advise` in /sys/kernel/mm/transparent_hugepage/shmem_enabled",
             facts,
         )
 
