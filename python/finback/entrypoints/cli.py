@@ -14,7 +14,7 @@ from finback.config.parsing import parse_flags
 from finback.config.resolution import resolve_flags
 from finback.entrypoints.command_line import read_command_line
 from finback.errors import StartupError
-from finback.messages.child import set_up_logging
+from finback.messages.log import log_unless_configured, set_up_logging
 from finback.nodes.secret import read_secret
 
 LISTEN_BACKLOG = 4096
@@ -33,6 +33,7 @@ Each command has its own --help."""
 
 
 def main() -> int:
+    log_unless_configured("finback")
     match sys.argv[1:]:
         case ["serve", *argv]:
             return serve(argv)

@@ -16,6 +16,7 @@ from finback.config.values import to_plain
 from finback.entrypoints.replies import GenerateRenderer, Json
 from finback.entrypoints.service_thread import ServiceThread
 from finback.errors import RequestError, StartupError
+from finback.messages.log import log_unless_configured
 from finback.tokenizer.client import Job
 from finback.tokenizer.field_table import ROWS, Api
 from finback.tokenizer.fields import refuse_unknown
@@ -39,6 +40,7 @@ class Engine:
     """
 
     def __init__(self, **flags: Any) -> None:
+        log_unless_configured("engine")
         config = resolve_config(**{"log_level": "error", **flags})
         if config.node_rank:
             raise StartupError("an Engine is node 0; start the other nodes with `finback serve --node-rank N`")

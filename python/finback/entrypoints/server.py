@@ -62,6 +62,8 @@ async def _serve(config: Config, listener: socket.socket, children: Children) ->
         logger.info("Serving %s at %s", config.served_model_name, url)
         logger.info("The server is fired up and ready to roll!")
         await client.closed.wait()
+        if client.failure:
+            logger.error("Stopping: %s", client.failure)
     except StartupError as error:
         client.close(str(error))
     finally:

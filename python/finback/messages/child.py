@@ -1,7 +1,6 @@
 """How the scheduler and the worker are started, and how they end with their parent."""
 
 import ctypes
-import logging
 import os
 import select
 import shutil
@@ -14,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from finback.config import Config
+from finback.messages.log import set_up_logging
 
 CONFIG_FILE = "config.msgpack"
 PARENT_POLL_SECONDS = 0.5
@@ -58,12 +58,6 @@ def start_child(name: str) -> tuple[Config, str]:
         sys.exit(0)  # the parent has already shut down
     set_up_logging(name, config.log_level)
     return config, folder
-
-
-def set_up_logging(name: str, level: str) -> None:
-    """Sends this process's log to stderr. `level` applies to finback; libraries stay at warnings."""
-    logging.basicConfig(format=f"[%(asctime)s {name}] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("finback").setLevel(level.upper())
 
 
 def _exit_with_parent(parent_pid: int, folder: str) -> None:

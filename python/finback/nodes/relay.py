@@ -31,7 +31,9 @@ def run_node(config: Config) -> str | None:
     context = zmq.Context()
     try:
         with closing(Processes(config)) as processes:
-            return Relay(config, context, processes).run()
+            if failure := Relay(config, context, processes).run():
+                logger.error("Stopping: %s", failure)
+            return failure
     finally:
         context.destroy()
 

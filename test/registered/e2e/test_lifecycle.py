@@ -70,6 +70,7 @@ def test_any_dead_or_frozen_child_ends_the_server(victim, blow, words):
         children[victim].send_signal(blow)
         assert words in list(events)[-1]["error"]["message"]
         assert server.process.wait(20) == 1 and words in server.log().splitlines()[-1]
+        assert " server] ERROR Stopping: " in server.log()
         assert_nothing_left(children, folder)
 
 
