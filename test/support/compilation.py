@@ -210,7 +210,9 @@ def run_job(number):
             return triton_fault(variant, capability)
         assert compile_cubin(name, variant.constants)[0].startswith(b"\x7fELF")
     except Exception as error:
-        return f"{error}\n{error.__cause__ or ''}"[-1500:]
+        while error.__cause__:  # Triton wraps it once for each function on the way
+            error = error.__cause__
+        return f"{type(error).__name__}: {str(error)[-1500:]}"
 
 
 def jobs_of(name, variants, is_portable, every_variant):
