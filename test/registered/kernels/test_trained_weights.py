@@ -139,6 +139,20 @@ def test_linear_error(kernel_device, outliers, num_outputs, num_inputs, step_siz
 
 
 @gpu
+@pytest.mark.parametrize("num_tokens", [8, 2048])
+@pytest.mark.parametrize("cosine", [0.1, 0.3, 1])
+def test_a_token_that_points_along_a_row_loses_no_more_than_documented(num_tokens, cosine):
+    """The worst case for short sums: many products of one size, of which most have one sign."""
+    weight = random_matrix(Format.Q8, 1, 5120, 8192, "cuda", span=0)
+    rows = weight.dequantize(0)[:num_tokens]
+    x = (cosine * rows / rows.std() + (1 - cosine**2) ** 0.5 * torch.randn_like(rows)).bfloat16()
+    actual, exact = quantized_linear.kernel(x, packed(weight), True), linear.twin(unrounded(x), weight)
+    loss = 1 - (actual.diagonal() / exact.diagonal()).mean().item()
+    print(f"cosine {cosine}, {num_tokens} tokens: the output is {loss:.2%} short")
+    assert abs(loss) <= 0.14 * cosine
+
+
+@gpu
 @pytest.mark.parametrize("outliers", COLUMNS)
 @pytest.mark.parametrize(("format", "count"), [(Format.Q4I, 8), (Format.Q8, 8), (Format.Q8, 1)], ids=str)
 def test_expert_error(outliers, format, count):
