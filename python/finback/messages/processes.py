@@ -37,7 +37,7 @@ class Processes:
 
     def faults(self) -> str:
         """Says which children have ended or are frozen. Empty while all run."""
-        return "; ".join(f"the {name} {fault}" for name in self.by_name if (fault := self._fault(name)))
+        return "; ".join(f"the {name} {fault}" for name in self.by_name if (fault := self.fault(name)))
 
     def close(self) -> None:
         """The children hold nothing that must be saved, and a frozen one would ignore a gentler signal."""
@@ -48,7 +48,7 @@ class Processes:
         self.by_name.clear()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _fault(self, name: str) -> str | None:
+    def fault(self, name: str) -> str | None:
         """Nothing else would notice a child that is stopped while the model loads."""
         process, timeout = self.by_name[name], self._config.watchdog_timeout
         if (status := process.poll()) is not None:

@@ -33,6 +33,8 @@ def choose_links(ranks: Ranks, config: Config, attention: Group, replica: Group,
         reduce = Link("NCCL", problem)
     if exchange is None and (problem := _unreachable(replica, ranks.server, config)):
         exchange = Link("NCCL", problem)
+    if exchange is None and (problem := _without_tiles(ranks.server, device)):
+        exchange = Link("NCCL", problem)
     try:
         if reduce is None:
             with _naming_a_crash("all-reduce", "--disable-custom-all-reduce"):
@@ -87,6 +89,13 @@ def _unreachable(group: Group, server: Group, config: Config) -> str:
         problem = f"GPU {own.gpu} has no NVLink with native atomics to GPU {apart[0]}"
     else:
         problem = ""
+    return first_problem(problem, _process_group(server))
+
+
+def _without_tiles(server: Group, device: torch.device) -> str:
+    from finback_kernels.gpu import choice  # needs CUDA's bindings
+
+    problem = "" if choice.serves("tiled_gemm.cu", device) else f"its GEMM failed the self-test on rank {server.rank}"
     return first_problem(problem, _process_group(server))
 
 

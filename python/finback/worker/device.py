@@ -1,5 +1,6 @@
 """Opens the worker's device and measures its memory."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,24 @@ def open_device(config: Config, rank: int = 0) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def describe_card(device: torch.device) -> dict[str, str]:
+    if device.type != "cuda":
+        return {"name": "cpu"}
+    from cuda.bindings import driver
+
+    card, cuda = torch.cuda.get_device_properties(device), driver.cuDriverGetVersion()[1]
+    module = Path("/proc/driver/nvidia/version")
+    release = re.search(r"\d+\.\d+(\.\d+)?", module.read_text()) if module.is_file() else None
+    return {
+        "name": card.name,
+        "capability": f"{card.major}.{card.minor}",
+        "multiprocessors": str(card.multi_processor_count),
+        "memory": f"{card.total_memory / 2**30:.1f} GiB",
+        "driver": f"{release[0] if release else 'unknown'} for CUDA {cuda // 1000}.{cuda % 1000 // 10}",
+        "id": str(card.uuid),
+    }
 
 
 def storage_bytes(tree: Any, device_type: str) -> int:

@@ -1,16 +1,25 @@
 """Settles whose kernels serve the ops, and says so."""
 
 import logging
+import re
+from collections.abc import Collection
 from importlib import metadata
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 
 from finback.config import Config
+from finback.worker.trees import named
+from finback_kernels import gpu
+from finback_kernels.formats import Layout, Matrix
 from finback_kernels.gpu.top_k_providers import MAX_PROPOSED, PACKAGES, propose
 from finback_kernels.ops.indexer import OWN_TOP_K
 
 logger = logging.getLogger(__name__)
+
+_NUMBER = re.compile(r"\b\d+\b")
 
 
 def with_working_providers(config: Config, device: torch.device) -> Config:
@@ -46,6 +55,29 @@ def _obstacle(config: Config, device: torch.device) -> str | None:
 
 def _top_k(config: Config) -> int | None:
     return None if config.model.family == "gqa" else config.model.settings["index_topk"]
+
+
+def replaceable_providers() -> list[str]:
+    """The CUDA C++ files and the libraries: each has a successor."""
+    return [*sorted(path.name for path in Path(gpu.__file__).parent.glob("*.cu")), *PACKAGES]
+
+
+def without_providers(config: Config, names: Collection[str], device: torch.device) -> Config:
+    """Takes them out of use on the device, and out of the config."""
+    if files := [name for name in names if name not in PACKAGES]:
+        from finback_kernels.gpu import choice  # needs CUDA's bindings
+
+        choice.withdraw(files, device)
+    return msgspec.structs.replace(config, dsa_topk_backend=OWN_TOP_K) if config.dsa_topk_backend in names else config
+
+
+def slow_matrices(model: Any) -> list[str]:
+    """Those that the tiled GEMM does not serve, as in `layers.{0,3}.attention.heads.query`."""
+    layers: dict[str, list[str]] = {}
+    for path, matrix in named(Matrix, model):
+        if matrix.layout is Layout.BLOCKS:
+            layers.setdefault(_NUMBER.sub("{}", path, 1), []).extend(_NUMBER.findall(path)[:1])
+    return [pattern.replace("{}", f"{{{','.join(numbers)}}}") for pattern, numbers in layers.items()]
 
 
 def providers_by_op(config: Config, device: torch.device) -> dict[str, str]:

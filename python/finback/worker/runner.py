@@ -8,8 +8,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from finback.config import Config
 from finback.messages.plans import Admit, Capacity, Plan
+from finback.models.model import Model
 from finback.models.step import EagerHost
+from finback.parallel.groups import Ranks
 from finback.worker.constraints import Constraints
 from finback.worker.draws import Draws, score_draws
 from finback.worker.layout import Layout, Shape, Stage, StageLayout, lay_out
@@ -18,7 +21,7 @@ from finback.worker.sampler import Masks
 from finback.worker.scoring import PendingScores, score_prompt
 from finback.worker.sizing import context_limit
 from finback.worker.stages import Stages, Tensors
-from finback.worker.tables import Segments
+from finback.worker.tables import Segments, Tables
 from finback_kernels.op import tensors_in
 from finback_kernels.ops.speculation import TOKENS
 
@@ -154,3 +157,12 @@ class Runner:
 def _nothing_drawn() -> Draws:
     nothing = torch.empty(0, dtype=torch.int32)
     return Draws(nothing, None, torch.empty(0, 0), nothing)
+def make_runner(config: Config, model: Model, capacity: Capacity, device: torch.device, ranks: Ranks) -> Runner:
+    """Allocates the pools and tables."""
+    window_slots = (capacity.num_window_pages + 1) * config.page_size if config.model.window else 0
+    cache = model.allocate_cache((capacity.num_pages + 1) * config.page_size, window_slots, device)
+    return Runner(Stages.create(config, model, cache, Tables(config, capacity, device), ranks), capacity)
+
+
+def _nothing_sampled() -> Tensors:
+    return torch.empty(0, 0), torch.empty(0, dtype=torch.int32)

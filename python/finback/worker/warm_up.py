@@ -4,6 +4,7 @@ Variants depend on shapes and on the context bound, never on values. So most pas
 no pages, write to none, and still allocate what a real step of their size would.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,7 @@ from tqdm import tqdm
 from finback.messages.requests import Scoring
 from finback.models.step import EagerHost
 from finback.worker.layout import Shape, Stage
+from finback.worker.op_watch import OpWatch
 from finback.worker.rehearsal import Rehearsal
 from finback.worker.runner import Runner
 from finback.worker.sampler import Masks
@@ -20,13 +22,20 @@ from finback_kernels.ops.masking import WORD_BITS
 MAX_SCORED_ROWS = 256  # prompt logprobs make their logits in blocks of at most this many rows
 
 
-def warm_up(runner: Runner, *, quiet: bool) -> None:
+def warm_up(runner: Runner, *, quiet: bool) -> dict[str, list[str]]:
+    """Returns the kernels that each op has launched."""
+    watch = OpWatch(runner.device)
     if runner.stages.config.dtype != "float32":  # whose forward pass has no kernels of ours
         for shape, max_context in tqdm(passes(runner), desc="Warming up kernels", unit="pass", disable=quiet):
-            run_padding(runner, shape, max_context)
-    _serve_one_request(runner)
-    _sample_under_a_mask(runner)
+            # Watching costs time, and the other passes only reach more variants of the same kernels.
+            is_watched = max_context == runner.context_limit and shape.num_tokens.bit_count() == 1
+            with watch.watching() if is_watched else nullcontext():
+                run_padding(runner, shape, max_context)
+    with watch.watching():
+        _serve_one_request(runner)
+        _sample_under_a_mask(runner)
     runner.reset()
+    return {op: sorted(kernels) or ["PyTorch"] for op, kernels in sorted(watch.kernels.items())}
 
 
 def passes(runner: Runner) -> list[tuple[Shape, int]]:
@@ -40,14 +49,14 @@ def passes(runner: Runner) -> list[tuple[Shape, int]]:
     found = []
     sizes = {Stage.PREFILL: longest_step, Stage.DECODE: num_rows * config.verify_width}
     for stage, largest in (sizes | ({Stage.DRAFT: num_rows} if config.speculation else {})).items():
-        for size in _ladder(largest):
+        for size in ladder(largest):
             between = contexts if size in (1, largest) else []
             shape = Shape.of_bucket(stage, size, config, num_rows)
             found += [(shape, context) for context in (limit, *between, 1)]
     return found
 
 
-def _ladder(largest: int) -> list[int]:
+def ladder(largest: int) -> list[int]:
     """Each power of two and the odd size above it: thresholds lie at the former, and kernels may favour them."""
     sizes = {min(2**power + extra, largest) for power in range(largest.bit_length() + 1) for extra in (0, 1)}
     return sorted(sizes, reverse=True)

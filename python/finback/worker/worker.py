@@ -31,11 +31,11 @@ from finback.worker.device import (
 )
 from finback.worker.graphs.buckets import capture_buckets
 from finback.worker.layout import Stage
-from finback.worker.providers import providers_by_op, with_working_providers
-from finback.worker.runner import Runner
+from finback.worker.providers import providers_by_op, slow_matrices, with_working_providers
+from finback.worker.runner import make_runner
+from finback.worker.self_test.start_up import agree_on_providers, pass_self_test, summarize
+from finback.worker.self_test.verdicts import Verdict
 from finback.worker.sizing import GIB, size_pools
-from finback.worker.stages import Stages
-from finback.worker.tables import Tables
 from finback.worker.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
@@ -57,25 +57,29 @@ def load_model(config: Config, ranks: Ranks = ALONE) -> Model:
 class Worker:
     """Loads the configured model, unless it is given one. All ranks go through start-up in lockstep."""
 
-    def __init__(self, config: Config, model: Model | None = None, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, config: Config, model: Model | None = None, ranks: Ranks = ALONE, verdict: Verdict | None = None
+    ) -> None:
         started = time.perf_counter()
         self.ranks = ranks
         self.device = open_device(config, ranks.server.rank)
         self.model = load_model(config, ranks) if model is None else model
         config = with_working_providers(config, self.device)
         self._providers = providers_by_op(config, self.device)
+        self._self_test, self._slow_matrices = summarize(verdict), slow_matrices(self.model)
         self._load_seconds = time.perf_counter() - started
         self._weight_bytes = storage_bytes(self.model, self.device.type)
 
         remedy = "lower --mem-fraction-static, --max-total-tokens or --chunked-prefill-size"
         with _explaining_out_of_memory("allocating the cache", remedy):
-            self.runner = self._make_runner(config)
+            self.runner = make_runner(config, self.model, self._agree_on_capacity(config), self.device, ranks)
         quiet = _is_quiet(config, ranks)
         started = time.perf_counter()
+        self._kernels: dict[str, list[str]] = {}
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
             with _explaining_out_of_memory("warming up", remedy):
-                warm_up(self.runner, quiet=quiet)
+                self._kernels = warm_up(self.runner, quiet=quiet)
         self._warm_up_seconds = time.perf_counter() - started
         self._eager_peak_bytes = self._peak_bytes()
         with _explaining_out_of_memory("capturing graphs", f"{remedy}, or pass --cuda-graph-max-bs-prefill"):
@@ -100,6 +104,9 @@ class Worker:
         return {
             "device_name": device_name(self.device),
             "kernel_providers": self._providers,
+            "kernels": self._kernels,
+            "slow_matrices": self._slow_matrices,
+            "self_test": self._self_test,
             "step_counts": {kind: self.runner.step_counts[kind] for kind in STEP_KINDS},
             "num_graphs": len(self.captured.graphs),
             "graph_segments": {stage.value: segments.get(stage.value, 0) for stage in Stage},
@@ -115,13 +122,6 @@ class Worker:
             "memory_usage": self._memory_usage(),
             "model_counters": {name: total - self._counters_at_start[name] for name, total in totals.items()},
         }
-
-    def _make_runner(self, config: Config) -> Runner:
-        capacity = self._agree_on_capacity(config)
-        window_slots = (capacity.num_window_pages + 1) * config.page_size if config.model.window else 0
-        cache = self.model.allocate_cache((capacity.num_pages + 1) * config.page_size, window_slots, self.device)
-        tables = Tables(config, capacity, self.device)
-        return Runner(Stages.create(config, self.model, cache, tables, self.ranks), capacity)
 
     def _agree_on_capacity(self, config: Config) -> Capacity:
         """The least of all ranks', since the shapes that they warm up and capture follow from it."""
@@ -158,6 +158,11 @@ class Worker:
         if self.ranks.replica.size > 1 and self.ranks.server.rank == 0:
             logger.info("Links: %s", self.ranks.links)
         logger.info("Kernels: %s", "; ".join(f"{op} by {provider}" for op, provider in self._providers.items()))
+        if self._kernels and self.ranks.node.rank == 0:
+            logger.info("Ops: %s", "; ".join(f"{op} by {', '.join(names)}" for op, names in self._kernels.items()))
+        if self._slow_matrices:
+            names = "; ".join(self._slow_matrices)
+            logger.warning("These matrices are not in tiles, so the slower block_gemm serves them: %s", names)
         logger.info(
             "%s: weights %.2f GiB in %.1f s; cache %.2f GiB for %d tokens; %d graphs, %.2f GiB in %.1f s",
             device_name(self.device),
@@ -174,7 +179,10 @@ class Worker:
 def start_rank(config: Config, folder: str, rank: int) -> Worker:
     """The one worker of this process. It returns once all ranks have started."""
     torch.set_num_threads(max(torch.get_num_threads() // config.ranks_per_node, 1))
-    return Worker(config, ranks=join_ranks(config, folder, Place.of(config, rank), open_device(config, rank)))
+    device = open_device(config, rank)
+    verdict = pass_self_test(config, rank, device)
+    ranks = join_ranks(config, folder, Place.of(config, rank), device)
+    return Worker(agree_on_providers(config, verdict, ranks.server, device), ranks=ranks, verdict=verdict)
 
 
 def _is_quiet(config: Config, ranks: Ranks) -> bool:

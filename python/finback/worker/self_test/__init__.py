@@ -1,0 +1,1 @@
+"""Compares the kernels that a launch will use with their twins. See docs/doctor.md."""

@@ -1,0 +1,67 @@
+"""Loads the sample model and runs its steps under a `Comparison`."""
+
+import importlib
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import msgspec
+import torch
+
+from finback.bench.ceilings import measure_ceilings
+from finback.config import Config
+from finback.errors import StartupError
+from finback.models.model import Model
+from finback.worker.device import is_out_of_memory, open_device
+from finback.worker.providers import with_working_providers, without_providers
+from finback.worker.runner import make_runner
+from finback.worker.self_test.comparison import Comparison, Stop, first_line
+from finback.worker.self_test.journal import Journal
+from finback.worker.self_test.sample import ECHOES, SampleWeights, lone_rank
+from finback.worker.self_test.steps import Steps, sample_under_masks
+from finback.worker.self_test.supervision import JOURNAL, ORDER_FILE, Order
+
+logger = logging.getLogger(__name__)
+
+
+def examine_sample(config: Config, folder: str) -> None:
+    """`config` is the sample's, and `folder` holds the order."""
+    order = msgspec.json.decode(Path(folder, ORDER_FILE).read_bytes(), type=Order)
+    with closing(Journal(folder, JOURNAL)) as journal, recording(journal):
+        run_sample(config, order, open_device(config, order.rank), journal)
+
+
+def run_sample(config: Config, order: Order, device: torch.device, journal: Journal) -> None:
+    config = with_working_providers(without_providers(config, order.withdrawn, device), device)
+    ceilings = measure_ceilings(device) if order.thorough else None
+    ranks, steps = lone_rank(config), Steps(config)
+    family = importlib.import_module(f"finback.models.{config.model.family}")
+    model: Model = family.load(config, SampleWeights(config.random_seed), device, ranks)
+    runner = make_runner(config, model, steps.capacity, device, ranks)
+    comparison = Comparison(model, device, journal, order.bypassed, ECHOES, ceilings)
+    with comparison.watching():
+        for place, plan in steps.plans():
+            comparison.place = place
+            runner.launch(plan)
+        comparison.place = "a step under a grammar"
+        sample_under_masks(runner)
+
+
+@contextmanager
+def recording(journal: Journal) -> Iterator[None]:
+    """Ends the journal with how the work ended."""
+    journal.note(None)
+    try:
+        yield
+    except Stop:
+        journal.end(is_complete=False)
+    except StartupError as error:
+        journal.end(is_complete=False, problem=str(error))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            logger.exception("The comparison broke down")
+        problem = "the device ran out of memory" if is_out_of_memory(error) else first_line(error)
+        journal.end(is_complete=False, problem=problem)
+    else:
+        journal.end(is_complete=True)

@@ -1,0 +1,78 @@
+"""The steps that the sample model runs: real requests, at every size at which a launcher may choose another kernel."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from finback.config import Config
+from finback.config.window import pages_for
+from finback.messages.plans import Capacity, Plan
+from finback.messages.requests import Sampling, Scoring
+from finback.worker.rehearsal import GREEDY, Rehearsal, Request
+from finback.worker.runner import Runner
+from finback.worker.sampler import Masks
+from finback.worker.self_test.sample import selective_context
+from finback.worker.warm_up import ladder
+from finback_kernels.ops.masking import WORD_BITS
+
+SAMPLINGS = (
+    GREEDY,
+    Sampling(seed=1),
+    Sampling(seed=2, temperature=0.7, top_p=0.9),
+    Sampling(seed=3, top_k=20, min_p=0.01),
+    Sampling(seed=4, frequency_penalty=0.5, presence_penalty=0.5, repetition_penalty=1.2, logit_bias=((5, 4.0),)),
+)
+
+
+class Steps:
+    """One long request is prefilled in chunks of every size. Short ones join it, and ever fewer of them decode."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, chunk = config, config.chunked_prefill_size
+        self._prefix = [chunk] * -(-selective_context(config.model.settings) // chunk)
+        self._long = sum(self._prefix) + sum(ladder(chunk))
+        num_short = config.max_running_requests - 1
+        self._short = [1 + index % (2 * (chunk // max(num_short, 1)) - 1) for index in range(num_short)]
+
+    @property
+    def capacity(self) -> Capacity:
+        config = self._config
+        num_decoded = 1 + len(ladder(config.max_running_requests)) * config.verify_width
+        num_pages = sum(pages_for(length + num_decoded, config.page_size) for length in (self._long, *self._short))
+        return Capacity(config.max_running_requests, num_pages, num_pages if config.model.window else 0)
+
+    def plans(self) -> Iterator[tuple[str | None, Plan]]:
+        """Each with its kind, or with None if it only builds the context."""
+        config, random = self._config, np.random.default_rng(0)
+        rehearsal, chunk = Rehearsal(config, self.capacity), config.chunked_prefill_size
+
+        def start(index: int, length: int) -> Request:
+            prompt = random.integers(config.model.vocab_size // config.attn_tp_size, size=length)  # this rank's ids
+            # Asking for prompt logprobs, though of no token, sends every row through the late layers too.
+            return rehearsal.start(prompt.tolist(), Scoring(prompt_from=length), SAMPLINGS[index % len(SAMPLINGS)])
+
+        requests = [start(index, length) for index, length in enumerate((self._long, *self._short))]
+        for size in self._prefix:
+            yield None, rehearsal.plan([(requests[0], size)], bucketed=False)
+        for size in ladder(chunk):
+            yield "a prefill", rehearsal.plan([(requests[0], size)], bucketed=False)
+        waiting = list(zip(requests[1:], self._short, strict=True))
+        while waiting:
+            count = int(np.searchsorted(np.cumsum([length for _, length in waiting]), chunk, "right")) or 1
+            yield "a prefill of short prompts", rehearsal.plan(waiting[:count], bucketed=False)
+            del waiting[:count]
+        for count in ladder(len(requests)):
+            segments = [(request, config.verify_width) for request in requests[:count]]
+            yield "a decode step", rehearsal.plan(segments, bucketed=False)
+        yield "a decode step", rehearsal.plan([(requests[0], 1)], bucketed=False)
+
+
+def sample_under_masks(runner: Runner) -> None:
+    """As a grammar would, but with random masks."""
+    stages, vocab_size = runner.stages, runner.stages.config.model.vocab_size
+    generator, rows = torch.Generator().manual_seed(0), stages.tables.buffer.new_ones(1)
+    words = torch.randint(-(2**31), 2**31, (1, -(-vocab_size // WORD_BITS)), dtype=torch.int32, generator=generator)
+    logits = torch.randn(1, vocab_size, generator=generator)
+    masks = Masks(words.to(runner.device), torch.zeros_like(rows))
+    stages.sampler.sample(logits.to(runner.device), rows, rows, masks=masks)

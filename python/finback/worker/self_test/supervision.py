@@ -1,0 +1,62 @@
+"""Runs the self-test in a child process, and again without the kernels that fail."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from finback.config import Config
+from finback.messages.processes import Processes
+from finback.worker.self_test.journal import Journal
+from finback.worker.self_test.verdicts import Check, Run, Verdict
+
+MODULE, ORDER_FILE, JOURNAL = "finback.worker.self_test", "order.json", "sample"
+STALL_SECONDS = 120.0  # in one call, which may have to compile. No kernel takes a tenth of this to compile
+POLL_SECONDS = 0.05
+
+
+class Order(msgspec.Struct, frozen=True):
+    rank: int = 0
+    thorough: bool = False  # it times the heavy ops, and checks all that it can after a failure
+    withdrawn: tuple[str, ...] = ()  # kernels and libraries
+    bypassed: tuple[str, ...] = ()  # ops whose twins run instead
+
+
+def run_child(config: Config, order: Order) -> Run:
+    """`config` is the sample's."""
+    with closing(Processes(config)) as processes, closing(Journal(processes.folder, JOURNAL)) as journal:
+        Path(processes.folder, ORDER_FILE).write_bytes(msgspec.json.encode(order))
+        processes.spawn("self-test's process", MODULE)
+        began = time.monotonic()
+        while not (fault := processes.faults()) and not (note := journal.last_note()).has_ended:
+            limit = STALL_SECONDS if note.call else max(config.watchdog_timeout, STALL_SECONDS)
+            if time.monotonic() - max(began, note.time) > limit:
+                fault = f"it did not finish within {limit:g} s"
+                break
+            time.sleep(POLL_SECONDS)
+        return journal.read(fault)
+
+
+def find_verdict(run: Callable[[Order], Run], order: Order, top_k_library: str | None) -> Verdict:
+    began, runs = time.perf_counter(), []
+    withdrawn: dict[str, Check] = {}
+    unserved: dict[str, Check] = {}
+    while True:
+        runs.append(run(order))
+        for failure in runs[-1].failures:
+            providers = [name for name in failure.kernels if name.endswith(".cu")]
+            if failure.op == "select_entries" and top_k_library and top_k_library not in order.withdrawn:
+                providers = [top_k_library]
+            if providers := [name for name in providers if name not in order.withdrawn]:
+                withdrawn = dict.fromkeys(providers, failure) | withdrawn
+            else:
+                unserved.setdefault(failure.op, failure)
+        has_successors = len(withdrawn) > len(order.withdrawn)
+        has_hidden_checks = len(unserved) > len(order.bypassed) and not runs[-1].is_complete
+        if not (has_successors or has_hidden_checks) or (unserved and not order.thorough):
+            break
+        order = msgspec.structs.replace(order, withdrawn=tuple(withdrawn), bypassed=tuple(unserved))
+    seconds = time.perf_counter() - began
+    return Verdict(runs=runs, withdrawn=withdrawn, unserved=unserved, seconds=seconds, time=time.time())
