@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
+from finback.bench.floors import Ceilings
 from finback.doctor.findings import Findings
 from finback.worker.self_test.verdicts import Check, Measure, Run
 
@@ -69,7 +70,7 @@ class Report(Struct):
     def _timings(self) -> list[str]:
         """Of the fewest and the most rows, on the card where each took longest."""
         groups: dict[tuple[str, str], dict[int, tuple[float, float]]] = defaultdict(dict)
-        rates = {}
+        rates: dict[Ceilings, None] = {}
         for check in (check for run in self._sample_runs() for check in run.checks):
             if (timing := check.timing) is not None:
                 times, floor = groups[check.op, check.weight], timing.cost.seconds(timing.ceilings)
@@ -138,9 +139,12 @@ def _checks(checks: list[Check]) -> list[str]:
         for measure, check in [(each, call) for call in group for each in call.measures]:
             if measure.name not in nearest or measure.share > nearest[measure.name][0].share:
                 nearest[measure.name] = measure, check
-        for measure, check in nearest.values():
+        inexact = [(measure, check) for measure, check in nearest.values() if measure.error or measure.limit]
+        for measure, check in inexact:
             where = (str(check.num_rows), check.place) if measure.error else ("", "")
             rows.append((f"  {measure.name}", *_figures(measure), *where))
+        if len(inexact) < len(nearest):
+            rows.append(("  integers or repeats that differ", "0", "0", "", "", ""))
         rows += dict.fromkeys(f"  {check.crash or check.gap}" for check in group if check.crash or check.gap)
     return _table(rows) if groups else []
 

@@ -91,7 +91,8 @@ def _compare_records(name: str, actual: Records, expected: Records) -> Iterator[
         values, wanted = format.decode(actual), format.decode(expected)
         num_flipped = int((~_are_same(values, wanted)).sum())
         yield Measure(f"{name}, other codes", num_flipped, FLIPPED_ANYWAY + FLIPPED_SHARE * wanted.numel())
-        yield from _by_row(name, row_errors(values, wanted), Tolerance(FLIPPED_ROW, FLIPPED_ROW))
+        if len(errors := row_errors(values, wanted)):
+            yield Measure(f"{name}, worst row", float(errors.max()), FLIPPED_ROW)
 
 
 def _are_same(actual: Tensor, expected: Tensor) -> Tensor:
