@@ -28,6 +28,18 @@ CUDA_FILES = {
     "sparse_attention": "sparse_attention.cu",
     "select_entries": "indexer_select.cu",
 }
+# Cuts the tiny V4.1 down to one layer, which has an indexer.
+SHALLOW = {
+    "num_hidden_layers": 1,
+    "compress_ratios": [1],
+    "kv_source_layer_ids": [0],
+    "index_source_layer_ids": [0],
+    "candidate_source_layer_id": -1,
+    "candidate_topk_blocks": 0,
+    "index_topk": 2,
+    "engram_layer_ids": [],
+    "dspark_target_layer_ids": [0],
+}
 _calls = itertools.count()
 
 
@@ -43,7 +55,7 @@ def _race(result, arguments):
 
 def _stray_write(result, arguments):
     """Into a cache row that no token of the step has."""
-    cache = arguments[3]
+    cache = arguments[4]
     cache.codes[0], cache.scales[0] = 0x38, 127
 
 
@@ -51,10 +63,10 @@ def _raise(result, arguments):
     raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 
-def _on_outliers(result, arguments):
-    """Random weights give no such input."""
-    if arguments[0].dequantize().abs().max() > 200:
-        _spoil_last_row(result, arguments)
+def _in_a_long_step(result, arguments):
+    """Which the tests' self-tests do not have."""
+    if len(result) > 300:
+        result *= 1.5
 
 
 FAULTS = {
@@ -64,7 +76,8 @@ FAULTS = {
     "stray write": _stray_write,
     "other integers": lambda result, arguments: next(tensors_in(result)).copy_(next(tensors_in(result)).roll(1, -1)),
     "oldest entries": lambda result, arguments: arguments[6].copy_(torch.where(arguments[6] >= 0, 0, -1)),
-    "on outliers": _on_outliers,
+    "next token": lambda result, arguments: result.bitwise_xor_(1),
+    "in a long step": _in_a_long_step,
     "raises": _raise,
     "crashes": lambda result, arguments: os.kill(os.getpid(), signal.SIGSEGV),
     "hangs": lambda result, arguments: time.sleep(600),

@@ -157,6 +157,8 @@ class Runner:
 def _nothing_drawn() -> Draws:
     nothing = torch.empty(0, dtype=torch.int32)
     return Draws(nothing, None, torch.empty(0, 0), nothing)
+
+
 def make_runner(config: Config, model: Model, capacity: Capacity, device: torch.device, ranks: Ranks) -> Runner:
     """Allocates the pools and tables."""
     window_slots = (capacity.num_window_pages + 1) * config.page_size if config.model.window else 0

@@ -72,7 +72,7 @@ class Comparison(OpWatch):
             return with_kernel_rows(op.twin(*args, **kwargs))
         arguments = bind(op, args, kwargs)
         place, num_rows = self.place_of(arguments), _num_rows(arguments)
-        call = Check(op=op.__name__, place=place or "the first steps", num_rows=num_rows)
+        call = Check(op=op.__name__, place=place or "a prefill", num_rows=num_rows)
         kind, is_shared = (op.__name__, *self._traits(arguments)), _has_peers(arguments)
         trial = None
         if place is not None and self.is_due(kind, place, num_rows):

@@ -18,9 +18,10 @@ from finback.worker.providers import with_working_providers, without_providers
 from finback.worker.runner import make_runner
 from finback.worker.self_test.comparison import Comparison, Stop, first_line
 from finback.worker.self_test.journal import Journal
-from finback.worker.self_test.sample import ECHOES, SampleWeights, lone_rank
+from finback.worker.self_test.sample import ECHOES, lone_rank
 from finback.worker.self_test.steps import Steps, sample_under_masks
 from finback.worker.self_test.supervision import JOURNAL, ORDER_FILE, Order
+from finback.worker.self_test.weights import SampleWeights, survey_scales
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ def run_sample(config: Config, order: Order, device: torch.device, journal: Jour
     ceilings = measure_ceilings(device) if order.thorough else None
     ranks, steps = lone_rank(config), Steps(config)
     family = importlib.import_module(f"finback.models.{config.model.family}")
-    model: Model = family.load(config, SampleWeights(config.random_seed), device, ranks)
+    weights = SampleWeights(survey_scales(order.checkpoint) if order.checkpoint else {})
+    model: Model = family.load(config, weights, device, ranks)
     runner = make_runner(config, model, steps.capacity, device, ranks)
     comparison = Comparison(model, device, journal, order.bypassed, ECHOES, ceilings)
     with comparison.watching():

@@ -13,9 +13,7 @@ from finback.config import Config
 from finback.models.deepseek_v4 import geometry as v4
 from finback.models.deepseek_v32 import geometry as v32
 from finback.models.deepseek_v41 import geometry as v41
-from finback.models.weights import Stored, part_shape
 from finback.parallel.groups import Group, Ranks, Share
-from finback.worker.dummy import DummyWeights
 
 Settings = dict[str, Any]
 
@@ -116,25 +114,6 @@ def _gqa(settings: Settings) -> Settings:
 
 
 SAMPLES = {"deepseek_v41": _v41, "deepseek_v4": _v4, "deepseek_v32": _v32, "gqa": _gqa}
-
-
-class SampleWeights(DummyWeights):
-    """Gains and biases vary too, or a kernel could leave them out. A rank's part is drawn without the rest."""
-
-    def read(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        stored: Stored,
-        device: torch.device,
-        *,
-        typical: float = 1.0,
-        part: tuple[slice, ...] = (),
-    ) -> Tensor:
-        shape = part_shape(shape, part)
-        if stored not in (Stored.GAIN, Stored.BIAS):
-            return super().read(name, shape, stored, device, typical=typical)
-        return super().read(name, shape, Stored.VALUES, device, typical=0.1) + (stored is Stored.GAIN)
 
 
 def lone_rank(config: Config) -> Ranks:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from finback.config import Config
 from finback.errors import StartupError
@@ -33,6 +34,7 @@ def verdict_on(config: Config, order: Order, device: torch.device, since: float)
     import triton
 
     sample, library = sample_config(config), config.dsa_topk_backend
+    order = replace(order, checkpoint="" if config.load_format == "dummy" else config.model.folder)
 
     def find() -> Verdict:
         logger.info("Self-test: comparing the kernels with their twins, once for this GPU and these versions")
@@ -41,8 +43,8 @@ def verdict_on(config: Config, order: Order, device: torch.device, since: float)
     def serves(stored: Verdict) -> bool:
         return stored.time >= since or (stored.passed and not order.thorough)
 
-    path = Path(triton.knobs.cache.dir, "finback-self-test", f"{store.digest(sample, describe_card(device))}.json")
-    return store.stored_or_found(path, find, serves)
+    name = store.digest(sample, describe_card(device), order.checkpoint)
+    return store.stored_or_found(Path(triton.knobs.cache.dir, "finback-self-test", f"{name}.json"), find, serves)
 
 
 def pass_self_test(config: Config, rank: int, device: torch.device) -> Verdict | None:

@@ -53,8 +53,8 @@ class Steps:
             return rehearsal.start(prompt.tolist(), Scoring(prompt_from=length), SAMPLINGS[index % len(SAMPLINGS)])
 
         requests = [start(index, length) for index, length in enumerate((self._long, *self._short))]
-        for size in self._prefix:
-            yield None, rehearsal.plan([(requests[0], size)], bucketed=False)
+        for index, size in enumerate(self._prefix):
+            yield None if index else "a first chunk", rehearsal.plan([(requests[0], size)], bucketed=False)
         for size in ladder(chunk):
             yield "a prefill", rehearsal.plan([(requests[0], size)], bucketed=False)
         waiting = list(zip(requests[1:], self._short, strict=True))

@@ -37,11 +37,11 @@ def versions() -> dict[str, str]:
     return found | {name: os.environ[name] for name in sorted(steering) if not name.endswith(("_DIR", "_HOME"))}
 
 
-def digest(config: Config, card: dict[str, str]) -> str:
+def digest(config: Config, card: dict[str, str], checkpoint: str = "") -> str:
     """`config` is the sample's."""
     flags = {name: value for name, value in msgspec.structs.asdict(config).items() if name in FIELDS}
     drafts = config.speculation and (config.speculation.drafter, config.speculation.num_drafts)
-    facts = [card, versions(), config.model.settings, flags, drafts]
+    facts = [card, versions(), config.model.settings, flags, drafts, checkpoint and os.path.realpath(checkpoint)]
     whole = hashlib.sha256(msgspec.json.encode(facts, order="sorted"))
     for folder in (Path(finback_kernels.__file__).parent, Path(__file__).parent):
         for path in sorted(folder.rglob("*")):

@@ -20,6 +20,7 @@ POLL_SECONDS = 0.05
 class Order(msgspec.Struct, frozen=True):
     rank: int = 0
     thorough: bool = False  # it times the heavy ops, and checks all that it can after a failure
+    checkpoint: str = ""  # the folder of the weights that the launch will load
     withdrawn: tuple[str, ...] = ()  # kernels and libraries
     bypassed: tuple[str, ...] = ()  # ops whose twins run instead
 

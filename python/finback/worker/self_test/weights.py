@@ -1,0 +1,87 @@
+"""The sample's random weights.
+
+The tiled GEMM has variants for FP8 matrices whose rows' scales lie far apart. So that the sample reaches the variants
+that the launch will, each kind of matrix gets such rows if the checkpoint's have them.
+"""
+
+import os
+import re
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finback.models.weights import Stored, part_shape
+from finback.worker.dummy import DummyWeights
+from finback.worker.shards import Entry, open_shards
+from finback_kernels.gpu.tiles import MAX_FOLDED_SHIFT
+
+Spreads = dict[str, set[bool]]  # by kind of matrix: True if some have far-apart scales, and False if some have none
+
+_SCALES = re.compile(r"(.*)\.(scale|weight_scale_inv)")
+_LAYER = re.compile(r"(model\.)?(layers|mtp)\.\d+\.")
+_EXPERT = re.compile(r"(?<=experts\.)\d+")
+_MAX_EXPERTS, _MAX_SCALE_BYTES = 4, 2**20  # that are read of a layer. Larger scales are an Engram table's
+_LEAST_EXPONENT = 127 - 22  # of the scale that DeepSeek's quantiser gives a block of zeros
+
+
+def survey_scales(folder: str) -> Spreads:
+    spreads: Spreads = defaultdict(set)
+    with ExitStack() as stack:
+        entries = open_shards(Path(folder), stack)
+        for name, entry in entries.items():
+            codes = entries.get(f"{found[1]}.weight") if (found := _SCALES.fullmatch(name)) else None
+            is_wanted = entry.num_bytes <= _MAX_SCALE_BYTES and all(
+                int(n) < _MAX_EXPERTS for n in _EXPERT.findall(name)
+            )
+            if codes and codes.dtype == Stored.E4M3.value and len(entry.shape) == 2 and is_wanted:
+                spreads[_kind_of(name)].add(_lie_far_apart(entry))
+    return dict(spreads)
+
+
+def _kind_of(name: str) -> str:
+    return _EXPERT.sub("N", _LAYER.sub("", name))
+
+
+def _lie_far_apart(entry: Entry) -> bool:
+    stored = np.frombuffer(os.pread(entry.file.fileno(), entry.num_bytes, entry.offset), np.uint8)
+    if entry.dtype not in (Stored.E8M0.value, "F32") or not stored.size:
+        return False
+    exponents = (stored.view(np.uint32) >> 23 if entry.dtype == "F32" else stored).astype(int).reshape(entry.shape)
+    shifts = exponents.max(1, keepdims=True) - exponents
+    return bool((shifts[exponents > _LEAST_EXPONENT] > MAX_FOLDED_SHIFT).any())
+
+
+class SampleWeights(DummyWeights):
+    """Gains and biases vary too, or a kernel could leave them out. A rank's part is drawn without the rest."""
+
+    def __init__(self, spreads: Spreads) -> None:
+        super().__init__(seed=0)
+        self._spreads = spreads
+        self._layers: dict[str, dict[str, int]] = defaultdict(dict)  # by kind, numbered as they come
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        stored: Stored,
+        device: torch.device,
+        *,
+        typical: float = 1.0,
+        part: tuple[slice, ...] = (),
+    ) -> Tensor:
+        shape = part_shape(shape, part)
+        if stored in (Stored.GAIN, Stored.BIAS):
+            return super().read(name, shape, Stored.VALUES, device, typical=0.1) + (stored is Stored.GAIN)
+        values = super().read(name, shape, stored, device, typical=typical)
+        if stored is Stored.E8M0 and self._is_spread(name):
+            values[::7, 1::2] -= MAX_FOLDED_SHIFT + 4
+        return values
+
+    def _is_spread(self, name: str) -> bool:
+        """If the checkpoint has both sorts, the layers take turns."""
+        layers, sorts = self._layers[_kind_of(name)], sorted(self._spreads.get(_kind_of(name), [False]), reverse=True)
+        return sorts[layers.setdefault(_EXPERT.sub("N", name), len(layers)) % len(sorts)]

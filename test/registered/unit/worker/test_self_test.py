@@ -1,0 +1,256 @@
+"""The self-test on the CPU, against stand-in kernels with planted faults. `e2e/test_doctor.py` adds the processes."""
+
+import logging
+import threading
+from contextlib import closing
+from functools import partial
+
+import msgspec
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from finback.errors import StartupError
+from finback.models.weights import Stored
+from finback.parallel.groups import Group
+from finback.worker import providers, worker
+from finback.worker.self_test import start_up, store
+from finback.worker.self_test.comparison import Comparison
+from finback.worker.self_test.examination import recording, run_sample
+from finback.worker.self_test.journal import Journal
+from finback.worker.self_test.measures import Tolerance, compare_results
+from finback.worker.self_test.sample import sample_config
+from finback.worker.self_test.supervision import Order, find_verdict
+from finback.worker.self_test.verdicts import Check, Measure, Run
+from finback.worker.self_test.weights import SampleWeights, survey_scales
+from finback.worker.warm_up import warm_up
+from finback_kernels.formats import Format, Layout, Matrix
+from finback_kernels.gpu import choice
+from finback_kernels.gpu.tiles import MAX_FOLDED_SHIFT
+from support import faults
+from support.register import register_cpu_ci, register_cuda_ci, run_tests
+from support.runner import TINY, Driver, tiny_config
+
+register_cpu_ci(est_time=15)
+register_cuda_ci(est_time=120)
+
+CPU = torch.device("cpu")
+SMALL = {"dtype": "bfloat16", "chunked_prefill_size": 4, "max_running_requests": 2, "skip_tokenizer_init": True}
+
+
+def shallow_config(**flags):
+    return tiny_config(json_model_override_args=faults.SHALLOW, load_format="dummy", **SMALL | flags)
+
+
+@pytest.fixture
+def run_here(monkeypatch, tmp_path):
+    """Runs the sample in this process. Each run starts with all kernels in use, as a child would."""
+    orders = []
+
+    def run(config, order):
+        choice._withdrawn.cache_clear()
+        orders.append(order)
+        with closing(Journal(tmp_path, str(len(orders)))) as journal:
+            with recording(journal):
+                run_sample(config, order, CPU, journal)
+            choice._withdrawn.cache_clear()
+            return journal.read()
+
+    run.orders = orders
+    monkeypatch.setattr(start_up, "run_child", run)
+    monkeypatch.setattr(Comparison, "num_repeats", 1)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    yield run
+    choice._withdrawn.cache_clear()
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("v41-tiny", {"speculative_algorithm": "DSPARK"}),
+        ("v32-tiny", {"speculative_algorithm": "EAGLE", "max_running_requests": 1}),
+        pytest.param("v4-tiny", {"page_size": None, "speculative_algorithm": "EAGLE"}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_sample_checks_every_op_that_the_launch_uses(run_here, monkeypatch, model, flags):
+    faults.use_stand_ins(monkeypatch.setattr, {})
+    config = tiny_config(model_path=str(TINY.parent / model / "model"), **SMALL | flags)
+    run = run_here(sample_config(config), Order())
+    assert run.is_complete and not run.failures and not run.gaps
+    config = msgspec.structs.replace(config, context_length=16, max_running_requests=1)
+    used = warm_up(Driver(config).runner, quiet=True)
+    assert used["linear"] == ["tiled_gemm.cu"] and used["sample"] == ["triton"]
+    assert {check.op for check in run.checks} >= used.keys()
+
+
+@pytest.mark.parametrize(
+    ("op", "fault", "measure"),
+    [
+        ("linear", "wrong row", "result, worst row"),
+        ("linear", "not a number", "result, worst row"),
+        ("linear", "race", "repeats with other bits"),
+        ("store_window", "stray write", "cache, worst row"),
+        ("sparse_attention", "wrong row", "result, worst row"),
+        ("advance_streams", "wrong row", "result.x, worst row"),
+        ("routed_experts", "wrong row", "result, worst row"),
+        ("route", "other integers", "rows with other experts and no tie"),
+        ("window_lookup", "other integers", "result, wrong values"),
+        ("select_entries", "oldest entries", "entries missed"),
+        ("sample", "next token", "other greedy tokens"),
+    ],
+)
+def test_a_planted_fault_is_blamed_on_its_op_alone(run_here, monkeypatch, op, fault, measure):
+    monkeypatch.setattr(Comparison, "num_repeats", 7 if fault == "race" else 0)
+    faults.use_stand_ins(monkeypatch.setattr, {op: fault})
+    run = run_here(sample_config(shallow_config()), Order())
+    assert [failure.op for failure in run.failures] == [op]
+    assert measure in {each.name for check in run.checks for each in check.measures if each.share > 1}
+
+
+def test_the_sample_has_far_apart_scales_where_the_checkpoint_does(tmp_path):
+    def add(name, scales):
+        tensors[f"{name}.weight"] = torch.zeros(32, 64).to(torch.float8_e4m3fn)
+        tensors[f"{name}.scale"] = torch.tensor([scales], dtype=torch.uint8).view(torch.float8_e8m0fnu)
+
+    def is_spread(name):
+        scales = weights.read(f"{name}.scale", (4, 8), Stored.E8M0, CPU).int()
+        return bool((scales.amax(1) - scales.amin(1)).max() > MAX_FOLDED_SHIFT)
+
+    tensors = {}
+    for layer in range(2):
+        add(f"layers.{layer}.always", [120, 111])
+        add(f"layers.{layer}.once", [120, 112 - layer])
+        add(f"layers.{layer}.with_zeros", [120, 0])
+    save_file(tensors, tmp_path / "model.safetensors")
+    weights = SampleWeights(survey_scales(tmp_path))
+    found = [[is_spread(f"layers.{layer}.{kind}") for layer in (0, 1)] for kind in ("always", "once", "with_zeros")]
+    assert found == [[True, True], [True, False], [False, False]]
+
+
+def test_outlier_channels_do_not_hide_the_others():
+    expected = torch.randn(8, 512)
+    expected[:, 3] *= 10_000
+    actual = expected * 1.1
+    actual[:, 3] = expected[:, 3]
+    assert min(measure.share for measure in compare_results("x", actual, expected, Tolerance())) > 1
+
+
+def test_a_failed_kernel_gives_way_to_the_next_and_the_verdict_is_kept(run_here, monkeypatch, caplog):
+    faults.use_stand_ins(monkeypatch.setattr, {"linear tiled_gemm.cu": "wrong row", "route route_few.cu": "raises"})
+    config = shallow_config()
+    for _ in range(2):
+        caplog.clear()
+        choice._withdrawn.cache_clear()
+        started = worker.start_rank(config, "", 0)
+        assert choice._withdrawn(CPU) == started.state()["self_test"]["withdrawn"].keys()
+        first, second = warnings_in(caplog)
+        assert first.startswith("The next provider replaces route_few.cu") and "illegal memory access" in first
+        assert second.startswith("The next provider replaces tiled_gemm.cu") and "its limit is 0.02" in second
+    # A wrong result came before the crash and may have caused it, so the crash had to show again.
+    assert [order.withdrawn for order in run_here.orders] == [(), ("tiled_gemm.cu",), ("tiled_gemm.cu", "route_few.cu")]
+    assert warm_up(started.runner, quiet=True)["linear"] == ["triton"]
+
+
+def test_a_library_that_fails_gives_way_to_our_kernel(run_here, monkeypatch):
+    faults.use_stand_ins(monkeypatch.setattr, {"select_entries flashinfer": "oldest entries"})
+    monkeypatch.setattr(providers, "_obstacle", lambda config, device: None)
+    config = shallow_config(dsa_topk_backend="flashinfer")
+    verdict = start_up.pass_self_test(config, 0, CPU)
+    assert list(verdict.withdrawn) == ["flashinfer"] and not choice._withdrawn(CPU)
+    assert start_up.agree_on_providers(config, verdict, Group(), CPU).dsa_topk_backend == "finback"
+
+
+def test_start_up_ends_when_the_last_provider_fails_and_tries_again_next_time(run_here, monkeypatch):
+    planted = {"sparse_attention": "not a number"}
+    faults.use_stand_ins(monkeypatch.setattr, planted)
+    with pytest.raises(StartupError, match=r"no other kernel serves op sparse_attention \(triton\) at 4 rows"):
+        worker.start_rank(shallow_config(), "", 0)
+    assert start_up.pass_self_test(shallow_config(disable_self_test=True), 0, CPU) is None
+    planted.clear()
+    assert start_up.pass_self_test(shallow_config(), 0, CPU).passed
+
+
+def test_no_failure_hides_another_from_a_thorough_test(run_here, monkeypatch):
+    planted = {"rope_table": "raises", "quantized_linear": "not a number", "shared_expert": "wrong row"}
+    faults.use_stand_ins(monkeypatch.setattr, planted | {"route route_few.cu": "other integers"})
+    verdict = find_verdict(partial(run_here, sample_config(shallow_config())), Order(thorough=True), None)
+    assert verdict.unserved.keys() == planted.keys() and list(verdict.withdrawn) == ["route_few.cu"]
+    assert verdict.runs[-1].is_complete and not verdict.runs[-1].failures
+
+
+def test_a_test_that_cannot_finish_warns_and_is_not_trusted_later(monkeypatch, tmp_path, caplog):
+    faults.use_stand_ins(monkeypatch.setattr, {})
+    runs = [Run(is_complete=True), Run(problem="the device ran out of memory")]
+    monkeypatch.setattr(start_up, "run_child", lambda config, order: runs.pop())
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    outcomes = [start_up.summarize(start_up.pass_self_test(shallow_config(), 0, CPU))["outcome"] for _ in range(3)]
+    assert outcomes == ["incomplete", "passed", "passed"]
+    assert warnings_in(caplog) == ["The self-test did not check every kernel: the device ran out of memory"]
+
+
+def test_a_verdict_belongs_to_a_card_its_driver_the_versions_and_the_launch(monkeypatch):
+    config, card = sample_config(shallow_config()), {"id": "a", "driver": "580.1"}
+    digests = [store.digest(config, card | change) for change in ({}, {"id": "b"}, {"driver": "580.2"})]
+    digests += [store.digest(sample_config(shallow_config(**change)), card) for change in ({"tp_size": 2}, {})]
+    assert digests.pop() == digests[0] == store.digest(sample_config(shallow_config(port=1, random_seed=5)), card)
+    monkeypatch.setenv("DISABLE_MMA_V5", "1")
+    digests.append(store.digest(config, card))
+    monkeypatch.setattr(store.metadata, "version", lambda package: "9.9")
+    digests.append(store.digest(config, card))
+    assert len(set(digests)) == 6
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"runs": [', b"\xff\xfe", b"[]"])
+def test_ranks_that_share_a_card_test_it_once_whatever_the_file_held(tmp_path, damage):
+    path, found = tmp_path / "verdict.json", []
+    path.write_bytes(damage)
+
+    def find():
+        found.append(threading.Event().wait(0.05))
+        checks = [Check(op="linear", measures=(Measure("result", 0.001, 0.01),))]
+        return find_verdict(lambda order: Run(checks=checks, is_complete=True), Order(), None)
+
+    ranks = [threading.Thread(target=store.stored_or_found, args=(path, find, bool)) for _ in range(3)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, ranks))
+    assert store.stored_or_found(path, find, bool)[1] and len(found) == 1
+
+
+def test_matrices_that_are_left_in_blocks_are_named_in_a_warning(monkeypatch, caplog):
+    blocks = Matrix(torch.empty(0), torch.empty(0), Layout.BLOCKS, Format.Q8, 32, 32)
+    tiles = blocks._replace(layout=Layout.TILES)
+    model = {"layers": [{"query": each, "output": tiles} for each in (blocks, tiles, blocks)], "merge": blocks}
+    monkeypatch.setattr(worker, "slow_matrices", lambda _: providers.slow_matrices(model))
+    assert Driver(shallow_config()).worker.state()["slow_matrices"] == ["layers.{0,2}.query", "merge"]
+    assert warnings_in(caplog)[-1].endswith("block_gemm serves them: layers.{0,2}.query; merge")
+
+
+@pytest.mark.gpu
+def test_a_fault_in_a_real_kernel_drops_the_op_to_triton(run_here, monkeypatch, tmp_path):
+    from finback_kernels.gpu import linear
+
+    def spoilt(x, weight, out, *arguments, **options):
+        plain(x, weight, out, *arguments, **options)
+        out[-1] *= 1.1
+
+    def run(order):
+        with closing(Journal(tmp_path, str(len(order.withdrawn)))) as journal:
+            with recording(journal):
+                run_sample(sample_config(config), order, torch.device("cuda", 0), journal)
+            return journal.read()
+
+    plain, config = linear.tiled_gemm, shallow_config(device="cuda")
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    monkeypatch.setattr(linear, "tiled_gemm", spoilt)
+    verdict = find_verdict(run, Order(), None)
+    assert verdict.passed and list(verdict.withdrawn) == ["tiled_gemm.cu"], verdict.unserved or verdict.gaps
+    state = Driver(config).worker.state()
+    assert state["kernels"]["linear"] == ["block_gemm"] and "layers.{0}.attention.heads.query" in state["slow_matrices"]
+
+
+if __name__ == "__main__":
+    run_tests(__file__)
