@@ -51,7 +51,7 @@ def find_verdict(run: Callable[[Order], Run], order: Order, top_k_library: str |
             if failure.op == "select_entries" and top_k_library and top_k_library not in order.withdrawn:
                 providers = [top_k_library]
             if providers := [name for name in providers if name not in order.withdrawn]:
-                withdrawn = dict.fromkeys(providers, failure) | withdrawn
+                withdrawn |= {name: failure for name in providers if name not in withdrawn}
             else:
                 unserved.setdefault(failure.op, failure)
         has_successors = len(withdrawn) > len(order.withdrawn)
