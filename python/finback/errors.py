@@ -48,6 +48,17 @@ class ContextOverflowError(RequestError):
         self.limit = limit
 
 
+class KnownRefusalError(RequestError):
+    """One that clients act on. They know it by `code`, or where their API has none by the exact message."""
+
+    def __init__(self, field: str, problem: str, code: str | None = None) -> None:
+        super().__init__(field, problem)
+        self.code = code
+
+    def __str__(self) -> str:
+        return super().__str__() if self.code else self.problem
+
+
 class ServingError(RuntimeError):
     """A request was not served, through no fault that the tokenizer process could have found in it."""
 

@@ -1,22 +1,14 @@
-"""Anthropic's `/v1/messages`: a request is translated to a chat, and the reply's parts become content blocks."""
+"""The replies of Anthropic's `/v1/messages`, whose parts are content blocks."""
 
-import itertools
-import json
 import uuid
-from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
-
-from finback.entrypoints.chat import SEPARATOR, Content, ContentPart, as_chat, refuse_abort, text_of
+from finback.entrypoints.chat import refuse_abort
 from finback.entrypoints.replies import Json
-from finback.errors import RequestError
+from finback.errors import ContextOverflowError, KnownRefusalError
 from finback.tokenizer.conversation import Call, Part
-from finback.tokenizer.fields import read_fields
 from finback.tokenizer.sequence import Order, Update
 from finback.tokenizer.service import Service
 
-FIELD_NAMES = {"stop": "stop_sequences", "reasoning_effort": "output_config", "response_format": "output_config"}
-TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -24,101 +16,16 @@ DELTAS = {
 }
 
 
-class Block(Struct, frozen=True):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = {}
-    tool_use_id: str = ""
-    content: Content | None = None
-
-
-class Message(Struct, frozen=True):
-    role: Literal["system", "user", "assistant"]
-    content: str | list[Block]
-
-
-class Tool(Struct, frozen=True):
-    name: str
-    type: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class ToolChoice(Struct, frozen=True):
-    type: Literal["auto", "none", "any", "tool"]
-    name: str = ""
-    disable_parallel_tool_use: bool | None = None
-
-
-class OutputConfig(Struct, frozen=True):
-    effort: str | None = None
-    format: dict[str, Any] | None = None
-
-
-class MessagesFields(Struct, frozen=True, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    system: Content = ""
-    tools: list[Tool] = []
-    tool_choice: ToolChoice = ToolChoice("auto")
-    output_config: OutputConfig = OutputConfig()
-
-
-def read_messages(body: Json) -> Json:
-    """Returns the request as a chat completion's."""
-    fields = read_fields(body, MessagesFields)
-    system, choice, output = text_of("system", fields.system), fields.tool_choice, fields.output_config
-    messages = [{"role": "system", "content": system}] if system else []
-    return as_chat(body) | {
-        "messages": messages + [turn for message in fields.messages for turn in _chat_messages(message)],
-        "continue_final_message": True,
-        "tools": [_chat_tool(tool) for tool in fields.tools],
-        "tool_choice": TOOL_CHOICES.get(choice.type, {"type": "function", "function": {"name": choice.name}}),
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "reasoning_effort": output.effort,
-        "response_format": output.format and {"type": output.format.get("type"), "json_schema": output.format},
-        "stop": body.get("stop_sequences"),
-    }
-
-
-def _chat_messages(message: Message) -> list[Json]:
-    blocks = [Block("text", message.content)] if isinstance(message.content, str) else message.content
-    if message.role == "assistant":
-        return [_assistant_message(blocks)]
-    messages: list[Json] = []
-    for are_results, run in itertools.groupby(blocks, lambda block: block.type == "tool_result"):
-        if not are_results:
-            messages.append({"role": message.role, "content": _text(list(run))})
-            continue
-        for block in run:
-            content = text_of("messages", block.content or "")
-            messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
-    return messages or [{"role": message.role, "content": ""}]
-
-
-def _assistant_message(blocks: list[Block]) -> Json:
-    calls = [
-        {"id": block.id, "function": {"name": block.name, "arguments": json.dumps(block.input, ensure_ascii=False)}}
-        for block in blocks
-        if block.type == "tool_use"
-    ]
-    others = [block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")]
-    reasoning = SEPARATOR.join(block.thinking for block in blocks if block.type == "thinking")
-    return {"role": "assistant", "content": _text(others), "reasoning_content": reasoning, "tool_calls": calls}
-
-
-def _text(blocks: list[Block]) -> str:
-    return text_of("messages", [ContentPart(block.type, block.text) for block in blocks])
-
-
-def _chat_tool(tool: Tool) -> Json:
-    if tool.type not in (None, "custom"):
-        raise RequestError("tools", f"finback does not support {tool.type}, only tools with an input_schema")
-    given = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
-    return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
+def overflow(error: ContextOverflowError) -> KnownRefusalError:
+    """Claude Code compacts its history on the first of these, and lowers `max_tokens` on the second."""
+    num_prompt, num_new, limit = error.num_prompt_tokens, error.num_new_tokens, error.limit
+    words = f"prompt is too long: {num_prompt} tokens > {limit} maximum"
+    if num_new:
+        words = (
+            f"input length and `max_tokens` exceed context limit: {num_prompt} + {num_new} > {limit}, "
+            "decrease input length or `max_tokens` and try again"
+        )
+    return KnownRefusalError(error.field, words)
 
 
 class MessagesRenderer:

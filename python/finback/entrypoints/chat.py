@@ -1,27 +1,49 @@
 """Reads a request of `/v1/chat/completions`, to which the other chat APIs are translated."""
 
 import asyncio
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from finback.entrypoints.openai import RENAMED, generate_fields, read_common, thinking_budget
 from finback.entrypoints.replies import Json
-from finback.errors import RequestError, ServingError
-from finback.tokenizer.conversation import Call, Chat, Effort, Prompt, Reading, Turn
+from finback.errors import ContextOverflowError, KnownRefusalError, RequestError, ServingError
+from finback.tokenizer.chat import UNREAD_CALLS
+from finback.tokenizer.conversation import (
+    ANY_OBJECT,
+    SEPARATOR,
+    THINK_END,
+    THINK_START,
+    Call,
+    Chat,
+    Prompt,
+    Reading,
+    Turn,
+    reading_of,
+    start_of,
+)
 from finback.tokenizer.fields import read_fields, read_value
-from finback.tokenizer.grammars import Constraint, read_constraint
+from finback.tokenizer.grammars import Constraint, read_constraint, read_format
 from finback.tokenizer.limits import Allowance
+from finback.tokenizer.loose_tools import loosened
 from finback.tokenizer.reply_grammar import constrain_reply
 from finback.tokenizer.sequence import Ending, Update
 from finback.tokenizer.service import Service
+from finback.tokenizer.thinking import template_variables
 
-FIELD_NAMES = RENAMED | {"input_ids": "messages", "top_logprobs_num": "top_logprobs"}
-SEPARATOR = "\n\n"  # between the parts of a message, as DeepSeek's API joins them
+FIELD_NAMES = RENAMED | {"top_logprobs_num": "top_logprobs"}
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-THINKING_SWITCHES = ("thinking", "enable_thinking")
+UNSTREAMED = ("return_token_ids", "return_prompt_token_ids", "return_meta_info")
 ABORTED = 499  # not a status that clients retry
+OVERFLOW_CODE = "context_length_exceeded"
+# Claude Code opens its system prompt with a line for Anthropic's accounts, which changes from request to request.
+BILLING_HEADER = re.compile(r"\A(?i:x-anthropic-billing-header).*?(?=\n|You are|\Z)\s*")
 
 
 class ContentPart(Struct, frozen=True):
@@ -34,21 +56,12 @@ Content = str | list[ContentPart]
 
 class FunctionCall(Struct, frozen=True):
     name: str
-    arguments: str = ""
+    arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Struct, frozen=True):
     function: FunctionCall
     id: str | None = None
-
-
-class Message(Struct, frozen=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
 
 
 class Function(Struct, frozen=True):
@@ -63,6 +76,18 @@ class Tool(Struct, frozen=True):
     function: dict[str, Any] = {}
 
 
+class Message(Struct, frozen=True):
+    role: Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
+    content: Content | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None  # vLLM's name for it
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    tools: list[Tool] | None = None
+    prefix: bool | None = None  # DeepSeek's way to ask for `continue_final_message`
+
+
 class ToolName(Struct, frozen=True):
     name: Annotated[str, Meta(min_length=1)]
 
@@ -72,18 +97,12 @@ class NamedChoice(Struct, frozen=True):
     function: ToolName
 
 
-class Thinking(Struct, frozen=True):
-    type: Literal["enabled", "adaptive", "disabled"]
-
-
 class ChatFields(Struct, frozen=True, kw_only=True):
-    """What the prompt depends on."""
+    """What the prompt depends on, apart from thinking and `response_format`."""
 
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: list[Message] = []
+    input_ids: list[int] | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Effort | Literal["none"] | None = None
-    thinking: bool | Thinking | None = None
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
@@ -94,22 +113,41 @@ class ReplyFields(Struct, frozen=True, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
     separate_reasoning: bool = True
+    return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
+    return_meta_info: bool = False
 
 
 async def read_chat(body: Json, service: Service) -> tuple[ReplyFields, Json, Reading | None, Constraint | None]:
     """The second value is the request as `/generate`'s fields."""
     fields = read_fields(body, ReplyFields)
+    for name, value in msgspec.structs.asdict(fields).items():
+        if value and name in UNSTREAMED and read_common(body).stream:
+            raise RequestError(name, "needs a reply that is not streamed; set stream to false")
     chat, prompt = await _encode(body, service)
-    codec = service.desk.need_codec("messages")
-    constraint = await asyncio.to_thread(
-        lambda: constrain_reply(read_constraint(body), chat, prompt.reading, service.config, codec)
-    )
+    constraint = await _constrain(body, chat, prompt.reading, service)
     if fields.max_completion_tokens is not None:
         body = body | {"max_tokens": fields.max_completion_tokens}
     defaults = service.config.model.sampling_defaults if service.config.sampling_defaults == "model" else {}
     own = {"input_ids": prompt.input_ids, "return_logprob": fields.logprobs, "top_logprobs_num": fields.top_logprobs}
-    own |= thinking_budget(body, prompt.reading)
+    own |= {"return_text_in_logprobs": fields.return_meta_info} | thinking_budget(body, prompt.reading)
     return fields, generate_fields(body, defaults | {"max_new_tokens": None}) | own, prompt.reading, constraint
+
+
+async def _constrain(body: Json, chat: Chat, reading: Reading | None, service: Service) -> Constraint | None:
+    """The tightest grammar that can be enforced. The loosest is tried when the request is submitted."""
+    codec = service.desk.need_codec("messages")
+
+    def constrain(version: Chat) -> Constraint | None:
+        return constrain_reply(read_constraint(body), version, reading, service.config, codec)
+
+    *tighter, loosest = await asyncio.to_thread(list, loosened(chat)) if chat.must_call else [chat]
+    for version in tighter:
+        with suppress(RequestError):
+            constraint = await asyncio.to_thread(constrain, version)
+            if constraint and not await service.grammar_problem(await asyncio.to_thread(constraint.encode)):
+                return constraint
+    return await asyncio.to_thread(constrain, loosest)
 
 
 async def encode_chat(body: Json, service: Service) -> Prompt:
@@ -117,90 +155,143 @@ async def encode_chat(body: Json, service: Service) -> Prompt:
 
 
 async def _encode(body: Json, service: Service) -> tuple[Chat, Prompt]:
-    codec = service.desk.need_codec("messages")
-    if (encoder := service.chat_encoder) is None:
-        raise RequestError("messages", "the model has no chat template; use /v1/completions or --chat-template")
+    codec, encoder = service.desk.need_codec("messages"), service.chat_encoder
 
     def encode() -> tuple[Chat, Prompt]:
         chat = to_chat(body, service.config.default_chat_template_kwargs)
+        if body.get("input_ids") is not None:
+            return chat, _given_prompt(read_value("input_ids", body["input_ids"], list[int]), chat, service)
+        if encoder is None:
+            raise RequestError("messages", "the model has no chat template; use /v1/completions or --chat-template")
         Allowance(is_limited=True).check_texts("messages", [msgspec.json.encode(chat).decode()], codec)
         return chat, encoder.encode(chat)
 
     return await asyncio.to_thread(encode)
 
 
+def _given_prompt(input_ids: list[int], chat: Chat, service: Service) -> Prompt:
+    codec, encoder = service.desk.need_codec("input_ids"), service.chat_encoder
+    if chat.tools and not (encoder and encoder.reads_calls):
+        raise RequestError("tools", UNREAD_CALLS)
+    marks = [*map(codec.tokenizer.token_to_id, (THINK_START, THINK_END)), codec.eos_token_id()]
+    start = start_of(input_ids, chat, marks) if encoder and encoder.reads_reasoning else "answer"
+    return Prompt(input_ids, reading_of(chat, start))
+
+
 def field_names(body: Json) -> dict[str, str]:
-    uses_new_name = body.get("max_completion_tokens") is not None
-    return FIELD_NAMES | {"max_new_tokens": "max_completion_tokens"} if uses_new_name else FIELD_NAMES
+    names = FIELD_NAMES | ({"input_ids": "messages"} if body.get("input_ids") is None else {})
+    return names | ({} if body.get("max_completion_tokens") is None else {"max_new_tokens": "max_completion_tokens"})
+
+
+def overflow(error: ContextOverflowError) -> KnownRefusalError:
+    """In the words of OpenAI's chats."""
+    num_prompt, num_new = error.num_prompt_tokens, error.num_new_tokens
+    excess = f"your messages resulted in {num_prompt} tokens. Please reduce the length of the messages."
+    if num_new:
+        excess = (
+            f"you requested {num_prompt + num_new} tokens ({num_prompt} in the messages, {num_new} in the completion). "
+            "Please reduce the length of the messages or completion."
+        )
+    words = f"This model's maximum context length is {error.limit} tokens. However, {excess}"
+    return KnownRefusalError(error.field, words, OVERFLOW_CODE)
 
 
 def to_chat(body: Json, default_variables: Json) -> Chat:
     fields = read_fields(body, ChatFields)
-    turns = [_turn(message) for message in fields.messages]
-    continues = fields.continue_final_message and turns[-1].role == "assistant"
-    if continues and turns[-1].calls:
-        raise RequestError("messages", "the last one has tool calls, so it cannot be continued; add their results")
-    variables = _variables(fields, default_variables)
+    if not fields.messages and fields.input_ids is None:
+        raise RequestError("messages", "at least one is required")
+    variables = template_variables(body, default_variables)
     thinking = read_value("chat_template_kwargs", variables.get("thinking", False), bool)
+    turns, continues = [_turn(message) for message in fields.messages], _continues(fields)
     if continues and len(turns) > 1 and not turns[-1].content and not (thinking and turns[-1].reasoning):
         turns, continues = turns[:-1], False
+    called = fields.tool_choice.function.name if isinstance(fields.tool_choice, NamedChoice) else ""
+    head, turns = _place_tools(fields, turns, called)
+    late = {tool["name"]: tool for turn in turns for tool in turn.tools if tool["name"] not in head}
+    if called and not head:
+        raise RequestError("tool_choice", f"{called} is not among the tools")
+    if fields.tool_choice == "required" and not head:
+        raise RequestError("tool_choice", "requires a call, but there are no tools")
     return Chat(
-        turns=turns,
-        tools=_tools(fields),
+        turns=[turn for turn in turns if turn.role != "system" or turn.content or turn.tools] or turns,
+        tools=[*head.values(), *late.values()],
+        late_tools=frozenset(late),
+        response_format=ANY_OBJECT if (form := read_format(body)) == "json_object" else form,
         thinking=thinking,
         continues=continues,
         variables=variables,
         single_call=not fields.parallel_tool_calls,
         must_call=fields.tool_choice not in ("auto", "none"),
-        called_tool=fields.tool_choice.function.name if isinstance(fields.tool_choice, NamedChoice) else "",
+        called_tool=called,
     )
 
 
-def _variables(fields: ChatFields, defaults: Json) -> Json:
-    """The request outranks the server's defaults, and within each a switch outranks what the effort implies."""
-    own = fields.chat_template_kwargs | ({"reasoning_effort": effort} if (effort := fields.reasoning_effort) else {})
-    if fields.thinking is not None:
-        own["thinking"] = (
-            fields.thinking.type != "disabled" if isinstance(fields.thinking, Thinking) else fields.thinking
-        )
-    variables: Json = {}
-    for given in (defaults, own):
-        layer = {name: value for name, value in given.items() if value is not None}
-        votes = [layer[name] for name in THINKING_SWITCHES if name in layer]
-        votes += [layer["reasoning_effort"] != "none"] if "reasoning_effort" in layer else []
-        variables |= layer | (dict.fromkeys(THINKING_SWITCHES, votes[0]) if votes else {})
-    return variables
+def _continues(fields: ChatFields) -> bool:
+    if not fields.messages:
+        return False
+    *earlier, last = fields.messages
+    if any(message.prefix for message in earlier) or (last.prefix and last.role != "assistant"):
+        raise RequestError("messages", "only the last can be a prefix, and only if it is the assistant's")
+    continues = bool(last.prefix) or (fields.continue_final_message and last.role == "assistant")
+    if continues and last.tool_calls:
+        raise RequestError("messages", "the last one has tool calls, so it cannot be continued; add their results")
+    return continues
 
 
 def _turn(message: Message) -> Turn:
-    if message.content is None and message.role != "assistant":
-        raise RequestError("messages", f"a {message.role} message needs content")
-    if message.tool_calls and message.role != "assistant":
+    role = "system" if message.role == "developer" else message.role
+    if message.content is None and role == "user":
+        raise RequestError("messages", "a user message needs content")
+    if message.tool_calls and role != "assistant":
         raise RequestError("messages", f"a {message.role} message cannot have tool calls")
+    if message.tools and role != "system":
+        raise RequestError("messages", f"a {message.role} message cannot declare tools")
+    content = text_of("messages", message.content or "")
     return Turn(
-        role="system" if message.role == "developer" else message.role,
-        content=text_of("messages", message.content or ""),
-        reasoning=message.reasoning_content or "",
-        calls=tuple(Call(c.id or "", c.function.name, c.function.arguments) for c in message.tool_calls or ()),
+        role=role,
+        content=BILLING_HEADER.sub("", content, count=1) if role == "system" else content,
+        reasoning=message.reasoning_content or (message.reasoning if isinstance(message.reasoning, str) else ""),
+        calls=tuple(map(_call, message.tool_calls or ())),
         call_id=message.tool_call_id or "",
         name=message.name or "",
+        tools=tuple(map(_function, message.tools or ())),
     )
 
 
-def _tools(fields: ChatFields) -> list[Json]:
-    names = set()
-    for tool in fields.tools:
-        if tool.type != "function":
-            raise RequestError("tools", f"finback does not support {tool.type} tools, only functions")
-        function = read_value("tools", tool.function, Function)
-        if function.name in names:
-            raise RequestError("tools", f"two are named {function.name}")
-        names.add(function.name)
-    if isinstance(fields.tool_choice, NamedChoice) and fields.tool_choice.function.name not in names:
-        raise RequestError("tool_choice", f"{fields.tool_choice.function.name} is not among the tools")
-    if fields.tool_choice == "required" and not names:
-        raise RequestError("tool_choice", "requires a call, but there are no tools")
-    return [] if fields.tool_choice == "none" else [tool.function for tool in fields.tools]
+def _call(call: ToolCall) -> Call:
+    given = call.function.arguments
+    text = msgspec.json.encode(given).decode() if isinstance(given, dict) else given or ""
+    return Call(call.id or "", call.function.name, text)
+
+
+def _function(tool: Tool) -> Json:
+    if tool.type != "function":
+        raise RequestError("tools", f"finback does not support {tool.type} tools, only functions")
+    strict = read_value("tools", tool.function, Function).strict
+    return tool.function if strict is None else tool.function | {"strict": strict}
+
+
+def _place_tools(fields: ChatFields, turns: list[Turn], called: str) -> tuple[dict[str, Json], list[Turn]]:
+    """The tools at the head of the prompt, by name, and the turns with those that they still declare.
+
+    The first tools of a chat go to the head wherever they are declared, since it explains how to call them.
+    """
+
+    def offered(tools: Iterable[Json]) -> dict[str, Json]:
+        return {tool["name"]: tool for tool in tools if fields.tool_choice != "none" and called in ("", tool["name"])}
+
+    functions = [_function(tool) for tool in fields.tools]
+    for name, count in Counter(function["name"] for function in functions).items():
+        if count > 1:
+            raise RequestError("tools", f"two are named {name}")
+    head, placed, is_leading = offered(functions), [], True
+    for turn in turns:
+        is_leading &= turn.role == "system"
+        own = offered(turn.tools)
+        if own and (is_leading or not head):
+            head, own = head | own, {}
+        placed.append(replace(turn, tools=tuple(own.values())) if turn.tools else turn)
+    return head, placed
 
 
 def text_of(field: str, content: Content) -> str:
@@ -215,7 +306,7 @@ def as_chat(body: Json) -> Json:
     """Another API's request keeps the extensions of chats, but has one reply and no logprobs."""
     if read_common(body).n != 1:
         raise RequestError("n", "this route gives one reply; use /v1/chat/completions")
-    return body | dict.fromkeys(("stream_options", *ReplyFields.__struct_fields__))
+    return body | dict.fromkeys(("stream_options", "input_ids", *ReplyFields.__struct_fields__))
 
 
 def refuse_abort(update: Update) -> Ending:

@@ -5,10 +5,10 @@ import uuid
 from collections import Counter
 
 from finback.entrypoints.chat import ReplyFields
-from finback.entrypoints.replies import Json
-from finback.tokenizer.codec import Codec
+from finback.entrypoints.replies import GenerateRenderer, Json
 from finback.tokenizer.conversation import THINK_END, Part
-from finback.tokenizer.sequence import Update
+from finback.tokenizer.sequence import Order, Update
+from finback.tokenizer.service import Service
 
 IMPOSSIBLE_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
@@ -17,8 +17,10 @@ class ChatChoices:
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, codec: Codec, fields: ReplyFields) -> None:
-        self._codec = codec
+    def __init__(self, service: Service, orders: list[Order], fields: ReplyFields) -> None:
+        self._codec = service.desk.need_codec("messages")
+        self._orders = orders
+        self._native = GenerateRenderer(service, orders, is_batch=True)
         self._fields = fields
         self._begun: set[int] = set()
         self._thinking: set[int] = set()  # the choices whose content ends in reasoning
@@ -40,7 +42,17 @@ class ChatChoices:
             "reasoning_content": texts["reasoning"] or None,
             "tool_calls": calls or None,
         }
-        return {"message": message, "logprobs": self._logprobs(update)}
+        return {"message": message, "logprobs": self._logprobs(update)} | self._extras(update)
+
+    def _extras(self, update: Update) -> Json:
+        extras: Json = {}
+        if self._fields.return_token_ids or self._fields.return_prompt_token_ids:
+            extras["prompt_token_ids"] = self._orders[update.index].message.input_ids
+        if self._fields.return_token_ids:  # under SGLang's name and vLLM's
+            extras |= dict.fromkeys(("response_token_ids", "token_ids"), update.token_ids)
+        if self._fields.return_meta_info:
+            extras["meta_info"] = self._native.meta_info(update)
+        return extras
 
     def deltas(self, update: Update) -> list[Json]:
         deltas: list[Json] = [{"delta": self._delta(update.index, part)} for part in self._parts(update)]
@@ -52,6 +64,8 @@ class ChatChoices:
             deltas.insert(0, {"delta": {"role": "assistant", "content": ""}})
         if update.ending:
             deltas.append({"delta": {}})
+        for delta in deltas:  # OpenAI's client has the attribute only if the key is there
+            delta["delta"].setdefault("reasoning_content", None)
         return deltas
 
     def _delta(self, index: int, part: Part) -> Json:

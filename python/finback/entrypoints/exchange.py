@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from finback.entrypoints.replies import Json, Renderer, values_per_token
-from finback.errors import RequestError, ServingError
+from finback.errors import KnownRefusalError, RequestError, ServingError
 from finback.tokenizer.client import Job, SchedulerClient
 from finback.tokenizer.limits import Place
 from finback.tokenizer.sequence import Update
@@ -87,7 +87,8 @@ def error_response(error: RequestError | ServingError, path: str) -> Response:
     """SGLang's OpenAI routes give the error at the top level, and OpenAI's clients look for it under `error`."""
     details = describe(error)
     flat = {"object": "error", **details} if path.startswith("/v1/") else {}
-    content = _named_error(details, path) if path.startswith(ANTHROPIC_PATH) else {**flat, "error": details}
+    known = {"code": error.code} if isinstance(error, KnownRefusalError) and error.code else {}
+    content = _named_error(details, path) if path.startswith(ANTHROPIC_PATH) else {**flat, "error": details | known}
     response = json_response(content, details["code"])
     if details["code"] == 401:
         response.headers["WWW-Authenticate"] = "Bearer"

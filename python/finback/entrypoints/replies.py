@@ -83,6 +83,9 @@ class GenerateRenderer:
         return []
 
     def _render(self, update: Update) -> Json:
+        return {"text": update.text, "output_ids": update.token_ids, "meta_info": self.meta_info(update)}
+
+    def meta_info(self, update: Update) -> Json:
         order = self._orders[update.index]
         meta: Json = {
             "id": order.rid,
@@ -102,7 +105,7 @@ class GenerateRenderer:
             meta |= self._logprobs(order, update)
         if update.ending:
             meta["e2e_latency"] = update.seconds
-        return {"text": update.text, "output_ids": update.token_ids, "meta_info": meta}
+        return meta
 
     def _prompt(self, update: Update) -> Json:
         """Only in a sequence's last event, or a stream's cost would be quadratic."""

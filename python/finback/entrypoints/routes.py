@@ -5,7 +5,7 @@ import math
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fastapi import FastAPI
@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route as PathRoute
 
 from finback.config.keys import command_without_keys
-from finback.entrypoints import anthropic, chat, completions, responses, tokens
+from finback.entrypoints import anthropic, anthropic_input, chat, completions, responses, responses_input, tokens
 from finback.entrypoints.chat_choices import ChatChoices
 from finback.entrypoints.exchange import (
     Exchange,
@@ -25,7 +25,7 @@ from finback.entrypoints.exchange import (
 from finback.entrypoints.gate import Endpoint, Gate, Route
 from finback.entrypoints.openai import OpenAiRenderer, named, read_common
 from finback.entrypoints.replies import GenerateRenderer, Json
-from finback.errors import RequestError, ServingError
+from finback.errors import ContextOverflowError, RequestError, ServingError
 from finback.messages.requests import GetState
 from finback.tokenizer import profiling
 from finback.tokenizer.client import Job
@@ -59,45 +59,53 @@ async def complete(exchange: Exchange) -> Response:
 
 async def complete_chat(exchange: Exchange) -> Response:
     service, body = exchange.service, named(await _checked_body(exchange, Api.CHAT), "chatcmpl-")
-    codec, common = service.desk.need_codec("messages"), read_common(body)
-    fields, job = await _submit_chat(exchange, body)
-    renderer = OpenAiRenderer(service, common, job.orders, ChatChoices(codec, fields))
+    common = read_common(body)
+    fields, job = await _submit_chat(exchange, body, chat.overflow)
+    renderer = OpenAiRenderer(service, common, job.orders, ChatChoices(service, job.orders, fields))
     return JobResponse(service.client, job, renderer, stream=common.stream)
 
 
 async def create_message(exchange: Exchange) -> Response:
-    service, given = exchange.service, await _checked_body(exchange, Api.MESSAGES)
-    body = await exchange.run(anthropic.read_messages, given)
-    with _renaming(anthropic.FIELD_NAMES):
+    service, body = exchange.service, await _message_as_chat(exchange)
+    with _renaming(anthropic_input.FIELD_NAMES):
         common = read_common(body)
-        _, job = await _submit_chat(exchange, body)
+        _, job = await _submit_chat(exchange, body, anthropic.overflow)
     renderer = anthropic.MessagesRenderer(service, common.model or service.config.served_model_name, job.orders[0])
     return JobResponse(service.client, job, renderer, stream=common.stream, names_events=True)
 
 
 async def count_tokens(exchange: Exchange) -> Response:
-    body = await exchange.run(anthropic.read_messages, await _checked_body(exchange, Api.MESSAGES))
-    with _renaming(anthropic.FIELD_NAMES):
+    body = await _message_as_chat(exchange)
+    with _renaming(anthropic_input.FIELD_NAMES):
         return json_response({"input_tokens": len((await chat.encode_chat(body, exchange.service)).input_ids)})
+
+
+async def _message_as_chat(exchange: Exchange) -> Json:
+    given = await _checked_body(exchange, Api.MESSAGES)
+    return await exchange.run(anthropic_input.read_messages, given, exchange.service.config.model.family)
 
 
 async def create_response(exchange: Exchange) -> Response:
     service, given = exchange.service, await _checked_body(exchange, Api.RESPONSES)
-    body, echo = await exchange.run(responses.read_responses, given), responses.echo(given)
-    with _renaming(responses.FIELD_NAMES):
-        common = read_common(body)
-        _, job = await _submit_chat(exchange, body)
-    renderer = responses.ResponsesRenderer(
-        service, common.model or service.config.served_model_name, job.orders[0], echo
-    )
+    body, toolbox = await exchange.run(responses_input.read_responses, given, service.config.model.family)
+    common, echo = read_common(body), responses.echo(given)
+    model = common.model or service.config.served_model_name
+    with _renaming(responses_input.FIELD_NAMES):
+        _, job = await _submit_chat(exchange, body, responses.overflow)
+    renderer = responses.ResponsesRenderer(service, model, job.orders[0], echo, toolbox)
     return JobResponse(service.client, job, renderer, stream=common.stream, names_events=True)
 
 
-async def _submit_chat(exchange: Exchange, body: Json) -> tuple[chat.ReplyFields, Job]:
+async def _submit_chat(
+    exchange: Exchange, body: Json, reword: Callable[[ContextOverflowError], RequestError]
+) -> tuple[chat.ReplyFields, Job]:
     with _renaming(chat.field_names(body)):
         fields, translated, reading, constraint = await chat.read_chat(body, exchange.service)
         request = await exchange.run(read_request, translated)
-        return fields, await exchange.service.submit(request, exchange.place, reading, constraint)
+        try:
+            return fields, await exchange.service.submit(request, exchange.place, reading, constraint)
+        except ContextOverflowError as error:
+            raise reword(error) from None
 
 
 async def tokenize(exchange: Exchange) -> Response:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
+from msgspec.structs import replace
 
 from finback.config import Config
 from finback.errors import RequestError, StartupError
@@ -28,6 +29,7 @@ from finback.tokenizer.quoting import Quoter
 
 # Stands at the end of a message to continue, to find that place whatever the template does to the text around it.
 CONTINUE_MARK = "\ue000continue\ue000"
+UNREAD_CALLS = "finback reads tool calls only in DeepSeek's format; see --tool-call-parser"
 
 
 def load_chat_encoder(config: Config, codec: Codec) -> ChatEncoder | None:
@@ -82,15 +84,23 @@ class TemplateEncoder:
             ) from None
         self._codec = codec
         self._quoter = quoter
-        self._reads_reasoning = reads_reasoning
-        self._reads_calls = reads_calls
+        self._reads_format = "response_format" in source
+        self.reads_reasoning = reads_reasoning
+        self.reads_calls = reads_calls
 
     def encode(self, chat: Chat) -> Prompt:
-        if chat.tools and not self._reads_calls:
-            raise RequestError("tools", "finback reads tool calls only in DeepSeek's format; see --tool-call-parser")
-        text = self._render(chat)
+        if chat.tools and not self.reads_calls:
+            raise RequestError("tools", UNREAD_CALLS)
+        try:
+            text = self._render(chat)
+        except RequestError:
+            if chat.variables.get("reasoning_effort") != "none":
+                raise
+            # Few templates know this level, and the switches say the same.
+            variables = {name: value for name, value in chat.variables.items() if name != "reasoning_effort"}
+            text = self._render(replace(chat, variables=variables))
         start: Start = "answer"
-        if self._reads_reasoning and not chat.continues and not text.rstrip().endswith(THINK_END):
+        if self.reads_reasoning and not chat.continues and not text.rstrip().endswith(THINK_END):
             start = "reasoning" if text.rstrip().endswith(THINK_START) else "either"
         return Prompt(self._quoter.encode(text), reading_of(chat, start))
 
@@ -98,7 +108,10 @@ class TemplateEncoder:
         messages = [self._quoter.quote(_template_message(turn)) for turn in chat.turns]
         if chat.continues:
             messages[-1]["content"] += CONTINUE_MARK
-        tools = [{"type": "function", "function": self._quoter.quote(tool)} for tool in chat.tools]
+        if self._reads_format and chat.response_format is not None:  # DeepSeek's templates look for it here
+            messages[:0] = [] if messages[0]["role"] == "system" else [{"role": "system", "content": ""}]
+            messages[0]["response_format"] = self._quoter.quote(chat.response_format)
+        tools = [{"type": "function", "function": self._quoter.quote(tool)} for tool in chat.head_tools]
         defaults = {**self._codec.named_tokens(), "tools": tools or None, "documents": None}
         try:
             text = self._template.render(
@@ -119,7 +132,7 @@ def _template_message(turn: Turn) -> dict[str, Any]:
         for call in turn.calls
     ]
     given = {"name": turn.name, "reasoning_content": turn.reasoning, "tool_calls": calls, "tool_call_id": turn.call_id}
-    return {"role": turn.role, "content": turn.content} | {key: value for key, value in given.items() if value}
+    return {"role": turn.role, "content": turn.text()} | {key: value for key, value in given.items() if value}
 
 
 class GenerationTag(ext.Extension):

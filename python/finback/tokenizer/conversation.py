@@ -1,15 +1,18 @@
 """A chat as every API hands it to an encoder, and the parts that its reply is read into."""
 
 import itertools
+import json
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 THINK_START, THINK_END, DSML = "<think>", "</think>", "｜DSML｜"
+SEPARATOR = "\n\n"  # between the parts of a message, as DeepSeek's API joins them
+ANY_OBJECT = {"type": "json_object"}  # the response format that has no schema
 
-Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 Start = Literal["reasoning", "more_reasoning", "answer", "either"]  # with `either`, the model may open a thought
 
 
@@ -27,23 +30,47 @@ class Call(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True):
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Literal["system", "user", "assistant", "tool", "latest_reminder"]
     content: str
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # the call that a tool's turn answers
     name: str = ""
+    tools: tuple[dict[str, Any], ...] = ()  # that a later system turn declares
+
+    def text(self) -> str:
+        """For the formats that cannot declare tools in a turn. The heading is V4.1's."""
+        schemas = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.tools)
+        return SEPARATOR.join(filter(None, [self.content, schemas and f"### Updated Tool Schemas\n\n{schemas}"]))
 
 
 class Chat(Struct, frozen=True, kw_only=True):
     turns: list[Turn]
     tools: list[dict[str, Any]] = []  # OpenAI's function definitions, with their keys in the client's order
+    late_tools: frozenset[str] = frozenset()  # the names of those that only a turn declares
+    response_format: dict[str, Any] | None = None  # a schema, or `ANY_OBJECT`
     thinking: bool = False
     continues: bool = False  # the reply extends the last turn, which is the assistant's
     variables: dict[str, Any] = {}  # `chat_template_kwargs`, with the request's `reasoning_effort`
     single_call: bool = False
     must_call: bool = False
     called_tool: str = ""  # the one that it must call, if it has no choice
+
+    @property
+    def head_tools(self) -> list[dict[str, Any]]:
+        return [tool for tool in self.tools if tool["name"] not in self.late_tools]
+
+
+def reminder(text: str) -> str:
+    """How DeepSeek's API gives a system message to a model that has no place for one."""
+    return f"<system-reminder>\n{text}\n</system-reminder>"
+
+
+def split_head(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """The leading system turns, and the rest. Moving a later one to the head would leave the cache nothing to serve."""
+    head = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
+    rest = turns[len(head) :]
+    return head, [replace(t, content=reminder(t.text()), tools=()) if t.role == "system" else t for t in rest]
 
 
 class Reading(Struct, frozen=True, kw_only=True):
@@ -66,12 +93,23 @@ def reading_of(chat: Chat, start: Start | None = None) -> Reading | None:
     return Reading(start=start, has_tools=bool(chat.tools), single_call=chat.single_call, schemas=schemas)
 
 
+def start_of(input_ids: list[int], chat: Chat, marks: list[int | None]) -> Start:
+    """For a prompt that the client encoded. `marks` are the ids that open a thought, close one and end a turn."""
+    last = next((token_id for token_id in reversed(input_ids) if token_id in marks), None)
+    if last is None or last == marks[2]:
+        return "reasoning" if chat.thinking else "answer"
+    return "answer" if last == marks[1] else "reasoning" if last == input_ids[-1] else "more_reasoning"
+
+
 class Prompt(NamedTuple):
     input_ids: list[int]
     reading: Reading | None
 
 
 class ChatEncoder(Protocol):
+    reads_reasoning: bool
+    reads_calls: bool
+
     def encode(self, chat: Chat) -> Prompt:
         """May be called from any thread."""
 

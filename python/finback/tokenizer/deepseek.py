@@ -1,20 +1,26 @@
 """The adapter to `deepseek-recipe`: DeepSeek's own prompts for V4 and V4.1.
 
-The library's conversion of requests is not used: it applies the hosted API's policy, which overrides sampling.
+Requests do not go through the library's conversion, which applies the hosted API's policy and refuses much that
+clients send. Tests hold the prompts to it.
 """
 
+import math
 from functools import cached_property
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from finback.errors import RequestError, ServingError
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.conversation import Chat, Effort, Prompt, Turn, reading_of
-from finback.tokenizer.fields import read_value
+from finback.tokenizer.conversation import ANY_OBJECT, Chat, Prompt, Turn, reading_of, split_head
+from finback.tokenizer.thinking import read_effort
 
-ENCODINGS = ("deepseek_v41", "deepseek_v4")  # the families that the library covers
+V41, V4 = "deepseek_v41", "deepseek_v4"
+ENCODINGS = {V41: "DeepSeek-V4.1-Flash", V4: "DeepSeek-V4-Pro"}  # the library's names of the families that it covers
+EFFORT_LINE, HIGH_EFFORT = "Reasoning Effort: {} (range", 75
+MAX_DEPTH = 100  # of a schema in a prompt; the library takes little more
 NEAREST_EFFORT = {"minimal": "low", "medium": "high"}  # as DeepSeek's API maps the levels that its models lack
 
 
@@ -30,6 +36,8 @@ def _recipe() -> ModuleType:
 class DeepseekEncoder:
     """Control tokens quoted in a message stay text, which rendering to a string and tokenising that would not give."""
 
+    reads_reasoning = reads_calls = True
+
     def __init__(self, codec: Codec, family: str) -> None:
         self._codec = codec
         self._family = family
@@ -37,34 +45,91 @@ class DeepseekEncoder:
     @cached_property
     def _encoding(self) -> Any:
         recipe = _recipe()
-        encoding = recipe.DeepseekV4Encoding() if self._family == "deepseek_v4" else recipe.DeepseekV41Encoding()
+        encoding = recipe.DeepseekV4Encoding() if self._family == V4 else recipe.DeepseekV41Encoding()
         return encoding.with_tokenizer(recipe.Tokenizer.from_str(self._codec.tokenizer.to_str()))
 
     def encode(self, chat: Chat) -> Prompt:
-        recipe, encoding = _recipe(), self._encoding
-        *earlier, last = chat.turns if chat.thinking else [replace(turn, reasoning="") for turn in chat.turns]
+        recipe, encoding, effort = _recipe(), self._encoding, self._effort(chat)
+        *earlier, last = self._turns(chat)
+        tools = chat.tools if self._family == V41 else chat.head_tools
+        wants_object = chat.response_format == ANY_OBJECT
         conversation = recipe.Conversation(
             [*(_message(turn, is_open=False) for turn in earlier), _message(last, is_open=chat.continues)],
             thinking_mode=chat.thinking,
-            tools=[_tool(tool) for tool in chat.tools],
-            reasoning_effort=_effort(chat),
+            tools=[_tool(tool, is_late=tool["name"] in chat.late_tools) for tool in tools],
+            reasoning_effort="high" if isinstance(effort, int) else effort,
+            response_format="json_object" if wants_object else "text",
+            response_schema=None if wants_object else _representable(chat.response_format),
         )
         try:
-            return Prompt(encoding.encode(conversation), reading_of(chat))
+            input_ids = encoding.encode(conversation)
         except (RuntimeError, ValueError) as error:
             raise RequestError("messages", f"DeepSeek's encoding refused them: {error}") from None
+        if isinstance(effort, int) and chat.thinking:
+            input_ids = self._with_effort(input_ids, effort)
+        return Prompt(input_ids, reading_of(chat))
+
+    def _turns(self, chat: Chat) -> list[Turn]:
+        turns = chat.turns if chat.thinking else [replace(turn, reasoning="") for turn in chat.turns]
+        if self._family == V41:
+            return turns
+        head, rest = split_head(turns)
+        return head + [replace(turn, role="user") if turn.role == "system" else turn for turn in rest]
+
+    def _effort(self, chat: Chat) -> str | int | None:
+        effort = read_effort("reasoning_effort", chat.variables.get("reasoning_effort", "none"))
+        if isinstance(effort, str):
+            return None if effort == "none" else NEAREST_EFFORT.get(effort, effort)
+        if self._family != V41:
+            raise RequestError("reasoning_effort", "only DeepSeek-V4.1 takes a number; give a level such as high")
+        return effort
+
+    def _with_effort(self, input_ids: list[int], effort: int) -> list[int]:
+        """The library writes only the levels' numbers. The line follows the prompt's two opening tokens."""
+        old, new = self._codec.encode([EFFORT_LINE.format(n) for n in (HIGH_EFFORT, effort)], add_special_tokens=False)
+        if input_ids[2 : 2 + len(old)] != old:
+            raise RequestError("reasoning_effort", "this tokenizer cannot take a number; give a level such as high")
+        return input_ids[:2] + new + input_ids[2 + len(old) :]
 
 
-def _effort(chat: Chat) -> str | None:
-    effort = read_value("reasoning_effort", chat.variables.get("reasoning_effort", "none"), Effort | Literal["none"])
-    return None if effort == "none" else NEAREST_EFFORT.get(effort, effort)
+def patch_tool(family: str) -> dict[str, Any]:
+    """The function that stands for Codex's `apply_patch` in DeepSeek's API."""
+    recipe = _recipe()
+    body = {"model": ENCODINGS[family], "input": "", "tools": [{"type": "custom", "name": "apply_patch"}]}
+    (tool,) = recipe.ResponsesRequest(body).convert(recipe.ConversionOptions()).conversation.tools
+    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
 
-def _tool(tool: dict[str, Any]) -> Any:
+def _tool(tool: dict[str, Any], *, is_late: bool = False) -> Any:
+    parameters = _representable(tool.get("parameters"))
+    shown = _strict_form(parameters) if tool.get("strict") else parameters
+    return _recipe().ToolDefinition(tool["name"], tool.get("description"), shown or {}, defer_loading=is_late)
+
+
+def _strict_form(parameters: Any) -> Any:
+    """DeepSeek's API tidies a strict schema. It refuses many that can be enforced here, and it loses definitions."""
+    if b'"$ref"' in msgspec.json.encode(parameters):
+        return parameters
+    recipe, function = _recipe(), {"name": "f", "strict": True, "parameters": parameters}
+    body = {"model": ENCODINGS[V41], "messages": [{"role": "user", "content": ""}]}
     try:
-        return _recipe().ToolDefinition(tool["name"], tool.get("description"), tool.get("parameters") or {})
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise RequestError("tools", f"DeepSeek's encoding refused {tool['name']}: {error}") from None
+        request = recipe.ChatCompletionRequest(body | {"tools": [{"type": "function", "function": function}]})
+        return request.convert(recipe.ConversionOptions()).conversation.tools[0].parameters
+    except recipe.ConversionError:
+        return parameters
+
+
+def _representable(value: Any, depth: int = 0) -> Any:
+    """The library's JSON has 64-bit numbers and a limited depth. What lies beyond is shown as text."""
+    if isinstance(value, dict) and depth < MAX_DEPTH:
+        return {key: _representable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list) and depth < MAX_DEPTH:
+        return [_representable(item, depth + 1) for item in value]
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return float(value) if value.bit_length() < 1024 else str(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return msgspec.json.encode(value).decode() if isinstance(value, dict | list) else value
 
 
 def _message(turn: Turn, *, is_open: bool) -> Any:
@@ -74,4 +139,6 @@ def _message(turn: Turn, *, is_open: bool) -> Any:
         return recipe.AssistantMessage(turn.content, turn.reasoning or None, calls or None, prefix=is_open)
     if turn.role == "tool":
         return recipe.ToolMessage(turn.content, turn.call_id)
-    return recipe.UserMessage(turn.content) if turn.role == "user" else recipe.SystemMessage(turn.content)
+    if turn.role == "system":
+        return recipe.SystemMessage(turn.content, tools=[_tool(tool) for tool in turn.tools] or None)
+    return recipe.UserMessage(turn.content) if turn.role == "user" else recipe.LatestReminderMessage(turn.content)

@@ -1,12 +1,24 @@
 """DeepSeek-V3.2's prompt format. Its checkpoint has no chat template, and `deepseek-recipe` does not cover it."""
 
-import itertools
 import json
 from typing import Any
 
+from msgspec.structs import replace
+
 from finback.errors import RequestError
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, Call, Chat, Prompt, Turn, reading_of
+from finback.tokenizer.conversation import (
+    DSML,
+    SEPARATOR,
+    THINK_END,
+    THINK_START,
+    Call,
+    Chat,
+    Prompt,
+    Turn,
+    reading_of,
+    split_head,
+)
 from finback.tokenizer.quoting import Quoter
 
 BOS, EOS, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
@@ -46,41 +58,50 @@ block. Here is an example:
 
 Here are the functions available in JSONSchema format:
 """
+FORMAT_GUIDE = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
 
 
 class V32Encoder:
+    reads_reasoning = reads_calls = True
+
     def __init__(self, codec: Codec) -> None:
         self._quoter = Quoter(codec, codec.tokenizer.get_added_tokens_decoder())
 
     def encode(self, chat: Chat) -> Prompt:
-        return Prompt(self._quoter.encode(self._head(chat) + self._dialogue(chat)), reading_of(chat))
+        head, rest = split_head([replace(t, role="system") if t.role == "latest_reminder" else t for t in chat.turns])
+        return Prompt(self._quoter.encode(self._head(chat, head) + self._dialogue(chat, rest)), reading_of(chat))
 
-    def _head(self, chat: Chat) -> str:
-        """The format has no place for a later system message, so those join the first."""
-        head = BOS + self._quoter.quote("\n\n".join(turn.content for turn in chat.turns if turn.role == "system"))
-        if not chat.tools:
-            return head
-        schemas = self._quoter.quote("\n".join(map(_json, chat.tools)))
-        return f"{head}\n\n{TOOL_GUIDE}<functions>\n{schemas}\n</functions>\n"
+    def _head(self, chat: Chat, turns: list[Turn]) -> str:
+        head = BOS + self._joined(turns)
+        if chat.tools:
+            schemas = self._quoter.quote("\n".join(map(_json, chat.head_tools)))
+            head += f"\n\n{TOOL_GUIDE}<functions>\n{schemas}\n</functions>\n"
+        if chat.response_format is not None:
+            head += f"\n\n{FORMAT_GUIDE}{self._quoter.quote(_json(chat.response_format))}"
+        return head
 
-    def _dialogue(self, chat: Chat) -> str:
+    def _dialogue(self, chat: Chat, turns: list[Turn]) -> str:
         """Only the reasoning since the user's last message is shown."""
-        turns = [turn for turn in chat.turns if turn.role != "system"]
-        runs = _with_results_together(turns)
+        runs = _runs(turns)
         last_question = max((at for at, run in enumerate(runs) if run[0].role == "user"), default=-1)
         pieces = []
         for at, run in enumerate(runs):
             thinks = chat.thinking and at >= last_question
             opening = THINK_START if thinks else THINK_END
             if run[0].role == "user":
-                pieces += [USER, self._quoter.quote(run[0].content), ASSISTANT, opening]
+                pieces += [USER, self._joined(run), ASSISTANT, opening]
             elif run[0].role == "tool":
-                pieces += [self._results(run, runs[at - 1][0].calls if at else ()), opening]
+                results, notes = ([turn for turn in run if turn.role == role] for role in ("tool", "system"))
+                pieces.append(self._results(results, runs[at - 1][0].calls if at else ()))
+                pieces += [self._joined(notes), SEPARATOR * bool(notes), opening]
             else:
                 pieces.append(self._answer(run[0], thinks=thinks, is_open=chat.continues and at == len(runs) - 1))
         if not chat.continues and (not turns or turns[-1].role == "assistant"):
             pieces += [ASSISTANT, THINK_START if chat.thinking else THINK_END]
         return "".join(pieces)
+
+    def _joined(self, turns: list[Turn]) -> str:
+        return self._quoter.quote(SEPARATOR.join(turn.content for turn in turns))
 
     def _answer(self, turn: Turn, *, thinks: bool, is_open: bool) -> str:
         thought = self._quoter.quote(turn.reasoning) if thinks else ""
@@ -110,11 +131,23 @@ class V32Encoder:
         return f"\n\n<function_results>\n{lines}</function_results>\n\n"
 
 
-def _with_results_together(turns: list[Turn]) -> list[list[Turn]]:
+def _runs(turns: list[Turn]) -> list[list[Turn]]:
+    """What stands between two openings of the assistant's turn: a question, an answer or the results of its calls.
+
+    A system turn joins its neighbours if it can, since a question of its own would hide the reasoning before it.
+    """
     runs: list[list[Turn]] = []
-    for role, run in itertools.groupby(turns, lambda turn: turn.role):
-        group = list(run)
-        runs += [group] if role == "tool" else [[turn] for turn in group]
+    awaits_question = False
+    for turn in turns:
+        before = runs[-1][0].role if runs else "assistant"
+        if turn.role == "system" and before == "assistant":
+            runs.append([replace(turn, role="user")])
+            awaits_question = True
+        elif turn.role == "system" or turn.role == before == "tool" or (turn.role == "user" and awaits_question):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+        awaits_question &= turn.role == "system"
     return runs
 
 

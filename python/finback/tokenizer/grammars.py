@@ -54,14 +54,23 @@ class NamedSchema(Struct, frozen=True):
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Any = None
+    schema: Any = None  # SGLang's shorter form
+
+
+def read_format(given: dict[str, Any]) -> dict[str, Any] | Literal["json_object"] | None:
+    """The schema that `response_format` holds, or its wish for any object."""
+    form = read_value("response_format", given.get("response_format") or {}, ResponseFormat)
+    if form.type == "json_schema":
+        return read_value("response_format", form.json_schema or {"schema": form.schema}, NamedSchema).schema
+    return None if form.type == "text" else form.type
 
 
 def read_constraint(given: dict[str, Any]) -> Constraint | None:
     """Takes sampling parameters, or the body of one of OpenAI's routes."""
     fields = read_fields(given, GrammarFields)
-    form = read_value("response_format", given.get("response_format") or {}, ResponseFormat)
+    form = read_format(given)
     asked = [name for name in GRAMMAR_FIELDS if given.get(name) not in (None, "")]
-    asked += ["response_format"] if form.type != "text" else []
+    asked += ["response_format"] if form is not None else []
     if not asked:
         return None
     if len(asked) > 1:
@@ -71,10 +80,8 @@ def read_constraint(given: dict[str, Any]) -> Constraint | None:
         grammar = {"lark_grammar": f"start: /{_library().regex_to_lark(fields.regex, 'dw')}/"}
     elif fields.ebnf:
         grammar = {"lark_grammar": _ebnf_to_lark(fields.ebnf)}
-    elif form.type == "json_schema":
-        grammar = json_grammar(normalise(read_value("response_format", form.json_schema, NamedSchema).schema))
-    elif form.type == "json_object":
-        grammar = json_grammar({"type": "object"})
+    elif form is not None:
+        grammar = json_grammar({"type": "object"} if form == "json_object" else normalise(form))
     else:
         grammar = json_grammar(normalise(_parsed(fields.json_schema)))
     return Constraint(asked[0], [grammar])

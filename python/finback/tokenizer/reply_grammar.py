@@ -112,7 +112,8 @@ class _Calls:
     def _call(self, tool: dict[str, Any], *, is_checked: bool) -> str:
         schema, tag = tool.get("parameters") or {}, self._tags.invoke
         parameters = self._parameters(tool["name"], schema) if is_checked else self._any_parameters()
-        opening = self._tag(tag, f' name="{_checked_name(tool["name"])}">', newline=True)
+        name = _checked_name(tool["name"]) if tool.get("strict") else tool["name"]
+        opening = self._tag(tag, f' name="{name}">', newline=True)
         return f'"<" {opening} {parameters} "\\n"? "</" {self._tag(tag, ">", newline=True)}'
 
     def _parameters(self, tool_name: str, schema: Schema) -> str:

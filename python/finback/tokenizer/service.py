@@ -64,15 +64,18 @@ class Service:
             place.take(SERVER_SEQUENCES, len(orders))
             place.take(SERVER_TOKENS, sum(len(order.message.input_ids) for order in orders))
         for grammar, order in {order.message.sampling.grammar: order for order in reversed(orders)}.items():
-            if grammar and (problem := await self.trials.problem(grammar) or await self._compile(grammar)):
+            if grammar and (problem := await self.grammar_problem(grammar)):
                 with in_batch(order.batch_index if isinstance(request.sampling_params, list) else None):
                     raise RequestError(order.grammar_field, f"cannot be enforced: {problem}")
         if reading:
             orders = [msgspec.structs.replace(order, reading=reading) for order in orders]
         return self.client.submit(orders, self.codec)
 
-    async def _compile(self, grammar: str) -> str:
-        return (await self.client.call(partial(Compile, grammar=grammar)))["problem"]
+    async def grammar_problem(self, grammar: str) -> str:
+        """Empty if it can be enforced."""
+        return (
+            await self.trials.problem(grammar) or (await self.client.call(partial(Compile, grammar=grammar)))["problem"]
+        )
 
     async def flush_cache(self, timeout_seconds: float = 0.0) -> bool:
         """False if requests are still running when the time is up."""

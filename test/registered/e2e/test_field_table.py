@@ -143,14 +143,7 @@ def test_a_field_that_works_has_an_effect(server, api):
         if outcome(server, api, needs, name, value) == before:
             idle.append(name)
     idle = set(idle) - ({"rid"} if ROUTES[api][0] in ONE_REPLY else set())  # there only an abort shows it
-    assert not idle - {
-        "return_token_ids",
-        "reasoning.effort",
-        "input_ids",
-        "return_prompt_token_ids",
-        "return_meta_info",
-        "response_format",
-    }
+    assert not idle
 
 
 @pytest.mark.parametrize("api", Api)
