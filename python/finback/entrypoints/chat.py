@@ -113,6 +113,7 @@ class ReplyFields(Struct, frozen=True, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
     separate_reasoning: bool = True
+    stream_reasoning: bool = True
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
     return_meta_info: bool = False

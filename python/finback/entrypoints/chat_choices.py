@@ -2,11 +2,11 @@
 
 import math
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 
 from finback.entrypoints.chat import ReplyFields
 from finback.entrypoints.replies import GenerateRenderer, Json
-from finback.tokenizer.conversation import THINK_END, Part
+from finback.tokenizer.conversation import THINK_END, Part, join_parts
 from finback.tokenizer.sequence import Order, Update
 from finback.tokenizer.service import Service
 
@@ -24,6 +24,7 @@ class ChatChoices:
         self._fields = fields
         self._begun: set[int] = set()
         self._thinking: set[int] = set()  # the choices whose content ends in reasoning
+        self._held: defaultdict[int, list[Part]] = defaultdict(list)
         self._num_calls: Counter[int] = Counter()
 
     def choice(self, update: Update) -> Json:
@@ -77,7 +78,7 @@ class ChatChoices:
 
     def _parts(self, update: Update) -> list[Part]:
         if self._fields.separate_reasoning:
-            return update.reply_parts()
+            return update.reply_parts() if self._fields.stream_reasoning else self._whole_thought(update)
         parts = []
         for part in update.reply_parts():
             if part.kind == "reasoning":
@@ -87,6 +88,13 @@ class ChatChoices:
                 parts.append(Part("text", THINK_END))
             parts.append(Part("text", part.text) if part.kind == "reasoning" else part)
         return parts
+
+    def _whole_thought(self, update: Update) -> list[Part]:
+        """Holds the reasoning back until something follows it."""
+        parts = update.reply_parts()
+        self._held[update.index] += parts
+        is_over = update.ending or any(part.kind != "reasoning" for part in parts)
+        return join_parts(self._held.pop(update.index)) if is_over else []
 
     def _logprobs(self, update: Update) -> Json | None:
         if not self._fields.logprobs:

@@ -11,7 +11,7 @@ from tokenizers.processors import TemplateProcessing
 
 from finback.tokenizer.field_table import ROWS, Alias, Api, Inert, Refused, Works
 from support import parrot
-from support.chats import CALLING, SHELL, TOOLS, ids_of, saying
+from support.chats import CALLING, EOS, SHELL, TOOLS, ids_of, saying
 from support.register import register_cpu_ci, run_tests
 from support.routes import ASK, ONE_REPLY, events_of, request_to
 from support.server import TINY_V41, launch_server
@@ -85,6 +85,7 @@ def examples(api):
         "tool_choice": ({"type": "none"} if api is Api.MESSAGES else "none", {"tools": tools}),
         "parallel_tool_calls": (False, calling),
         "separate_reasoning": (False, THINKING | letter),
+        "stream_reasoning": (False, THINKING | STREAM | letter),
         "continue_final_message": (True, {"messages": [*ASK, {"role": "assistant", "content": "a"}]}),
     }
 
@@ -211,6 +212,13 @@ def test_a_budget_applies_only_while_a_chat_thinks(server):
     for needs, expected in ((THINKING, (end, 2)), ({}, (None, None))):
         sampling = outcome(server, Api.CHAT, needs, "max_thinking_tokens", 2)[1]["sampling"]
         assert (sampling.get("thought_end_id"), sampling.get("max_thinking_tokens")) == expected
+
+
+def test_a_thought_that_is_not_streamed_comes_in_one_piece(server):
+    body = {"messages": ASK, "stream_reasoning": False, **THINKING, **saying(f"I think so.</think>Yes, it is.{EOS}")}
+    deltas = [event["choices"][0]["delta"] for event in server.stream("/v1/chat/completions", **body)]
+    assert [delta["reasoning_content"] for delta in deltas if delta["reasoning_content"]] == ["I think so."]
+    assert "".join(delta.get("content") or "" for delta in deltas) == "Yes, it is."
 
 
 def test_token_ids_come_back(server):
