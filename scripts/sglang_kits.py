@@ -14,7 +14,7 @@ import re
 import sys
 import unittest
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -29,6 +29,8 @@ from support.server import TINY_V41, Server, launch_server
 
 HELPERS = ("sglang.test.test_utils", "sglang.test.server_fixtures.spec_eagle_fixture")
 THINKING_TEMPLATE = "{{ bos_token }}<｜User｜>{{ messages[0].content }}<｜Assistant｜><think>"  # V4 ships none
+FLAGS = "--dtype float32 --max-total-tokens 65536 --max-running-requests 32"  # on a CPU, float32 is the faster
+LARGE_IDS = "test_logprob_mixed|test_radix_attention"
 FIXTURE_METHODS = ("send_request", "send_requests_abort", "run_decode")
 
 
@@ -36,6 +38,7 @@ class Suite(NamedTuple):
     model: str
     flags: str
     kits: dict[str, str]  # a module of `sglang.test.kits` -> its classes
+    pattern: str = ""  # of the tests to run
     num_at_once: int = 1
 
 
@@ -43,7 +46,7 @@ SUITES = {
     # These need a model that knows English.
     "language": Suite(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "--max-total-tokens 32768 --max-running-requests 32",
+        "--chunked-prefill-size 512",
         {
             "basic_api_contract_kit": "BasicAPIContractMixin",
             "basic_decode_correctness_kit": "BasicDecodeCorrectnessMixin",
@@ -61,14 +64,21 @@ SUITES = {
     # These need a drafter, or a model that thinks.
     "deepseek": Suite(
         TINY_V41,
-        "--speculative-algorithm DSPARK --max-total-tokens 65536 --max-running-requests 32 "
-        '--default-chat-template-kwargs {"thinking":true}',
+        '--speculative-algorithm DSPARK --default-chat-template-kwargs {"thinking":true}',
         {
             "sampling_penalty_kit": "PenalizedEOSMixin",
             "reasoning_kit": "ReasoningTokenUsageMixin SeparateReasoningMixin",
             "spec_server_kits": "SpecCorrectnessKit SpecLogprobKit SpecPenaltyKit SpecFeatureKit SpecGrammarKit",
         },
+        pattern=f"^(?!.*({LARGE_IDS}))",
         num_at_once=32,
+    ),
+    # These send ids beyond the tiny model's vocabulary.
+    "vocabulary": Suite(
+        TINY_V41,
+        '--speculative-algorithm DSPARK --load-format dummy --json-model-override-args {"vocab_size":32000}',
+        {"spec_server_kits": "SpecLogprobKit SpecFeatureKit"},
+        pattern=LARGE_IDS,
     ),
 }
 # A test that fails -> why. Any other failure makes the exit status 1.
@@ -133,11 +143,11 @@ def settings(server: Server, model: str) -> dict[str, Any]:
     }
 
 
-def cases(kits: list[type], attributes: dict[str, Any], is_wanted: Callable[[str], Any]) -> Iterator[unittest.TestCase]:
+def cases(kits: list[type], attributes: dict[str, Any], *patterns: str) -> Iterator[unittest.TestCase]:
     for kit in kits:
         case: Any = type(kit.__name__, (kit, unittest.TestCase), attributes)
         names = unittest.defaultTestLoader.getTestCaseNames(case)
-        yield from (case(name) for name in names if is_wanted(f"{kit.__name__}.{name}"))
+        yield from (case(name) for name in names if all(re.search(each, f"{kit.__name__}.{name}") for each in patterns))
 
 
 def run(case: unittest.TestCase) -> str:
@@ -156,7 +166,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wheel", type=Path)
     parser.add_argument("--suite", choices=SUITES, help="default: each in turn")
-    parser.add_argument("--model", help="serve this model, not the suite's small one")
+    parser.add_argument("--model", help="serve this model, not the suite's small one; with --suite")
     parser.add_argument("-k", default="", metavar="PATTERN", help="only the tests whose Kit.name holds this pattern")
     arguments, flags = parser.parse_args(own), sys.argv[len(own) + 2 :]
     importer = WheelImporter(arguments.wheel)
@@ -170,8 +180,8 @@ def main() -> int:
         kits = [vars(modules[module])[name] for module, names in suite.kits.items() for name in names.split()]
         model = arguments.model or suite.model
         threads, quiet = ThreadPoolExecutor(suite.num_at_once), redirect_stdout(io.StringIO())
-        with threads, quiet, launch_server(model, *suite.flags.split(), *flags) as server:
-            outcomes += threads.map(run, cases(kits, settings(server, model), re.compile(arguments.k).search))
+        with threads, quiet, launch_server(model, *FLAGS.split(), *suite.flags.split(), *flags) as server:
+            outcomes += threads.map(run, cases(kits, settings(server, model), suite.pattern, arguments.k))
     print(", ".join(f"{outcomes.count(kind)} {kind}" for kind in sorted(set(outcomes))) or "no test matched")
     return int("FAILED" in outcomes or not outcomes)
 
