@@ -50,7 +50,8 @@ LAYOUTS = pytest.mark.parametrize("layout", [(), TWO_RANKS + SHARED_GPU], ids=["
 
 def scores(folder, steps, **flags):
     """The logprobs of each kind of step's prompts, which run one at a time."""
-    sizes = {"context_length": 2048, "max_total_tokens": 8192, "max_running_requests": 4, "disable_cuda_graph": True}
+    sizes = {"context_length": 2048, "max_total_tokens": 8192, "max_running_requests": 4}
+    flags |= {"disable_cuda_graph": True, "disable_self_test": True}
     with Engine(model_path=str(folder), log_level="info", **sizes, **flags) as engine:
         return {
             name: np.concatenate([prompt_logprobs(*generate(engine, [ids], 1, scored=[0])) for ids in prompts])
