@@ -19,6 +19,7 @@ from finback.worker.self_test import supervision
 from finback.worker.self_test.rules import with_kernel_rows
 from finback_kernels.gpu import choice
 from finback_kernels.op import Op, tensors_in
+from finback_kernels.ops.mhc import MixSums
 
 CUDA_FILES = {
     "linear": "tiled_gemm.cu",
@@ -72,6 +73,7 @@ def _in_a_long_step(result, arguments):
 FAULTS = {
     "wrong row": _spoil_last_row,
     "not a number": lambda result, arguments: _spoil_last_row(result, arguments, torch.nan),
+    "wrong mix": lambda result, arguments: result.mix is None or _spoil_last_row(result.mix, arguments),
     "race": _race,
     "stray write": _stray_write,
     "other integers": lambda result, arguments: next(tensors_in(result)).copy_(next(tensors_in(result)).roll(1, -1)),
@@ -82,6 +84,12 @@ FAULTS = {
     "crashes": lambda result, arguments: os.kill(os.getpid(), signal.SIGSEGV),
     "hangs": lambda result, arguments: time.sleep(600),
 }
+
+
+def _begun_mix(result, streams, norm, eps, quantize, weights):
+    values = (streams.values if result.values is None else result.values).flatten(1).float()
+    sums = torch.cat([values @ weights.projection.float().sum(0).T, values.square().sum(1, keepdim=True)], 1)
+    return MixSums(sums[..., None], weights, eps)
 
 
 def use_stand_ins(patch, faults):
@@ -104,6 +112,8 @@ def use_stand_ins(patch, faults):
             for watch in watches:
                 watch.on_launch(name, op.__name__)
             result = with_kernel_rows(op.twin(*args, **kwargs))
+            if name == "advance_streams.cu" and result.mix is not None and len(result.x) <= 16:
+                result = result._replace(mix=_begun_mix(result, *args))
             if fault := faults.get(f"{op.__name__} {name}") or faults.get(op.__name__):
                 FAULTS.get(fault, fault)(result, args)
             return result

@@ -31,14 +31,14 @@ class Steps:
     def __init__(self, config: Config) -> None:
         self._config, chunk = config, config.chunked_prefill_size
         self._prefix = [chunk] * -(-selective_context(config.model.settings) // chunk)
-        self._long = sum(self._prefix) + sum(ladder(chunk))
+        self._long = sum(self._prefix) + sum(_sizes(chunk))
         num_short = config.max_running_requests - 1
         self._short = [1 + index % (2 * (chunk // max(num_short, 1)) - 1) for index in range(num_short)]
 
     @property
     def capacity(self) -> Capacity:
         config = self._config
-        num_decoded = 1 + len(ladder(config.max_running_requests)) * config.verify_width
+        num_decoded = 1 + len(_sizes(config.max_running_requests)) * config.verify_width
         num_pages = sum(pages_for(length + num_decoded, config.page_size) for length in (self._long, *self._short))
         return Capacity(config.max_running_requests, num_pages, num_pages if config.model.window else 0)
 
@@ -55,17 +55,23 @@ class Steps:
         requests = [start(index, length) for index, length in enumerate((self._long, *self._short))]
         for index, size in enumerate(self._prefix):
             yield None if index else "a first chunk", rehearsal.plan([(requests[0], size)], bucketed=False)
-        for size in ladder(chunk):
+        for size in _sizes(chunk):
             yield "a prefill", rehearsal.plan([(requests[0], size)], bucketed=False)
         waiting = list(zip(requests[1:], self._short, strict=True))
         while waiting:
             count = int(np.searchsorted(np.cumsum([length for _, length in waiting]), chunk, "right")) or 1
             yield "a prefill of short prompts", rehearsal.plan(waiting[:count], bucketed=False)
             del waiting[:count]
-        for count in ladder(len(requests)):
+        for count in _sizes(len(requests)):
             segments = [(request, config.verify_width) for request in requests[:count]]
             yield "a decode step", rehearsal.plan(segments, bucketed=False)
         yield "a decode step", rehearsal.plan([(requests[0], 1)], bucketed=False)
+
+
+def _sizes(largest: int) -> list[int]:
+    """Warm-up's, and then three in each octave: the experts' wide tiles each serve sizes that differ by a fifth."""
+    between = (round(2 ** (quarter / 4)) for quarter in range(4 * largest.bit_length(), 16, -1) if quarter % 4)
+    return [*ladder(largest), *(size for size in between if size < largest)]
 
 
 def sample_under_masks(runner: Runner) -> None:

@@ -1,5 +1,6 @@
 """The self-test on the CPU, against stand-in kernels with planted faults. `e2e/test_doctor.py` adds the processes."""
 
+import json
 import logging
 import threading
 from contextlib import closing
@@ -8,6 +9,7 @@ from functools import partial
 import msgspec
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 
 from finback.errors import StartupError
@@ -27,7 +29,12 @@ from finback.worker.warm_up import warm_up
 from finback_kernels.formats import Format, Layout, Matrix
 from finback_kernels.gpu import choice
 from finback_kernels.gpu.tiles import MAX_FOLDED_SHIFT
+from finback_kernels.ops.experts import Experts
+from finback_kernels.ops.linear import quantize_rows
+from finback_kernels.ops.peers import Inbox, Peers, exchange_experts
 from support import faults
+from support.matrices import random_matrix, random_routing
+from support.programs import report_of
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import TINY, Driver, tiny_config
 
@@ -96,6 +103,7 @@ def test_the_sample_checks_every_op_that_the_launch_uses(run_here, monkeypatch, 
         ("store_window", "stray write", "cache, worst row"),
         ("sparse_attention", "wrong row", "result, worst row"),
         ("advance_streams", "wrong row", "result.x, worst row"),
+        ("advance_streams", "wrong mix", "result.mix, worst row"),
         ("routed_experts", "wrong row", "result, worst row"),
         ("route", "other integers", "rows with other experts and no tie"),
         ("window_lookup", "other integers", "result, wrong values"),
@@ -129,6 +137,44 @@ def test_the_sample_has_far_apart_scales_where_the_checkpoint_does(tmp_path):
     weights = SampleWeights(survey_scales(tmp_path))
     found = [[is_spread(f"layers.{layer}.{kind}") for layer in (0, 1)] for kind in ("always", "once", "with_zeros")]
     assert found == [[True, True], [True, False], [False, False]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "flags"),
+    [
+        ("v41-slice", {"speculative_algorithm": "DSPARK"}),
+        ("v41-slice", {"tp_size": 8, "json_model_override_args": {"n_routed_experts": 384}}),
+        ("v4-slice", {}),
+        ("v32-slice", {}),
+    ],
+)
+def test_the_sample_checks_every_variant_that_serving_launches_at_real_widths(preset, flags):
+    report = report_of("sample_dry_run", preset, json.dumps(flags))
+    assert report["missed"] == [] and 100 < report["num_checks"] < 600
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_the_exchange_is_compared_through_its_inbox(monkeypatch, tmp_path, is_stale):
+    faults.use_stand_ins(
+        monkeypatch.setattr, {"exchange_experts": lambda _, given: is_stale and given[3].results[2].zero_()}
+    )
+    experts = Experts(random_matrix(Format.Q4I, 4, 64, 128, CPU), random_matrix(Format.Q4I, 4, 128, 32, CPU), 10.0)
+    rows, counts = quantize_rows.twin(torch.randn(3, 128).bfloat16(), True), torch.zeros(4, dtype=torch.int32)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        peers, results = Peers(counts, 0, 1, 1.0, dist.group.WORLD), torch.zeros(8, 2, 128).bfloat16()
+        inbox = Inbox(peers, *[counts] * 4, rows, *[counts] * 3, results)
+        with closing(Journal(tmp_path, "exchange")) as journal:
+            comparison = Comparison(experts, CPU, journal, (), {})
+            comparison.place = "a layer"
+            with comparison.watching():
+                exchange_experts(rows, random_routing(3, 4, 2, CPU), experts, inbox, 8, True)
+            (check,) = journal.read().checks
+    finally:
+        dist.destroy_process_group()
+    assert check.outcome == ("failed" if is_stale else "passed") and check.worst.error == is_stale
 
 
 def test_outlier_channels_do_not_hide_the_others():
