@@ -51,6 +51,8 @@ def _mend(value: Any, mismatch: str) -> Any:
     if not (match := MISMATCH.fullmatch(mismatch)):
         return None
     wanted, given, path = match.groups()
+    if wanted != "bool" and path.endswith("_tokens"):  # `false` may mean no limit, and must not become 0
+        return None
 
     def mend(part: Any, names: list[str]) -> Any:
         if not names:

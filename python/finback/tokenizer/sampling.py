@@ -56,7 +56,8 @@ def read_sampling_params(given: dict[str, Any]) -> tuple[SamplingParams, int | N
 
 def to_sampling(params: SamplingParams, vocab_size: int, eos_token_ids: tuple[int, ...], grammar: str = "") -> Sampling:
     """All but the length and the seed, which differ from sequence to sequence."""
-    stop_token_ids = {token_id for token_id in params.stop_token_ids if token_id is not None}
+    # Clients list the stops of several models. One beyond the vocabulary is never drawn, so it changes nothing.
+    stop_token_ids = {token_id for token_id in params.stop_token_ids if token_id is not None and token_id < vocab_size}
     check_token_ids("stop_token_ids", stop_token_ids, vocab_size)
     stop_token_ids.update(() if params.ignore_eos else eos_token_ids)
     if params.min_new_tokens and len(stop_token_ids) == vocab_size:

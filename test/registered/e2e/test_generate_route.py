@@ -50,7 +50,7 @@ def test_reply_has_sglangs_shape(server):
 def test_sampling_parameters_reach_the_scheduler(server):
     same = {"max_new_tokens": 3, "min_new_tokens": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1}
     same |= {"frequency_penalty": 0.25, "presence_penalty": -1.0, "repetition_penalty": 1.5}
-    others = {"logit_bias": {"5": -3}, "stop_token_ids": [9], "sampling_seed": -4}
+    others = {"logit_bias": {"5": -3}, "stop_token_ids": [9, None, 119690], "sampling_seed": -4}
     server.generate(input_ids=[5], sampling_params=same | others)
     assert server.state()["last"]["sampling"] == same | {"logit_bias": [[5, -3]], "stop_token_ids": [1, 9], "seed": -4}
     server.generate(input_ids=[EOS], sampling_params={"temperature": 1e-7, "top_k": 2**31, "top_p": None})
@@ -176,6 +176,7 @@ BAD_PARAMETERS = [
     {"top_p": 0},
     {"top_k": 0},
     {"top_k": 2.5},
+    {"max_new_tokens": False},
     {"top_p": "nan"},
     {"min_p": 2},
     {"repetition_penalty": 0},
@@ -186,7 +187,7 @@ BAD_PARAMETERS = [
     {"logit_bias": {"1024": 1}},
     {"logit_bias": {"x": 1}},
     {"logit_bias": {"1": float("nan")}},
-    {"stop_token_ids": [1024]},
+    {"stop_token_ids": [-1]},
     {"stop": ["x"] * 33},
     {"stop_regex": "("},
     {"stop_regex": "a*"},
