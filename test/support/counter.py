@@ -17,6 +17,13 @@ from finback.messages.plans import Capacity, Plan, StepResult, ToWorker, WorkerS
 COMMAND = (sys.executable, "-m", "support.counter")
 FIRST_TOKEN = 100
 STEP_SECONDS = 0.002
+START_UP = {
+    "load_seconds": 3.0,
+    "allocation_seconds": 0.5,
+    "warm_up_seconds": 2.0,
+    "graph_stages": {"prefill": {"seconds": 4.0, "bytes": 2**29}, "tail": {"seconds": 1.0, "bytes": 2**28}},
+    "memory_usage": {"weight_bytes": 3 * 2**30, "kvcache_bytes": 2**30, "free_bytes_at_start": 2**31},
+}
 
 
 def _work():
@@ -28,7 +35,8 @@ def _work():
         for message in link.drain():
             if not isinstance(message, Plan):
                 counts = {"decode_eager": num_steps}
-                link.send(WorkerState(message.key, {"rank": rank, "num_steps": num_steps, "step_counts": counts}))
+                state = {"rank": rank, "num_steps": num_steps, "step_counts": counts}
+                link.send(WorkerState(message.key, state | START_UP))
                 continue
             num_steps += 1
             time.sleep(STEP_SECONDS)

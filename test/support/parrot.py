@@ -100,7 +100,7 @@ def _schedule():
                     link.send(requests.Reply(key, {"ranks": [{"problem": "", "path": "trace.json"}]}))
                 case requests.GetState(key):
                     state = {"running": len(running), "last": last, "tokens": num_tokens, "arrivals": arrivals}
-                    link.send(requests.Reply(key, {"internal_states": [state]}))
+                    link.send(requests.Reply(key, {"internal_states": [state], "state_age_seconds": 0.0}))
         num_tokens += len(running)
         outputs += [next(steps) for steps in running.values()]
         for output in outputs:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
@@ -39,3 +40,12 @@ def strange_messages(marker):
 
 def assert_nothing_left(children, folder):
     wait_until(lambda: all(map(is_gone, children.values())) and not folder.exists())
+
+
+@contextmanager
+def frozen(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()

@@ -63,9 +63,14 @@ class Server(Launch):
             for line in reply.iter_lines():
                 if line == "data: [DONE]":
                     return
-                if line:
+                if line and not line.startswith(":"):
                     yield orjson.loads(line.removeprefix("data: "))
         raise AssertionError("the stream ended without [DONE]")
+
+    def remarks(self):
+        """The log since start-up, but for throughput and for requests that failed through no fault of the server."""
+        lines = self.log().partition("ready to roll!\n")[2].splitlines()
+        return [line for line in lines if not re.search(r"tokens/s$|server\] WARNING .* failed with (4..|503) ", line)]
 
     def state(self):
         """The first attention group's entry of `/server_info`."""

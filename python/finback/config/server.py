@@ -62,6 +62,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     cuda_graph_max_seq_len_prefill: int | None = None
 
     # Read by the tokenizer process alone.
+    enable_dp_attention: bool = False  # as given: `attn_dp_size` was spelled --dp-size
     served_model_name: str = ""
     tokenizer_path: str = ""
     tokenizer_folder: str = ""

@@ -60,6 +60,9 @@ class MessagesRenderer:
             events += [*self._close_block(), last]
         return events
 
+    def heartbeat(self) -> list[Json]:
+        return [{"type": "ping"}]
+
     def closing_events(self) -> list[Json]:
         return [{"type": "message_stop"}]
 

@@ -1,6 +1,7 @@
 """One HTTP exchange: JSON in, and JSON or server-sent events out, for as long as the client stays."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +13,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from finback.entrypoints.replies import Json, Renderer, values_per_token
+from finback.entrypoints.visits import HttpCounts, visit_of
 from finback.errors import KnownRefusalError, RequestError, ServingError
-from finback.tokenizer.client import Job, SchedulerClient
-from finback.tokenizer.limits import Place
+from finback.tokenizer.client import Job
 from finback.tokenizer.sequence import Update
-from finback.tokenizer.service import Service
+from finback.tokenizer.service import Sender, Service
 
 Result = TypeVar("Result")
 
@@ -26,7 +27,11 @@ MAX_UNREAD_UPDATES = 2**16
 MAX_STALL_SECONDS = 300.0
 READER_CHECK_SECONDS = 0.5
 MAX_MESSAGE_CHARACTERS = 2000
-EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold events and heartbeats back
+]
 ANTHROPIC_PATH = "/v1/messages"
 # A status -> its error type, and Anthropic's.
 ERROR_TYPES = {
@@ -50,7 +55,8 @@ class Exchange:
     http: Request
     body: Json
     num_bytes: int
-    place: Place
+    sender: Sender
+    counts: HttpCounts
 
     async def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """For work that grows with the body."""
@@ -66,10 +72,13 @@ def json_response(value: Any, status_code: int = 200) -> Response:
     return Response(orjson.dumps(value), status_code, media_type="application/json")
 
 
-def describe(error: RequestError | ServingError) -> dict[str, Any]:
+def report(error: RequestError | ServingError, scope: Scope) -> dict[str, Any]:
+    """Notes the error for the log, and describes it for the client."""
     code = error.status_code if isinstance(error, ServingError) else 400
+    message = _presentable(str(error))
+    visit_of(scope).failure = code, message
     return {
-        "message": _presentable(str(error)),
+        "message": message,
         "type": ERROR_TYPES.get(code, OTHER_ERROR_TYPES)[0],
         "param": _presentable(error.field) if isinstance(error, RequestError) else None,
         "code": code,
@@ -83,9 +92,9 @@ def _presentable(text: str) -> str:
     return shown.encode(errors="backslashreplace").decode()
 
 
-def error_response(error: RequestError | ServingError, path: str) -> Response:
+def error_response(error: RequestError | ServingError, scope: Scope) -> Response:
     """SGLang's OpenAI routes give the error at the top level, and OpenAI's clients look for it under `error`."""
-    details = describe(error)
+    details, path = report(error, scope), scope["path"]
     flat = {"object": "error", **details} if path.startswith("/v1/") else {}
     known = {"code": error.code} if isinstance(error, KnownRefusalError) and error.code else {}
     content = _named_error(details, path) if path.startswith(ANTHROPIC_PATH) else {**flat, "error": details | known}
@@ -108,11 +117,13 @@ class JobResponse(Response):
     """
 
     def __init__(
-        self, client: SchedulerClient, job: Job, renderer: Renderer, *, stream: bool, names_events: bool = False
+        self, service: Service, job: Job, renderer: Renderer, *, stream: bool, names_events: bool = False
     ) -> None:
         super().__init__()
         self._names_events = names_events
-        self._client = client
+        self._client = service.client
+        self._heartbeat_seconds = service.config.heartbeat_interval or math.inf
+        self._last_sent = time.monotonic()
         self._job = job
         self._renderer = renderer
         self._is_stream = stream
@@ -137,13 +148,19 @@ class JobResponse(Response):
     async def _watch_reader(self) -> None:
         """Generation does not wait for a reader, so what it leaves unread piles up here."""
         while not self._failure:
-            await asyncio.sleep(READER_CHECK_SECONDS)
+            await asyncio.sleep(min(READER_CHECK_SECONDS, self._heartbeat_seconds / 2))
+            if self._is_heartbeat_due:
+                self._job.wake()
             if self._job.num_unread > MAX_UNREAD_UPDATES:
                 self._give_up(f"the client fell more than {MAX_UNREAD_UPDATES} events behind; read the stream sooner")
             elif self._sending_since and time.monotonic() - self._sending_since > MAX_STALL_SECONDS:
                 self._give_up(f"the client did not read the stream for {MAX_STALL_SECONDS:g} s")
         if self._job.num_unread:
             await self._job.take()  # frees them
+
+    @property
+    def _is_heartbeat_due(self) -> bool:
+        return time.monotonic() - self._last_sent >= self._heartbeat_seconds
 
     def _give_up(self, reason: str) -> None:
         self._failure = ServingError(reason, 408)
@@ -158,17 +175,22 @@ class JobResponse(Response):
             size = sum(map(self._size, finals))
             response = await run_by_size(size, lambda: json_response(self._renderer.reply(finals)))
         except (RequestError, ServingError) as error:
-            response = error_response(error, scope["path"])
+            response = error_response(self._failure or error, scope)
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         try:
-            while updates := await self._job.take():
+            while (updates := await self._job.poll()) or self._job.num_open:
                 await self._send_updates(updates, send)
+                if (
+                    self._is_heartbeat_due and self._job.num_open
+                ):  # updates may be silent too, as a held tool call's are
+                    beat = self._renderer.heartbeat()
+                    await self._write(beat if isinstance(beat, bytes) else b"".join(map(self._frame, beat)), send)
             last = self._renderer.closing_events()
         except (RequestError, ServingError) as error:
-            details = describe(error)
+            details = report(self._failure or error, scope)
             last = [_named_error(details, scope["path"]) if self._names_events else {"error": details}]
         body = b"".join(map(self._frame, last)) + (b"" if self._names_events else b"data: [DONE]\n\n")
         await send({"type": "http.response.body", "body": body})
@@ -185,14 +207,17 @@ class JobResponse(Response):
             if not is_last and time.monotonic() <= turn_ends:
                 continue
             if body := b"".join(frames):
-                self._sending_since = time.monotonic()
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                self._sending_since = None
+                await self._write(body, send)
             if not is_last:
                 await asyncio.sleep(0)
                 frames, turn_ends = [], time.monotonic() + TURN_SECONDS
             if self._failure:
                 raise self._failure
+
+    async def _write(self, body: bytes, send: Send) -> None:
+        self._sending_since = self._last_sent = time.monotonic()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        self._sending_since = None
 
     def _size(self, update: Update) -> int:
         """Roughly the values that rendering it handles. The prompt counts once, as it may be echoed."""

@@ -1,8 +1,11 @@
 """`/metrics`, with SGLang's Prometheus names. The scheduler's figures are asked for at each scrape."""
 
-from collections.abc import Iterator
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -11,10 +14,13 @@ from prometheus_client.registry import Collector
 
 from finback.config import Config
 from finback.config.layout import Place, group_ranks
+from finback.entrypoints.visits import HttpCounts
 from finback.messages.tally import BOUNDS_SECONDS
 from finback.tokenizer.meter import Meter
+from finback.tokenizer.service import Service
 
 Json = dict[str, Any]
+Series = Mapping[tuple[str, ...], float]  # by the values of its labels
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "sglang:"
@@ -40,23 +46,83 @@ GAUGES = {
     "num_retracted_reqs": "Retractions since start-up.",
     "spec_accept_length": "Tokens per verify step of a request, since start-up.",
     "spec_accept_rate": "The accepted share of drafts, since start-up.",
+    "num_grammar_queue_reqs": "Requests that wait for their grammar to be compiled. All count for the first group.",
+    "num_unique_running_routing_keys": "Routing keys of running requests.",
+    "weight_memory_usage_gb": "GiB of weights on the lead rank's device.",
+    "kv_cache_memory_usage_gb": "GiB of cache there.",
+    "startup_available_gpu_memory_gb": "GiB that were free there after start-up.",
 }
+GIB = 2**30
+WORKER_PHASES = {
+    "load_weight": "load_seconds",
+    "kv_cache_allocation": "allocation_seconds",
+    "warm_up": "warm_up_seconds",
+}
+GRAPH_PHASES = ("prefill", "decode", "target_verify", "draft_prefill", "draft_decode", "draft_extend")
+KEY_BOUNDS = (1, 2, 3, 5, 7, 10, 20, 50, 100, 200)  # of the requests that share a routing key
 
 
-def render_metrics(config: Config, meter: Meter, states: list[Json]) -> bytes:
-    """`states` are the `internal_states` of `/server_info`."""
-    return generate_latest(_Scrape(config, meter, states))
+def render_metrics(service: Service, counts: HttpCounts, state: Json) -> bytes:
+    """`state` is the answer to `GetState`."""
+    return generate_latest(_Scrape(service, counts, state))
 
 
 @dataclass(frozen=True)
 class _Scrape(Collector):
-    config: Config
-    meter: Meter
-    states: list[Json]
+    service: Service
+    counts: HttpCounts
+    state: Json
+
+    @property
+    def config(self) -> Config:
+        return self.service.config
+
+    @property
+    def meter(self) -> Meter:
+        return self.service.client.meter
+
+    @property
+    def states(self) -> list[Json]:
+        return self.state["internal_states"]
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._requests()
-        yield from self._groups()
+        for part in (self._http, self._processes, self._start_up, self._requests, self._groups, self._group_series):
+            yield from part()
+
+    def _http(self) -> Iterator[Metric]:
+        counts, names = self.counts, ["endpoint", "method"]
+        yield _family(CounterMetricFamily, "http_requests", "HTTP requests begun.", names, counts.requests)
+        yield _family(GaugeMetricFamily, "http_requests_active", "Open HTTP requests.", names, counts.active)
+        names = [*names, "status_code"]
+        yield _family(CounterMetricFamily, "http_responses", "HTTP requests ended.", names, counts.responses)
+        num_keys = sum(map(bool, counts.routing_keys))
+        yield GaugeMetricFamily(PREFIX + "routing_keys_active", "Routing keys of open HTTP requests.", num_keys)
+
+    def _processes(self) -> Iterator[Metric]:
+        seconds: Series = {("tokenizer",): time.process_time(), ("scheduler",): self.state["scheduler"]["cpu_seconds"]}
+        yield _family(CounterMetricFamily, "process_cpu_seconds", "CPU time.", ["component"], seconds)
+        age = self.state["state_age_seconds"]
+        yield GaugeMetricFamily("finback:state_age_seconds", "The age of the oldest worker's figures.", age)
+
+    def _start_up(self) -> Iterator[Metric]:
+        """The slowest group's."""
+        model, names = self.config.served_model_name, ["model_name", "phase"]
+        phases = {phase: max(state[key] for state in self.states) for phase, key in WORKER_PHASES.items()}
+        phases["scheduler_e2e"] = self.state["scheduler"]["start_up_seconds"]
+        phases["tokenizer_e2e"] = self.service.start_up_seconds
+        seconds: Series = {(model, phase): value for phase, value in phases.items()}
+        yield _family(GaugeMetricFamily, "startup_time_seconds", "Start-up's phases.", names, seconds)
+        captures = [self._by_graph_phase(state, "seconds") for state in self.states]
+        seconds = {(model, phase): max(each[phase] for each in captures) for phase in GRAPH_PHASES}
+        yield _family(GaugeMetricFamily, "startup_cuda_graph_time_seconds", "Capturing graphs.", names, seconds)
+
+    def _by_graph_phase(self, state: Json, quantity: str) -> dict[str, float]:
+        decode = "target_verify" if self.config.speculation else "decode"
+        phases = {"prefill": "prefill", "tail": "prefill", "decode": decode, "draft": "draft_decode"}
+        totals = dict.fromkeys(GRAPH_PHASES, 0.0)
+        for stage, figures in state["graph_stages"].items():
+            totals[phases[stage]] += figures[quantity]
+        return totals
 
     def _requests(self) -> Iterator[Metric]:
         meter, model = self.meter, [self.config.served_model_name]
@@ -93,6 +159,29 @@ class _Scrape(Collector):
                     passes.add_metric([*labels, f"{stage}_{suffix}"], count)
         yield from (*gauges.values(), evicted, verified, passes, queued)
 
+    def _group_series(self) -> Iterator[Metric]:
+        """Those with further labels."""
+        names = list(self._labels(0))
+        groups = {tuple(self._labels(state["dp_rank"]).values()): state for state in self.states}
+        series: Series = {
+            (*labels, mode): count for labels, state in groups.items() for mode, count in state["num_tokens"].items()
+        }
+        yield _family(CounterMetricFamily, "realtime_tokens", "Tokens, step by step.", [*names, "mode"], series)
+        series = {
+            (*labels, phase): num_bytes / GIB
+            for labels, state in groups.items()
+            for phase, num_bytes in self._by_graph_phase(state, "bytes").items()
+        }
+        yield _family(GaugeMetricFamily, "graph_memory_usage_gb", "GiB of graphs.", [*names, "phase"], series)
+        for kind in ("running", "all"):
+            series = {
+                (*labels, *bounds): num_keys
+                for labels, state in groups.items()
+                for bounds, num_keys in _bin_keys(state["routing_key_counts"][kind]).items()
+            }
+            text = f"Routing keys, by the number of {kind} requests that have them."
+            yield _family(GaugeMetricFamily, f"routing_key_{kind}_req_count", text, [*names, "gt", "le"], series)
+
     def _labels(self, dp_rank: int) -> dict[str, str]:
         """Those of the group's lead rank."""
         lead = Place.of(self.config, group_ranks(self.config, dp_rank)[0])
@@ -120,7 +209,26 @@ class _Scrape(Collector):
             "num_retracted_reqs": state["num_retractions"],
             "spec_accept_length": 1 + num_accepted / num_verify_steps if num_verify_steps else 0,
             "spec_accept_rate": num_accepted / (state.get("spec_num_proposed_drafts") or 1),
+            "num_grammar_queue_reqs": 0 if state["dp_rank"] else self.meter.num_compiling,
+            "num_unique_running_routing_keys": len(state["routing_key_counts"]["running"]),
+            "weight_memory_usage_gb": state["memory_usage"]["weight_bytes"] / GIB,
+            "kv_cache_memory_usage_gb": state["memory_usage"]["kvcache_bytes"] / GIB,
+            "startup_available_gpu_memory_gb": state["memory_usage"]["free_bytes_at_start"] / GIB,
         }
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, text: str, labels: list[str], series: Series
+) -> Metric:
+    family = kind(PREFIX + name, text, labels=labels)
+    for values, value in series.items():
+        family.add_metric(values, value)
+    return family
+
+
+def _bin_keys(request_counts: list[int]) -> dict[tuple[str, str], int]:
+    bins = Counter(bisect_left(KEY_BOUNDS, count) for count in request_counts)
+    return {bounds: bins[index] for index, bounds in enumerate(pairwise(("0", *map(str, KEY_BOUNDS), "+Inf")))}
 
 
 def _held_pages(pool: dict[str, int]) -> int:

@@ -107,6 +107,9 @@ class OpenAiRenderer:
             for delta in deltas
         ]
 
+    def heartbeat(self) -> bytes:
+        return b": keep-alive\n\n"
+
     def closing_events(self) -> list[Json]:
         if not self._common.stream_options.include_usage:
             return []

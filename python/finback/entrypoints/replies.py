@@ -21,6 +21,9 @@ class Renderer(Protocol):
 
     def events(self, update: Update) -> list[Json]: ...
 
+    def heartbeat(self) -> list[Json] | bytes:
+        """The events, or else the bytes, that break a stream's silence and tell the client nothing new."""
+
     def closing_events(self) -> list[Json]: ...
 
 
@@ -78,6 +81,9 @@ class GenerateRenderer:
             event = transcript.event(event["meta_info"])
         event |= self._prompt(update)
         return [event | {"index": update.index} if self._is_list else event]
+
+    def heartbeat(self) -> bytes:
+        return b"\n\n"  # not a comment, since SGLang's clients parse every line that is not blank
 
     def closing_events(self) -> list[Json]:
         return []

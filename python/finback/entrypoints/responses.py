@@ -152,6 +152,17 @@ class ResponsesRenderer:
             events += self._part_events(part)
         if update.ending:
             events += self._final_events(update)
+        return self._counted(events)
+
+    def heartbeat(self) -> list[Json]:
+        """A real event, since Codex's idle timer overlooks comments. Some clients take it for the state so far."""
+        if not self._num_events:
+            return self._counted(_opening_events(self._head))
+        output = [*self._output, self._open.item("in_progress")] if self._open else self._output.copy()
+        so_far = self._head | {"status": "in_progress", "output": output}
+        return self._counted([{"type": "response.in_progress", "response": so_far}])
+
+    def _counted(self, events: list[Json]) -> list[Json]:
         first, self._num_events = self._num_events, self._num_events + len(events)
         return _numbered(events, first)
 

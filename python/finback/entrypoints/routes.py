@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fastapi import FastAPI
 from msgspec import Struct
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route as PathRoute
+from starlette.types import ASGIApp
 
+from finback.config import Config
 from finback.config.keys import command_without_keys
 from finback.entrypoints import anthropic, anthropic_input, chat, completions, responses, responses_input, tokens
 from finback.entrypoints.chat_choices import ChatChoices
@@ -24,25 +26,25 @@ from finback.entrypoints.exchange import (
 )
 from finback.entrypoints.gate import Endpoint, Gate, Route
 from finback.entrypoints.openai import OpenAiRenderer, named, read_common
+from finback.entrypoints.origins import Origins
 from finback.entrypoints.replies import GenerateRenderer, Json
+from finback.entrypoints.visits import OTHER, Visits, visit_of
 from finback.errors import ContextOverflowError, RequestError, ServingError
-from finback.messages.requests import GetState
 from finback.tokenizer import profiling
 from finback.tokenizer.client import Job
 from finback.tokenizer.field_table import Api, check_fields
 from finback.tokenizer.fields import read_fields
 from finback.tokenizer.grammars import read_constraint
 from finback.tokenizer.orders import read_request
-from finback.tokenizer.service import Service
 
 RANK_HEADER = "X-Data-Parallel-Rank"
 
 
 async def generate(exchange: Exchange) -> Response:
     service, request = exchange.service, await exchange.run(read_request, _routed_body(exchange))
-    job = await service.submit(request, exchange.place)
+    job = await service.submit(request, exchange.sender)
     renderer = GenerateRenderer(service, job.orders, is_batch=request.is_batch)
-    return JobResponse(service.client, job, renderer, stream=request.stream)
+    return JobResponse(service, job, renderer, stream=request.stream)
 
 
 async def complete(exchange: Exchange) -> Response:
@@ -52,9 +54,9 @@ async def complete(exchange: Exchange) -> Response:
         fields, translated = await exchange.run(completions.read_completion, body)
         request = await exchange.run(read_request, translated)
         constraint = await asyncio.to_thread(read_constraint, body) if body.get("response_format") else None
-        job = await service.submit(request, exchange.place, constraint=constraint)
+        job = await service.submit(request, exchange.sender, constraint=constraint)
     choices = completions.CompletionChoices(fields, common, job.orders, codec)
-    return JobResponse(service.client, job, OpenAiRenderer(service, common, job.orders, choices), stream=request.stream)
+    return JobResponse(service, job, OpenAiRenderer(service, common, job.orders, choices), stream=request.stream)
 
 
 async def complete_chat(exchange: Exchange) -> Response:
@@ -62,7 +64,7 @@ async def complete_chat(exchange: Exchange) -> Response:
     common = read_common(body)
     fields, job = await _submit_chat(exchange, body, chat.overflow)
     renderer = OpenAiRenderer(service, common, job.orders, ChatChoices(service, job.orders, fields))
-    return JobResponse(service.client, job, renderer, stream=common.stream)
+    return JobResponse(service, job, renderer, stream=common.stream)
 
 
 async def create_message(exchange: Exchange) -> Response:
@@ -71,7 +73,7 @@ async def create_message(exchange: Exchange) -> Response:
         common = read_common(body)
         _, job = await _submit_chat(exchange, body, anthropic.overflow)
     renderer = anthropic.MessagesRenderer(service, common.model or service.config.served_model_name, job.orders[0])
-    return JobResponse(service.client, job, renderer, stream=common.stream, names_events=True)
+    return JobResponse(service, job, renderer, stream=common.stream, names_events=True)
 
 
 async def count_tokens(exchange: Exchange) -> Response:
@@ -93,7 +95,7 @@ async def create_response(exchange: Exchange) -> Response:
     with _renaming(responses_input.FIELD_NAMES):
         _, job = await _submit_chat(exchange, body, responses.overflow)
     renderer = responses.ResponsesRenderer(service, model, job.orders[0], echo, toolbox)
-    return JobResponse(service.client, job, renderer, stream=common.stream, names_events=True)
+    return JobResponse(service, job, renderer, stream=common.stream, names_events=True)
 
 
 async def _submit_chat(
@@ -103,7 +105,7 @@ async def _submit_chat(
         fields, translated, reading, constraint = await chat.read_chat(body, exchange.service)
         request = await exchange.run(read_request, translated)
         try:
-            return fields, await exchange.service.submit(request, exchange.place, reading, constraint)
+            return fields, await exchange.service.submit(request, exchange.sender, reading, constraint)
         except ContextOverflowError as error:
             raise reword(error) from None
 
@@ -167,7 +169,8 @@ async def health(exchange: Exchange) -> Response:
 
 
 async def server_info(exchange: Exchange) -> Response:
-    return json_response(await exchange.service.server_info() | {"launch_command": command_without_keys(sys.orig_argv)})
+    info = await exchange.service.server_info(waits=False)
+    return json_response(info | {"launch_command": command_without_keys(sys.orig_argv)})
 
 
 async def model_info(exchange: Exchange) -> Response:
@@ -180,8 +183,8 @@ async def metrics(exchange: Exchange) -> Response:
         raise ServingError("/metrics needs --enable-metrics", 404)
     from finback.entrypoints.metrics import CONTENT_TYPE, render_metrics  # only such a server loads Prometheus
 
-    states = (await service.client.call(GetState))["internal_states"]
-    return Response(render_metrics(service.config, service.client.meter, states), media_type=CONTENT_TYPE)
+    state = await service.states.last_known()
+    return Response(render_metrics(service, exchange.counts, state), media_type=CONTENT_TYPE)
 
 
 async def flush_cache(exchange: Exchange) -> Response:
@@ -193,7 +196,9 @@ async def flush_cache(exchange: Exchange) -> Response:
         raise RequestError("timeout", "must be a number of seconds, 0 or more")
     if await exchange.service.flush_cache(seconds):
         return PlainTextResponse("Cache flushed.\n")
-    return PlainTextResponse("Cache not flushed: requests are running or waiting. ?timeout=S waits for them.\n", 400)
+    refusal = "Cache not flushed: requests are running or waiting. ?timeout=S waits for them."
+    visit_of(exchange.http.scope).failure = 400, refusal
+    return PlainTextResponse(refusal + "\n", 400)
 
 
 class AbortFields(Struct, frozen=True):
@@ -231,24 +236,21 @@ ROUTES = [
     Route(models, ["GET"], ["/v1/models", "/v1/models/{name:path}"], has_body=False),
     Route(ready, ["GET"], ["/ready"], "open", has_body=False),
     Route(health, ["GET"], ["/health", "/health_generate"], "open", has_body=False),
-    Route(server_info, ["GET"], ["/server_info", "/get_server_info"], has_body=False),
-    Route(model_info, ["GET"], ["/model_info", "/get_model_info"], has_body=False),
-    Route(metrics, ["GET"], ["/metrics"], has_body=False),
+    Route(server_info, ["GET"], ["/server_info", "/get_server_info"], has_body=False, is_work=False),
+    Route(model_info, ["GET"], ["/model_info", "/get_model_info"], has_body=False, is_work=False),
+    Route(metrics, ["GET"], ["/metrics"], "open", has_body=False, is_work=False),
     Route(flush_cache, ["GET", "POST"], ["/flush_cache"], "control", has_body=False),
-    Route(abort_request, ["POST"], ["/abort_request"], "control"),
+    Route(abort_request, ["POST"], ["/abort_request"], "control", is_work=False),
     Route(start_profile, ["GET", "POST"], ["/start_profile"], "admin"),
-    Route(stop_profile, ["GET", "POST"], ["/stop_profile"], "admin", has_body=False),
+    Route(stop_profile, ["GET", "POST"], ["/stop_profile"], "admin", has_body=False, is_work=False),
 ]
 
 
-class Routes:
-    """Every route answers 503 while there is no `service`: before the model is loaded, and when stopping."""
+def make_app(config: Config, gate: Gate) -> ASGIApp:
+    routes = [PathRoute(path, Endpoint(gate, route), methods=route.methods) for route in ROUTES for path in route.paths]
+    app = Starlette(routes=routes, exception_handlers={HTTPException: gate.answer_stray, Exception: gate.answer_crash})
 
-    def __init__(self) -> None:
-        self.service: Service | None = None
-        self.app = FastAPI(openapi_url=None)
-        gate = Gate(lambda: self.service)
-        for route in ROUTES:
-            for path in route.paths:
-                self.app.router.routes.append(PathRoute(path, Endpoint(gate, route), methods=route.methods))
-        self.app.add_exception_handler(HTTPException, gate.answer_stray)
+    def name_endpoint(path: str) -> str:
+        return next((route.path for route in routes if route.path_regex.match(path)), OTHER)
+
+    return Visits(Origins(app, config.allowed_origins or []), gate.counts, name_endpoint)

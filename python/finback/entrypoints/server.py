@@ -11,7 +11,8 @@ import uvicorn
 import uvloop
 
 from finback.config import Config
-from finback.entrypoints.routes import Routes
+from finback.entrypoints.gate import Gate
+from finback.entrypoints.routes import make_app
 from finback.errors import StartupError
 from finback.tokenizer.children import Children
 from finback.tokenizer.client import SchedulerClient
@@ -19,8 +20,8 @@ from finback.tokenizer.service import Service
 
 logger = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 10.0  # that SIGTERM gives open requests to finish
-GOODBYE_SECONDS = 2.0  # that their clients then get to read the error
+POLL_SECONDS = 0.05
+GOODBYE_SECONDS = 2.0  # that the clients of requests which are cut short get to read the error
 
 
 class QuietServer(uvicorn.Server):
@@ -39,26 +40,40 @@ def run_server(config: Config, listener: socket.socket) -> str | None:
 async def _serve(config: Config, listener: socket.socket, children: Children) -> str | None:
     logger.info("Loading %s on %s in %s", config.model_path, config.device, config.dtype)
     loop = asyncio.get_running_loop()
-    client = SchedulerClient(children, config.watchdog_timeout)
-    routes = Routes()
-    settings = uvicorn.Config(
-        routes.app, lifespan="off", ws="none", log_config=None, access_log=False, backlog=socket.SOMAXCONN
-    )
-    server = QuietServer(settings)
+    client, gate = SchedulerClient(children, config.watchdog_timeout), Gate()
+    server = QuietServer(_settings(config, gate))
+    terminated = asyncio.Event()
 
-    def drain() -> None:
-        if routes.service is None:
+    def terminate() -> None:
+        if gate.service is None or terminated.is_set():
             client.close()
-        routes.service, server.should_exit = None, True
-        loop.call_later(DRAIN_SECONDS, client.close)
+        terminated.set()
+        gate.is_draining = True
 
-    loop.add_signal_handler(signal.SIGTERM, drain)
+    def finish() -> None:
+        is_unasked = children.leaving_node and not terminated.is_set()
+        client.close(f"node {children.leaving_node}: it was stopped by a signal" if is_unasked else None)
+
+    async def drain() -> None:
+        while not (terminated.is_set() or children.leaving_node):
+            await asyncio.sleep(POLL_SECONDS)
+        gate.is_draining = True
+        logger.info("Draining: %d open requests have %g s to finish", gate.num_working, config.shutdown_timeout)
+        deadline = loop.time() + config.shutdown_timeout
+        while loop.time() < deadline:
+            server.should_exit |= not gate.num_working  # it ends once the last replies have left their sockets
+            await asyncio.sleep(POLL_SECONDS)
+        if gate.num_working:
+            logger.warning("--shutdown-timeout has passed, so %d open requests get an error", gate.num_working)
+        finish()
+
+    loop.add_signal_handler(signal.SIGTERM, terminate)
     loop.add_signal_handler(signal.SIGINT, client.close)
     url = _url(listener)
-    serving = asyncio.create_task(server.serve([listener]))
-    serving.add_done_callback(lambda _: client.close())
+    serving, draining = asyncio.create_task(server.serve([listener])), asyncio.create_task(drain())
+    serving.add_done_callback(lambda _: finish())
     try:
-        routes.service = await Service.start(config, client)
+        gate.service = await Service.start(config, client)
         logger.info("Serving %s at %s", config.served_model_name, url)
         logger.info("The server is fired up and ready to roll!")
         await client.closed.wait()
@@ -68,9 +83,25 @@ async def _serve(config: Config, listener: socket.socket, children: Children) ->
         client.close(str(error))
     finally:
         client.close()
-        routes.service, server.should_exit = None, True
+        draining.cancel()
+        gate.service, server.should_exit = None, True
         await asyncio.wait([serving], timeout=GOODBYE_SECONDS)
     return client.failure
+
+
+def _settings(config: Config, gate: Gate) -> uvicorn.Config:
+    """Leaves nothing to "auto", which would go by the packages that happen to be installed."""
+    return uvicorn.Config(
+        make_app(config, gate),
+        http="h11",
+        ws="none",
+        lifespan="off",
+        workers=1,
+        log_config=None,
+        access_log=False,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=config.timeout_keep_alive,
+    )
 
 
 def _url(listener: socket.socket) -> str:

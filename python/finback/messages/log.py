@@ -2,6 +2,8 @@
 
 import logging
 
+BARE_LOGGER = "finback.json"  # its lines are for programs, and get no head
+
 
 class _Formatter(logging.Formatter):
     """Names the level of warnings and errors only, so that they stand out."""
@@ -11,6 +13,8 @@ class _Formatter(logging.Formatter):
         self._process_name = process_name
 
     def formatMessage(self, record: logging.LogRecord) -> str:
+        if record.name == BARE_LOGGER:
+            return record.message
         mark = "ERROR " if record.levelno >= logging.ERROR else "WARNING " if record.levelno >= logging.WARNING else ""
         return f"[{self.formatTime(record, self.datefmt)} {self._process_name}] {mark}{record.message}"
 

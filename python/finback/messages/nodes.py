@@ -23,11 +23,18 @@ class Forward(Struct, frozen=True, tag=True):
     message: bytes
 
 
+class Drain(Struct, frozen=True, tag=True):
+    """A node has had SIGTERM, and works on until node 0 has finished the open requests. The hub tells its parent."""
+
+    node_rank: int
+
+
 class Stop(Struct, frozen=True, tag=True):
     """The sender is ending, and so must the receiver. It also passes between the hub and its parent."""
 
     failure: str | None  # None if node 0 was asked to stop
 
 
-ToHub = Hello | Beat | Forward | Stop
+ToParent = Drain | Stop
+ToHub = Hello | Beat | Forward | Drain | Stop
 ToRelay = Beat | Forward | Stop

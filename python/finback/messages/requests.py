@@ -51,6 +51,7 @@ class Generate(Struct, frozen=True, tag=True):
     scoring: Scoring | None = None
     cache_salt: str = ""
     dp_rank: int | None = None  # the attention group that must serve it
+    routing_key: str = ""  # only counted
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -66,9 +67,10 @@ class FlushCache(Struct, frozen=True, tag=True):
 
 
 class GetState(Struct, frozen=True, tag=True):
-    """Answered with `{"internal_states": [...]}`, which has an entry for each attention group."""
+    """Answered with `internal_states` (an entry for each attention group), `state_age_seconds` and `scheduler`."""
 
     key: int
+    waits: bool = True  # for the workers. If not, their figures are the last that they gave; one call must have waited
 
 
 class GetProgress(Struct, frozen=True, tag=True):

@@ -16,9 +16,9 @@ def main() -> None:
     parent: Link[Stop] = Link(context, hub_address(folder), Stop, bind=False)
     try:
         with listen(context, config) as router:
-            hub = Hub(config, router, folder)
+            hub = Hub(config, router, parent, folder)
             try:
-                stop = hub.run(parent)
+                stop = hub.run()
             except NodeError as error:
                 stop = Stop(str(error))
                 parent.send(stop)

@@ -11,7 +11,7 @@ import zmq
 from finback.config import Config
 from finback.config.layout import node_ranks
 from finback.messages.links import Link, waiting_frames, worker_address
-from finback.messages.nodes import Beat, Forward, Hello, Stop, ToHub, ToRelay
+from finback.messages.nodes import Beat, Drain, Forward, Hello, Stop, ToHub, ToRelay
 from finback.nodes.agreement import describe_mismatch, shared_settings
 from finback.nodes.security import describe_hub
 
@@ -31,8 +31,9 @@ class Peer:
 
 
 class Hub:
-    def __init__(self, config: Config, router: zmq.Socket, folder: str) -> None:
+    def __init__(self, config: Config, router: zmq.Socket, parent: Link[Stop], folder: str) -> None:
         self._config = config
+        self._parent = parent
         self._router = router
         self._decoder = msgspec.msgpack.Decoder(ToHub)
         self._peers: dict[bytes, Peer] = {}  # by connection: a node that reconnects may have lost messages
@@ -44,10 +45,10 @@ class Hub:
         self._poller = zmq.Poller()
         self._started = self._last_beat = time.monotonic()
 
-    def run(self, parent: Link[Stop]) -> Stop:
+    def run(self) -> Stop:
         """Forwards messages until the parent says to stop, or raises `NodeError`."""
         logger.info("Waiting for the other nodes on %s", describe_hub(self._config))
-        for socket in (self._router, parent.socket):
+        for socket in (self._router, self._parent.socket):
             self._poller.register(socket, zmq.POLLIN)
         while True:
             for socket, _ in self._poller.poll(int(BEAT_SECONDS * 1000)):
@@ -57,7 +58,7 @@ class Hub:
                     identity, rank = self._routes[socket]
                     for (message,) in waiting_frames(socket):
                         self._send_or_fail(identity, Forward(rank, message))
-                elif stops := parent.drain():
+                elif stops := self._parent.drain():
                     return stops[0]
             if time.monotonic() - self._last_beat >= BEAT_SECONDS:
                 self._watch()
@@ -82,6 +83,8 @@ class Hub:
         peer.heard = time.monotonic()
         if isinstance(message, Forward) and message.rank in node_ranks(self._config, peer.node_rank):
             self._links[message.rank].send_encoded(message.message)
+        elif isinstance(message, Drain):
+            self._parent.send(message)
         elif isinstance(message, Stop):
             raise NodeError(f"node {peer.node_rank}: {message.failure}")
 

@@ -1,6 +1,7 @@
 """The main process of a node other than 0. It runs that node's workers, and to them it is the scheduler."""
 
 import logging
+import signal
 import threading
 import time
 from contextlib import closing, suppress
@@ -11,7 +12,7 @@ import zmq
 from finback.config import Config
 from finback.config.layout import node_ranks
 from finback.messages.links import Link, waiting_frames, worker_address
-from finback.messages.nodes import Beat, Forward, Hello, Stop, ToHub, ToRelay
+from finback.messages.nodes import Beat, Drain, Forward, Hello, Stop, ToHub, ToRelay
 from finback.messages.plans import Capacity, FromWorker
 from finback.messages.processes import Processes
 from finback.nodes.agreement import shared_settings
@@ -56,6 +57,7 @@ class Relay:
             socket.sndtimeo = 0
             self._poller.register(socket, zmq.POLLIN)
         self._heard = time.monotonic()
+        self._terminated: float | None = None  # when SIGTERM came
 
     def run(self) -> str | None:
         try:
@@ -89,6 +91,11 @@ class Relay:
         while True:
             if stop := self._forward_for(BEAT_SECONDS):
                 return stop
+            if self._terminated:
+                self._ready.clear()
+                self._send(Drain(self._config.node_rank))
+                if time.monotonic() - self._terminated > self._config.shutdown_timeout + LAST_WORDS_SECONDS:
+                    raise SystemExit(0)
             if faults := self._processes.faults():
                 if stop := self._forward_for(LAST_WORDS_SECONDS):
                     return stop
@@ -125,7 +132,14 @@ class Relay:
                 self._loading.remove(rank)
                 if not self._loading:
                     self._ready.set()
+                    signal.signal(signal.SIGTERM, self._terminate)
                     logger.info("Node %d is ready", self._config.node_rank)
+
+    def _terminate(self, *_: object) -> None:
+        """A supervisor may signal every node at once, and node 0 needs this one's ranks while it drains."""
+        if self._terminated:
+            raise SystemExit(0)
+        self._terminated = time.monotonic()
 
     def _send(self, message: ToHub) -> None:
         with suppress(zmq.Again):  # the hub has refused the handshake, which `_join` reports

@@ -1,5 +1,7 @@
 """All of a server's scheduling, free of sockets. No decision depends on the time."""
 
+import logging
+
 from finback.config import Config
 from finback.config.window import WindowShape
 from finback.errors import StartupError
@@ -9,6 +11,10 @@ from finback.scheduler.group import Group
 from finback.scheduler.replica import Replica
 from finback.scheduler.request import Request
 from finback.scheduler.router import Router
+
+logger = logging.getLogger(__name__)
+
+LOPSIDED_PINS = 256  # requests that name a group, before it is clear that the others are never named
 
 
 class Scheduler:
@@ -23,6 +29,7 @@ class Scheduler:
         size = config.attn_dp_size
         self.replicas = [Replica(config, self.groups[at : at + size]) for at in range(0, len(self.groups), size)]
         self._router = Router(self.groups)
+        self._num_pins = self._highest_pin = 0
 
     @property
     def has_requests(self) -> bool:
@@ -43,6 +50,18 @@ class Scheduler:
             return
         request.dp_rank = self._router.choose(request) if message.dp_rank is None else message.dp_rank
         self.groups[request.dp_rank].submit(request)
+        if message.dp_rank is not None:
+            self._note_pin(message.dp_rank)
+
+    def _note_pin(self, dp_rank: int) -> None:
+        self._num_pins, self._highest_pin = self._num_pins + 1, max(self._highest_pin, dp_rank)
+        config = self._config
+        if self._num_pins == LOPSIDED_PINS and self._highest_pin < config.dp_size < config.num_groups:
+            logger.warning(
+                "%d requests have named their attention group, and none has named one above %d of %d. A router that "
+                "reads dp_size alone needs the launch to say --dp-size N --enable-dp-attention, not --attn-dp-size N",
+                *(LOPSIDED_PINS, self._highest_pin, config.num_groups),
+            )
 
     def abort(self, keys: list[int]) -> None:
         for group in self.groups:

@@ -1,6 +1,7 @@
 """One attention group's scheduling: the queue, admission and retraction."""
 
 import time
+from collections import Counter
 from itertools import islice
 from typing import Any
 
@@ -10,7 +11,7 @@ from finback.messages.plans import Capacity, StepResult
 from finback.messages.requests import Decoded, Finish, Output, Ready
 from finback.messages.tally import Tally
 from finback.scheduler.batch import Batch
-from finback.scheduler.memory import Memory
+from finback.scheduler.memory import Match, Memory
 from finback.scheduler.outline import Outline
 from finback.scheduler.request import Request
 
@@ -22,6 +23,10 @@ QUEUE_FULL = Finish("abort", "The request queue is full.", 503)
 HEADROOM_AFTER_RETRACTION = 64
 HEADROOM_DECAY = 0.8  # slower decay retracts a little less, and leaves much more of the pool idle
 MAX_SIBLINGS = 64  # the waiting requests that routing compares a new one with
+
+
+def _count_by_routing_key(requests: list[Request]) -> list[int]:
+    return sorted(Counter(request.routing_key for request in requests if request.routing_key).values())
 
 
 class Group:
@@ -37,6 +42,7 @@ class Group:
         self._headroom_tokens = 1.0
         self._may_admit = False  # false until something happens that could change admission's last answer
         self._num_retractions = 0
+        self._num_prefilled = self._num_hit = 0  # tokens
         self._queue_times = Tally()
 
     @property
@@ -77,7 +83,7 @@ class Group:
         if limit is not None and len(self._waiting) > limit:
             self._admit()
             # Requests that wait only for a shared prefix could have had a row, so they do not fill the queue.
-            num_deferred = sum(map(len, self._batch.awaited.values()))
+            num_deferred = min(sum(map(len, self._batch.awaited.values())), len(self._batch.free_rows))
             if len(self._waiting) > limit + num_deferred and request.key in self._waiting:
                 self._outputs.append(self._waiting.pop(request.key).end(QUEUE_FULL))
 
@@ -104,6 +110,8 @@ class Group:
 
     def absorb(self, outline: Outline, result: StepResult) -> None:
         self.num_steps += 1
+        if outline.tokens:
+            self._num_prefilled += sum(outline.counts[outline.num_decodes :])
         num_running = self._batch.num_running
         self._outputs += self._batch.absorb(outline, result)
         if num_ended := num_running - self._batch.num_running:
@@ -117,12 +125,22 @@ class Group:
 
     def state(self) -> dict[str, Any]:
         memory = self._memory
+        running = [lease.request for lease in self._batch.leases.values() if not lease.request.ended]
         return {
             "pools": {"main": memory.main.counts(), "window": memory.window.counts()},
             "num_running_reqs": self._batch.num_running,
             "num_waiting_reqs": len(self._waiting),
             "num_retractions": self._num_retractions,
             "num_evicted_tokens": memory.main.num_evicted * memory.page_size,
+            "num_tokens": {
+                "prefill_compute": self._num_prefilled,
+                "prefill_cache": self._num_hit,
+                "decode": self.num_generated,
+            },
+            "routing_key_counts": {
+                "running": _count_by_routing_key(running),
+                "all": _count_by_routing_key([*running, *self._waiting.values()]),
+            },
             "queue_times": self._queue_times.state(),
             "effective_max_running_requests_per_dp": self.num_rows,
             "window_checkpoint_tokens": memory.checkpoint_pages * memory.page_size if memory.shape.cached else 0,
@@ -132,7 +150,8 @@ class Group:
     def _admit(self) -> None:
         """Admits in order. A request that does not fit blocks those behind it, so that it cannot starve.
 
-        One whose next page a running request is about to cache is passed over, and takes the hit later.
+        One whose next page a running request is about to cache is passed over, and takes the hit later. It keeps
+        its place in the queue, but no row.
         """
         self._may_admit = False
         batch, memory = self._batch, self._memory
@@ -141,22 +160,29 @@ class Group:
             return
         promised = sum(self._growth(lease.request, len(lease.pages)) for lease in batch.leases.values())
         coming = {memory.next_page(lease.request, lease.path): lease for lease in batch.leases.values()}
-        for request in list(islice(self._waiting.values(), len(batch.free_rows))):
-            if not memory.has_window_room():
-                return
-            match = memory.match(request)
+        admitted: list[int] = []
+        passed: tuple[Request, Match] | None = None  # the last one, if it was passed over
+        for request in self._waiting.values():
+            if not (batch.free_rows and memory.has_window_room()):
+                break
+            match = passed[1] if passed and memory.matches_alike(request, *passed) else memory.match(request)
             next_page = memory.next_page(request, match.path)
             if next_page in coming and memory.can_hit_further(request, match):
                 num_tokens = len(request.tokens) - len(match.path) * self._config.page_size
                 batch.awaited.setdefault(coming[next_page], []).append(num_tokens)
+                passed = request, match
                 continue
             num_pages = pages_for(len(request.tokens), self._config.page_size)
             promised += self._growth(request, num_pages)
             if num_pages - len(match.path) + match.num_unused + promised > memory.main.available:
-                return
+                break
             if not request.num_retractions:
                 self._queue_times.add(time.monotonic() - request.arrived)
-            coming[next_page] = batch.admit(self._waiting.pop(request.key), match)
+            coming[next_page], passed = batch.admit(request, match), None
+            self._num_hit += len(match.path) * self._config.page_size
+            admitted.append(request.key)
+        for key in admitted:
+            del self._waiting[key]
 
     def _growth(self, request: Request, num_pages: int) -> int:
         """The further pages to leave room for. The last token of a request is never run, so it takes no slot."""

@@ -81,6 +81,14 @@ class Memory:
     def can_hit_further(self, request: Request, match: Match) -> bool:
         return self._caching and len(match.path) < request.hit_limit // self.page_size
 
+    def matches_alike(self, request: Request, other: Request, match: Match) -> bool:
+        """Whether `request` is sure to have the `match` and the next page of `other`. Far quicker than matching."""
+        num_pages = match.num_shared + 1
+        stop = num_pages * self.page_size + self._lookahead
+        limits = {min(each.hit_limit // self.page_size, num_pages) for each in (request, other)}
+        is_same_space = request.salt_digest == other.salt_digest
+        return len(limits) == 1 and is_same_space and request.tokens[:stop] == other.tokens[:stop]
+
     def match(self, request: Request) -> Match:
         path: list[Node] = []
         usable = run = 0

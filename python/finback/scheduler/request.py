@@ -20,6 +20,7 @@ class Request:
         self.key = message.key
         self.sampling = message.sampling
         self.scoring = message.scoring
+        self.routing_key = message.routing_key
         self.salt_digest = sha256(message.cache_salt.encode()).digest()
         self.tokens = array("i", message.input_ids)  # the prompt, then the confirmed output
         self.prompt_length = len(self.tokens)

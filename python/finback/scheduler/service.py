@@ -35,12 +35,15 @@ PING_KEY = 2**62  # far from the keys of the tokenizer process
 
 class Service:
     def __init__(self, config: Config, frontend: Link[ToScheduler], workers: Workers) -> None:
+        started = time.monotonic()
         self._config = config
         self._scheduler = Scheduler(config, workers.wait_for_capacity())
+        self._start_up_seconds = time.monotonic() - started
         self._frontend = frontend
         self._workers = workers
         self._queries: list[Query] = []
         self._states: dict[int, dict[int, dict[str, Any]]] = {}  # the answers so far, by key and rank
+        self._known: dict[int, tuple[float, dict[str, Any]]] = {}  # each rank's last state, and when it came
         self._profile_keys: set[int] = set()  # those of them that are about a profile
         self._problems: dict[int, list[str]] = {}  # the answers so far to each `Compile`
         self._pinged = time.monotonic()
@@ -91,6 +94,8 @@ class Service:
                 self._scheduler.abort(keys)
             case GetProgress(key):
                 self._frontend.send(Reply(key, self._scheduler.progress()))
+            case GetState(key, waits=False):
+                self._send_state(key)
             case Compile():
                 for group in range(self._config.num_groups):
                     self._workers.send(group, message)
@@ -139,6 +144,8 @@ class Service:
     def _gather(self, rank: int, answer: WorkerState) -> None:
         states = self._states[answer.key]
         states[rank] = answer.value
+        if answer.key not in self._profile_keys:
+            self._known[rank] = time.monotonic(), answer.value
         if len(states) < self._config.num_ranks:
             return
         del self._states[answer.key]
@@ -146,15 +153,17 @@ class Service:
             self._profile_keys.remove(answer.key)
             self._frontend.send(Reply(answer.key, {"ranks": [states[rank] for rank in sorted(states)]}))
         elif answer.key != PING_KEY:
-            self._frontend.send(Reply(answer.key, {"internal_states": self._group_states(states)}))
+            self._send_state(answer.key)
 
-    def _group_states(self, states: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
+    def _send_state(self, key: int) -> None:
         entries = []
         for dp_rank, group in enumerate(self._scheduler.groups):
-            ranks = [states[rank] for rank in group_ranks(self._config, dp_rank)]
+            ranks = [self._known[rank][1] for rank in group_ranks(self._config, dp_rank)]
             own = {"dp_rank": dp_rank, "last_gen_throughput": self._throughputs[dp_rank].last, "ranks": ranks}
             entries.append(ranks[0] | group.state() | own)
-        return entries
+        age = time.monotonic() - min(heard for heard, _ in self._known.values())
+        process = {"start_up_seconds": self._start_up_seconds, "cpu_seconds": time.process_time()}
+        self._frontend.send(Reply(key, {"internal_states": entries, "state_age_seconds": age, "scheduler": process}))
 
     def _gather_compiled(self, answer: Compiled) -> None:
         problems = self._problems.setdefault(answer.key, [])

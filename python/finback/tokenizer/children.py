@@ -7,7 +7,7 @@ import zmq
 
 from finback.config import Config
 from finback.messages.links import Link, frontend_address, hub_address
-from finback.messages.nodes import Stop
+from finback.messages.nodes import Drain, Stop, ToParent
 from finback.messages.processes import Processes
 from finback.messages.requests import ToScheduler, ToTokenizer
 from finback.nodes.secret import read_secret
@@ -25,7 +25,8 @@ class Children:
             read_secret()
         self._processes = Processes(config)
         self._context = zmq.Context()
-        self._hub: Link[Stop] | None = None
+        self.leaving_node: int | None = None  # one that has had SIGTERM
+        self._hub: Link[ToParent] | None = None
         self._hub_failure: str | None = None
         folder = self._processes.folder
         try:
@@ -34,7 +35,7 @@ class Children:
             for name, module in MODULES.items():
                 self._processes.spawn(name, module)
             if config.nnodes > 1:
-                self._hub = Link(self._context, hub_address(folder), Stop, bind=True)
+                self._hub = Link(self._context, hub_address(folder), ToParent, bind=True)
                 self._hub.socket.sndtimeo = 0
                 self._processes.spawn("hub", "finback.nodes")
         except BaseException:
@@ -50,8 +51,11 @@ class Children:
         return self.hub_failure() or self._processes.faults()
 
     def hub_failure(self) -> str | None:
-        for stop in self._hub.drain() if self._hub else ():
-            self._hub_failure = stop.failure
+        for message in self._hub.drain() if self._hub else ():
+            if isinstance(message, Drain):
+                self.leaving_node = message.node_rank
+            else:
+                self._hub_failure = message.failure
         return self._hub_failure
 
     def close(self, failure: str | None = None) -> None:

@@ -26,6 +26,7 @@ from finback.messages.requests import (
 from finback.tokenizer.children import Children
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.meter import Meter
+from finback.tokenizer.request_log import RequestLog
 from finback.tokenizer.sequence import Order, Sequence, Update
 
 TICK_SECONDS = 0.1
@@ -35,8 +36,10 @@ LAST_WORDS_SECONDS = 1.0  # a failing worker exits before its message has come t
 class Job:
     """The sequences of one request. Whoever submits it must `cancel` it when done with it."""
 
-    def __init__(self, orders: list[Order]) -> None:
+    def __init__(self, orders: list[Order], log: RequestLog | None = None, *, is_probe: bool = False) -> None:
         self.orders = orders
+        self.is_probe = is_probe  # a health check's, which no client is to notice
+        self._log = log
         self.num_open = len(orders)
         self._updates: deque[Update] = deque()
         self._error: Exception | None = None
@@ -49,15 +52,29 @@ class Job:
     def add(self, update: Update) -> None:
         self.num_open -= update.ending is not None
         self._updates.append(update)
+        if self._log:
+            self._log.hear(update)
         self._changed.set()
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
+        if self._log:
+            self._log.fail(self._error)
+        self._changed.set()
+
+    def wake(self) -> None:
+        """Ends the wait of `poll`."""
         self._changed.set()
 
     async def take(self) -> list[Update]:
         """Waits for updates and returns all there are: none once every sequence has ended."""
-        while not self._updates and self.num_open:
+        while not (updates := await self.poll()) and self.num_open:
+            pass
+        return updates
+
+    async def poll(self) -> list[Update]:
+        """Like `take`, but may also return none when woken."""
+        if not self._updates and self.num_open:
             if self._error:
                 raise self._error
             self._changed.clear()
@@ -90,7 +107,7 @@ class SchedulerClient:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._open)
+        return any(not job.is_probe for _, job in self._open.values())
 
     async def ready(self) -> Ready:
         await self._settled.wait()
@@ -98,16 +115,21 @@ class SchedulerClient:
             raise StartupError(self.failure or "shut down while starting")
         return self._ready
 
-    def submit(self, orders: list[Order], codec: Codec | None) -> Job:
+    def submit(
+        self, orders: list[Order], codec: Codec | None, log: RequestLog | None = None, *, is_probe: bool = False
+    ) -> Job:
         self._check_open()
         rids = {order.rid for order in orders}
         if len(rids) < len(orders) or not self._rids.isdisjoint(rids):
             raise RequestError("rid", "must differ from that of every other open request")
         self._rids |= rids
-        job = Job(orders)
+        job = Job(orders, log, is_probe=is_probe)
+        if log:
+            log.begin()
         for index, order in enumerate(orders):
             self._open[order.message.key] = Sequence(order, index, codec), job
-            self.meter.start(order.message)
+            if not is_probe:
+                self.meter.start(order.message)
         # Sent as one, so that a batch on an idle server always makes the same steps, and so the same bits.
         self._send(*(order.message for order in orders))
         return job
@@ -123,7 +145,7 @@ class SchedulerClient:
 
     def abort(self, rid: str | None) -> None:
         """Ends the sequences with this id, or all, with an `abort` finish that their readers see."""
-        orders = [sequence.order for sequence, _ in self._open.values()]
+        orders = [sequence.order for sequence, job in self._open.values() if not job.is_probe]
         if keys := [order.message.key for order in orders if rid in (None, order.rid, *order.parent_rids)]:
             self._send(Abort(keys))
 

@@ -15,7 +15,7 @@ POLL_SECONDS = 0.01
 PROBE = GenerateRequest(input_ids=[0], sampling_params={"max_new_tokens": 1, "sampling_seed": 0})
 
 
-async def is_healthy(client: SchedulerClient, submit: Callable[[GenerateRequest], Awaitable[Job]]) -> bool:
+async def is_healthy(client: SchedulerClient, submit_probe: Callable[[], Awaitable[Job]]) -> bool:
     """Asks for one token, so that an idle server takes a step.
 
     Any request's step will do, since the probe may wait behind a full queue or a long prefill.
@@ -24,8 +24,7 @@ async def is_healthy(client: SchedulerClient, submit: Callable[[GenerateRequest]
     try:
         async with asyncio.timeout(HEALTH_SECONDS):
             before = (await client.call(GetProgress))["num_steps"]
-            job = await submit(PROBE)
-            client.meter.disregard(job.orders[0].message.key)
+            job = await submit_probe()
             while True:
                 await asyncio.sleep(POLL_SECONDS)
                 now = await client.call(GetProgress)

@@ -20,16 +20,13 @@ class _Clock:
 class Meter:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
+        self.num_compiling = 0  # requests that wait for a grammar
         self.first_token, self.between_tokens, self.whole = Tally(), Tally(), Tally()
         self._clocks: dict[int, _Clock] = {}
         self._recent: dict[int, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=RECENT_PROMPTS))
 
     def start(self, request: Generate) -> None:
         self._clocks[request.key] = _Clock(len(request.input_ids), time.monotonic())
-
-    def disregard(self, key: int) -> None:
-        """For a health check, which is no client's request."""
-        del self._clocks[key]
 
     def hear(self, output: Output) -> None:
         if (clock := self._clocks.get(output.key)) is None or (output.finish and output.finish.kind == "abort"):

@@ -5,24 +5,26 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from finback import __version__
 from finback.config import Config
 from finback.config.drafting import speculation_flags
-from finback.errors import RequestError
-from finback.messages.requests import Compile, FlushCache, GetState, Ready
+from finback.errors import RequestError, ServingError, StartupError
+from finback.messages.requests import Compile, FlushCache, Ready
 from finback.tokenizer.chat import load_chat_encoder
 from finback.tokenizer.client import Job, SchedulerClient
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import ChatEncoder, Reading
 from finback.tokenizer.fields import in_batch
 from finback.tokenizer.grammars import Constraint
-from finback.tokenizer.health import is_healthy
+from finback.tokenizer.health import PROBE, is_healthy
 from finback.tokenizer.limits import SERVER_SEQUENCES, SERVER_TOKENS, Place
 from finback.tokenizer.orders import GenerateRequest, OrderDesk
+from finback.tokenizer.request_log import RequestLog
+from finback.tokenizer.states import States
 from finback.tokenizer.trial import Trials
 
 POLL_SECONDS = 0.01
@@ -30,6 +32,14 @@ WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still ha
 WEIGHT_VERSION = "default"
 # SGLang's flags of which finback has one setting.
 FIXED = {"pp_size": 1, "schedule_policy": "fcfs", "tokenizer_mode": "auto", "tokenizer_worker_num": 1}
+
+
+class Sender(NamedTuple):
+    """What is known of a request that came over HTTP."""
+
+    place: Place
+    request_id: str
+    routing_key: str
 
 
 @dataclass(frozen=True)
@@ -40,62 +50,99 @@ class Service:
     codec: Codec | None
     chat_encoder: ChatEncoder | None
     desk: OrderDesk
+    states: States
+    start_up_seconds: float
     trials: Trials = field(default_factory=Trials)
+    _flushing: asyncio.Lock = field(default_factory=asyncio.Lock)  # holds back health probes
 
     @classmethod
     async def start(cls, config: Config, client: SchedulerClient) -> "Service":
         """Loads the tokenizer while the worker loads the model."""
+        started = time.monotonic()
         codec = None if config.skip_tokenizer_init else await asyncio.to_thread(Codec, Path(config.tokenizer_folder))
         chat_encoder = await asyncio.to_thread(load_chat_encoder, config, codec) if codec else None
         limits = await client.ready()
-        return cls(config, client, limits, codec, chat_encoder, OrderDesk(config, codec, limits.max_request_tokens))
+        desk, states = OrderDesk(config, codec, limits.max_request_tokens), States(client)
+        try:
+            await states.current()
+        except ServingError as error:
+            raise StartupError(client.failure or str(error)) from None
+        return cls(config, client, limits, codec, chat_encoder, desk, states, time.monotonic() - started)
 
     async def submit(
         self,
         request: GenerateRequest,
-        place: Place | None = None,
+        sender: Sender | None = None,
         reading: Reading | None = None,
         constraint: Constraint | None = None,
     ) -> Job:
-        """A request with a `place` came over HTTP, and is held to the limits."""
-        check = partial(self.desk.orders, request, constraint, is_limited=place is not None)
+        """A request with a `sender` is held to the limits."""
+        check = partial(self.desk.orders, request, constraint, is_limited=sender is not None)
         orders = check() if request.is_small and not constraint else await asyncio.to_thread(check)
-        if place:
-            place.take(SERVER_SEQUENCES, len(orders))
-            place.take(SERVER_TOKENS, sum(len(order.message.input_ids) for order in orders))
+        if sender:
+            sender.place.take(SERVER_SEQUENCES, len(orders))
+            sender.place.take(SERVER_TOKENS, sum(len(order.message.input_ids) for order in orders))
         for grammar, order in {order.message.sampling.grammar: order for order in reversed(orders)}.items():
             if grammar and (problem := await self.grammar_problem(grammar)):
                 with in_batch(order.batch_index if isinstance(request.sampling_params, list) else None):
                     raise RequestError(order.grammar_field, f"cannot be enforced: {problem}")
         if reading:
             orders = [msgspec.structs.replace(order, reading=reading) for order in orders]
-        return self.client.submit(orders, self.codec)
+        if sender and sender.routing_key:
+            keyed = (msgspec.structs.replace(order.message, routing_key=sender.routing_key) for order in orders)
+            orders = [msgspec.structs.replace(order, message=each) for order, each in zip(orders, keyed, strict=True)]
+        log = None
+        if self.config.log_requests:
+            log = await asyncio.to_thread(RequestLog, self.config, self.codec, orders, sender and sender.request_id)
+        return self.client.submit(orders, self.codec, log)
 
     async def grammar_problem(self, grammar: str) -> str:
         """Empty if it can be enforced."""
-        return (
-            await self.trials.problem(grammar) or (await self.client.call(partial(Compile, grammar=grammar)))["problem"]
-        )
+        self.client.meter.num_compiling += 1
+        try:
+            problem = await self.trials.problem(grammar)
+            return problem or (await self.client.call(partial(Compile, grammar=grammar)))["problem"]
+        finally:
+            self.client.meter.num_compiling -= 1
 
     async def flush_cache(self, timeout_seconds: float = 0.0) -> bool:
         """False if requests are still running when the time is up."""
         deadline = time.monotonic() + timeout_seconds
-        while not (await self.client.call(FlushCache))["flushed"]:
-            if time.monotonic() >= deadline + (0 if self.client.is_busy else WIND_DOWN_SECONDS):
+        while not await self._flush_if_idle():
+            if time.monotonic() >= deadline:
                 return False
             await asyncio.sleep(POLL_SECONDS)
         return True
 
-    async def is_healthy(self) -> bool:
-        return await is_healthy(self.client, self.submit)
+    async def _flush_if_idle(self) -> bool:
+        async with self._flushing:
+            deadline = time.monotonic() + WIND_DOWN_SECONDS
+            while not self.client.is_busy and time.monotonic() < deadline:
+                if (await self.client.call(FlushCache))["flushed"]:
+                    return True
+                await asyncio.sleep(POLL_SECONDS)
+        return False
 
-    async def server_info(self) -> dict[str, Any]:
+    async def is_healthy(self) -> bool:
+        return await is_healthy(self.client, self._submit_probe)
+
+    async def _submit_probe(self) -> Job:
+        async with self._flushing:
+            return self.client.submit(self.desk.orders(PROBE), self.codec, is_probe=True)
+
+    async def server_info(self, *, waits: bool = True) -> dict[str, Any]:
+        """Unless it `waits` for the workers, its figures may be the last known ones."""
+        state = await (self.states.current() if waits else self.states.last_known())
         config, limits = self.config, self.limits
         flags = msgspec.structs.asdict(config)
         for internal in ("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "keys"):
             del flags[internal]
+        # Newer routers take the product of these for the number of groups, and older ones `dp_size` alone.
+        sizes = (config.num_groups, 1) if config.enable_dp_attention else (config.dp_size, config.attn_dp_size)
+        groups = dict(zip(("dp_size", "attn_dp_size"), sizes, strict=True))
         return msgspec.json.decode(msgspec.json.encode(flags)) | {
             **FIXED,
+            **groups,
             **speculation_flags(config.speculation, config.model_path),
             "enable_dp_attention": config.attn_dp_size > 1,
             "enable_mixed_chunk": True,
@@ -109,7 +156,8 @@ class Service:
             "max_req_input_len": limits.max_request_tokens - 1,
             "status": "ready",
             "version": __version__,
-            **await self.client.call(GetState),
+            **state,
+            "internal_states": [entry | groups for entry in state["internal_states"]],
         }
 
     def model_info(self) -> dict[str, Any]:

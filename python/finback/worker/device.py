@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from finback.config import Config
@@ -68,6 +69,11 @@ def measure_pages(model: Model, page_size: int) -> PageBytes:
 
     base = pool_bytes(1, 1)
     return PageBytes(main=pool_bytes(2, 1) - base, window=pool_bytes(1, 2) - base)
+
+
+def available_bytes(device: torch.device) -> int:
+    """As it is now, with torch's cache counted as taken."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
 
 
 def settled_free_bytes() -> int:

@@ -21,6 +21,7 @@ from finback.parallel.groups import ALONE, Ranks
 from finback.parallel.rendezvous import join_ranks
 from finback.worker.checkpoint import open_weights
 from finback.worker.device import (
+    available_bytes,
     device_name,
     is_out_of_memory,
     measure_memory,
@@ -71,8 +72,10 @@ class Worker:
         self._weight_bytes = storage_bytes(self.model, self.device.type)
 
         remedy = "lower --mem-fraction-static, --max-total-tokens or --chunked-prefill-size"
+        started = time.perf_counter()
         with _explaining_out_of_memory("allocating the cache", remedy):
             self.runner = make_runner(config, self.model, self._agree_on_capacity(config), self.device, ranks)
+        self._allocation_seconds = time.perf_counter() - started
         quiet = _is_quiet(config, ranks)
         started = time.perf_counter()
         self._kernels: dict[str, list[str]] = {}
@@ -85,6 +88,7 @@ class Worker:
         with _explaining_out_of_memory("capturing graphs", f"{remedy}, or pass --cuda-graph-max-bs-prefill"):
             self.captured = capture_buckets(self.runner, quiet=quiet)
 
+        self._free_bytes = available_bytes(self.device)
         self._counters_at_start = self.model.counters()
         self.compilations = None
         if self.device.type == "cuda":
@@ -111,8 +115,10 @@ class Worker:
             "num_graphs": len(self.captured.graphs),
             "graph_segments": {stage.value: segments.get(stage.value, 0) for stage in Stage},
             "load_seconds": self._load_seconds,
+            "allocation_seconds": self._allocation_seconds,
             "warm_up_seconds": self._warm_up_seconds,
             "capture_seconds": self.captured.seconds,
+            "graph_stages": self.captured.stages,
             "compilations_since_ready": self.compilations.count() if self.compilations else 0,
             "symmetric_memory": {
                 "all_reduce": self.ranks.attention.small_all_reduce is not None,
@@ -149,6 +155,7 @@ class Worker:
             "host_weight_bytes": storage_bytes(self.model, "cpu") if self.device.type == "cuda" else 0,
             "kvcache_bytes": cache_bytes,
             "graph_bytes": self.captured.memory_bytes,
+            "free_bytes_at_start": self._free_bytes,
             "eager_peak_bytes": self._eager_peak_bytes,
             "peak_bytes": self._peak_bytes(),
         }

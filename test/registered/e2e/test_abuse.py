@@ -9,7 +9,8 @@ import pytest
 from finback.config import resolve_config
 from finback.entrypoints import body as body_limits
 from finback.entrypoints import exchange
-from finback.entrypoints.routes import Routes
+from finback.entrypoints.gate import Gate
+from finback.entrypoints.routes import make_app
 from finback.errors import RequestError
 from finback.tokenizer import children, limits, service
 from finback.tokenizer.client import SchedulerClient
@@ -32,7 +33,7 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 def server():
     with launch_server(TINY_V41, *parrot.LONG_CONTEXT, command=parrot.COMMAND, env=parrot.ENV) as server:
         yield server
-        assert server.log().endswith("ready to roll!\n"), "the log must stay quiet"
+        assert server.remarks() == []
 
 
 @pytest.fixture(autouse=True)
@@ -243,18 +244,19 @@ def test_stalled_reader_keeps_its_place_but_not_its_work(monkeypatch, module, na
     monkeypatch.setattr(module, name, getattr(limits, name)._replace(size=size))
     monkeypatch.setattr(exchange, "MAX_STALL_SECONDS", 0.05)
     monkeypatch.setattr(exchange, "READER_CHECK_SECONDS", 0.01)
-    config, routes = resolve_config(model_path=TINY_V41), Routes()
+    config, gate = resolve_config(model_path=TINY_V41), Gate()
+    app = make_app(config, gate)
 
     async def run():
         with closing(SchedulerClient(children.Children(config), 300)) as client:
-            routes.service = await service.Service.start(config, client)
-            stalled = Caller(routes.app, request_to("/generate", 2900, {"stream": True}))
+            gate.service = await service.Service.start(config, client)
+            stalled = Caller(app, request_to("/generate", 2900, {"stream": True}))
             await until(lambda: len(stalled.messages) == 2 and not client.is_busy)
-            status, content = await Caller(routes.app, request_to("/generate", 1)).read()
+            status, content = await Caller(app, request_to("/generate", 1)).read()
             assert status == 503 and f"may hold {size} ".encode() in content
             assert "did not read" in events_of((await stalled.read())[1])[-1]["error"]["message"]
             for _ in range(2):
-                assert (await Caller(routes.app, request_to("/generate", 1)).read())[0] == 200
+                assert (await Caller(app, request_to("/generate", 1)).read())[0] == 200
 
     asyncio.run(run())
 

@@ -23,7 +23,7 @@ from support.server import TINY_V41, launch_server
 register_cpu_ci(est_time=10)
 
 API, ADMIN = "sesame-user", "sesame-admin"
-HEALTH = {"/health", "/health_generate", "/ready"}
+OPEN = {"/health": 200, "/health_generate": 200, "/ready": 200, "/metrics": 404}  # for lack of --enable-metrics
 FOR_ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile"}
 
 
@@ -38,14 +38,14 @@ def server():
         yield server
 
 
-def test_every_route_but_health_needs_its_key_and_none_shows_it(server):
+def test_every_route_but_health_and_metrics_needs_its_key_and_none_shows_it(server):
     wrong = [{}, bearer(API[:-1]), bearer(ADMIN + "x"), {"authorization": API}, {"authorization": b"Bearer \xff"}]
     known = [(method, path) for route in ROUTES for method in route.methods for path in route.paths]
     for method, path in [*known, ("GET", "/no/such/route"), ("DELETE", "/generate")]:
         right, other = (ADMIN, API) if path in FOR_ADMIN else (API, ADMIN)
         for headers in (bearer(other), *wrong):
             reply = server.http.request(method, path, headers=headers)
-            assert reply.status_code == (200 if path in HEALTH else 401), (path, headers)
+            assert reply.status_code == OPEN.get(path, 401), (path, headers)
             assert "sesame" not in reply.text
         reply = server.http.request(method, path, headers=bearer(right))
         assert reply.status_code in (200, 400, 404, 405) and "sesame" not in reply.text, path

@@ -14,7 +14,7 @@ import pytest
 import zmq
 
 from support import counter, parrot
-from support.processes import assert_nothing_left, children_of, strange_messages
+from support.processes import assert_nothing_left, children_of, frozen, strange_messages
 from support.register import register_cpu_ci, run_tests
 from support.server import LAUNCH, TINY_V41, launch_server
 
@@ -23,8 +23,8 @@ register_cpu_ci(est_time=35)
 LONG = {"input_ids": [5], "sampling_params": {"max_new_tokens": 2900, "ignore_eos": True}}
 
 
-def parrot_server():
-    return launch_server(TINY_V41, command=parrot.COMMAND, env=parrot.ENV)
+def parrot_server(*flags):
+    return launch_server(TINY_V41, *flags, command=parrot.COMMAND, env=parrot.ENV)
 
 
 def failed_launch(*flags, command=LAUNCH):
@@ -87,14 +87,33 @@ def test_sigterm_lets_requests_finish_and_exits_zero(to_every_process):
         assert_nothing_left(children, folder)
 
 
-@pytest.mark.slow
-def test_sigterm_does_not_wait_for_ever():
-    with parrot_server() as server:
+def test_a_draining_server_takes_no_work_but_reports_and_aborts():
+    with launch_server(TINY_V41, "--enable-metrics", command=counter.COMMAND, env=parrot.ENV) as server:
+        events = server.stream(**LONG, rid="last")
+        next(events)
+        with frozen(children_of(server.process)[0]["support.counter 0"]):
+            server.process.terminate()
+            server.await_log("Draining: 1 open requests have 600 s")
+            with httpx.Client(base_url=server.url, trust_env=False) as fresh:
+                assert [fresh.get(path).status_code for path in ("/health", "/ready", "/metrics")] == [503, 503, 200]
+                refusal = fresh.post("/generate", json=LONG)
+            assert refusal.json()["error"]["retryable"] and refusal.headers["connection"] == "close"
+            assert server.http.post("/abort_request", json={"rid": "last"}).status_code == 200
+            assert list(events)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+        assert server.process.wait(20) == 0 and "/health" not in server.log()
+
+
+@pytest.mark.parametrize(("seconds", "second_signal"), [(0.5, None), (600, signal.SIGTERM)])
+def test_sigterm_does_not_wait_for_ever(seconds, second_signal):
+    with parrot_server("--shutdown-timeout", seconds) as server:
         children, folder = children_of(server.process)
         events = server.stream(**LONG)
         next(events)
         children["support.parrot"].suspend()
         server.process.terminate()
+        if second_signal:
+            server.await_log("Draining")
+            server.process.send_signal(second_signal)
         assert list(events)[-1]["error"]["code"] == 503
         assert server.process.wait(20) == 0 and "Traceback" not in server.log()
         assert_nothing_left(children, folder)

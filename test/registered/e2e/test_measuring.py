@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from finback.bench import serving, traffic
 from finback.bench.remote import ServerError
 from support import counter, parrot
+from support.processes import children_of, frozen
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41, launch_server, wait_until
 
@@ -22,9 +24,13 @@ ROOT = Path(__file__).parents[3]
 SGLANG_NAMES = {
     "gauge": """num_running_reqs num_queue_reqs num_used_tokens max_total_num_tokens token_usage full_token_usage
         swa_token_usage kv_available_tokens kv_evictable_tokens cache_hit_rate gen_throughput num_retracted_reqs
-        spec_accept_length spec_accept_rate""",
+        spec_accept_length spec_accept_rate num_grammar_queue_reqs http_requests_active routing_keys_active
+        num_unique_running_routing_keys routing_key_running_req_count routing_key_all_req_count weight_memory_usage_gb
+        kv_cache_memory_usage_gb graph_memory_usage_gb startup_available_gpu_memory_gb startup_time_seconds
+        startup_cuda_graph_time_seconds""",
     "counter": """prompt_tokens_total generation_tokens_total cached_tokens_total num_requests_total
-        num_aborted_requests_total spec_verify_calls_total cuda_graph_passes_total evicted_tokens_total""",
+        num_aborted_requests_total spec_verify_calls_total cuda_graph_passes_total evicted_tokens_total
+        http_requests_total http_responses_total realtime_tokens_total process_cpu_seconds_total""",
     "histogram": """time_to_first_token_seconds inter_token_latency_seconds e2e_request_latency_seconds
         queue_time_seconds""",
 }
@@ -89,6 +95,7 @@ def test_requests_are_counted_and_health_checks_are_not(server):
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
         "queue_time_seconds_count": 3,
+        "realtime_tokens_total": 400 + 10 + 2,  # with the probe's two
     }
     assert {name: total(after, name) - total(before, name) for name in expected} == expected
     assert num_cached > 0 and total(after, "cache_hit_rate", dp_rank="1") > 0
@@ -113,6 +120,62 @@ def test_gauges_follow_a_request_that_is_abandoned(server):
     assert total(idle, "kv_available_tokens") + total(idle, "kv_evictable_tokens") == total(
         idle, "max_total_num_tokens"
     )
+
+
+def test_start_up_figures(server):
+    samples, group = scrape(server), {"dp_rank": "1"}
+    names = "weight_memory_usage_gb", "kv_cache_memory_usage_gb", "startup_available_gpu_memory_gb"
+    assert [total(samples, name, **group) for name in names] == [3, 1, 2]
+    assert [total(samples, "graph_memory_usage_gb", phase=phase, **group) for phase in ("prefill", "decode")] == [
+        0.75,
+        0,
+    ]
+    assert total(samples, "startup_cuda_graph_time_seconds", phase="prefill") == 5
+    assert total(samples, "startup_time_seconds", phase="load_weight") == 3
+    assert total(samples, "startup_time_seconds", phase="tokenizer_e2e") > 0
+
+
+def test_http_requests_are_counted_under_bounded_labels(server):
+    for path in ("/v1/models/a", "/v1/models/b", "/nowhere/1", "/nowhere/2"):
+        assert server.http.get(path).status_code == 404
+    server.http.request("BREW", "/generate")
+    samples = scrape(server)
+    for endpoint in ("/v1/models/{name:path}", "other"):
+        assert total(samples, "http_requests_total", endpoint=endpoint, method="GET") == 2
+        assert total(samples, "http_responses_total", endpoint=endpoint, status_code="404") == 2
+    assert total(samples, "http_responses_total", endpoint="/generate", method="other", status_code="405") == 1
+    assert total(samples, "http_requests_active", endpoint="other") == 0
+
+
+def test_a_stalled_server_still_reports(server):
+    children, _ = children_of(server.process)
+    body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 9, "n": 20}, "routed_dp_rank": 0, "stream": True}
+    keyed = server.http.stream("POST", "/generate", json=body, headers={"x-smg-routing-key": "a"})
+    with frozen(children["support.counter 0"]), keyed:
+        samples = scrape(server)
+        assert [total(samples, name) for name in ("num_running_reqs", "num_queue_reqs")] == [16, 4]
+        assert total(samples, "http_requests_active", endpoint="/generate") == 1
+        assert total(samples, "routing_keys_active") == total(samples, "num_unique_running_routing_keys") == 1
+        for kind in ("running", "all"):
+            name = f"routing_key_{kind}_req_count"
+            assert total(samples, name) == total(samples, name, gt="10", le="20") == 1
+        with frozen(children["finback.scheduler"]):
+            info = server.http.get("/server_info", timeout=10).json()
+        assert info["internal_states"][0]["num_waiting_reqs"] == 4 and info["state_age_seconds"] > 2
+    wait_until(lambda: total(scrape(server), "num_running_reqs") == 0)
+    assert total(scrape(server), "routing_keys_active") == 0
+
+
+def test_health_probes_do_not_disturb_flushing_and_aborting_does_not_disturb_them(server):
+    def probe():
+        return {server.http.get("/health").status_code for _ in range(25)}
+
+    with ThreadPoolExecutor() as pool:
+        probes = [pool.submit(probe) for _ in range(6)]
+        while not all(each.done() for each in probes):
+            assert server.http.post("/flush_cache").status_code == 200
+            server.http.post("/abort_request", json={"abort_all": True})
+    assert [each.result() for each in probes] == [{200}] * 6
 
 
 def test_a_sweep_reports_what_the_server_did(server, tmp_path, capsys):

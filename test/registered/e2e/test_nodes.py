@@ -130,7 +130,7 @@ SLOW = pytest.mark.slow
         pytest.param(0, "finback.scheduler", signal.SIGSTOP, "--watchdog-timeout", marks=SLOW),
         pytest.param(0, "finback.nodes", signal.SIGSTOP, "--watchdog-timeout", marks=SLOW),
         pytest.param(1, "itself", signal.SIGKILL, "connection to node 1 was lost", marks=SLOW),
-        pytest.param(1, "itself", signal.SIGTERM, "node 1: it was stopped", marks=SLOW),
+        pytest.param(1, "itself", signal.SIGINT, "node 1: it was stopped", marks=SLOW),
         pytest.param(1, "itself", signal.SIGSTOP, "--watchdog-timeout", marks=SLOW),
     ],
 )
@@ -151,6 +151,20 @@ def test_a_dead_or_frozen_process_ends_every_node(node_rank, victim, ending, wor
             failure_of(far)
         for children, folder in families:
             assert_nothing_left(children, folder)
+
+
+@pytest.mark.parametrize("is_for_all", [True, pytest.param(False, marks=SLOW)])
+def test_sigterm_to_another_node_drains_the_server(is_for_all):
+    with two_nodes(*FOUR_RANKS) as (_, server, far):
+        events = server.stream(input_ids=[5], sampling_params={"max_new_tokens": 900}, routed_dp_rank=1)
+        next(events)
+        far.process.terminate()
+        server.await_log("Draining: 1 open")
+        if is_for_all:
+            server.process.terminate()
+        assert list(events)[-1]["meta_info"]["finish_reason"]["length"] == 900
+        for node in (server, far):
+            assert node.process.wait(20) == 0 if is_for_all else "node 1: it was stopped" in failure_of(node)
 
 
 def test_different_flags_are_named_on_both_nodes():

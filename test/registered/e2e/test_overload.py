@@ -37,8 +37,7 @@ def server():
     arguments = [word for name, value in flags.items() for word in ("--" + name.replace("_", "-"), value)]
     with launch_server(TINY_V41, *arguments, command=counter.COMMAND, env=parrot.ENV) as server:
         yield server
-        lines = server.log().partition("ready to roll!\n")[2].splitlines()
-        assert [line for line in lines if not line.endswith("tokens/s")] == []
+        assert server.remarks() == []
 
 
 @pytest.fixture(autouse=True)

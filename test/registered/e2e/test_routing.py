@@ -1,11 +1,18 @@
 """Routing as a client sees it, on two replicas of two attention groups whose workers answer with their rank."""
 
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+
+import httpx
 import pytest
 
 from support import counter, parrot
 from support.processes import assert_nothing_left, children_of
 from support.register import register_cpu_ci, run_tests
-from support.server import TINY_V41, launch, launch_server
+from support.routes import ASK
+from support.server import TINY_V41, launch, launch_server, wait_until
 
 register_cpu_ci(est_time=10)
 
@@ -49,7 +56,7 @@ def test_the_openai_routes_take_both_kinds_of_pin(server):
         ({"routed_dp_rank": 4}, None, "routed_dp_rank: must be from 0 to 3"),
         ({"data_parallel_rank": -1}, None, "data_parallel_rank: must be from 0 to 3"),
         ({"routed_dp_rank": [0, 1]}, None, "2 entries for 1 prompts"),
-        ({"routed_dp_rank": "0"}, None, "routed_dp_rank"),
+        ({"routed_dp_rank": "first"}, None, "routed_dp_rank"),
         ({}, "one", "X-Data-Parallel-Rank"),
         ({}, "9", "must be from 0 to 3"),
     ],
@@ -84,6 +91,54 @@ def test_server_info(server):
     assert (info["max_running_requests"], info["chunked_prefill_size"]) == (32, 1024)
     entries = [(state["dp_rank"], state["effective_max_running_requests_per_dp"]) for state in info["internal_states"]]
     assert entries == [(dp_rank, 16) for dp_rank in range(4)]
+
+
+@pytest.fixture(scope="module")
+def older_spelling():
+    flags = "--tp", 2, "--dp", 2, "--enable-dp-attention", "--device", "cpu"
+    with launch_server(TINY_V41, *flags, command=counter.COMMAND, env=parrot.ENV) as server:
+        yield server
+
+
+def test_old_and_new_routers_count_the_groups_of_the_older_spelling(older_spelling):
+    info = older_spelling.http.get("/server_info").json()
+    for sizes in (info, *info["internal_states"]):
+        assert sizes["dp_size"] == sizes["dp_size"] * sizes["attn_dp_size"] == len(info["internal_states"]) == 2
+
+
+@pytest.mark.skipif(not shutil.which("sglang-router"), reason="sglang-router is not on PATH")
+def test_sglang_router_reaches_every_group(older_spelling):
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        port, metrics_port = (each.getsockname()[1] for each in (one, other))
+    line = f"sglang-router launch --worker-urls {older_spelling.url} --dp-aware --policy round_robin --host 127.0.0.1"
+    line += f" --log-level warn --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}"
+    seen = set()
+
+    def output_counts():
+        states = older_spelling.http.get("/server_info").json()["internal_states"]
+        return [state["num_tokens"]["decode"] for state in states]
+
+    def has_seen_both():
+        with suppress(httpx.HTTPError):
+            reply = http.post("/generate", json={"input_ids": [5], "sampling_params": FEW})
+            seen.add(served_by(reply.raise_for_status().json()))
+        return seen == {0, 1}
+
+    with (
+        subprocess.Popen(line.split()) as router,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http,
+    ):
+        try:
+            wait_until(has_seen_both, 60)
+            for path in ("/v1/chat/completions", "/v1/completions"):
+                before = output_counts()
+                prompt = {"messages": ASK} if "chat" in path else {"prompt": "Hi"}
+                for stream in (False, False, True, True):
+                    reply = http.post(path, json={"model": TINY_V41, "max_tokens": 1, "stream": stream, **prompt})
+                    assert reply.status_code == 200, reply.text
+                assert output_counts() == [count + 2 for count in before]
+        finally:
+            router.kill()
 
 
 def test_a_rank_that_freezes_while_loading_ends_the_launch():

@@ -225,7 +225,7 @@ def test_broken_config_is_named(llama, text, words):
 def test_the_tokenizer_process_imports_no_torch():
     program = f"""
 import sys, finback.entrypoints.cli as cli
-assert not {{"fastapi", "tokenizers", "huggingface_hub"}} & set(sys.modules), "--help would be slow"
+assert not {{"starlette", "tokenizers", "huggingface_hub"}} & set(sys.modules), "--help would be slow"
 import finback.entrypoints.server, finback.config
 finback.Engine, finback.config.resolve_config(model_path={TINY_V41!r})
 assert not {{"torch", "deepseek_recipe"}} & set(sys.modules)

@@ -20,6 +20,7 @@ class Captured:
     graphs: dict[Shape, Graph] = field(default_factory=dict)
     memory_bytes: int = 0
     seconds: float = 0.0  # with the comparison against eager
+    stages: dict[str, dict[str, float]] = field(default_factory=dict)  # the `seconds` and `bytes` that each added
 
 
 def capture_buckets(runner: Runner, *, quiet: bool) -> Captured:
@@ -35,6 +36,9 @@ def capture_buckets(runner: Runner, *, quiet: bool) -> Captured:
 
     graphs: dict[Shape, Graph] = {}
     tail_buffers: Tensors = ()
+    last_shapes = {shape.stage: shape for shape in shapes}
+    stages: dict[str, dict[str, float]] = {}
+    stage_started, memory_bytes = started, 0
     for shape in tqdm(shapes, desc="Capturing graphs", unit="graph", disable=quiet):
         inputs: Tensors = ()
         if shape.stage is Stage.TAIL:
@@ -44,11 +48,14 @@ def capture_buckets(runner: Runner, *, quiet: bool) -> Captured:
         max_context = 1 if shape.stage.breaks else runner.context_limit
         capture = Capture(backend, Audit(describe(shape), static_addresses), max_context, traced=shape in traced)
         graphs[shape] = capture.run(runner.stages, shape, inputs)
-    memory_bytes = backend.memory_bytes()
+        if shape == last_shapes[shape.stage]:
+            before, memory_bytes, now = memory_bytes, backend.memory_bytes(), time.perf_counter()
+            stages[shape.stage.value] = {"seconds": now - stage_started, "bytes": max(0, memory_bytes - before)}
+            stage_started = now
 
     runner.graphs.update(graphs)
     probe.run(graphs)
-    return Captured(graphs, memory_bytes, time.perf_counter() - started)
+    return Captured(graphs, memory_bytes, time.perf_counter() - started, stages)
 
 
 def _bucket_shapes(runner: Runner) -> list[Shape]:

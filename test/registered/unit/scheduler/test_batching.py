@@ -80,6 +80,28 @@ def test_queue_overflow_counts_only_requests_without_a_row():
     assert [client.finish.status_code for client in clients] == [None, None, None, 503, 503]
 
 
+@pytest.mark.parametrize("is_same_prompt", [True, False])
+def test_samples_that_await_a_long_prefill_block_nobody(is_same_prompt):
+    simulation = Simulation(rows=4, chunk=32)
+    samples = [simulation.submit([*prompt(0, 800), 7 if is_same_prompt else 7 + n]) for n in range(12)]
+    short = simulation.submit(prompt(1, 5))
+    salted = simulation.submit(prompt(0, 40), salt="own")
+    while not (short.finish and salted.finish):
+        simulation.step()
+    assert not any(sample.token_ids for sample in samples)
+    simulation.drain()
+    assert [sample.last.cached_tokens for sample in samples] == [0] + [800] * 11
+
+
+def test_a_router_that_knows_only_some_groups_is_warned_of(caplog):
+    for ranks, is_warned in (([0], True), ([0, 1], False)):
+        simulation = Simulation(tp_size=2, attn_dp_size=2)
+        caplog.clear()
+        for number in range(300):
+            simulation.submit([5], dp_rank=ranks[number % len(ranks)])
+        assert caplog.text.count("--enable-dp-attention") == is_warned
+
+
 def test_logits_that_are_not_finite_end_one_request_and_cache_nothing():
     simulation = Simulation()
     healthy, poisoned = simulation.submit(prompt(0, 9)), simulation.submit([*prompt(1, 40), POISON])
