@@ -2,10 +2,10 @@
 
 import uuid
 
-from finback.entrypoints.chat import refuse_abort
+from finback.entrypoints.chat import as_object, refuse_abort
 from finback.entrypoints.replies import Json
 from finback.errors import ContextOverflowError, KnownRefusalError
-from finback.tokenizer.conversation import Call, Part
+from finback.tokenizer.conversation import Part
 from finback.tokenizer.sequence import Order, Update
 from finback.tokenizer.service import Service
 
@@ -42,7 +42,7 @@ class MessagesRenderer:
         content: list[Json] = []
         for part in update.reply_parts():
             if part.kind == "arguments":
-                content[-1]["input"] = Call("", "", part.text).parameters()
+                content[-1]["input"] = as_object(part.text)
             else:
                 content.append(self._block(part))
         return self._head | {"content": content, **_stop(update), "usage": self._usage(update)}

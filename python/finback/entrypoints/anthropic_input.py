@@ -60,21 +60,22 @@ class Source(Struct, frozen=True):
     content: Content = ""
 
 
+class OutputConfig(Struct, frozen=True):
+    effort: Any = None
+    format: dict[str, Any] | None = None
+
+
 class Message(Struct, frozen=True):
     role: Literal["system", "user", "assistant"]
     content: str | list[Block]
     clear_at: Literal["never", "next_user_message"] | None = None
+    output_config: OutputConfig | None = None  # it changes the effort from here on
 
 
 class ToolChoice(Struct, frozen=True):
     type: Literal["auto", "none", "any", "tool"]
     name: str = ""
     disable_parallel_tool_use: bool | None = None
-
-
-class OutputConfig(Struct, frozen=True):
-    effort: str | int | float | None = None
-    format: dict[str, Any] | None = None
 
 
 class MessagesFields(Struct, frozen=True, kw_only=True):
@@ -97,13 +98,14 @@ def read_messages(body: Json, family: str) -> Json:
     last_question = max((at for at, message in enumerate(fields.messages) if message.role == "user"), default=0)
     kept = [m for at, m in enumerate(fields.messages) if m.clear_at != "next_user_message" or at >= last_question]
     head = [{"role": "system", "content": system}] if (system := _system_text(fields.system)) else []
+    efforts = [own.effort for message in kept if (own := message.output_config) and own.effort is not None]
     return as_chat(body) | {
         "messages": head + [turn for message in kept for turn in history.turns(message)],
         "continue_final_message": True,
         "tools": [_chat_tool(tool) for tool in shown],
         "tool_choice": _choice(choice, fields.tools),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "reasoning_effort": output.effort,
+        "reasoning_effort": efforts[-1] if efforts else output.effort,
         "response_format": output.format and {"type": output.format.get("type"), "json_schema": output.format},
         "stop": body.get("stop_sequences"),
     }

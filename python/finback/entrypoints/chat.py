@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
+import orjson
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -38,7 +39,7 @@ from finback.tokenizer.service import Service
 from finback.tokenizer.thinking import template_variables
 
 FIELD_NAMES = RENAMED | {"top_logprobs_num": "top_logprobs"}
-TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 UNSTREAMED = ("return_token_ids", "return_prompt_token_ids", "return_meta_info")
 ABORTED = 499  # not a status that clients retry
 OVERFLOW_CODE = "context_length_exceeded"
@@ -49,6 +50,8 @@ BILLING_HEADER = re.compile(r"\A(?i:x-anthropic-billing-header).*?(?=\n|You are|
 class ContentPart(Struct, frozen=True):
     type: str
     text: str = ""
+    refusal: str | None = None
+    encrypted_content: str | None = None
 
 
 Content = str | list[ContentPart]
@@ -300,7 +303,7 @@ def text_of(field: str, content: Content) -> str:
         return content
     if others := [part.type for part in content if part.type not in TEXT_TYPES]:
         raise RequestError(field, f"finback does not support {others[0]} content, only text")
-    return SEPARATOR.join(part.text for part in content)
+    return SEPARATOR.join(part.text or part.refusal or "" for part in content)
 
 
 def as_chat(body: Json) -> Json:
@@ -308,6 +311,12 @@ def as_chat(body: Json) -> Json:
     if read_common(body).n != 1:
         raise RequestError("n", "this route gives one reply; use /v1/chat/completions")
     return body | dict.fromkeys(("stream_options", "input_ids", *ReplyFields.__struct_fields__))
+
+
+def as_object(arguments: str) -> Json | orjson.Fragment:
+    """For a reply. Valid arguments go as they were written, since not every number or depth can be written again."""
+    values = Call("", "", arguments).parameters()
+    return orjson.Fragment(arguments) if values and values != {"arguments": arguments} else values
 
 
 def refuse_abort(update: Update) -> Ending:

@@ -9,7 +9,7 @@ from finback.entrypoints import chat
 from finback.entrypoints.replies import Json
 from finback.entrypoints.responses_tools import Target, Toolbox, custom_input
 from finback.errors import ContextOverflowError, KnownRefusalError, RequestError
-from finback.tokenizer.conversation import Call, Part
+from finback.tokenizer.conversation import Part
 from finback.tokenizer.fields import read_value
 from finback.tokenizer.sequence import Order, Update
 from finback.tokenizer.service import Service
@@ -111,8 +111,7 @@ class OpenCall:
         (kind, name, namespace), arguments = self._target, "".join(self._pieces)
         head = {**self._ids, "status": status}
         if kind == "tool_search":
-            values = Call("", "", arguments).parameters()
-            return {"type": "tool_search_call", **head, "execution": "client", "arguments": values}
+            return {"type": "tool_search_call", **head, "execution": "client", "arguments": chat.as_object(arguments)}
         head |= {"name": name} | ({"namespace": namespace} if namespace else {})
         if kind == "custom":
             return {"type": "custom_tool_call", **head, "input": custom_input(arguments)}

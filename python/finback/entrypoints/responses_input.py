@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from finback.entrypoints.chat import Content, as_chat, text_of
+from finback.entrypoints.chat import Content, ContentPart, as_chat, text_of
 from finback.entrypoints.replies import Json
 from finback.entrypoints.responses_tools import SEARCH, Toolbox, is_hosted, search_result
 from finback.errors import RequestError
@@ -39,7 +39,7 @@ class Item(Struct, frozen=True):
 class Reasoning(Struct, frozen=True):
     """Chats read the effort. The reply repeats both."""
 
-    effort: str | int | float | None = None
+    effort: Any = None
     summary: str | None = None
 
 
@@ -86,6 +86,13 @@ def _choice(choice: str | Json, toolbox: Toolbox) -> str | Json:
     return {"type": "function", "function": {"name": toolbox.name_of(str(namespace) if namespace else None, name)}}
 
 
+def _agent_text(content: Content) -> str:
+    """Codex passes on what one agent wrote to another as if it were encrypted, which only OpenAI's server does."""
+    if isinstance(content, str):
+        return content
+    return text_of("input", [ContentPart("text", p.encrypted_content) if p.encrypted_content else p for p in content])
+
+
 class History:
     """Gathers items into a chat's messages."""
 
@@ -125,7 +132,7 @@ class History:
         elif item.type == "additional_tools":
             self._messages.append({"role": "system", "tools": self._toolbox.declare("input", item.tools)})
         elif item.type == "agent_message":
-            self._messages.append({"role": "user", "content": text_of("input", item.content or "")})
+            self._messages.append({"role": "user", "content": _agent_text(item.content or "")})
         elif item.type != "message":
             raise RequestError("input", f"finback does not support {item.type} items")
         elif item.role is None or item.content is None:

@@ -54,7 +54,10 @@ class DeepseekEncoder:
         tools = chat.tools if self._family == V41 else chat.head_tools
         wants_object = chat.response_format == ANY_OBJECT
         conversation = recipe.Conversation(
-            [*(_message(turn, is_open=False) for turn in earlier), _message(last, is_open=chat.continues)],
+            [
+                *(_message(turn, chat.thinking) for turn in earlier),
+                _message(last, chat.thinking, is_open=chat.continues),
+            ],
             thinking_mode=chat.thinking,
             tools=[_tool(tool, is_late=tool["name"] in chat.late_tools) for tool in tools],
             reasoning_effort="high" if isinstance(effort, int) else effort,
@@ -70,10 +73,9 @@ class DeepseekEncoder:
         return Prompt(input_ids, reading_of(chat))
 
     def _turns(self, chat: Chat) -> list[Turn]:
-        turns = chat.turns if chat.thinking else [replace(turn, reasoning="") for turn in chat.turns]
         if self._family == V41:
-            return turns
-        head, rest = split_head(turns)
+            return chat.turns
+        head, rest = split_head(chat.turns)
         return head + [replace(turn, role="user") if turn.role == "system" else turn for turn in rest]
 
     def _effort(self, chat: Chat) -> str | int | None:
@@ -132,11 +134,11 @@ def _representable(value: Any, depth: int = 0) -> Any:
     return msgspec.json.encode(value).decode() if isinstance(value, dict | list) else value
 
 
-def _message(turn: Turn, *, is_open: bool) -> Any:
+def _message(turn: Turn, thinks: bool, *, is_open: bool = False) -> Any:
     recipe = _recipe()
     if turn.role == "assistant":
         calls = [recipe.ToolCall(call.id, call.name, call.arguments or "{}") for call in turn.calls]
-        return recipe.AssistantMessage(turn.content, turn.reasoning or None, calls or None, prefix=is_open)
+        return recipe.AssistantMessage(turn.content, turn.reasoning if thinks else None, calls or None, prefix=is_open)
     if turn.role == "tool":
         return recipe.ToolMessage(turn.content, turn.call_id)
     if turn.role == "system":

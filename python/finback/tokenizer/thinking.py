@@ -9,9 +9,10 @@ from finback.tokenizer.fields import read_fields, read_value
 
 Json = dict[str, Any]
 Level = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Given = str | int | float | None
+Given = bool | str | int | float | None  # a boolean is refused, not taken for 0 or 1
 
 SWITCHES = ("thinking", "enable_thinking")
+NO_EFFORT = ("none", "off", "disabled")  # as OpenAI, SGLang and Codex say it
 
 
 class Thinking(Struct, frozen=True):
@@ -39,7 +40,7 @@ def template_variables(body: Json, defaults: Json) -> Json:
     for given in (defaults, _own_variables(read_fields(body, ThinkingFields))):
         layer = {name: value for name, value in given.items() if value is not None}
         votes = [layer[name] for name in SWITCHES if name in layer]
-        votes += [layer["reasoning_effort"] not in ("none", "off")] if "reasoning_effort" in layer else []
+        votes += [layer["reasoning_effort"] not in NO_EFFORT] if "reasoning_effort" in layer else []
         variables |= layer | (dict.fromkeys(SWITCHES, votes[0]) if votes else {})
     return variables
 
@@ -63,10 +64,10 @@ def _own_variables(fields: ThinkingFields) -> Json:
 
 def read_effort(field: str, given: Any) -> str | int:
     """A level, or a number from 1 to 100. As in SGLang, a fraction stands for that share of 100."""
-    if given in (*get_args(Level), "off"):
-        return "none" if given == "off" else given
+    if given in (*get_args(Level), *NO_EFFORT):
+        return "none" if given in NO_EFFORT else given
     try:
-        number = read_value(field, given, float)
+        number = -1.0 if isinstance(given, bool) else read_value(field, given, float)
     except RequestError:
         number = -1.0
     if 1 <= number <= 100 and number.is_integer():

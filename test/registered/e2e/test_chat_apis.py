@@ -1,16 +1,19 @@
 """Thinking and tools on the three chat APIs, through OpenAI's and Anthropic's clients."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pydantic
 import pytest
 
 from support import parrot
 from support.chats import ARGUMENTS, CALLING, CODEC, EOS, SHELL, TOOLS, ids_of, saying
 from support.register import register_cpu_ci, run_tests
+from support.routes import events_of
 from support.server import TINY_V41, launch_server, wait_until
 
-register_cpu_ci(est_time=20)
+register_cpu_ci(est_time=35)
 
 openai = pytest.importorskip("openai")
 anthropic = pytest.importorskip("anthropic")
@@ -165,6 +168,204 @@ def test_responses_call_tools(server, gpt):
     cut = gpt.responses.create(**RESPONSE | {"input": [*ASK, *whole.output, *results]}, max_output_tokens=1)
     assert_extends(server, first_prompt)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def call_of(name, parameter, value, string="true"):
+    body = f'<｜DSML｜ parameter name="{parameter}" string="{string}">{value}</｜DSML｜ parameter>'
+    return f'<｜DSML｜ invoke name="{name}">\n{body}\n</｜DSML｜ invoke>\n'
+
+
+PATCH = '*** Begin Patch\n+"é"\\\n*** End Patch'
+FREE = {"type": "custom", "name": "exec", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
+CODEX = RESPONSE | {
+    "tools": [
+        {"type": "custom", "name": "apply_patch"},
+        {"type": "namespace", "name": "mcp", "description": "Mine", "tools": [{"type": "function", **SHELL}, FREE]},
+        {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}},
+        {"type": "web_search"},
+    ]
+}
+CODEX_CALLS = [("apply_patch", "input", PATCH), ("mcp::shell", "command", "ls"), ("mcp::exec", "input", "aa")]
+CODEX_CALLS += [("tool_search", "query", "sun")]
+CODEX_CALLING = (
+    f"Hm</think>\n\n<｜DSML｜ calls>\n{''.join(call_of(*call) for call in CODEX_CALLS)}</｜DSML｜ calls>{EOS}"
+)
+
+
+def test_codexs_tools_are_called_in_their_own_items(server, gpt):
+    whole = gpt.responses.create(**CODEX, extra_body=saying(CODEX_CALLING))
+    first_prompt = last_prompt(server)
+    assert "`input` must match this regex grammar:\\na+" in CODEC.decode(first_prompt)
+    with gpt.responses.stream(**CODEX, extra_body=saying(CODEX_CALLING)) as stream:
+        inputs = [event.delta for event in stream if event.type == "response.custom_tool_call_input.delta"]
+        streamed = stream.get_final_response()
+    assert inputs == [PATCH, "aa"]
+    for response in (whole, streamed):
+        _, patch, shell, free, search = response.output
+        assert (patch.type, patch.name, patch.namespace, patch.input) == (
+            "custom_tool_call",
+            "apply_patch",
+            None,
+            PATCH,
+        )
+        assert (shell.name, shell.namespace, shell.arguments) == ("shell", "mcp", '{"command": "ls"}')
+        assert (free.name, free.namespace, free.input) == ("exec", "mcp", "aa")
+        assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"query": "sun"})
+
+    results = [{"type": f"{call.type}_output", "call_id": call.call_id, "output": "ok"} for call in whole.output[1:4]]
+    results += [{"type": "tool_search_output", "call_id": whole.output[4].call_id, "tools": []}]
+    gpt.responses.create(**CODEX | {"input": [*ASK, *whole.output, *results]}, max_output_tokens=1)
+    expected = first_prompt + ids_of(CODEX_CALLING)
+    assert last_prompt(server)[: len(expected)] == expected
+
+    length = len(ids_of(CODEX_CALLING.partition("*** End")[0]))
+    cut = gpt.responses.create(**CODEX, max_output_tokens=length, extra_body=saying(CODEX_CALLING)).output[1]
+    assert (cut.status, cut.input) == ("incomplete", '*** Begin Patch\n+"é"\\\n')
+
+
+def test_arguments_keep_any_number(server):
+    output = f"</think>{call_of('shell', 'n', 10**30, 'false')}{EOS}"
+    assert server.post("/v1/messages", **MESSAGE, **saying(output))["content"][0]["input"] == {"n": 10**30}
+
+
+@pytest.mark.parametrize("limit", [1000, 40])
+def test_replies_validate_against_the_clients_types(server, limit):
+    chats, items = openai.types.chat, openai.types.responses
+    chat = CHAT | {"max_tokens": limit, "logprobs": True, "top_logprobs": 1, "n": 2}
+    for path, body, whole, event in [
+        (
+            "/v1/chat/completions",
+            chat | {"stream_options": {"include_usage": True}},
+            chats.ChatCompletion,
+            chats.ChatCompletionChunk,
+        ),
+        (
+            "/v1/messages",
+            MESSAGE | {"max_tokens": limit},
+            anthropic.types.Message,
+            anthropic.types.RawMessageStreamEvent,
+        ),
+        (
+            "/v1/responses",
+            RESPONSE | {"max_output_tokens": limit, "tool_choice": "auto"},
+            items.Response,
+            items.ResponseStreamEvent,
+        ),
+        ("/v1/responses", CODEX | {"max_output_tokens": limit}, items.Response, items.ResponseStreamEvent),
+    ]:
+        body = body | saying(CODEX_CALLING if body["tools"] is CODEX["tools"] else CALLING)
+        whole.model_validate_json(server.http.post(path, json=body).content, strict=True)
+        events, adapter = (
+            events_of(server.http.post(path, json=body | {"stream": True}).content),
+            pydantic.TypeAdapter(event),
+        )
+        assert len([adapter.validate_json(json.dumps(one), strict=True) for one in events]) > 10
+
+
+def test_every_delta_has_reasoning_content(gpt):
+    for fields in (CHAT, {"model": "m", "messages": ASK}):
+        chunks = gpt.chat.completions.create(**fields, stream=True, extra_body=saying(CALLING))
+        thoughts = [chunk.choices[0].delta.reasoning_content for chunk in chunks]
+        assert "".join(filter(None, thoughts)) == "I should build." * (fields is CHAT) and "" not in thoughts
+
+
+def test_a_chat_takes_and_returns_token_ids(server):
+    asked = {"return_token_ids": True, "return_meta_info": True, "logprobs": True} | saying(CALLING)
+    (choice,) = server.post("/v1/chat/completions", **CHAT, **asked)["choices"]
+    prompt, meta = choice["prompt_token_ids"], choice["meta_info"]
+    assert prompt == last_prompt(server) and choice["response_token_ids"] == choice["token_ids"] == ids_of(CALLING)
+    assert (meta["prompt_tokens"], meta["finish_reason"]) == (len(prompt), {"type": "stop", "matched": 1})
+    assert meta["output_token_logprobs"][0][:2] == [parrot.logprob(len(prompt)), ids_of(CALLING)[0]]
+
+    def message(input_ids, **fields):
+        reply = server.post("/v1/chat/completions", input_ids=input_ids, **fields, **saying(CALLING))
+        assert last_prompt(server) == input_ids and "prompt_token_ids" not in reply["choices"][0]
+        return reply["choices"][0]["message"]
+
+    resumed = message(prompt, tools=TOOLS, messages=[{"role": "user", "content": "Unused"}])
+    assert (resumed["reasoning_content"], len(resumed["tool_calls"])) == ("I should build.", 2)
+    assert message([*prompt, 70])["reasoning_content"] == message([70], thinking=True)["reasoning_content"] is not None
+    assert message(prompt + ids_of("</think>"), thinking=True)["reasoning_content"] is None
+    for bad in ({"input_ids": []}, {"input_ids": [5000]}, {"return_token_ids": True}, {"return_meta_info": True}):
+        reply = server.http.post("/v1/chat/completions", json=CHAT | bad | {"stream": True})
+        assert [reply.json()["error"]["param"]] == list(bad)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_overflow_has_each_apis_own_words(gpt, claude, stream):
+    long, fields = [{"role": "user", "content": "x " * 5000}], {"model": "m", "stream": stream}
+    limit = parrot.CACHE_TOKENS - 1
+    for create, words in [
+        (lambda: gpt.chat.completions.create(messages=long, **fields), rf"is {limit} tokens. However, your messages"),
+        (lambda: gpt.chat.completions.create(messages=ASK, max_tokens=5000, **fields), "5000 in the completion"),
+        (lambda: gpt.responses.create(input=long, **fields), "Your input exceeds the context window of this model"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=words) as caught:
+            create()
+        assert (caught.value.code, caught.value.response.json()["code"]) == ("context_length_exceeded", 400)
+    for messages, words in [
+        (long, rf"prompt is too long: \d+ tokens > {limit} maximum$"),
+        (ASK, r"input length and `max_tokens` exceed context limit: \d+ \+ 5000 > 4096"),
+    ]:
+        with pytest.raises(anthropic.BadRequestError) as caught:
+            claude.messages.create(messages=messages, max_tokens=5000, **fields)
+        assert re.match(words, caught.value.body["error"]["message"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("model", ["openai/m", "hosted_vllm/m", "anthropic/m", "openai/responses/m"])
+def test_litellm_falls_back_on_an_overflow(server, monkeypatch, model, stream):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing it would fetch one
+    litellm = pytest.importorskip("litellm")
+    small = {"model": model, "api_base": server.url + "/v1" * (model != "anthropic/m"), "api_key": "none"}
+    large = {"model": "openai/m", "api_key": "none", "mock_response": "From the larger model"}
+    models = [{"model_name": name, "litellm_params": own} for name, own in {"small": small, "large": large}.items()]
+    router = litellm.Router(models, context_window_fallbacks=[{"small": ["large"]}], num_retries=0)
+    for fields in ({"messages": [{"role": "user", "content": "x " * 5000}]}, {"messages": ASK, "max_tokens": 5000}):
+        reply = router.completion("small", **fields, stream=stream)
+        pieces = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+        assert "".join(piece.content or "" for piece in pieces) == "From the larger model"
+
+
+class Tree(pydantic.BaseModel):
+    label: str
+    children: list["Tree"]
+
+
+def nested(depth):
+    return {"type": "object", "properties": {"a": nested(depth - 1)}} if depth else {}
+
+
+ODD_SCHEMAS = [
+    {"properties": {"a": {"type": "array", "uniqueItems": True}}, "required": ["a"]},
+    {"properties": {"a": {"type": "string", "pattern": "(?=a)a"}, "b": {"$ref": "other.json"}}},
+    {"properties": {"a": {"type": "integer", "maximum": 10**30}, "b": {"type": "text"}}, "required": True},
+    {"properties": {'a"b': {}}, "if": {}},
+    {"type": "array"},
+    nested(58),
+]
+
+
+@pytest.mark.parametrize("schema", ODD_SCHEMAS, ids=range(len(ODD_SCHEMAS)))
+def test_a_tool_that_is_not_strict_never_fails_a_request(server, schema):
+    odd, strict = {"function": {"name": "a<b", "parameters": schema}}, {"function": SHELL | {"strict": True}}
+    for fields in ({"tools": [odd]}, {"tools": [odd, strict]}, {"tools": [odd], "tool_choice": "required"}):
+        server.post("/v1/chat/completions", messages=ASK, max_tokens=1, **fields)
+    assert "a<b" in server.state()["last"]["sampling"]["grammar"]
+
+
+def test_a_forced_call_keeps_as_much_of_its_schema_as_can_be_enforced(server):
+    def ask(schema, **fields):
+        tools = [{"function": {"name": "f", "parameters": schema, **fields}}]
+        body = {"messages": ASK, "max_tokens": 1, "tools": tools, "tool_choice": "required"}
+        return server.http.post("/v1/chat/completions", json=body), server.state()["last"]["sampling"]["grammar"]
+
+    reply, grammar = ask(Tree.model_json_schema())
+    assert reply.status_code == 200 and '"required":["label","children"]' in grammar
+    reply, grammar = ask(ODD_SCHEMAS[0])
+    assert reply.status_code == 200 and '"type":"array"' in grammar and "uniqueItems" not in grammar
+    assert "uniqueItems" in ask(ODD_SCHEMAS[0], strict=True)[0].json()["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,23 +11,16 @@ from finback.entrypoints.chat import to_chat
 from finback.errors import RequestError
 from finback.tokenizer.chat import load_chat_encoder
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.deepseek import DeepseekEncoder
-from finback.tokenizer.deepseek_v32 import TOOL_GUIDE, V32Encoder
+from finback.tokenizer.deepseek_v32 import TOOL_GUIDE
 from support.chats import ARGUMENTS, CODEC, EOS, SHELL, TOOLS, calls, ids_of
+from support.dialogues import ENCODERS
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
 
 register_cpu_ci(est_time=5)
 
-recipe = pytest.importorskip("deepseek_recipe")
+pytest.importorskip("deepseek_recipe")
 
-ENCODERS = {family: DeepseekEncoder(CODEC, f"deepseek_{family}") for family in ("v41", "v4")} | {
-    "v32": V32Encoder(CODEC)
-}
-REFERENCES = {
-    "v41": ("DeepSeek-V4.1-Flash", recipe.DeepseekV41Encoding),
-    "v4": ("DeepSeek-V4-Pro", recipe.DeepseekV4Encoding),
-}
 HELLO = [{"role": "user", "content": "Hello"}]
 START = "<｜begin▁of▁sentence｜>"
 
@@ -50,18 +43,6 @@ def history(text=""):
 
 def encode(encoder, defaults=None, **body):
     return encoder.encode(to_chat(body, defaults or {}))
-
-
-@pytest.mark.parametrize("family", REFERENCES)
-@pytest.mark.parametrize("effort", ["none", "minimal", "low", "medium", "high", "xhigh", "max"])
-def test_ids_equal_those_of_deepseeks_api(family, effort):
-    model, encoding = REFERENCES[family]
-    encoding = encoding().with_tokenizer(recipe.Tokenizer.from_file(str(Path(TINY_V41, "tokenizer.json"))))
-    for tools in ({}, {"tools": [*TOOLS, {"type": "function", "function": {"name": "bare"}}]}):
-        for messages in (HELLO, history(), history("<｜deepseek_image｜>")):
-            body = {"model": model, "messages": messages, "reasoning_effort": effort, **tools}
-            conversation = recipe.ChatCompletionRequest(body).convert(recipe.ConversionOptions()).conversation
-            assert encode(ENCODERS[family], **body).input_ids == encoding.encode(conversation)
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -122,6 +103,10 @@ def test_a_continued_message_is_read_from_where_it_ends(family, last, ending, st
         ({}, {"chat_template_kwargs": {"enable_thinking": True}}, True),
         ({}, {"chat_template_kwargs": {"reasoning_effort": "low"}}, True),
         ({}, {"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, False),
+        ({}, {"reasoning": {"effort": "minimal"}}, True),
+        ({}, {"reasoning": {"enabled": True}}, True),
+        ({"thinking": True}, {"reasoning": {"effort": "none"}}, False),
+        ({"thinking": True}, {"reasoning_effort": "off"}, False),
         ({"thinking": True}, {}, True),
         ({"thinking": True}, {"reasoning_effort": "none"}, False),
         ({"thinking": True}, {"chat_template_kwargs": {"enable_thinking": False}}, False),
@@ -163,6 +148,25 @@ def test_a_template_is_read_as_its_text_suggests(tmp_path):
     assert (CODEC.decode(prompt.input_ids), prompt.reading.has_tools) == ("shell make 2>&1", True)
     with pytest.raises(RequestError, match="tool-call-parser"):
         encode(encoder("A:"), messages=HELLO, tools=TOOLS)
+
+
+def test_a_template_gets_the_format_and_need_not_know_the_level_none(tmp_path):
+    refusal = "{% if reasoning_effort is defined %}{{ raise_exception('no') }}{% endif %}"
+    (tmp_path / "mine").write_text(refusal + "{{ messages[0].response_format | tojson }} {{ thinking }}")
+    encoder = load_chat_encoder(resolve_config(model_path=TINY_V41, chat_template=tmp_path / "mine"), CODEC)
+    prompt = encode(encoder, messages=HELLO, reasoning_effort="none", response_format={"type": "json_object"})
+    assert CODEC.decode(prompt.input_ids) == '{"type": "json_object"} False'
+
+
+def test_history_may_come_in_the_forms_that_sglang_takes():
+    loose = history()
+    loose[4]["reasoning"] = loose[4].pop("reasoning_content")
+    for call in loose[4]["tool_calls"]:
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    loose[0]["tools"] = TOOLS
+    assert encode(ENCODERS["v41"], messages=loose, thinking=True) == encode(
+        ENCODERS["v41"], messages=history(), tools=TOOLS, thinking=True
+    )
 
 
 if __name__ == "__main__":
