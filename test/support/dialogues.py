@@ -132,7 +132,9 @@ def _messages(settings, steps):
         "max_tokens": 1,
         "system": settings["system"] and [{"type": "text", "text": text} for text in (header, settings["system"])],
         "output_config": settings["effort"] and {"effort": settings["effort"]},
-        "tools": [{"name": name, "input_schema": SCHEMA} for name in NAMES if settings["tools"]],
+        "tools": [
+            {"name": name, "input_schema": SCHEMA, "strict": settings["strict"]} for name in NAMES if settings["tools"]
+        ],
         "tool_choice": _choice(settings, {"type": "tool", "name": settings["tools"]}, lambda kind: {"type": kind}),
     }
 

@@ -102,6 +102,7 @@ def read_messages(body: Json, family: str) -> Json:
     return as_chat(body) | {
         "messages": head + [turn for message in kept for turn in history.turns(message)],
         "continue_final_message": True,
+        "tidies_schemas": False,
         "tools": [_chat_tool(tool) for tool in shown],
         "tool_choice": _choice(choice, fields.tools),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,

@@ -25,6 +25,7 @@ from finback.tokenizer.conversation import (
     Chat,
     Prompt,
     Reading,
+    Role,
     Turn,
     reading_of,
     start_of,
@@ -41,6 +42,7 @@ from finback.tokenizer.thinking import template_variables
 FIELD_NAMES = RENAMED | {"top_logprobs_num": "top_logprobs"}
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 UNSTREAMED = ("return_token_ids", "return_prompt_token_ids", "return_meta_info")
+THOUGHT_TYPES = ("thinking", "reasoning")
 ABORTED = 499  # not a status that clients retry
 OVERFLOW_CODE = "context_length_exceeded"
 # Claude Code opens its system prompt with a line for Anthropic's accounts, which changes from request to request.
@@ -50,6 +52,7 @@ BILLING_HEADER = re.compile(r"\A(?i:x-anthropic-billing-header).*?(?=\n|You are|
 class ContentPart(Struct, frozen=True):
     type: str
     text: str = ""
+    thinking: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
 
@@ -80,7 +83,7 @@ class Tool(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True):
-    role: Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
+    role: str  # in any case
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
@@ -109,6 +112,7 @@ class ChatFields(Struct, frozen=True, kw_only=True):
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
+    tidies_schemas: bool = True  # for the translation of Anthropic's requests
 
 
 class ReplyFields(Struct, frozen=True, kw_only=True):
@@ -220,6 +224,7 @@ def to_chat(body: Json, default_variables: Json) -> Chat:
         turns=[turn for turn in turns if turn.role != "system" or turn.content or turn.tools] or turns,
         tools=[*head.values(), *late.values()],
         late_tools=frozenset(late),
+        tidies_schemas=fields.tidies_schemas,
         response_format=ANY_OBJECT if (form := read_format(body)) == "json_object" else form,
         thinking=thinking,
         continues=continues,
@@ -234,27 +239,32 @@ def _continues(fields: ChatFields) -> bool:
     if not fields.messages:
         return False
     *earlier, last = fields.messages
-    if any(message.prefix for message in earlier) or (last.prefix and last.role != "assistant"):
+    is_assistants = last.role.lower() == "assistant"
+    if any(message.prefix for message in earlier) or (last.prefix and not is_assistants):
         raise RequestError("messages", "only the last can be a prefix, and only if it is the assistant's")
-    continues = bool(last.prefix) or (fields.continue_final_message and last.role == "assistant")
+    continues = bool(last.prefix) or (fields.continue_final_message and is_assistants)
     if continues and last.tool_calls:
         raise RequestError("messages", "the last one has tool calls, so it cannot be continued; add their results")
     return continues
 
 
 def _turn(message: Message) -> Turn:
-    role = "system" if message.role == "developer" else message.role
+    role = read_value("messages", "system" if message.role.lower() == "developer" else message.role.lower(), Role)
     if message.content is None and role == "user":
         raise RequestError("messages", "a user message needs content")
     if message.tool_calls and role != "assistant":
         raise RequestError("messages", f"a {message.role} message cannot have tool calls")
     if message.tools and role != "system":
         raise RequestError("messages", f"a {message.role} message cannot declare tools")
-    content = text_of("messages", message.content or "")
+    given, thought = message.content or "", message.reasoning if isinstance(message.reasoning, str) else ""
+    if role == "assistant" and isinstance(given, list):
+        thought = thought or SEPARATOR.join(part.thinking or part.text for part in given if part.type in THOUGHT_TYPES)
+        given = [part for part in given if part.type not in THOUGHT_TYPES]
+    content = text_of("messages", given)
     return Turn(
         role=role,
         content=BILLING_HEADER.sub("", content, count=1) if role == "system" else content,
-        reasoning=message.reasoning_content or (message.reasoning if isinstance(message.reasoning, str) else ""),
+        reasoning=message.reasoning_content or thought,
         calls=tuple(map(_call, message.tool_calls or ())),
         call_id=message.tool_call_id or "",
         name=message.name or "",

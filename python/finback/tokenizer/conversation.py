@@ -13,6 +13,7 @@ THINK_START, THINK_END, DSML = "<think>", "</think>", "｜DSML｜"
 SEPARATOR = "\n\n"  # between the parts of a message, as DeepSeek's API joins them
 ANY_OBJECT = {"type": "json_object"}  # the response format that has no schema
 
+Role = Literal["system", "user", "assistant", "tool", "latest_reminder"]
 Start = Literal["reasoning", "more_reasoning", "answer", "either"]  # with `either`, the model may open a thought
 
 
@@ -30,7 +31,7 @@ class Call(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True):
-    role: Literal["system", "user", "assistant", "tool", "latest_reminder"]
+    role: Role
     content: str
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
@@ -48,6 +49,7 @@ class Chat(Struct, frozen=True, kw_only=True):
     turns: list[Turn]
     tools: list[dict[str, Any]] = []  # OpenAI's function definitions, with their keys in the client's order
     late_tools: frozenset[str] = frozenset()  # the names of those that only a turn declares
+    tidies_schemas: bool = True  # of strict tools, as DeepSeek's API does on OpenAI's routes
     response_format: dict[str, Any] | None = None  # a schema, or `ANY_OBJECT`
     thinking: bool = False
     continues: bool = False  # the reply extends the last turn, which is the assistant's

@@ -55,11 +55,11 @@ class DeepseekEncoder:
         wants_object = chat.response_format == ANY_OBJECT
         conversation = recipe.Conversation(
             [
-                *(_message(turn, chat.thinking) for turn in earlier),
-                _message(last, chat.thinking, is_open=chat.continues),
+                *(_message(turn, chat) for turn in earlier),
+                _message(last, chat, is_open=chat.continues),
             ],
             thinking_mode=chat.thinking,
-            tools=[_tool(tool, is_late=tool["name"] in chat.late_tools) for tool in tools],
+            tools=[_tool(tool, chat, is_late=tool["name"] in chat.late_tools) for tool in tools],
             reasoning_effort="high" if isinstance(effort, int) else effort,
             response_format="json_object" if wants_object else "text",
             response_schema=None if wants_object else _representable(chat.response_format),
@@ -102,9 +102,9 @@ def patch_tool(family: str) -> dict[str, Any]:
     return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
 
-def _tool(tool: dict[str, Any], *, is_late: bool = False) -> Any:
+def _tool(tool: dict[str, Any], chat: Chat, *, is_late: bool = False) -> Any:
     parameters = _representable(tool.get("parameters"))
-    shown = _strict_form(parameters) if tool.get("strict") else parameters
+    shown = _strict_form(parameters) if tool.get("strict") and chat.tidies_schemas else parameters
     return _recipe().ToolDefinition(tool["name"], tool.get("description"), shown or {}, defer_loading=is_late)
 
 
@@ -134,13 +134,15 @@ def _representable(value: Any, depth: int = 0) -> Any:
     return msgspec.json.encode(value).decode() if isinstance(value, dict | list) else value
 
 
-def _message(turn: Turn, thinks: bool, *, is_open: bool = False) -> Any:
+def _message(turn: Turn, chat: Chat, *, is_open: bool = False) -> Any:
     recipe = _recipe()
     if turn.role == "assistant":
         calls = [recipe.ToolCall(call.id, call.name, call.arguments or "{}") for call in turn.calls]
-        return recipe.AssistantMessage(turn.content, turn.reasoning if thinks else None, calls or None, prefix=is_open)
+        return recipe.AssistantMessage(
+            turn.content, turn.reasoning if chat.thinking else None, calls or None, prefix=is_open
+        )
     if turn.role == "tool":
         return recipe.ToolMessage(turn.content, turn.call_id)
     if turn.role == "system":
-        return recipe.SystemMessage(turn.content, tools=[_tool(tool) for tool in turn.tools] or None)
+        return recipe.SystemMessage(turn.content, tools=[_tool(tool, chat) for tool in turn.tools] or None)
     return recipe.UserMessage(turn.content) if turn.role == "user" else recipe.LatestReminderMessage(turn.content)

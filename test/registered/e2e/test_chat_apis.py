@@ -313,6 +313,7 @@ def test_an_overflow_has_each_apis_own_words(gpt, claude, stream):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*ReadOnly")
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("model", ["openai/m", "hosted_vllm/m", "anthropic/m", "openai/responses/m"])
 def test_litellm_falls_back_on_an_overflow(server, monkeypatch, model, stream):

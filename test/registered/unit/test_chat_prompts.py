@@ -163,7 +163,11 @@ def test_history_may_come_in_the_forms_that_sglang_takes():
     loose[4]["reasoning"] = loose[4].pop("reasoning_content")
     for call in loose[4]["tool_calls"]:
         call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    loose[0]["tools"] = TOOLS
+    loose[0] |= {"role": "System", "tools": TOOLS}
+    loose[2] = {
+        "role": "assistant",
+        "content": [{"type": "thinking", "thinking": "Old"}, {"type": "text", "text": "Hello"}],
+    }
     assert encode(ENCODERS["v41"], messages=loose, thinking=True) == encode(
         ENCODERS["v41"], messages=history(), tools=TOOLS, thinking=True
     )
