@@ -62,7 +62,7 @@ class DeepseekEncoder:
             tools=[_tool(tool, chat, is_late=tool["name"] in chat.late_tools) for tool in tools],
             reasoning_effort="high" if isinstance(effort, int) else effort,
             response_format="json_object" if wants_object else "text",
-            response_schema=None if wants_object else _representable(chat.response_format),
+            response_schema=None if wants_object else _representable("response_format", chat.response_format),
         )
         try:
             input_ids = encoding.encode(conversation)
@@ -103,7 +103,7 @@ def patch_tool(family: str) -> dict[str, Any]:
 
 
 def _tool(tool: dict[str, Any], chat: Chat, *, is_late: bool = False) -> Any:
-    parameters = _representable(tool.get("parameters"))
+    parameters = _representable("tools", tool.get("parameters"))
     shown = _strict_form(parameters) if tool.get("strict") and chat.tidies_schemas else parameters
     return _recipe().ToolDefinition(tool["name"], tool.get("description"), shown or {}, defer_loading=is_late)
 
@@ -121,16 +121,16 @@ def _strict_form(parameters: Any) -> Any:
         return parameters
 
 
-def _representable(value: Any, depth: int = 0) -> Any:
+def _representable(field: str, value: Any, depth: int = 0) -> Any:
     """The library's JSON has 64-bit numbers and a limited depth. What lies beyond is shown as text."""
     if isinstance(value, dict) and depth < MAX_DEPTH:
-        return {key: _representable(item, depth + 1) for key, item in value.items()}
+        return {key: _representable(field, item, depth + 1) for key, item in value.items()}
     if isinstance(value, list) and depth < MAX_DEPTH:
-        return [_representable(item, depth + 1) for item in value]
+        return [_representable(field, item, depth + 1) for item in value]
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         return float(value) if value.bit_length() < 1024 else str(value)
     if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
+        raise RequestError(field, f"holds {value}, which is not JSON")
     return msgspec.json.encode(value).decode() if isinstance(value, dict | list) else value
 
 
