@@ -55,6 +55,7 @@ def examples(api):
     values |= dict.fromkeys(("stream", "ignore_eos", "echo", "return_logprob", "require_reasoning", "logprobs"), True)
     values |= dict.fromkeys(("return_token_ids", "return_prompt_token_ids", "return_meta_info"), True)
     values |= dict.fromkeys(("reasoning_effort", "reasoning.effort", "output_config.effort"), "max")
+    values["routing_key"] = "a"
     values |= {"routed_dp_rank": 0, "data_parallel_rank": 0, "repetition_penalty": 0.5, "logit_bias": {"5": 1}}
     values |= {"input_ids": [70], "tokens": [70], "input": "b", "messages": [{"role": "user", "content": "b"}]}
     values |= {"sampling_params": {"max_new_tokens": 1, "sampling_seed": 1}, "stop_token_ids": [9], "stop_regex": "."}
