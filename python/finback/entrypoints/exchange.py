@@ -127,6 +127,7 @@ class JobResponse(Response):
         self._job = job
         self._renderer = renderer
         self._is_stream = stream
+        self._num_events = 0
         self._failure: ServingError | None = None  # once set, nothing more is rendered
         self._sending_since: float | None = None
 
@@ -192,6 +193,8 @@ class JobResponse(Response):
         except (RequestError, ServingError) as error:
             details = report(self._failure or error, scope)
             last = [_named_error(details, scope["path"]) if self._names_events else {"error": details}]
+            if self._names_events and not scope["path"].startswith(ANTHROPIC_PATH):
+                last[0]["sequence_number"] = self._num_events  # as every event of a response has
         body = b"".join(map(self._frame, last)) + (b"" if self._names_events else b"data: [DONE]\n\n")
         await send({"type": "http.response.body", "body": body})
 
@@ -230,5 +233,6 @@ class JobResponse(Response):
         return b"".join(map(self._frame, self._renderer.events(update)))
 
     def _frame(self, event: dict[str, Any]) -> bytes:
+        self._num_events += 1
         data = b"data: " + orjson.dumps(event) + b"\n\n"
         return f"event: {event['type']}\n".encode() + data if self._names_events else data

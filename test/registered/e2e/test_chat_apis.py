@@ -384,6 +384,15 @@ def test_an_abort_is_an_error_where_no_finish_reason_fits(server, gpt, claude, s
                 reply.result()
 
 
+def test_an_error_in_a_stream_validates_too(server):
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.http.post, "/v1/responses", json={"input": "Hi", "stream": True} | saying("a"))
+        wait_until(lambda: server.state()["running"])
+        server.http.post("/abort_request", json={"abort_all": True})
+        *earlier, last = events_of(reply.result().content)
+    assert openai.types.responses.ResponseErrorEvent.model_validate(last).sequence_number == len(earlier)
+
+
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 BAD_MESSAGES = [
     {"messages": [{"role": "user", "content": [IMAGE]}]},
