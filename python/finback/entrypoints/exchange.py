@@ -203,9 +203,14 @@ class JobResponse(Response):
 
         `send` waits only while the socket is full, so it would not give the other streams their turns.
         """
-        frames, turn_ends = [], time.monotonic() + TURN_SECONDS
+        frames: list[bytes] = []
+        turn_ends = time.monotonic() + TURN_SECONDS
         for update in updates:
-            frames.append(await run_by_size(self._size(update), self._frames, update))
+            try:
+                frames.append(await run_by_size(self._size(update), self._frames, update))
+            except ServingError:  # an abort, which must not lose what came before it
+                await self._write(b"".join(frames), send)
+                raise
             is_last = update is updates[-1]
             if not is_last and time.monotonic() <= turn_ends:
                 continue

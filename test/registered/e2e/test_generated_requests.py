@@ -160,7 +160,9 @@ def check(reply):
     else:
         assert reply.status_code != 500, reply.request.read()[:3000]
         errors = [] if reply.status_code == 200 else [reply.json()["error"]]
-    assert all(error["code"] < 500 or error["message"] == "the queue is full" for error in errors), errors
+    for error in errors:
+        is_refusal = error["code"] == "context_length_exceeded" or error["code"] < 500
+        assert is_refusal or error["message"].startswith("the queue is full"), error
 
 
 def exercise(server, path, num_examples):
