@@ -19,6 +19,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -58,6 +59,8 @@ def simulate_scheduler() -> None:
                 link.send(requests.Outputs([requests.Output(message.key, [int(random.choice(token_ids))], 0, 0)]))
             elif isinstance(message, requests.Abort):
                 running = {key: None for key in running if key not in message.keys}
+            elif isinstance(message, requests.GetState):
+                link.send(requests.Reply(message.key, {"internal_states": [], "state_age_seconds": 0.0}))
         if pace in ready and os.read(pace, 1):
             drawn = random.choice(token_ids, len(running)).tolist()
             link.send(requests.Outputs([requests.Decoded(list(running), drawn)]))
@@ -145,6 +148,7 @@ def main() -> int:
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
             try:
                 port, rates = _await_port(server), []
+                threading.Thread(target=server.stderr.read, daemon=True).start()  # a full pipe would stop the server
                 for path in given.routes:
                     runs = (measure(port, server.pid, pace, path, given, paced=paced) for paced in (True, False))
                     rate, alone = (uvloop.run(asyncio.wait_for(run, TIMEOUT_SECONDS)) for run in runs)
