@@ -12,7 +12,8 @@ import zmq
 from finback.config.layout import Place
 from finback.messages.child import start_worker
 from finback.messages.links import Link, worker_address
-from finback.messages.plans import Capacity, Plan, StepResult, ToWorker, WorkerState
+from finback.messages.plans import Capacity, Compiled, Plan, StepResult, ToWorker, WorkerState
+from finback.messages.requests import Compile
 
 COMMAND = (sys.executable, "-m", "support.counter")
 FIRST_TOKEN = 100
@@ -33,6 +34,9 @@ def _work():
     num_steps = 0
     while link.socket.poll():
         for message in link.drain():
+            if isinstance(message, Compile):
+                link.send(Compiled(message.key, ""))
+                continue
             if not isinstance(message, Plan):
                 counts = {"decode_eager": num_steps}
                 state = {"rank": rank, "num_steps": num_steps, "step_counts": counts}

@@ -44,8 +44,9 @@ def read_launch_file(path: str) -> dict[str, Any]:
         try:
             name, is_negated = look_up(name.strip().lower().lstrip("-").replace("-", "_"))
             value = _read_value(entry, name, is_negated)
-            if flags.setdefault(name, value) != value:
+            if name in flags and flags[name] != value:
                 raise StartupError(f"{spelling(name)} has already been given another value; keep one")
+            flags[name] = value
         except StartupError as error:
             flags[name] = StartupError(f"line {entry.line} of {path}: {error}" if entry.line else f"{path}: {error}")
     return flags
@@ -96,8 +97,8 @@ def _json(text: str) -> list[Entry] | None:
     return [Entry(key, values[key] if isinstance(typed, tuple) else typed) for key, typed in pairs]
 
 
-def _toml(text: str) -> list[Entry]:
-    return [Entry(key, value) for key, value in tomllib.loads(text).items()]
+def _toml(text: str) -> list[Entry] | None:
+    return [Entry(key, value) for key, value in tomllib.loads(text).items()] or None
 
 
 def _yaml(text: str) -> list[Entry] | None:

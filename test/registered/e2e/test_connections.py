@@ -1,5 +1,6 @@
 """Origins, idle connections, heartbeats, request ids and the log, on a server with optional HTTP packages in reach."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,12 +8,17 @@ import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 
 import finback
+from finback.config import resolve_config
 from finback.config.parsing import parse_flags
+from finback.entrypoints.gate import Gate
+from finback.entrypoints.routes import make_app
 from finback.tokenizer import children
 from support import chats, parrot
 from support.processes import children_of, frozen
@@ -185,6 +191,20 @@ def test_each_error_has_one_line_in_the_log(server, path, body, code):
         rf"(?m)^\[.* server\] WARNING POST /\S+ from 127.0.0.1 failed with {code} \(request {request_id}\): .+"
     )
     assert server.log().count(f"(request {request_id})") == 1
+
+
+def test_a_crash_in_a_route_is_an_error_with_an_id(caplog):
+    config, gate = resolve_config(model_path=TINY_V41), Gate()
+    gate.service = SimpleNamespace(config=config)  # which lacks what the route needs
+
+    async def ask():
+        transport = httpx.ASGITransport(make_app(config, gate), raise_app_exceptions=False)
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+            return await http.get("/model_info", headers={"x-request-id": "crash"})
+
+    reply = asyncio.run(ask())
+    assert (reply.status_code, reply.json()["error"]["code"], reply.headers["x-request-id"]) == (500, 500, "crash")
+    assert re.search(r"ERROR .*failed with 500 \(request crash\): AttributeError", caplog.text)
 
 
 def test_the_request_log(server):

@@ -166,6 +166,14 @@ def test_a_stalled_server_still_reports(server):
     assert total(scrape(server), "routing_keys_active") == 0
 
 
+def test_a_request_that_waits_for_its_grammar_is_counted(server):
+    body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1, "regex": "a+"}}
+    with frozen(children_of(server.process)[0]["support.counter 0"]), ThreadPoolExecutor() as pool:
+        pool.submit(server.http.post, "/generate", json=body, timeout=0.5)
+        wait_until(lambda: total(scrape(server), "num_grammar_queue_reqs") == 1)
+    wait_until(lambda: total(scrape(server), "num_grammar_queue_reqs") == 0)
+
+
 def test_health_probes_do_not_disturb_flushing_and_aborting_does_not_disturb_them(server):
     def probe():
         return {server.http.get("/health").status_code for _ in range(25)}

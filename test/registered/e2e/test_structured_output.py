@@ -118,7 +118,10 @@ def test_the_production_path_keeps_to_grammars(device, ranks):
         --cuda-graph-bs-decode 4 --cuda-graph-bs-prefill 64 --cuda-graph-bs-tail 64"""
     pattern, sevens = "7{14}-[a-c]{4}", {"logit_bias": {ids_of("7")[0]: 30}}
     params = [{"regex": pattern, **sevens}, {"regex": pattern}, {"max_new_tokens": 20, "ignore_eos": True, **sevens}]
-    with launch_server(TINY_V41, *line.split()) as server:
+    with launch_server(TINY_V41, *line.split(), "--enable-metrics") as server:
+        metrics = server.http.get("/metrics").text  # of a real worker with every kind of graph
+        for phase in ("prefill", "target_verify", "draft_decode"):
+            assert float(re.search(f'graph_time_seconds.*phase="{phase}"}} (.*)', metrics)[1]) > 0
         biased, unbiased, free = server.generate(text=["a"] * 3, sampling_params=params)
         assert re.fullmatch(pattern, biased["text"]) and re.fullmatch(pattern, unbiased["text"])
         assert biased["meta_info"]["spec_num_correct_drafts"] >= 10 and free["text"] == "7" * 20

@@ -166,6 +166,8 @@ COOKBOOK_LAYOUTS = {
     "deepseek-v4-pro": [
         *(f"--tp {size} {MTP}" for size in (4, 8, f"8 {NODES} 2", f"16 {NODES} 2")),
         f"--tp 8 --attn-dp-size 8 {MTP}",
+        *(f"--tp {size} --dp {size} --enable-dp-attention --moe-a2a-backend megamoe" for size in (4, 8)),
+        f"--tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep {NODES} 2 {MTP} --speculative-num-steps 1",
         f"--tp 16 --dp 16 --enable-dp-attention --moe-a2a-backend deepep {NODES} 2 {MTP}",
     ],
 }
@@ -200,6 +202,7 @@ def test_the_cookbooks_lines(model, layout):
         ("--enable-unified-cache-external-linker --unified-cache-external-linker-backend mooncake", "cache outside"),
         ("--disaggregation-mode decode --disaggregation-transfer-backend nixl", "disaggregated serving"),
         ("--enable-prefill-cp --cp-strategy interleave", "context parallelism"),
+        ("--enable-hisparse --disable-radix-cache", "cache outside the GPU"),
         ('--kv-events-config \'{"publisher": "zmq"}\'', "KV cache events"),
     ],
 )
@@ -267,6 +270,8 @@ def test_each_kind_of_file_is_read_by_its_own_rules(tmp_path, name, text):
         ("flags.json", '{"tp": 2,\n "port" 1}', "not valid JSON .*line 2"),
         ("flags.json", '{"tp": 2, "tp": 4}', "--tp-size has already been given"),
         ("flags.json", "[]", "must hold one mapping"),
+        ("flags.json", '{"shutdown-timeout": NaN}', "--shutdown-timeout cannot be nan"),
+        ("flags.toml", "", "must hold one mapping"),
         ("flags.toml", "tp: 2", "not valid TOML .*line 1"),
     ],
 )
