@@ -218,14 +218,13 @@ DEVICE void multiply_rescaled(const Schedule& s, Ring& ring, u32 x_stages, const
     Record record;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const bool present = j / 2 < s.records_in(block);
-      if (j % 2 == 0) record.load(w_stages + ring.stage * W_STAGE_BYTES + j / 2 * RECORD_BYTES, thread);
-      record.widen(a[j], j % 2, present);
-      const u32 next = present ? record.exponents : shifts;
+      const int index = min(j / 2, s.records_in(block) - 1);  // past the inputs' end, x is zero
+      if (j % 2 == 0) record.load(w_stages + ring.stage * W_STAGE_BYTES + index * RECORD_BYTES, thread);
+      record.widen(a[j], j % 2, true);
       wgmma_wait<1>();
       if (j == 1 && finished && thread % 32 == 0) barrier_arrive(finished);
-      rescale(sums[j % 2], j % 2, shifts, next);
-      if (j % 2) shifts = next;
+      rescale(sums[j % 2], j % 2, shifts, record.exponents);
+      if (j % 2) shifts = record.exponents;
       wgmma_fence();
       wgmma_fp8(sums[j % 2], a[j], x + j / 2 * 2, true);
       wgmma_commit();
