@@ -3,7 +3,7 @@
 // The weights are the 64-row side of the tensor core's product and the tokens its N side, so a few tokens waste
 // nothing. They arrive in fragment order (see tiles.py), 128 outputs to a unit, and FP4 is widened to E5M2 in
 // registers with its block's exponent added: no scale is left inside the loop. The rare FP8 unit whose scales are too
-// far apart for that takes a slower loop, which rescales its sums wherever their scale changes.
+// far apart for that takes a slower loop, which rescales its sums from record to record.
 //
 // A block has one warp that streams weights, X_WARPS that gather token rows, and CONSUMERS warpgroups, each with one
 // unit of outputs. A tile is TOKENS rows by CONSUMERS units. A cluster shares one tile, cuts K, and adds its parts in
@@ -192,11 +192,9 @@ DEVICE void multiply(const Schedule& s, Ring& ring, u32 x_stages, const u8* w_st
 DEVICE void rescale(float (&sums)[TOKENS / 2], int product, u32 from, u32 to) {
   const u32 exponents = to + 0x7F7F7F7F - from;  // no byte of the result carries
   pin(sums);
-  if (__any_sync(~0u, from != to)) {  // a branch around the pins as well would spill the widest tile
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i)
-      sums[i] *= __uint_as_float(permute_bytes(exponents, 0, 0x4440 + 2 * product + i / 2 % 2) << 23);
-  }
+  for (int i = 0; i < TOKENS / 2; ++i)
+    sums[i] *= __uint_as_float(permute_bytes(exponents, 0, 0x4440 + 2 * product + i / 2 % 2) << 23);
   pin(sums);
 }
 
@@ -218,13 +216,14 @@ DEVICE void multiply_rescaled(const Schedule& s, Ring& ring, u32 x_stages, const
     Record record;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const int index = min(j / 2, s.records_in(block) - 1);  // past the inputs' end, x is zero
-      if (j % 2 == 0) record.load(w_stages + ring.stage * W_STAGE_BYTES + index * RECORD_BYTES, thread);
-      record.widen(a[j], j % 2, true);
+      const bool present = j / 2 < s.records_in(block);
+      if (j % 2 == 0) record.load(w_stages + ring.stage * W_STAGE_BYTES + j / 2 * RECORD_BYTES, thread);
+      record.widen(a[j], j % 2, present);
+      const u32 next = present ? record.exponents : shifts;
       wgmma_wait<1>();
       if (j == 1 && finished && thread % 32 == 0) barrier_arrive(finished);
-      rescale(sums[j % 2], j % 2, shifts, record.exponents);
-      if (j % 2) shifts = record.exponents;
+      rescale(sums[j % 2], j % 2, shifts, next);
+      if (j % 2) shifts = next;
       wgmma_fence();
       wgmma_fp8(sums[j % 2], a[j], x + j / 2 * 2, true);
       wgmma_commit();

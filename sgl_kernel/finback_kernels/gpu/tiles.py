@@ -9,9 +9,9 @@ word's nibbles hold the eight magnitudes in order; input i's sign is bit `8 (i %
 them to E5M2, which is exact. A block with a greater shift is below float32's precision in its row, and becomes zero.
 
 FP8: two planes of 16 bytes a thread. Values are shifted down to their row's largest scale, which rounds only those
-that become subnormal: for shifts up to 8, by at most 2^-10 of their block's range. A row with a greater shift is cut
-into runs, each folded to its own largest scale, and the kernel rescales the sums between them. If a matrix has such a
-row, each of its records ends in a byte for each output: 128 plus the run's shift in such a row's unit, and 0 elsewhere.
+that become subnormal: for shifts up to 8, by at most 2^-10 of their block's range. A unit with a greater shift keeps
+its codes, and the kernel rescales its sums from block to block. If a matrix has such a unit, each of its records ends
+in a byte for each output: 128 plus the shift in such a unit, and 0 in the others.
 """
 
 import torch
@@ -58,22 +58,10 @@ def _fp8_records(codes: Tensor, shifts: Tensor) -> Tensor:
     return words.permute(0, 4, 2, 1, 6, 5, 3).contiguous().flatten(2).view(torch.uint8)
 
 
-def _least_of_runs(shifts: Tensor) -> Tensor:
-    """Cuts each row into the fewest runs of blocks that can be folded together. Gives each block its run's least."""
-    low = high = shifts[..., 0]
-    starts = []
-    for shift in shifts.unbind(-1):
-        low, high = low.minimum(shift), high.maximum(shift)
-        starts.append(start := high - low > MAX_FOLDED_SHIFT)
-        low, high = shift.where(start, low), shift.where(start, high)
-    runs = torch.stack(starts, -1).cumsum(-1)
-    return shifts.scatter_reduce(-1, runs, shifts, "amin", include_self=False).gather(-1, runs)
-
-
 def _rescaled_fp8_records(codes: Tensor, shifts: Tensor) -> Tensor:
     """[U, 128, K] to [U, K / 32, 4224]."""
     is_wide = shifts.amax((1, 2), keepdim=True) > MAX_FOLDED_SHIFT
-    kept = _least_of_runs(shifts.clamp(max=_MAX_KEPT_SHIFT))
+    kept = shifts.clamp(max=_MAX_KEPT_SHIFT) * is_wide
     return torch.cat([_fp8_records(codes, shifts - kept), ((_RESCALED + kept) * is_wide).mT], -1)
 
 

@@ -46,27 +46,21 @@ def test_the_generator_gives_what_it_claims(format):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_fp4_tiles_are_exact_over_wide_spans(gated):
-    weight = random_matrix(Format.Q4I, 2, 160, 288, "cpu", span=tiles.MAX_FP4_SHIFT)
+@pytest.mark.parametrize(("format", "span"), [(Format.Q4I, tiles.MAX_FP4_SHIFT), (Format.Q8, 9), (Format.Q8, 60)])
+def test_tiles_are_exact_over_wide_spans(format, span, gated):
+    weight = random_matrix(format, 2, 160, 288, "cpu", span=span)
     weight.data[1, 5, :32], weight.scales[1, 5, 0] = 0x80, 0  # the scale of a block of zeros does not count
     assert torch.equal(tiles.to_tiles(weight, gated=gated).dequantize(1), weight.dequantize(1))
 
 
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("span", [tiles.MAX_FOLDED_SHIFT, 9, WIDE_SPAN, 60])
-def test_fp8_blocks_keep_their_bound_over_any_span(span, gated):
-    weight = random_matrix(Format.Q8, 2, 160, 288, "cpu", span=span)
-    errors = tiles.to_tiles(weight, gated=gated).dequantize(1) - weight.dequantize(1)
-    assert (errors.unflatten(-1, (-1, 32)).abs().amax(-1) <= 448 * 2.0 ** (weight.scales[1].float() - 127 - 10)).all()
-
-
-def test_only_the_units_of_wide_rows_are_rescaled_and_only_between_runs():
+def test_fp8_units_of_a_narrow_span_are_folded_within_their_bound():
     weight = random_matrix(Format.Q8, 1, 288, 288, "cpu", span=tiles.MAX_FOLDED_SHIFT)
     assert not tiles.rescales(tiles.to_tiles(weight, gated=False))
-    weight.scales[0, 130] = torch.tensor([120, 112, 115, 108, 101, 105, 100, 119, 120])
+    weight.scales[0, 130, 2] -= 20
     tiled = tiles.to_tiles(weight, gated=False)
     assert (tiled.data[0, :, :, tiles.FP8_RECORD_BYTES :] > 0).flatten(1).any(1).tolist() == [False, True, False]
-    assert (tiled.data[0, 1, :, tiles.FP8_RECORD_BYTES + 2] - 128).tolist() == [0, 0, 0, 12, 12, 12, 12, 0, 0]
+    errors = (tiled.dequantize(0) - weight.dequantize(0)).unflatten(-1, (-1, 32)).abs().amax(-1)
+    assert (errors <= 448 * 2.0 ** (weight.scales[0].float() - 127 - 10)).all() and not errors[128:256].any()
 
 
 @formats
