@@ -113,6 +113,11 @@ def test_a_launch_with_default_flags_chats(checkpoint, layout):
         assert sum(state["step_counts"].get("draft_graph", 0) for state in states) > 0
         assert not any(state["compilations_since_ready"] for state in states)
         assert not re.search("WARNING|ERROR", log)
+        for state in states:
+            assert state["self_test"]["outcome"] == "passed" and not state["slow_matrices"]
+            assert ("exchange_experts" in state["kernels"]) == bool(layout)
+            for op in ("linear", "shared_expert", "sparse_attention", "select_entries", "advance_streams", "route"):
+                assert any(kernel.endswith(".cu") for kernel in state["kernels"][op]), op
 
 
 @LAYOUTS
