@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, models
 
 from finback.bench.presets import PRESETS
 from finback.config import resolve_config
-from finback.entrypoints.cli import read_command_line
+from finback.entrypoints.command_line import read_command_line
 from finback.models import deepseek_v41
 from finback.models.weights import FIXED_DTYPES
 from finback.parallel.groups import Group, Ranks, Share

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from finback.bench.ceilings import measure_ceilings
+from finback.worker.ceilings import measure_ceilings
 
 DEVICE = torch.device("cuda", 0)
 OURS = "finback"

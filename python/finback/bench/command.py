@@ -2,27 +2,18 @@
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
 from finback.bench.model import Benchmark, drafter_flags, engine_flags
 from finback.bench.presets import DEFAULT_WORKLOADS, LONG_WORKLOADS, PRESETS, Workload
 from finback.bench.remote import positive
-from finback.entrypoints.cli import read_command_line
+from finback.entrypoints.command_line import read_command_line
 from finback.errors import StartupError
 
 
 def main(argv: list[str]) -> int:
     options, others = _parser().parse_known_args(argv)
-    try:
-        return _bench_model(options, others)
-    except (RuntimeError, OSError) as error:
-        print(f"finback: error: {error}", file=sys.stderr)
-        return 1
-
-
-def _bench_model(options: argparse.Namespace, others: list[str]) -> int:
     preset = PRESETS[options.preset]
     workloads = list(dict.fromkeys([*options.workloads, *(LONG_WORKLOADS if options.long_context else ())]))
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,8 @@
 """What a layer of each DeepSeek family reads and computes."""
 
-from finback.bench.floors import BF16, FP4_WEIGHT, FP8_WEIGHT, FP32, Cost, CostModel, linear
+from finback.bench.floors import BF16, FP4_WEIGHT, FP8_WEIGHT, FP32, CostModel, linear
 from finback.bench.presets import Workload
+from finback.roofline import Cost
 
 # Bytes for each cached value, scales included.
 FP8_ROW, FP4_ENTRY, FP4_KEY = 1 + 1 / 32, 1 / 2 + 1 / 16, 1 / 2 + 1 / 32

@@ -4,35 +4,13 @@ A stage takes the longer of its reads at the copy rate and its arithmetic at the
 the indexer, BF16 for attention. Routing is taken as uniform. The families' own terms are in `costs`.
 """
 
-from dataclasses import dataclass
-
 from msgspec import Struct
 
 from finback.bench.presets import Workload
+from finback.roofline import Cost
 
 # Bytes for each value, scales included.
 FP8_WEIGHT, FP4_WEIGHT, BF16, FP32 = 1 + 1 / 1024, 1 / 2 + 1 / 32, 2, 4
-
-
-class Ceilings(Struct, frozen=True):
-    card: str
-    copy_bytes_per_second: float  # read plus written
-    bf16_flops: float
-    fp8_flops: float
-
-
-@dataclass(frozen=True)
-class Cost:
-    num_bytes: float = 0
-    fp8_flop: float = 0
-    bf16_flop: float = 0
-
-    def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.num_bytes + other.num_bytes, self.fp8_flop + other.fp8_flop, self.bf16_flop + other.bf16_flop)
-
-    def seconds(self, ceilings: Ceilings) -> float:
-        arithmetic = self.fp8_flop / ceilings.fp8_flops + self.bf16_flop / ceilings.bf16_flops
-        return max(self.num_bytes / ceilings.copy_bytes_per_second, arithmetic)
 
 
 class CostModel(Struct, frozen=True, kw_only=True):

@@ -13,13 +13,13 @@ import msgspec
 
 from finback import __version__
 from finback.bench.costs import COST_MODELS
-from finback.bench.floors import Ceilings
 from finback.bench.presets import Workload
 from finback.bench.timing import Timer, Timing, is_long_prefill
 from finback.bench.trace import read_trace
 from finback.config import Config, resolve_config
 from finback.entrypoints.engine import Engine
 from finback.errors import StartupError
+from finback.roofline import Ceilings
 
 Json = dict[str, Any]
 START_UP_KEYS = ("load_seconds", "warm_up_seconds", "capture_seconds", "num_graphs", "graph_segments")
@@ -140,7 +140,7 @@ def drafter_flags(flags: Json, config: Config, workloads: list[Workload]) -> Jso
 
 def _measure_ceilings(config: Config) -> Ceilings:
     device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
-    child = subprocess.run([sys.executable, "-m", "finback.bench.ceilings", device], capture_output=True, text=True)
+    child = subprocess.run([sys.executable, "-m", "finback.worker.ceilings", device], capture_output=True, text=True)
     if child.returncode:
         cause = child.stderr.strip().rpartition("\n")[2]
         raise StartupError(f"measuring the ceilings of {device} failed: {cause}")

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from finback.bench.floors import Ceilings
 from finback.doctor.findings import Findings
+from finback.roofline import Ceilings
 from finback.worker.self_test.verdicts import Check, Measure, Run
 
 Row = Sequence[str]

@@ -46,9 +46,7 @@ def main() -> int:
         case ["eval", *argv]:
             return _run_tool("finback.bench.accuracy", argv)
         case ["bench", *argv]:
-            from finback import bench
-
-            return bench.main(argv)
+            return _run_tool("finback.bench.command", argv)
         case ["--version" | "version"]:
             print(f"finback {__version__}")
         case ["-h" | "--help"]:

@@ -12,7 +12,7 @@ import msgspec
 from finback.config import Config
 from finback.config.environment import report_environment
 from finback.config.parsing import parse_flags, spelling
-from finback.entrypoints.cli import read_command_line
+from finback.entrypoints.command_line import read_command_line
 from finback.worker.sizing import GIB
 
 if TYPE_CHECKING:

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
-from finback.bench import main, model
+from finback.bench import model
+from finback.bench.command import main
 from finback.bench.presets import Workload
 from finback.bench.trace import Event, Origin, break_down
+from finback.entrypoints import cli
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
 
@@ -97,8 +99,9 @@ def test_profiles_follow_all_the_timings(tmp_path, monkeypatch, capsys):
         ("--profile --device=cpu", "no GPU"),
     ],
 )
-def test_a_bad_option_ends_the_run_before_any_work(flag, named, capsys):
-    assert main(["model", "--preset", "v41-slice", *flag.split()]) == 1
+def test_a_bad_option_ends_the_run_before_any_work(flag, named, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["finback", "bench", "model", "--preset", "v41-slice", *flag.split()])
+    assert cli.main() == 1
     assert named in capsys.readouterr().err
 
 

@@ -11,7 +11,7 @@ import finback
 from finback.config.keys import command_without_keys, resolve_keys
 from finback.config.parsing import parse_flags
 from finback.entrypoints.access import check_access
-from finback.entrypoints.cli import read_command_line
+from finback.entrypoints.command_line import read_command_line
 from finback.entrypoints.routes import ROUTES
 from finback.errors import ServingError, StartupError
 from finback.tokenizer import children

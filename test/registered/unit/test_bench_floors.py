@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from finback.bench.costs import V4Costs, V32Costs, V41Costs
-from finback.bench.floors import Ceilings
 from finback.bench.presets import PRESETS, Workload
 from finback.models.deepseek_v41.geometry import read_geometry
+from finback.roofline import Ceilings
 from support.register import register_cpu_ci, run_tests
 
 register_cpu_ci(est_time=5)

@@ -13,7 +13,7 @@ from finback.config import Config, resolve_config
 from finback.config.drafting import speculation_flags
 from finback.config.names import names_by_spelling, spelling
 from finback.config.speculation import Speculation
-from finback.entrypoints.cli import read_command_line
+from finback.entrypoints.command_line import read_command_line
 from finback.errors import StartupError
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41

@@ -8,7 +8,7 @@ import pytest
 
 from finback.config import resolve_config
 from finback.config.parsing import parse_flags
-from finback.entrypoints.cli import read_command_line
+from finback.entrypoints.command_line import read_command_line
 from finback.errors import StartupError
 from support.register import register_cpu_ci, run_tests
 from support.releases import MANIFESTS

@@ -7,7 +7,7 @@ import pytest
 
 from finback.config import resolve_config
 from finback.config.layout import Place, group_ranks, node_ranks, store_address
-from finback.entrypoints.cli import read_command_line
+from finback.entrypoints.command_line import read_command_line
 from finback.errors import StartupError
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41

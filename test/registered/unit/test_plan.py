@@ -10,7 +10,7 @@ import torch
 
 from finback.bench.presets import PRESETS
 from finback.config import resolve_config
-from finback.entrypoints.cli import read_command_line
+from finback.entrypoints.command_line import read_command_line
 from finback.planning.command import DOES_NOT_FIT, main
 from finback.planning.outline import Shapes, outline_rank
 from finback_kernels.formats import Format, Layout, Matrix

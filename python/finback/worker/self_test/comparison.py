@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from finback.bench.floors import Ceilings
+from finback.roofline import Ceilings
 from finback.worker.device import is_out_of_memory
 from finback.worker.graphs.calls import address_of
 from finback.worker.op_watch import OpWatch, has_kernel

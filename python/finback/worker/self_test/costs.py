@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from finback.bench.floors import Cost
+from finback.roofline import Cost
 from finback.worker.self_test.rules import Arguments
 from finback_kernels.formats import Matrix
 from finback_kernels.op import tensors_in

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import torch
 
-from finback.bench.ceilings import measure_ceilings
 from finback.config import Config
 from finback.errors import StartupError
 from finback.models.model import Model
+from finback.worker.ceilings import measure_ceilings
 from finback.worker.device import is_out_of_memory, open_device
 from finback.worker.providers import with_working_providers, without_providers
 from finback.worker.runner import make_runner

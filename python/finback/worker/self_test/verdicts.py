@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from finback.bench.floors import Ceilings, Cost
+from finback.roofline import Ceilings, Cost
 
 INFINITE = 1e9  # stands for the error of a value that is not finite, which JSON cannot hold
 

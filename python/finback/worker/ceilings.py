@@ -1,6 +1,6 @@
-"""`python -m finback.bench.ceilings <device>` prints the device's copy and GEMM rates as JSON.
+"""`python -m finback.worker.ceilings <device>` prints the device's copy and GEMM rates as JSON.
 
-It is a process of its own, so that it holds no GPU memory once the engine starts.
+`finback bench` runs it as a process of its own, so that it holds no GPU memory once the engine starts.
 """
 
 import sys
@@ -10,7 +10,7 @@ from collections.abc import Callable
 import msgspec
 import torch
 
-from finback.bench.floors import Ceilings
+from finback.roofline import Ceilings
 
 COPY_BYTES = {"cuda": 2**31, "cpu": 2**26}
 GEMM_SIZE = {"cuda": 8192, "cpu": 256}
