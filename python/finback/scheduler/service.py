@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
@@ -32,6 +33,16 @@ logger = logging.getLogger(__name__)
 POLL_MILLISECONDS = 200
 PING_KEY = 2**62  # far from the keys of the tokenizer process
 
+Question = GetWorkerState | StartProfile | StopProfile | Compile
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """A question to the workers, and the answers so far by rank."""
+
+    question: Question
+    answers: dict[int, dict[str, Any]] = field(default_factory=dict)
+
 
 class Service:
     def __init__(self, config: Config, frontend: Link[ToScheduler], workers: Workers) -> None:
@@ -42,10 +53,8 @@ class Service:
         self._frontend = frontend
         self._workers = workers
         self._queries: list[Query] = []
-        self._states: dict[int, dict[int, dict[str, Any]]] = {}  # the answers so far, by key and rank
+        self._pending: dict[int, _Pending] = {}  # by key
         self._known: dict[int, tuple[float, dict[str, Any]]] = {}  # each rank's last state, and when it came
-        self._profile_keys: set[int] = set()  # those of them that are about a profile
-        self._problems: dict[int, list[str]] = {}  # the answers so far to each `Compile`
         self._pinged = time.monotonic()
         # By replica: when its workers could start on the oldest thing that they owe.
         self._waiting_since = [self._pinged] * config.dp_size
@@ -73,9 +82,9 @@ class Service:
         if isinstance(message, StepResult):
             self._absorb(rank, message)
         elif isinstance(message, WorkerState):
-            self._gather(rank, message)
+            self._gather(rank, message.key, message.value)
         elif isinstance(message, Compiled):
-            self._gather_compiled(message)
+            self._gather(rank, message.key, {"problem": message.problem})
         return message is not None
 
     def _await_stragglers(self) -> None:
@@ -97,8 +106,7 @@ class Service:
             case GetState(key, waits=False):
                 self._send_state(key)
             case Compile():
-                for group in range(self._config.num_groups):
-                    self._workers.send(group, message)
+                self._ask_workers(message)
             case _:
                 self._queries.append(message)
 
@@ -132,28 +140,31 @@ class Service:
             elif isinstance(query, GetState):
                 self._ask_workers(GetWorkerState(query.key))
             else:
-                self._profile_keys.add(query.key)
                 self._ask_workers(query)
         self._queries.clear()
 
-    def _ask_workers(self, question: GetWorkerState | StartProfile | StopProfile) -> None:
-        self._states[question.key] = {}
+    def _ask_workers(self, question: Question) -> None:
+        self._pending[question.key] = _Pending(question)
         for group in range(self._config.num_groups):
             self._workers.send(group, question)
 
-    def _gather(self, rank: int, answer: WorkerState) -> None:
-        states = self._states[answer.key]
-        states[rank] = answer.value
-        if answer.key not in self._profile_keys:
-            self._known[rank] = time.monotonic(), answer.value
-        if len(states) < self._config.num_ranks:
+    def _gather(self, rank: int, key: int, answer: dict[str, Any]) -> None:
+        """Replies once the last answer has come. Every rank gives one, but to `Compile` only each group's lead."""
+        pending, config = self._pending[key], self._config
+        question, answers = pending.question, pending.answers
+        answers[rank] = answer
+        if isinstance(question, GetWorkerState):
+            self._known[rank] = time.monotonic(), answer
+        if len(answers) < (config.num_groups if isinstance(question, Compile) else config.num_ranks):
             return
-        del self._states[answer.key]
-        if answer.key in self._profile_keys:
-            self._profile_keys.remove(answer.key)
-            self._frontend.send(Reply(answer.key, {"ranks": [states[rank] for rank in sorted(states)]}))
-        elif answer.key != PING_KEY:
-            self._send_state(answer.key)
+        del self._pending[key]
+        match question:
+            case Compile():
+                self._frontend.send(Reply(key, {"problem": max(each["problem"] for each in answers.values())}))
+            case StartProfile() | StopProfile():
+                self._frontend.send(Reply(key, {"ranks": [answers[rank] for rank in sorted(answers)]}))
+            case GetWorkerState() if key != PING_KEY:
+                self._send_state(key)
 
     def _send_state(self, key: int) -> None:
         entries = []
@@ -165,17 +176,17 @@ class Service:
         process = {"start_up_seconds": self._start_up_seconds, "cpu_seconds": time.process_time()}
         self._frontend.send(Reply(key, {"internal_states": entries, "state_age_seconds": age, "scheduler": process}))
 
-    def _gather_compiled(self, answer: Compiled) -> None:
-        problems = self._problems.setdefault(answer.key, [])
-        problems.append(answer.problem)
-        if len(problems) == self._config.num_groups:
-            self._frontend.send(Reply(answer.key, {"problem": max(self._problems.pop(answer.key))}))
-
     def _watch(self) -> None:
         """A frozen rank holds up its replica's steps. One with no steps to hold up is found by a ping."""
         now, timeout, tp_size = time.monotonic(), self._config.watchdog_timeout, self._config.tp_size
         ranks = range(self._config.num_ranks)
-        silent = {rank for states in self._states.values() for rank in ranks if rank not in states}
+        silent = {
+            rank
+            for pending in self._pending.values()
+            if not isinstance(pending.question, Compile)  # which only leads answer, from a thread of its own
+            for rank in ranks
+            if rank not in pending.answers
+        }
         for index, replica in enumerate(self._scheduler.replicas):
             own = sorted(rank for rank in silent if rank // tp_size == index)
             if not (replica.num_in_flight or own):
@@ -184,6 +195,6 @@ class Service:
                 stuck = "a step took" if replica.num_in_flight else f"rank {', '.join(map(str, own))} was silent for"
                 raise WorkerError(f"{stuck} longer than --watchdog-timeout ({timeout:g} s)")
         is_any_idle = not all(replica.num_in_flight for replica in self._scheduler.replicas)
-        if now - self._pinged > timeout / 4 and is_any_idle and PING_KEY not in self._states:
+        if now - self._pinged > timeout / 4 and is_any_idle and PING_KEY not in self._pending:
             self._pinged = now
             self._ask_workers(GetWorkerState(PING_KEY))
