@@ -68,5 +68,5 @@ class Target(Model, Protocol):
     def drafter(self) -> Drafter | None:
         """None only without `Config.speculation`."""
 
-    def tail_with_features(self, step: Step, cache: Any, carried: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    def tail_with_features(self, step: Step, cache: Any, carried: Any) -> tuple[Tensor, Tensor]:
         """`tail`'s result, and what the drafter reads of each row: [T, width] in the model's dtype."""

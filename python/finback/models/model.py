@@ -18,11 +18,11 @@ class Model(Protocol):
     def allocate_cache(self, num_slots: int, num_window_slots: int, device: Any) -> Any:
         """Returns zeroed pools. Sizing measures their bytes per slot on the `meta` device."""
 
-    def body(self, step: Step, cache: Any) -> tuple[Tensor, ...]:
-        """Runs every row up to the last write to the main pool. Each result has a leading axis of T rows."""
+    def body(self, step: Step, cache: Any) -> Any:
+        """Runs every token up to the last write to the main pool. Returns a tree of tensors [T, ...] for `tail`."""
 
-    def tail(self, step: Step, cache: Any, carried: tuple[Tensor, ...]) -> Tensor:
-        """Runs the rest on this step's rows of the body's results; returns final hidden states [T, D]."""
+    def tail(self, step: Step, cache: Any, carried: Any) -> Tensor:
+        """Runs the rest on this step's part of the body's results; returns final hidden states [T, D]."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, D] to float32 [N, V]."""

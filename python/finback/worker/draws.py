@@ -13,7 +13,8 @@ from torch import Tensor
 
 from finback.messages.plans import Admit
 from finback.worker.layout import Layout
-from finback.worker.sampler import Masks, divisor, is_adjusted, upload
+from finback.worker.outputs import SamplerOutput
+from finback.worker.sampler import divisor, is_adjusted, upload
 from finback.worker.scoring import PendingScores, score_tokens
 from finback.worker.stages import Stages
 from finback_kernels.ops.masking import mask_logits
@@ -23,16 +24,6 @@ from finback_kernels.ops.speculation import FIRST_ROW, NUM_ACCEPTED, TOKENS
 BLOCK_ROWS = 128  # bounds the memory: adjusting the logits keeps about six copies of them alive
 
 
-class Draws(NamedTuple):
-    """What a step has sampled, from T rows of raw logits."""
-
-    positions: Tensor  # [T]
-    masks: Masks | None
-    logits: Tensor  # [T, V]
-    token_ids: Tensor  # [T]
-    runs: Tensor | None = None  # under speculation, one for each sampling segment
-
-
 class _Draw(NamedTuple):
     segment: int  # among the sampling segments
     offset: int  # in its run
@@ -40,7 +31,7 @@ class _Draw(NamedTuple):
 
 
 def score_draws(
-    draws: Draws, layout: Layout, scored: Mapping[int, Admit], stages: Stages
+    draws: SamplerOutput, layout: Layout, scored: Mapping[int, Admit], stages: Stages
 ) -> tuple[list[int], PendingScores]:
     """Scores the draws of the request rows in `scored`, and names the segment of each.
 
@@ -58,9 +49,11 @@ def score_draws(
     return segments, PendingScores(tuple(block for part in parts for block in part.blocks))
 
 
-def _score(draws: Draws, asked: Sequence[_Draw], stages: Stages) -> PendingScores:
+def _score(draws: SamplerOutput, asked: Sequence[_Draw], stages: Stages) -> PendingScores:
     device, samplings = draws.logits.device, [draw.admit.sampling for draw in asked]
-    segments, offsets, rows = upload(np.array([(*draw[:2], draw.admit.row) for draw in asked]), device).T
+    segments, offsets, rows = upload(
+        np.array([(draw.segment, draw.offset, draw.admit.row) for draw in asked]), device
+    ).T
     sources = segments
     if draws.runs is not None:
         sources = (draws.runs[:, FIRST_ROW].index_select(0, segments) + offsets).clamp(max=len(draws.logits) - 1)
@@ -70,7 +63,7 @@ def _score(draws: Draws, asked: Sequence[_Draw], stages: Stages) -> PendingScore
             logits = mask_logits(logits, draws.masks.words, draws.masks.indices.index_select(0, sources))
         divisors = np.array([divisor(sampling) for sampling in samplings], np.float32)
         if any(map(is_adjusted, samplings)):
-            tables, positions = stages.sampler.tables, draws.positions.index_select(0, sources)
+            tables, positions = stages.sampler.tables, draws.tokens.positions.index_select(0, sources)
             counts = tables.tallies.index_select(0, rows) // ONE_USE
             _take_back(counts, draws, segments, offsets)
             logits = adjust_logits(logits, rows, positions, counts, upload(divisors, device), tables)
@@ -79,7 +72,7 @@ def _score(draws: Draws, asked: Sequence[_Draw], stages: Stages) -> PendingScore
     return score_tokens(logits, token_ids, [draw.admit.scoring for draw in asked if draw.admit.scoring])
 
 
-def _take_back(counts: Tensor, draws: Draws, segments: Tensor, offsets: Tensor) -> None:
+def _take_back(counts: Tensor, draws: SamplerOutput, segments: Tensor, offsets: Tensor) -> None:
     """The step has tallied its tokens already. A draw saw neither its own nor the later ones of its run."""
     if draws.runs is None:
         token_ids = draws.token_ids.index_select(0, segments)[:, None]

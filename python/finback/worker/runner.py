@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,14 +14,16 @@ from finback.models.model import Model
 from finback.models.step import EagerHost
 from finback.parallel.groups import Ranks
 from finback.worker.constraints import Constraints
-from finback.worker.draws import Draws, score_draws
+from finback.worker.draws import score_draws
+from finback.worker.graphs.calls import map_tensors
 from finback.worker.layout import Layout, Shape, Stage, StageLayout, lay_out
+from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, StageOutput, TokenInfo
 from finback.worker.results import Launched, PendingRuns, mark_progress, to_host
 from finback.worker.sampler import Masks
 from finback.worker.scoring import PendingScores, score_prompt
 from finback.worker.sizing import context_limit
-from finback.worker.stages import Stages, Tensors
-from finback.worker.tables import Segments, Tables
+from finback.worker.stages import Stages
+from finback.worker.tables import Tables
 from finback_kernels.op import tensors_in
 from finback_kernels.ops.speculation import TOKENS
 
@@ -30,10 +32,10 @@ Masking = Callable[[Tensor], Masks | None]  # gives the masks for a step's logit
 
 class Replayable(Protocol):
     @property
-    def inputs(self) -> Tensors:
+    def inputs(self) -> Any:
         """The static buffers that a tail reads the body's results from."""
 
-    def replay(self, max_context: int) -> Tensors:
+    def replay(self, max_context: int) -> StageOutput:
         """The results are valid until the next replay of any graph."""
 
 
@@ -64,22 +66,21 @@ class Runner:
             partial(self.constraints.masks, layout, self.constraints.fetch_drafts(layout)) if constrained else None
         )
 
+        output = self._run(layout.first, plan.max_context)
+        if isinstance(output, BodyOutput) and layout.tail is not None:
+            output = self._run(layout.tail, plan.max_context, output.carried)
         prompt_scores = []
-        outputs = self._run(layout.first, plan.max_context)
-        if layout.first.shape.stage is Stage.DECODE:
-            sampled, places = self.stages.split_decoded(outputs)
-            if masking is None:
-                draws = Draws(places[0], None, *sampled)
-            else:
+        if isinstance(output, SamplerOutput):
+            draws = output
+            if masking is not None:
                 segments = self.stages.tables.first.leading(layout.first.shape.num_segments)
-                draws = self._draw(segments, sampled[0], places, masking)
-        elif layout.tail is None and self.stages.config.enable_decoder_swa_bounded_replay:
+                draws = self.stages.sample(segments, output.logits, output.tokens, masking(output.logits))
+        elif isinstance(output, ModelOutput):
+            prompt_scores = self._score_prompts(plan, layout, output)
+            draws = self._sample(layout, output, masking)
+        else:
             self.step_counts["tail_skipped"] += 1
             draws = _nothing_drawn()
-        else:
-            final = outputs if layout.tail is None else self._run(layout.tail, plan.max_context, outputs)
-            prompt_scores = self._score_prompts(plan, layout, *final[:2])
-            draws = self._sample(layout, final, masking)
         launched = self._report(layout, prompt_scores, draws)
         if constrained:
             self.constraints.follow(layout, launched)
@@ -102,7 +103,7 @@ class Runner:
             else:
                 self._scored[admit.row] = admit
 
-    def _run(self, layout: StageLayout, max_context: int, body_results: Tensors = ()) -> Tensors:
+    def _run(self, layout: StageLayout, max_context: int, carried: Any = ()) -> StageOutput:
         shape = layout.shape
         graph = self.graphs.get(shape) if layout.bucketed else None
         self.step_counts[f"{shape.stage.value}_{'eager' if graph is None else 'graph'}"] += 1
@@ -110,25 +111,23 @@ class Runner:
             max_context = self.context_limit
         sources = self.stages.tables.tail_sources[: shape.num_tokens]
         if graph is None:
-            carried = tuple(result.index_select(0, sources) for result in body_results)
+            carried = map_tensors(lambda result: result.index_select(0, sources), carried)
             return self.stages.run(shape, EagerHost(max_context), carried)
-        for result, buffer in zip(body_results, graph.inputs, strict=True):
-            torch.index_select(result, 0, sources, out=buffer)
+        if shape.stage is Stage.TAIL:
+            for result, buffer in zip(tensors_in(carried), tensors_in(graph.inputs), strict=True):
+                torch.index_select(result, 0, sources, out=buffer)
         return graph.replay(max_context)
 
-    def _sample(self, layout: Layout, final: Tensors, masking: Masking | None) -> Draws:
+    def _sample(self, layout: Layout, output: ModelOutput, masking: Masking | None) -> SamplerOutput:
         if not len(layout.sampling_segments):
             return _nothing_drawn()
         segments = self.stages.tables.sampling.leading(len(layout.sampling_segments))
         sources = self.stages.tables.sampling_sources[: len(layout.sampling_sources)]
-        hidden, *places = (part.index_select(0, sources) for part in final)
-        return self._draw(segments, self.stages.model.logits(hidden), tuple(places), masking)
+        hidden, tokens = output.hidden.index_select(0, sources), output.tokens.select(sources)
+        logits = self.stages.model.logits(hidden)
+        return self.stages.sample(segments, logits, tokens, None if masking is None else masking(logits))
 
-    def _draw(self, segments: Segments, logits: Tensor, places: Tensors, masking: Masking | None) -> Draws:
-        masks = None if masking is None else masking(logits)
-        return Draws(places[0], masks, *self.stages.sample(segments, logits, places, masks))
-
-    def _report(self, layout: Layout, prompt_scores: list[PendingScores], draws: Draws) -> Launched:
+    def _report(self, layout: Layout, prompt_scores: list[PendingScores], draws: SamplerOutput) -> Launched:
         """Queues the copies to the host."""
         sampling, num_decodes, pending_runs = layout.sampling_segments, len(layout.caps), None
         scored, scores = score_draws(draws, layout, self._scored, self.stages)
@@ -141,22 +140,22 @@ class Runner:
         done = mark_progress(self.device)
         return Launched(len(layout.rows), sampling, first_ids, scored, scores, prompt_scores, pending_runs, done)
 
-    def _score_prompts(self, plan: Plan, layout: Layout, hidden: Tensor, positions: Tensor) -> list[PendingScores]:
+    def _score_prompts(self, plan: Plan, layout: Layout, output: ModelOutput) -> list[PendingScores]:
         pending = []
         for asked in plan.prompt_scores:
             row, origin = int(layout.rows[asked.segment]), int(layout.final_origins[asked.segment])
             span = slice(origin + asked.start, origin + asked.stop)
             ring = self.stages.tables.requests.token_ring[row]
-            next_ids = ring.index_select(0, (positions[span] + 1) % len(ring))
+            next_ids = ring.index_select(0, (output.tokens.positions[span] + 1) % len(ring))
             scoring = self._scored[row].scoring
             assert scoring is not None
-            pending.append(score_prompt(self.stages.model.logits, hidden[span], next_ids, scoring))
+            pending.append(score_prompt(self.stages.model.logits, output.hidden[span], next_ids, scoring))
         return pending
 
 
-def _nothing_drawn() -> Draws:
+def _nothing_drawn() -> SamplerOutput:
     nothing = torch.empty(0, dtype=torch.int32)
-    return Draws(nothing, None, torch.empty(0, 0), nothing)
+    return SamplerOutput(TokenInfo(nothing), torch.empty(0, 0), nothing)
 
 
 def make_runner(config: Config, model: Model, capacity: Capacity, device: torch.device, ranks: Ranks) -> Runner:
@@ -164,7 +163,3 @@ def make_runner(config: Config, model: Model, capacity: Capacity, device: torch.
     window_slots = (capacity.num_window_pages + 1) * config.page_size if config.model.window else 0
     cache = model.allocate_cache((capacity.num_pages + 1) * config.page_size, window_slots, device)
     return Runner(Stages.create(config, model, cache, Tables(config, capacity, device), ranks), capacity)
-
-
-def _nothing_sampled() -> Tensors:
-    return torch.empty(0, 0), torch.empty(0, dtype=torch.int32)

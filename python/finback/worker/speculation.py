@@ -19,6 +19,7 @@ from finback.parallel.collectives import from_lead
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import Group
 from finback.worker.layout import Shape
+from finback.worker.outputs import ModelOutput, SamplerOutput, TokenInfo
 from finback.worker.sampler import Masks, Sampler
 from finback.worker.tables import Segments, Tables
 from finback_kernels.ops.sampling import Pending
@@ -80,21 +81,21 @@ class Speculator:
         for segments in (self.tables.first, self.tables.tail, self.tables.sampling):
             segments.starts[1 : num_requests + 1] = ends
 
-    def tail(self, step: Step, cache: Any, carried: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """The target's tail, which the drafter absorbs. Returns hidden states, and the features that it would keep."""
+    def tail(self, step: Step, cache: Any, carried: Any) -> ModelOutput:
+        """The target's tail, which the drafter absorbs."""
         hidden, features = self.target.tail_with_features(step, cache, carried)
         next_ids = next_tokens(self.tables.requests.token_ring, step.rows, step.positions)
         self.drafter.absorb(step, cache, features, next_ids)
-        return hidden, features if self.drafter.kept_width else features.new_empty(len(features), 0)
+        kept = features if self.drafter.kept_width else features.new_empty(len(features), 0)
+        return ModelOutput(hidden, TokenInfo(step.positions, step.rows, kept))
 
-    def verify(
-        self, segments: Segments, logits: Tensor, places: tuple[Tensor, ...], masks: Masks | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Samples every row and commits each segment's run. Returns the rows' logits and token ids, and the runs."""
-        positions, rows, features = places
-        token_ids = from_lead(self.sample(logits, rows, positions, masks), self.group)
+    def verify(self, segments: Segments, logits: Tensor, tokens: TokenInfo, masks: Masks | None) -> SamplerOutput:
+        """Samples after every token, and commits each segment's run."""
+        assert tokens.rows is not None and tokens.features is not None
+        token_ids = from_lead(self.sample(logits, tokens.rows, tokens.positions, masks), self.group)
         state = (self.tables.requests, self.kept, self.sampler.tables)
-        return logits, token_ids, accept_runs(*state, *segments, token_ids, features.contiguous(), self.num_drafts)
+        runs = accept_runs(*state, *segments, token_ids, tokens.features.contiguous(), self.num_drafts)
+        return SamplerOutput(tokens, logits, token_ids, masks, runs)
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, masks: Masks | None = None) -> Tensor:
         pending = Pending(self.tables.requests.token_ring, self.kept.anchors)

@@ -12,12 +12,11 @@ from finback.parallel.collectives import from_lead
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import ALONE, Ranks
 from finback.worker.layout import Shape, Stage
+from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, StageOutput, TokenInfo
 from finback.worker.sampler import Masks, Sampler
 from finback.worker.speculation import Speculator
 from finback.worker.tables import Segments, Tables
 from finback_kernels.ops.step import advance_lengths, append_tokens, expand_segments
-
-Tensors = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -36,55 +35,46 @@ class Stages:
         speculator = Speculator.create(config, model, tables, sampler, ranks.attention) if config.speculation else None
         return cls(config, model, cache, tables, sampler, ranks, speculator)
 
-    def run(self, shape: Shape, host: Host, carried: Tensors = ()) -> Tensors:
-        """Returns nothing for a draft, and the body's results if a tail follows. `carried` is the tail's rows of those.
-
-        Otherwise it returns hidden states, and then the `places` that `sample` takes. For decode, `sample`'s results
-        stand in for the hidden states.
-        """
+    def run(self, shape: Shape, host: Host, carried: Any = ()) -> StageOutput:
+        """`carried` is for a tail: its tokens' part of the body's output."""
         if shape.stage is Stage.DRAFT:
             assert self.speculator is not None
             self.speculator.draft(shape, host, self.cache)
-            return ()
+            return None
         is_body = shape.stage is Stage.PREFILL and self.config.enable_decoder_swa_bounded_replay
         step = self._begin(shape, host, self.tables.body_floors if is_body else self.tables.final_floors)
         if shape.stage is not Stage.TAIL:
             carried = self.model.body(step, self.cache)
         if is_body:
-            return carried
+            return BodyOutput(carried)
         final = self._tail(step, carried)
         if shape.stage is Stage.DECODE:
             segments = self.tables.decoded.leading(shape.num_segments)
-            return *self.sample(segments, self.model.logits(final[0]), final[1:]), *final[1:]
+            return self.sample(segments, self.model.logits(final.hidden), final.tokens)
         return final
 
-    def split_decoded(self, outputs: Tensors) -> tuple[Tensors, Tensors]:
-        """A decode stage's outputs, as `sample`'s results and the `places`."""
-        count = 2 if self.speculator is None else 3
-        return outputs[:count], outputs[count:]
+    def sample(
+        self, segments: Segments, logits: Tensor, tokens: TokenInfo, masks: Masks | None = None
+    ) -> SamplerOutput:
+        """Draws the token after each of `tokens`, and commits it.
 
-    def sample(self, segments: Segments, logits: Tensor, places: Tensors, masks: Masks | None = None) -> Tensors:
-        """Draws each row's next token and commits it. Returns (logits, token ids), and under speculation the runs.
-
-        `places` holds the rows' positions, and under speculation their request rows and features.
         The lead's draw is the group's, so that no difference in a rank's logits or state can part their sequences.
         """
         if self.speculator is not None:
-            return self.speculator.verify(segments, logits, places, masks)
-        rows, (positions,) = segments.rows, places
+            return self.speculator.verify(segments, logits, tokens, masks)
+        rows, positions = segments.rows, tokens.positions
         token_ids = from_lead(self.sampler.sample(logits, rows, positions, masks=masks), self.ranks.attention)
         append_tokens(self.tables.requests, rows, token_ids)
-        return logits, token_ids
+        return SamplerOutput(tokens, logits, token_ids, masks)
 
     def static_tensors(self) -> Any:
         """What outlives a step, as a tree."""
         return self.model, self.cache, self.tables.buffer, self.sampler.tables, self.ranks, self.speculator
 
-    def _tail(self, step: Step, carried: Tensors) -> Tensors:
+    def _tail(self, step: Step, carried: Any) -> ModelOutput:
         if self.speculator is None:
-            return self.model.tail(step, self.cache, carried), step.positions
-        hidden, features = self.speculator.tail(step, self.cache, carried)
-        return hidden, step.positions, step.rows, features
+            return ModelOutput(self.model.tail(step, self.cache, carried), TokenInfo(step.positions))
+        return self.speculator.tail(step, self.cache, carried)
 
     def _begin(self, shape: Shape, host: Host, floors: Tensor) -> Step:
         requests = self.tables.requests

@@ -14,6 +14,7 @@ from finback.messages.requests import Scoring
 from finback.models.step import EagerHost
 from finback.worker.layout import Shape, Stage
 from finback.worker.op_watch import OpWatch
+from finback.worker.outputs import BodyOutput, ModelOutput
 from finback.worker.rehearsal import Rehearsal
 from finback.worker.runner import Runner
 from finback.worker.sampler import Masks
@@ -64,13 +65,11 @@ def ladder(largest: int) -> list[int]:
 
 def run_padding(runner: Runner, shape: Shape, max_context: int) -> None:
     stages, host = runner.stages, EagerHost(max_context)
-    outputs = stages.run(shape, host)
-    if shape.stage is not Stage.PREFILL:
-        return
-    if stages.config.enable_decoder_swa_bounded_replay:
-        outputs = stages.run(replace(shape, stage=Stage.TAIL), host, outputs)
-    if shape.num_tokens <= MAX_SCORED_ROWS:
-        stages.model.logits(outputs[0])
+    output = stages.run(shape, host)
+    if isinstance(output, BodyOutput):
+        output = stages.run(replace(shape, stage=Stage.TAIL), host, output.carried)
+    if isinstance(output, ModelOutput) and shape.num_tokens <= MAX_SCORED_ROWS:
+        stages.model.logits(output.hidden)
 
 
 def _sample_under_a_mask(runner: Runner) -> None:

@@ -35,20 +35,18 @@ class DeepseekV32:
         layers = (*self.layers, self.drafter.layer.layer) if self.drafter else self.layers
         return tuple(layer.attention.allocate_cache(num_slots, device) for layer in layers)
 
-    def body(self, step: Step, cache: tuple[Cache, ...]) -> tuple[Tensor, ...]:
+    def body(self, step: Step, cache: tuple[Cache, ...]) -> Tensor:
         rope = rope_table(step.positions, self.frequencies)
         residual = start_residual(self.embedding.embed(step.token_ids))
         for index, layer in enumerate(self.layers):
             residual = layer(residual, step, rope, cache[index])
-        return (finish_residual(residual, self.norm, self.common.geometry.rms_norm_eps),)
+        return finish_residual(residual, self.norm, self.common.geometry.rms_norm_eps)
 
-    def tail(self, step: Step, cache: tuple[Cache, ...], carried: tuple[Tensor, ...]) -> Tensor:
-        return carried[0]
+    def tail(self, step: Step, cache: tuple[Cache, ...], hidden: Tensor) -> Tensor:
+        return hidden
 
-    def tail_with_features(
-        self, step: Step, cache: tuple[Cache, ...], carried: tuple[Tensor, ...]
-    ) -> tuple[Tensor, Tensor]:
-        return carried[0], carried[0]
+    def tail_with_features(self, step: Step, cache: tuple[Cache, ...], hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden, hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.logits(hidden)

@@ -1,6 +1,7 @@
 """The layer stack. Every layer writes a cache of its own, so all of it is the body."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,11 @@ from finback.models.weights import Weights
 from finback.parallel.groups import ALONE, Ranks
 
 
+class Carried(NamedTuple):
+    hidden: Tensor  # the final states
+    features: Tensor | None  # for the drafter, if there is one
+
+
 @dataclass(frozen=True)
 class DeepseekV4:
     common: Common[Geometry]
@@ -36,11 +42,8 @@ class DeepseekV4:
         )
         return *(layer.attention.allocate_cache(pools) for layer in self.layers), *drafts
 
-    def body(self, step: Step, cache: Cache) -> tuple[Tensor, ...]:
-        """Returns the final hidden states, and any drafter's features.
-
-        DSpark reads the streams that leave its target layers, which the next reader writes. MTP reads the last ones.
-        """
+    def body(self, step: Step, cache: Cache) -> Carried:
+        """DSpark reads the streams that leave its target layers, as the next reader writes them. MTP reads the last."""
         tapped = self.drafter.target_layers if isinstance(self.drafter, Dspark) else frozenset()
         lookups, streams, means = self.shell.positioning.lookups(step), self.shell.start(step.token_ids), []
         for index, layer in enumerate(self.layers):
@@ -55,14 +58,15 @@ class DeepseekV4:
         if len(self.layers) - 1 in tapped:
             means.append(stream_mean(end))
         if isinstance(self.drafter, Mtp):
-            return end.x, end.streams.values.flatten(1)
-        return (end.x, torch.cat(means, 1)) if means else (end.x,)
+            return Carried(end.x, end.streams.values.flatten(1))
+        return Carried(end.x, torch.cat(means, 1) if means else None)
 
-    def tail(self, step: Step, cache: Cache, carried: tuple[Tensor, ...]) -> Tensor:
-        return carried[0]
+    def tail(self, step: Step, cache: Cache, carried: Carried) -> Tensor:
+        return carried.hidden
 
-    def tail_with_features(self, step: Step, cache: Cache, carried: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        return carried[0], carried[1]
+    def tail_with_features(self, step: Step, cache: Cache, carried: Carried) -> tuple[Tensor, Tensor]:
+        assert carried.features is not None
+        return carried.hidden, carried.features
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.shell.head.logits(hidden)

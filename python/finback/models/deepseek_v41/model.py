@@ -1,6 +1,7 @@
 """The layer stack, in two stages that meet inside the last KV source."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,15 @@ from finback.models.tensors import Tensors
 from finback.models.weights import Weights
 from finback.parallel.groups import ALONE, Ranks
 from finback_kernels.ops.mhc import Streams
+
+
+class Carried(NamedTuple):
+    """What the body hands to the tail."""
+
+    means: tuple[Tensor, ...]  # of the streams at the drafter's target layers so far
+    values: Tensor  # the streams'
+    mix: Tensor
+    candidate_blocks: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -42,8 +52,7 @@ class DeepseekV41:
             },
         )
 
-    def body(self, step: Step, cache: Cache) -> tuple[Tensor, ...]:
-        """Returns any stream means for the drafter, the streams' values and mix, and any candidate blocks so far."""
+    def body(self, step: Step, cache: Cache) -> Carried:
         split, lookups = self.common.geometry.first_tail_layer, self.shell.positioning.lookups(step)
         streams, selection, means = self.shell.start(step.token_ids), Selection(), []
         for index, layer in enumerate(self.layers[:split]):
@@ -54,13 +63,12 @@ class DeepseekV41:
             del start
             streams = layer.feed_forward(streams, step)
         streams = self.layers[split].enter(streams, step, cache, attends=False).streams
-        blocks = [] if selection.candidate_blocks is None else [selection.candidate_blocks]
-        return *means, streams.values, streams.finished_mix, *blocks
+        return Carried(tuple(means), streams.values, streams.finished_mix, selection.candidate_blocks)
 
-    def tail(self, step: Step, cache: Cache, carried: tuple[Tensor, ...]) -> Tensor:
+    def tail(self, step: Step, cache: Cache, carried: Carried) -> Tensor:
         return self._run_tail(step, cache, carried)[0]
 
-    def tail_with_features(self, step: Step, cache: Cache, carried: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    def tail_with_features(self, step: Step, cache: Cache, carried: Carried) -> tuple[Tensor, Tensor]:
         hidden, means = self._run_tail(step, cache, carried)
         return hidden, torch.cat(means, 1)
 
@@ -75,11 +83,10 @@ class DeepseekV41:
         """The layers whose input the drafter reads."""
         return self.drafter.target_layers if self.drafter else frozenset()
 
-    def _run_tail(self, step: Step, cache: Cache, carried: tuple[Tensor, ...]) -> tuple[Tensor, list[Tensor]]:
+    def _run_tail(self, step: Step, cache: Cache, carried: Carried) -> tuple[Tensor, list[Tensor]]:
         split, lookups = self.common.geometry.first_tail_layer, self.shell.positioning.lookups(step)
-        num_means = sum(index < split for index in self._tapped)
-        means, (values, mix, *blocks) = list(carried[:num_means]), carried[num_means:]
-        streams, selection = Streams(values, mix), Selection(None, *blocks)
+        streams, selection = Streams(carried.values, carried.mix), Selection(None, carried.candidate_blocks)
+        means = list(carried.means)
         for index, layer in enumerate(self.layers[split:], split):
             start = layer.enter(streams, step, cache) if index > split else layer.attention_connection.read(streams)
             if index in self._tapped:

@@ -1,7 +1,7 @@
 """The forward pass. No launch depends on a context length, so a graph holds all of it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,6 +87,11 @@ class Layer:
     mlp: DenseMlp | ExpertMlp
 
 
+class Carried(NamedTuple):
+    residual: Tensor
+    updates: Tensor  # the last block's
+
+
 @dataclass(frozen=True)
 class Decoder:
     """Each block returns updates [T, k, D], which the next norm sums into the residual stream."""
@@ -104,7 +109,7 @@ class Decoder:
         shape = (num_slots, 2, self.num_kv_heads, self.geometry.head_size)
         return tuple(torch.zeros(shape, dtype=self.dtype, device=device) for _ in self.layers)
 
-    def body(self, step: Step, cache: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def body(self, step: Step, cache: tuple[Tensor, ...]) -> Carried:
         eps, residual_scale = self.geometry.rms_norm_eps, self.geometry.residual_multiplier
         rotations = self.rope.rotations(step.positions)
         embedded = self.embedding.embed(step.token_ids).to(self.dtype)
@@ -114,12 +119,12 @@ class Decoder:
             updates = layer.attention(x, step, rotations, layer_cache)
             residual, x = add_rms_norm(residual, updates, residual_scale, layer.mlp_norm, eps)
             updates, scale = layer.mlp(x, step), residual_scale
-        return residual, updates
+        return Carried(residual, updates)
 
-    def tail(self, step: Step, cache: tuple[Tensor, ...], carried: tuple[Tensor, ...]) -> Tensor:
-        residual, updates = carried
-        geometry = self.geometry
-        return add_rms_norm(residual, updates, geometry.residual_multiplier, self.norm, geometry.rms_norm_eps)[1]
+    def tail(self, step: Step, cache: tuple[Tensor, ...], carried: Carried) -> Tensor:
+        scale, eps = self.geometry.residual_multiplier, self.geometry.rms_norm_eps
+        _, hidden = add_rms_norm(carried.residual, carried.updates, scale, self.norm, eps)
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head.logits(hidden)

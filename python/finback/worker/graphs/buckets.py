@@ -2,17 +2,19 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from tqdm import tqdm
 
 from finback.worker.graphs.audit import Audit, addresses_in
 from finback.worker.graphs.backends import CudaGraphs
+from finback.worker.graphs.calls import map_tensors
 from finback.worker.graphs.capture import Capture, Graph, describe
 from finback.worker.graphs.probe import Probe
 from finback.worker.graphs.recorder import Recorder
 from finback.worker.layout import Shape, Stage
+from finback.worker.outputs import BodyOutput
 from finback.worker.runner import Runner
-from finback.worker.stages import Tensors
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,16 @@ def capture_buckets(runner: Runner, *, quiet: bool) -> Captured:
     traced = probe.shapes()
 
     graphs: dict[Shape, Graph] = {}
-    tail_buffers: Tensors = ()
+    tail_buffers = None
     last_shapes = {shape.stage: shape for shape in shapes}
     stages: dict[str, dict[str, float]] = {}
     stage_started, memory_bytes = started, 0
     for shape in tqdm(shapes, desc="Capturing graphs", unit="graph", disable=quiet):
-        inputs: Tensors = ()
+        inputs = ()
         if shape.stage is Stage.TAIL:
-            body_results = graphs[shapes[0]].outputs
-            tail_buffers = tail_buffers or tuple(r.new_zeros(shape.num_tokens, *r.shape[1:]) for r in body_results)
-            inputs = tuple(buffer[: shape.num_tokens] for buffer in tail_buffers)
+            if tail_buffers is None:
+                tail_buffers = _carry_buffers(graphs[shapes[0]], shape.num_tokens)
+            inputs = _leading(tail_buffers, shape.num_tokens)
         max_context = 1 if shape.stage.breaks else runner.context_limit
         capture = Capture(backend, Audit(describe(shape), static_addresses), max_context, traced=shape in traced)
         graphs[shape] = capture.run(runner.stages, shape, inputs)
@@ -56,6 +58,15 @@ def capture_buckets(runner: Runner, *, quiet: bool) -> Captured:
     runner.graphs.update(graphs)
     probe.run(graphs)
     return Captured(graphs, memory_bytes, time.perf_counter() - started, stages)
+
+
+def _carry_buffers(body: Graph, num_tokens: int) -> Any:
+    assert isinstance(body.outputs, BodyOutput)
+    return map_tensors(lambda result: result.new_zeros(num_tokens, *result.shape[1:]), body.outputs.carried)
+
+
+def _leading(buffers: Any, num_tokens: int) -> Any:
+    return map_tensors(lambda buffer: buffer[:num_tokens], buffers)
 
 
 def _bucket_shapes(runner: Runner) -> list[Shape]:

@@ -14,7 +14,8 @@ from finback.worker.graphs.audit import Audit, call_site, name_of
 from finback.worker.graphs.backends import Backend, Segment
 from finback.worker.graphs.calls import intercepted, map_tensors, unobserved
 from finback.worker.layout import Shape, Stage
-from finback.worker.stages import Stages, Tensors
+from finback.worker.outputs import StageOutput
+from finback.worker.stages import Stages
 
 
 class Break(NamedTuple):
@@ -31,15 +32,15 @@ class TracedCall(NamedTuple):
 @dataclass(frozen=True)
 class Graph:
     parts: list[Segment | Break]
-    inputs: Tensors
-    outputs: Tensors
+    inputs: Any  # for a tail, the static buffers of what the body carries to it
+    outputs: StageOutput
     trace: list[TracedCall] | None
 
     @property
     def num_segments(self) -> int:
         return sum(not isinstance(part, Break) for part in self.parts)
 
-    def replay(self, max_context: int) -> Tensors:
+    def replay(self, max_context: int) -> StageOutput:
         for part in self.parts:
             if isinstance(part, Break):
                 part.function(max_context, *part.args)
@@ -76,7 +77,7 @@ class Capture:
         self._parts: list[Segment | Break] = []
         self._trace: list[TracedCall] | None = [] if traced else None
 
-    def run(self, stages: Stages, shape: Shape, inputs: Tensors) -> Graph:
+    def run(self, stages: Stages, shape: Shape, inputs: Any) -> Graph:
         host = BreakableHost(self) if shape.stage.breaks else EagerHost(self._max_context)
         self.audit.add_results(inputs)
         try:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,9 +14,10 @@ from finback.worker.graphs.audit import Audit, CaptureError, addresses_in
 from finback.worker.graphs.backends import Backend
 from finback.worker.graphs.capture import Capture, Graph, TracedCall, describe
 from finback.worker.layout import Shape, int32s, lay_out
+from finback.worker.outputs import StageOutput
 from finback.worker.rehearsal import Rehearsal
 from finback.worker.runner import Runner
-from finback.worker.stages import Stages, Tensors
+from finback.worker.stages import Stages
 
 # Past top-k at a compression ratio of 4, so that the indexer has to choose.
 CONTEXT_PER_TOP_K, MIN_CONTEXT = 5, 96
@@ -31,10 +33,10 @@ class _Eager:
     graph: Graph
 
     @property
-    def inputs(self) -> Tensors:
+    def inputs(self) -> Any:
         return self.graph.inputs
 
-    def replay(self, max_context: int) -> Tensors:
+    def replay(self, max_context: int) -> StageOutput:
         audit = Audit(describe(self.shape), addresses_in(self.stages.static_tensors()))
         fresh = Capture(Backend(), audit, max_context, traced=True).run(self.stages, self.shape, self.inputs)
         for captured, wanted in zip_longest(self.graph.trace or [], fresh.trace or []):
