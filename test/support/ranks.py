@@ -17,10 +17,11 @@ import torch.distributed as dist
 from finback.config.layout import Place
 from finback.messages.requests import Sampling, Scoring
 from finback.parallel import collectives
+from finback.scheduler.manual import GREEDY, ManualBatch
+from finback.scheduler.replica import make_plans
 from finback.worker import checkpoint, sharing, worker
 from finback.worker.graphs.capture import BreakableHost
 from finback.worker.layout import Stage
-from finback.worker.rehearsal import GREEDY, Rehearsal
 from finback.worker.stages import Stages
 from finback_kernels.op import Op, tensors_in
 from finback_kernels.ops.sampling import sample
@@ -133,21 +134,22 @@ class _RankDriver(Driver):
     def __init__(self, config, started, place):
         super().__init__(config, worker=started)
         self.group = place.attn_dp_rank
-        self.rehearsals = [Rehearsal(config, started.capacity) for _ in range(config.attn_dp_size)]
+        self.batches = [ManualBatch(config, started.capacity) for _ in range(config.attn_dp_size)]
         self.sequences = {}
 
     def step(self, counts, num_cut_drafts):
-        segments = [[] for _ in self.rehearsals]
+        segments = [[] for _ in self.batches]
         for prompt, count in counts.items():
             if prompt not in self.sequences:
-                request = self.rehearsals[prompt.group].start(prompt.ids(self.config), prompt.scoring, prompt.sampling)
+                request = self.batches[prompt.group].add(prompt.ids(self.config), prompt.scoring, prompt.sampling)
                 self.sequences[prompt] = Sequence(request)
             segments[prompt.group].append((self.sequences[prompt], count))
-        plans = [
-            rehearsal.plan([(sequence.request, count) for sequence, count in own], num_cut_drafts=num_cut_drafts)
-            for rehearsal, own in zip(self.rehearsals, segments, strict=True)
+        outlines = [
+            batch.outline([(sequence.request, count) for sequence, count in own], num_cut_drafts)
+            for batch, own in zip(self.batches, segments, strict=True)
         ]
-        self.launch_plan([sequence for sequence, _ in segments[self.group]], self.rehearsal.align(plans)[self.group])
+        plan = make_plans(self.config, outlines)[self.group]
+        self.launch_plan([sequence for sequence, _ in segments[self.group]], plan)
         self.collect()
 
     def own_sequences(self):

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from finback.config import resolve_config
-from finback.messages.plans import Kind
+from finback.messages.plans import Kind, Tokens
+from finback.scheduler.manual import ManualBatch
 from finback.worker.layout import int32s
-from finback.worker.rehearsal import Rehearsal
 from finback.worker.worker import Worker
 
 TINY = Path(__file__).parents[1] / "data" / "v41-tiny"
@@ -47,12 +48,20 @@ class Run(NamedTuple):
 
 
 class Sequence:
-    """A request and what has come back for it."""
+    """A request and what has come back for it. Appending to `ids` forces the tokens that decode steps run."""
 
     def __init__(self, request):
-        self.request = request
+        self.request, self.lease = request, request.lease
+        self.ids = request.lease.request.tokens.tolist()
         self.token_ids, self.scores, self.prompt_scores = [], [], []
         self.runs = []  # one for each verification
+
+    def forced_token(self):
+        """What overwrites the device's own sample before the next step, if anything."""
+        position = self.request.length
+        if self.request.num_unplanned_tokens or position >= len(self.ids):
+            return None
+        return Tokens(self.lease.row, position, np.int32(self.ids[position]).tobytes())
 
     @property
     def logprobs(self):
@@ -66,30 +75,31 @@ class Driver:
         self.config = config
         self.worker = worker or Worker(config, model)
         self.runner = self.worker.runner
-        self.rehearsal = Rehearsal(config, self.worker.capacity)
+        self.batch = ManualBatch(config, self.worker.capacity)
         self.bucketed = True
         self._random = np.random.default_rng(1)
         self._in_flight = []
 
-    def reset(self):
+    def reset(self, **options):
         self.runner.reset()
-        self.rehearsal = Rehearsal(self.config, self.worker.capacity)
+        self.batch = ManualBatch(self.config, self.worker.capacity, **options)
 
     def random_ids(self, count):
         return self._random.integers(self.config.model.vocab_size, size=count).tolist()
 
     def start(self, prompt, scoring=None, **options):
-        return Sequence(self.rehearsal.start(prompt, scoring, **options))
+        return Sequence(self.batch.add(prompt, scoring, **options))
 
     def finish(self, *sequences):
         for sequence in sequences:
-            self.rehearsal.finish(sequence.request)
+            self.batch.release(sequence.request)
 
     def launch(self, *segments, num_cut_drafts=0):
         """Queues one step of (sequence, token count) pairs without waiting."""
         requests = [(sequence.request, count) for sequence, count in segments]
-        plan = self.rehearsal.plan(requests, bucketed=self.bucketed, num_cut_drafts=num_cut_drafts)
-        self.launch_plan([seq for seq, _ in segments], plan)
+        forced = [tokens for sequence, _ in segments if (tokens := sequence.forced_token())]
+        plan = self.batch.plan(requests, bucketed=self.bucketed, num_cut_drafts=num_cut_drafts)
+        self.launch_plan([seq for seq, _ in segments], replace(plan, tokens=plan.tokens + forced))
 
     def launch_plan(self, sequences, plan):
         self._in_flight.append((sequences, plan, self.runner.launch(plan)))
@@ -117,14 +127,14 @@ class Driver:
             sequence.runs.append(Run(len(sequence.token_ids) - 1, verified, count, drafts[index], confidences[index]))
             sequence.token_ids += token_ids[index][: count + 1]
             sequence.scores += runs.scores.get(index, [])
-            self.rehearsal.settle(sequence.request, caps.item(index), count)
+            self.batch.settle(sequence.request, caps.item(index) - 1, count)
 
     def prefill(self, sequences, chunk=None):
         """Runs what is left of each prompt, packed into steps of `chunk` tokens."""
         while True:
             room, segments = chunk or self.config.chunked_prefill_size, []
             for sequence in sequences:
-                if (count := min(room, sequence.request.admit.prompt_length - sequence.request.length)) > 0:
+                if count := min(room, sequence.request.num_unplanned_tokens):
                     segments.append((sequence, count))
                     room -= count
             if not segments:

@@ -11,8 +11,8 @@ from finback.config import Config
 from finback.config.window import pages_for
 from finback.messages.plans import Capacity, Plan
 from finback.messages.requests import Scoring
+from finback.scheduler.manual import ManualBatch
 from finback.tokenizer.codec import Codec
-from finback.worker.rehearsal import Rehearsal
 
 LENGTHS = (272, *[4] * 15)  # enough rows for the kernels of a prefill
 
@@ -45,12 +45,11 @@ class Prompts:
         return Capacity(len(LENGTHS), num_pages, num_pages if config.model.window else 0)
 
     def plans(self) -> Iterator[Plan]:
-        rehearsal, width = Rehearsal(self._config, self.capacity), self._config.verify_width
-        # Asking for prompt logprobs, though of no token, sends every row through the late layers too.
-        requests = [rehearsal.start(prompt, Scoring(prompt_from=len(prompt))) for prompt in self._prompts]
-        yield rehearsal.plan(list(zip(requests, LENGTHS, strict=True)), bucketed=False)
-        yield rehearsal.plan([(request, width) for request in requests], bucketed=False)
-        yield rehearsal.plan([(requests[0], width)], bucketed=False)
+        batch, width = ManualBatch(self._config, self.capacity), self._config.verify_width
+        requests = [batch.add(prompt, Scoring(), exact=True) for prompt in self._prompts]
+        yield batch.plan(list(zip(requests, LENGTHS, strict=True)), bucketed=False)
+        yield batch.plan([(request, width) for request in requests], bucketed=False)
+        yield batch.plan([(requests[0], width)], bucketed=False)
 
 
 def _encode(config: Config, text: str) -> tuple[list[int], list[int]]:

@@ -31,7 +31,7 @@ class Replica:
         for unanswered, outline in zip(self._unanswered, outlines, strict=True):
             unanswered.append(outline)
         self.num_in_flight += 1
-        return _agree(self._config, outlines)
+        return make_plans(self._config, outlines)
 
     def stragglers(self) -> list[int]:
         """The groups that owe a result which another group has given."""
@@ -47,7 +47,8 @@ class Replica:
         return self.num_in_flight < before
 
 
-def _agree(config: Config, outlines: list[Outline]) -> list[Plan]:
+def make_plans(config: Config, outlines: list[Outline]) -> list[Plan]:
+    """Makes one step of an outline for each attention group."""
     tokens = tuple(outline.num_tokens for outline in outlines)
     tail_tokens = tuple(outline.num_tail_tokens for outline in outlines)
     decoding = not any(outline.tokens for outline in outlines)

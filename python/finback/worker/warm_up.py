@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 from finback.messages.requests import Scoring
 from finback.models.step import EagerHost
+from finback.scheduler.manual import ManualBatch
 from finback.worker.layout import Shape, Stage
 from finback.worker.op_watch import OpWatch
 from finback.worker.outputs import BodyOutput, ModelOutput
-from finback.worker.rehearsal import Rehearsal
 from finback.worker.runner import Runner
 from finback.worker.sampler import Masks
 from finback_kernels.ops.masking import WORD_BITS
@@ -82,9 +82,9 @@ def _sample_under_a_mask(runner: Runner) -> None:
 
 def _serve_one_request(runner: Runner) -> None:
     """Covers what lies around the stages: uploads, sampling after a prefill, logprobs, and cutting drafts."""
-    rehearsal = Rehearsal(runner.stages.config, runner.capacity)
-    request = rehearsal.start([0, 0], Scoring(prompt_from=1, num_top=2, token_ids=(0,)))
+    batch = ManualBatch(runner.stages.config, runner.capacity)
+    request = batch.add([0] * min(2, runner.context_limit), Scoring(prompt_from=1, num_top=2, token_ids=(0,)))
     for _ in range(min(3, runner.context_limit)):
-        runner.launch(rehearsal.plan([(request, 1)], bucketed=False)).result()
+        runner.launch(batch.plan([(request, 1)], bucketed=False)).result()
     if runner.stages.speculator is not None and runner.context_limit > 4:
-        runner.launch(rehearsal.plan([(request, 2)], bucketed=False, num_cut_drafts=1)).result()
+        runner.launch(batch.plan([(request, 2)], bucketed=False, num_cut_drafts=1)).result()

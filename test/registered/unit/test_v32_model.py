@@ -84,7 +84,7 @@ def test_lossy_rule_in_prefill_and_in_forced_decode_steps(device):
     ]
     driver.prefill(sequences)
     for sequence, case in zip(sequences, CASES.values(), strict=True):
-        sequence.request.ids += case["greedy_ids"]
+        sequence.ids += case["greedy_ids"]
     driver.decode(sequences, 15)
     actual = [[score.token_logprobs[step] for step, score in enumerate(sequence.scores)] for sequence in sequences]
     errors = np.subtract(actual, [case["greedy_logprobs"] for case in CASES.values()])

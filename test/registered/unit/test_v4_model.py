@@ -1,6 +1,7 @@
 """DeepSeek-V4 in one process: rounding in decode, withdrawn tokens, other geometries and bad input."""
 
 import json
+from array import array
 from pathlib import Path
 
 import msgspec
@@ -79,14 +80,12 @@ def test_lossy_rule_with_every_token_forced_through_decode(device, lengths):
         length: driver.start(V4.sequence(length)[:1], Scoring(token_ids=tuple(range(512)))) for length in lengths
     }
     for length, sequence in sequences.items():
-        sequence.request.ids = V4.sequence(length)
-    while running := [each for each in sequences.values() if each.request.length < len(each.request.ids) - 1]:
+        sequence.ids = V4.sequence(length)
+    while running := [each for each in sequences.values() if each.request.length < len(each.ids) - 1]:
         driver.decode(running, 1)
     V4.assert_lossy(
         {
-            length: [
-                score.token_logprobs[token] for score, token in zip(each.scores, each.request.ids[1:], strict=True)
-            ]
+            length: [score.token_logprobs[token] for score, token in zip(each.scores, each.ids[1:], strict=True)]
             for length, each in sequences.items()
         }
     )
@@ -99,13 +98,14 @@ def test_the_most_tokens_that_may_be_withdrawn_leave_no_trace(start):
     driver, ids = Driver(v4_config()), V4.sequence(129)
     count = driver.config.model.max_rewind
     sequence = driver.start(ids[:start] + driver.random_ids(count) + ids[start + count :], Scoring(prompt_from=1))
-    driver.launch((sequence, start))
+    first = driver.batch.plan([(sequence.request, start)])
+    driver.launch_plan([sequence], first)
     driver.launch((sequence, count))
     driver.collect()
     request, sequence.prompt_scores = sequence.request, []
-    request.ids, request.length = ids, start
-    plan = driver.rehearsal.plan([(request, len(ids) - start)])
-    admit = msgspec.structs.replace(request.admit, length=start)
+    request.lease.request.tokens, request.length = array("i", ids), start
+    plan = driver.batch.plan([(request, len(ids) - start)])
+    admit = msgspec.structs.replace(first.admits[0], length=start)
     driver.launch_plan([sequence], msgspec.structs.replace(plan, admits=[admit]))
     driver.collect()
     assert_exact(logprobs_of(sequence.prompt_scores), V4.logprobs(129)[start:], "after the withdrawal")

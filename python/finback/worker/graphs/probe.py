@@ -10,12 +10,12 @@ import numpy as np
 from finback.config.window import pages_for
 from finback.messages.plans import Admit, Plan, StepResult
 from finback.messages.requests import Scoring
+from finback.scheduler.manual import ManualBatch
 from finback.worker.graphs.audit import Audit, CaptureError, addresses_in
 from finback.worker.graphs.backends import Backend
 from finback.worker.graphs.capture import Capture, Graph, TracedCall, describe
 from finback.worker.layout import Shape, int32s, lay_out
 from finback.worker.outputs import StageOutput
-from finback.worker.rehearsal import Rehearsal
 from finback.worker.runner import Runner
 from finback.worker.stages import Stages
 
@@ -65,14 +65,14 @@ class Probe:
         context = min(max(CONTEXT_PER_TOP_K * config.model.settings.get("index_topk", 0), MIN_CONTEXT), room - count)
         prompt = np.random.default_rng(0).integers(config.model.vocab_size, size=max(context, 0) + count)
 
-        rehearsal = Rehearsal(config, runner.capacity)
-        request = rehearsal.start(prompt.tolist(), Scoring(num_top=8))
+        batch = ManualBatch(msgspec.structs.replace(config, cuda_graph_max_seq_len_prefill=None), runner.capacity)
+        request = batch.add(prompt.tolist(), Scoring(num_top=8))
         counts = [min(stride, context - start) for start in range(0, context, stride)]
-        self._prefix = [rehearsal.plan([(request, size)], bucketed=False) for size in counts]
-        self._compared = [
-            (msgspec.structs.replace(request.admit, length=request.length), rehearsal.plan([(request, size)]))
-            for size in (count, width)[: runner.context_limit]
-        ]
+        self._prefix = [batch.plan([(request, size)], bucketed=False) for size in counts]
+        steps = [(request.length, batch.plan([(request, size)])) for size in (count, width)[: runner.context_limit]]
+        (admit,) = (admit for plan in (*self._prefix, *(plan for _, plan in steps)) for admit in plan.admits)
+        # Admitting the request again takes it back to where the step began.
+        self._compared = [(msgspec.structs.replace(admit, length=start), plan) for start, plan in steps]
 
     def shapes(self) -> set[Shape]:
         """The graphs that must be captured with a trace."""

@@ -9,7 +9,7 @@ from finback.config import Config
 from finback.config.window import pages_for
 from finback.messages.plans import Capacity, Plan
 from finback.messages.requests import Sampling, Scoring
-from finback.worker.rehearsal import GREEDY, Rehearsal, Request
+from finback.scheduler.manual import GREEDY, ManualBatch, ManualRequest
 from finback.worker.runner import Runner
 from finback.worker.sampler import Masks
 from finback.worker.self_test.sample import selective_context
@@ -45,27 +45,26 @@ class Steps:
     def plans(self) -> Iterator[tuple[str | None, Plan]]:
         """Each with its kind, or with None if it only builds the context."""
         config, random = self._config, np.random.default_rng(0)
-        rehearsal, chunk = Rehearsal(config, self.capacity), config.chunked_prefill_size
+        batch, chunk = ManualBatch(config, self.capacity), config.chunked_prefill_size
 
-        def start(index: int, length: int) -> Request:
+        def start(index: int, length: int) -> ManualRequest:
             prompt = random.integers(config.model.vocab_size // config.attn_tp_size, size=length)  # this rank's ids
-            # Asking for prompt logprobs, though of no token, sends every row through the late layers too.
-            return rehearsal.start(prompt.tolist(), Scoring(prompt_from=length), SAMPLINGS[index % len(SAMPLINGS)])
+            return batch.add(prompt.tolist(), Scoring(), SAMPLINGS[index % len(SAMPLINGS)], exact=True)
 
         requests = [start(index, length) for index, length in enumerate((self._long, *self._short))]
         for index, size in enumerate(self._prefix):
-            yield None if index else "a first chunk", rehearsal.plan([(requests[0], size)], bucketed=False)
+            yield None if index else "a first chunk", batch.plan([(requests[0], size)], bucketed=False)
         for size in _sizes(chunk):
-            yield "a prefill", rehearsal.plan([(requests[0], size)], bucketed=False)
+            yield "a prefill", batch.plan([(requests[0], size)], bucketed=False)
         waiting = list(zip(requests[1:], self._short, strict=True))
         while waiting:
             count = int(np.searchsorted(np.cumsum([length for _, length in waiting]), chunk, "right")) or 1
-            yield "a prefill of short prompts", rehearsal.plan(waiting[:count], bucketed=False)
+            yield "a prefill of short prompts", batch.plan(waiting[:count], bucketed=False)
             del waiting[:count]
         for count in _sizes(len(requests)):
             segments = [(request, config.verify_width) for request in requests[:count]]
-            yield "a decode step", rehearsal.plan(segments, bucketed=False)
-        yield "a decode step", rehearsal.plan([(requests[0], 1)], bucketed=False)
+            yield "a decode step", batch.plan(segments, bucketed=False)
+        yield "a decode step", batch.plan([(requests[0], 1)], bucketed=False)
 
 
 def _sizes(largest: int) -> list[int]:

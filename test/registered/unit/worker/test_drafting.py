@@ -121,7 +121,7 @@ def test_under_decoder_replay_a_draft_sees_the_kept_rows_and_no_others():
     poison_pools(driver)
     first, *short, long = sequences = [driver.start(*pair) for pair in zip(prompts, scorings, strict=True)]
     driver.launch((first, 3), (long, 40))
-    driver.launch((first, 6), *((sequence, len(sequence.request.ids)) for sequence in short))
+    driver.launch((first, 6), *((sequence, len(sequence.ids)) for sequence in short))
     driver.launch((first, 6), (long, 24))
     driver.launch(*((sequence, 6) for sequence in short), (long, 1))
     driver.decode(sequences[1:], 1)
@@ -232,7 +232,7 @@ def test_cuda_graphs_equal_eager_steps_and_accept_as_the_goldens_do(name):
     width = driver.config.verify_width
     torch.cuda.set_sync_debug_mode("error")
     try:
-        driver.launch(*((sequence, len(sequence.request.ids)) for sequence in sequences[:2]))
+        driver.launch(*((sequence, len(sequence.ids)) for sequence in sequences[:2]))
         driver.launch((sequences[0], width), (sequences[1], width), (sequences[2], 8), num_cut_drafts=2)
         driver.launch(*((sequence, width) for sequence in sequences), num_cut_drafts=4)
     finally:

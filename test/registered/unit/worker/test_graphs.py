@@ -49,10 +49,7 @@ def assert_graphs_match_eager(driver, scenario):
     assert not any(kind.endswith("eager") for kind in counts), counts
     assert all(math.isfinite(logprob) for sequence in graphed for logprob in sequence.logprobs)
 
-    driver.reset()
-    driver.rehearsal.free_pages.reverse()
-    driver.rehearsal.free_window_pages.reverse()
-    driver.rehearsal.free_rows.reverse()
+    driver.reset(from_top=False)
     with without_graphs(driver, padded=True):
         for replayed, eager in zip(graphed, scenario(), strict=True):
             assert replayed.scores and replayed.scores == eager.scores

@@ -14,8 +14,8 @@ from finback.messages.links import Link, worker_address
 from finback.messages.plans import FromWorker, GetWorkerState, StepResult, WorkerState
 from finback.messages.requests import Failed
 from finback.models import deepseek_v41
+from finback.scheduler.manual import ManualBatch
 from finback.worker.layout import int32s
-from finback.worker.rehearsal import Rehearsal
 from finback.worker.worker import Worker
 from support.register import register_cpu_ci, run_tests
 from support.runner import Driver, tiny_config
@@ -44,17 +44,17 @@ def test_plans_sent_ahead_are_answered_in_order_and_a_crash_is_reported():
     config, ids = tiny_config(), list(range(5, 25))
     (expected,) = Driver(config).generate([ids], 6)
     with child_worker(config) as (link, process):
-        rehearsal = Rehearsal(config, *receive(link, 1))
-        request = rehearsal.start(ids)
+        batch = ManualBatch(config, *receive(link, 1))
+        request = batch.add(ids)
         for count in (20, 1, 1, 1, 1, 1):
-            link.send(rehearsal.plan([(request, count)]))
+            link.send(batch.plan([(request, count)]))
         link.send(GetWorkerState(7))
         messages = receive(link, 7)
         assert [int32s(m.token_ids)[0] for m in messages if isinstance(m, StepResult)] == expected.token_ids
         (state,) = (message for message in messages if isinstance(message, WorkerState))
         assert state.key == 7 and state.value["step_counts"]["decode_eager"] == 5
 
-        link.send(replace(rehearsal.plan([(request, 1), (rehearsal.start(ids), 20)]), body_bucket=4))
+        link.send(replace(batch.plan([(request, 1), (batch.add(ids), 20)]), body_bucket=4))
         assert receive(link, 1) == [
             Failed("the worker failed with AssertionError: 21 tokens do not fit the prefill bucket of 4")
         ]

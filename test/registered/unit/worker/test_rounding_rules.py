@@ -28,7 +28,7 @@ def test_rule_b_with_golden_tokens_forced_through_decode(device):
     sequences = [driver.start(case["input_ids"], vocabulary) for case in cases]
     driver.prefill(sequences)
     for sequence, case in zip(sequences, cases, strict=True):
-        sequence.request.ids += case["exact"]["greedy_ids"]
+        sequence.ids += case["exact"]["greedy_ids"]
     driver.decode(sequences, 15)
 
     actual = np.array([[score.token_logprobs for score in sequence.scores] for sequence in sequences])
@@ -43,7 +43,7 @@ def test_forcing_a_token_replaces_the_sampled_one():
     driver = Driver(tiny_config())
     ids = driver.random_ids(12)
     forced = driver.start(ids[:9], Scoring())
-    forced.request.ids += ids[9:]
+    forced.ids += ids[9:]
     driver.prefill([forced])
     driver.decode([forced], 3)
     (whole,) = driver.generate([ids], 1, Scoring())

@@ -65,12 +65,12 @@ def assert_all_follow(sequences, expected):
 
 def main_pool_rows(driver, sequence, length):
     """What each main pool holds of the sequence's first `length` tokens."""
-    model, size, pages = driver.worker.model, driver.config.page_size, sequence.request.pages
+    model, size, pages = driver.worker.model, driver.config.page_size, sequence.lease.pages
     sized = (tensors_in(model.allocate_cache(count * size, size, torch.device("meta"))) for count in (1, 2))
     found = []
     for pool, one, two in zip(tensors_in(driver.runner.stages.cache), *sized, strict=True):
         if per_page := len(two) - len(one):
-            held = torch.cat([pool[page * per_page : (page + 1) * per_page] for page in pages.values()])
+            held = torch.cat([pool[page * per_page : (page + 1) * per_page] for page in pages])
             found.append(held[: length * per_page // size])
     return found
 
@@ -178,7 +178,7 @@ def test_a_cut_runs_fewer_rows_and_keeps_the_likeliest_drafts(plain, driver, mon
     nan = float("nan")
     confidences = [[-9, 9, 9, 9, 9], [9, 9, 9, 9, 9], [9, 9, 0, -9, 9], [nan, 9, 9, 9, 9]]
     for sequence, values in zip(decoding, confidences, strict=True):
-        driver.target.confidences[sequence.request.admit.row] = torch.tensor(values)
+        driver.target.confidences[sequence.lease.row] = torch.tensor(values)
     driver.prefill(decoding)
     steps = []
     monkeypatch.setattr(stages, "Step", lambda **fields: steps.append(Step(**fields)) or steps[-1])

@@ -1,0 +1,107 @@
+"""A batch whose caller chooses each step's segments: for warm-up, the checks at start-up, and tests.
+
+Only that choice is the caller's. Pages, segments, tail counts and buckets come from the code that plans served steps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+from msgspec.structs import replace
+
+from finback.config import Config
+from finback.messages.plans import Capacity, Kind, Plan
+from finback.messages.requests import Generate, Sampling, Scoring
+from finback.scheduler.memory import Lease, Memory
+from finback.scheduler.outline import Outline
+from finback.scheduler.replica import make_plans
+from finback.scheduler.request import Request
+
+GREEDY = Sampling(temperature=0.0)
+
+
+@dataclass
+class ManualRequest:
+    lease: Lease
+    length: int = 0  # once the planned steps have run, if every draft is accepted
+    num_unsettled: int = 0  # how much of that is drafts
+
+    @property
+    def num_unplanned_tokens(self) -> int:
+        """What is left of its prompt."""
+        return max(0, len(self.lease.request.tokens) - self.length)
+
+
+Segment = tuple[ManualRequest, int]  # a request and its tokens in a step: a chunk's, or 1 and any drafts
+
+
+class ManualBatch:
+    """It needs no results, so it can plan any number of steps ahead, and has no prefix cache and no retraction.
+
+    With `from_top` it hands out the highest indices first, whose offsets are the likeliest to overflow.
+    """
+
+    def __init__(self, config: Config, capacity: Capacity, *, from_top: bool = True) -> None:
+        self._config = config
+        self._memory = Memory(replace(config, disable_radix_cache=True), capacity)
+        self._free_rows = sorted(range(1, capacity.num_rows + 1), reverse=not from_top)
+        for pool in (self._memory.main, self._memory.window):
+            for page in sorted((pool.allocate() for _ in range(pool.size)), reverse=not from_top):
+                pool.free(page)
+
+    def add(
+        self, prompt: Sequence[int], scoring: Scoring | None = None, sampling: Sampling = GREEDY, *, exact: bool = False
+    ) -> ManualRequest:
+        """With `exact`, all of the prompt runs the late layers even under decoder replay."""
+        request = Request(Generate(0, list(prompt), sampling, scoring), self._config)
+        if exact:
+            request.floor = 0
+        return ManualRequest(self._memory.lease(request, self._free_rows.pop(), self._memory.match(request)))
+
+    def release(self, request: ManualRequest) -> None:
+        self._memory.release(request.lease)
+        self._free_rows.append(request.lease.row)
+
+    def settle(self, request: ManualRequest, num_drafts: int, num_accepted: int) -> None:
+        """Takes the outcome of a segment with drafts."""
+        request.length -= num_drafts - num_accepted
+        request.num_unsettled -= num_drafts
+
+    def plan(self, segments: Sequence[Segment], *, bucketed: bool = True, num_cut_drafts: int = 0) -> Plan:
+        """The next step, if every attention group runs the same one. Unless `bucketed`, it uses no graph."""
+        config = self._config
+        if not bucketed:
+            config = replace(config, cuda_graph_bs_decode=(), cuda_graph_bs_prefill=(), cuda_graph_bs_tail=())
+        return make_plans(config, [self.outline(segments, num_cut_drafts)] * config.attn_dp_size)[0]
+
+    def outline(self, segments: Sequence[Segment], num_cut_drafts: int = 0) -> Outline:
+        """This group's part of the next step. Decoding requests come first."""
+        decodes = list(takewhile(lambda segment: not segment[0].num_unplanned_tokens, segments))
+        rows = np.array([request.lease.row for request, _ in decodes], np.int32)
+        outline = Outline(self._config, rows, max((request.length + count for request, count in decodes), default=1))
+        if self._config.speculation:
+            caps = np.array([count for _, count in decodes], np.int32)
+            outline.add_drafts(caps, int(caps.sum()) - num_cut_drafts)
+        for request, _ in segments:  # steps run in order, so this one may reuse window pages that those before it read
+            self._memory.confirm(request.lease, request.length - request.num_unsettled)
+        for request, count in decodes:
+            assert count <= self._config.verify_width, f"a decoding request cannot run {count} tokens"
+            self._advance(outline, request, count)
+            request.num_unsettled += count - 1
+        for request, count in segments[len(decodes) :]:
+            assert count <= request.num_unplanned_tokens, "a chunk overruns its prompt, or a decode comes after one"
+            start, kind = request.length, Kind.LAST_CHUNK if count == request.num_unplanned_tokens else Kind.CHUNK
+            if not start:
+                outline.add_admit(request.lease)
+                outline.add_pages(request.lease, 0, 0)
+            self._advance(outline, request, count)
+            outline.add_chunk(request.lease, start, request.length, kind)
+        return outline
+
+    def _advance(self, outline: Outline, request: ManualRequest, count: int) -> None:
+        request.length += count
+        lease = request.lease
+        first, first_window = len(lease.pages), lease.window_stop
+        self._memory.extend(lease, request.length, request.length)
+        outline.add_pages(lease, first, first_window)
