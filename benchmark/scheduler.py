@@ -72,7 +72,8 @@ def answer(plan: Plan, width: int, random: np.random.Generator) -> bytes:
         num_accepted = random.integers(0, width, count, np.int32).tobytes()
         run_ids = random.integers(2, VOCAB_SIZE, (count, width), np.int32).tobytes()
         confidences = (1 + random.standard_normal((count, width - 1), np.float32)).tobytes()
-        runs = Runs(num_accepted, num_accepted, run_ids, {}, confidences, confidences)  # the drafts are not read
+        drafts = confidences  # of the right size; they are not read
+        runs = Runs(num_accepted, num_accepted, run_ids, {}, drafts, confidences)
     return msgspec.msgpack.encode(StepResult(token_ids.tobytes(), {}, [], runs))
 
 

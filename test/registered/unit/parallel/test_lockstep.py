@@ -30,7 +30,7 @@ STEPS = {
     "0 beside 8": ({B8: 8}, GRAPHED),
     "no tail anywhere": ({B90: 30}, {"prefill_graph", "tail_skipped"}),
     "one empty tail": ({A3: 1, A8: 1, B90: 30}, GRAPHED),
-    "above the buckets": ({A661: 661, B1: 1, B3: 1}, {"prefill_eager", "tail_graph"}),
+    "above the buckets": ({A661: 661, B3: 1, B1: 1}, {"prefill_eager", "tail_graph"}),
     "a tail above its buckets": ({A40: 40, B90: 30}, {"prefill_graph", "tail_eager"}),
     "uneven decode": ({A661: 1, B1: 1, B256: 1}, {"decode_graph"}),
     "eager decode beside idle": ({B8: 1, B90: 1, B256: 1}, {"decode_eager"}),

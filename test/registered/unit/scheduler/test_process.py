@@ -9,8 +9,19 @@ import zmq
 
 from finback.messages.child import spawn_child, write_config
 from finback.messages.links import Link, frontend_address, worker_address
-from finback.messages.plans import Capacity, GetWorkerState, Plan, StepResult, ToWorker, WorkerState
-from finback.messages.requests import Failed, FlushCache, Generate, GetState, Ready, Reply, Sampling, ToTokenizer
+from finback.messages.plans import Capacity, Compiled, GetWorkerState, Plan, StepResult, ToWorker, WorkerState
+from finback.messages.requests import (
+    Compile,
+    Failed,
+    FlushCache,
+    Generate,
+    GetState,
+    Ready,
+    Reply,
+    Sampling,
+    StopProfile,
+    ToTokenizer,
+)
 from support.processes import strange_messages
 from support.register import register_cpu_ci, run_tests
 from support.simulation import make_config
@@ -142,6 +153,37 @@ def test_a_groups_ranks_get_its_plan_and_any_rank_can_fail():
         workers[3].send(Failed("out of memory"))
         assert frontend.receive() == Failed("rank 3: out of memory")
         assert process.wait(30) == 1
+
+
+def test_questions_of_each_kind_may_be_open_together_and_answered_in_any_order():
+    with scheduler(tp_size=4, attn_dp_size=2) as (frontend, *workers, _):
+        for worker in workers:
+            worker.send(CAPACITY)
+        assert isinstance(frontend.receive(), Ready)
+        frontend.send(Compile(1, "grammar"), StopProfile(2), GetState(3))
+        for rank, worker in reversed(list(enumerate(workers))):
+            assert [worker.receive().key for _ in range(3)] == [1, 2, 3]
+            worker.send(WorkerState(3, {"rank": rank}), WorkerState(2, {"path": str(rank)}))
+        assert frontend.receive().key == 3
+        assert frontend.receive() == Reply(2, {"ranks": [{"path": path} for path in "0123"]})
+
+        workers[0].send(Compiled(1, "too deep"))
+        frontend.send(GetState(4, waits=False))
+        assert frontend.receive().value["internal_states"][1]["ranks"] == [{"rank": 2}, {"rank": 3}]
+        workers[2].send(Compiled(1, ""))
+        assert frontend.receive() == Reply(1, {"problem": "too deep"})
+
+
+def test_a_slow_grammar_is_not_a_silent_rank():
+    with scheduler(watchdog_timeout=0.6) as (frontend, worker, _):
+        worker.send(CAPACITY)
+        assert isinstance(frontend.receive(), Ready)
+        frontend.send(Compile(1, "grammar"))
+        while not isinstance(question := worker.receive(), Compile):
+            worker.send(WorkerState(question.key, {}))
+        answer_pings([worker], 1.0)
+        worker.send(Compiled(1, ""))
+        assert frontend.receive() == Reply(1, {"problem": ""})
 
 
 if __name__ == "__main__":
