@@ -14,10 +14,10 @@ import torch
 from timing import DEVICE, OURS, Calls, Row, Table, normal, num_calls, report
 
 from finback_kernels.formats import Format, Matrix, Records
+from finback_kernels.gemm.linear import linear, quantize_rows
 from finback_kernels.matrices import prepare_matrix
-from finback_kernels.ops.experts import Experts, routed_experts
-from finback_kernels.ops.linear import linear, quantize_rows
-from finback_kernels.ops.router import Routing
+from finback_kernels.moe.experts import Experts, routed_experts
+from finback_kernels.moe.router import Routing
 
 sys.path.append(str(Path(__file__).parents[1] / "test"))
 from support.matrices import random_matrix, random_routing

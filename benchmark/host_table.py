@@ -20,8 +20,8 @@ from finback.models.deepseek_v41.engram import pin
 from finback.models.deepseek_v41.geometry import read_geometry
 from finback.parallel.groups import Group
 from finback.parallel.host_memory import huge_page_share, shared_bytes
+from finback_kernels.engram.ngrams import Hasher, engram_gather
 from finback_kernels.formats import SCALE_BLOCK, Records
-from finback_kernels.ops.engram import Hasher, engram_gather
 
 PR_SET_THP_DISABLE = 41
 E4M3_ONE, E8M0_ONE = 0x38, 127

@@ -13,9 +13,9 @@ from timing import DEVICE, OURS, Calls, Row, Table, arange, ints, normal, report
 from torch import Tensor
 
 from finback_kernels.formats import Format, Records
-from finback_kernels.gpu import indexer
-from finback_kernels.gpu.top_k_providers import MAX_PROPOSED, PACKAGES, propose
-from finback_kernels.ops.indexer import OWN_TOP_K, Candidates, Queries, Sequences
+from finback_kernels.indexer import entries_gpu as indexer
+from finback_kernels.indexer.entries import OWN_TOP_K, Candidates, Queries, Sequences
+from finback_kernels.indexer.top_k_providers import MAX_PROPOSED, PACKAGES, propose
 
 WIDTH, NUM_BLOCKS, BLOCK_SIZE, PAGE = 128, 2048, 8, 64
 CONTEXT_LIMIT = 2**20  # what a decode graph is sized for

@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from triton.testing import do_bench_cudagraph
 
+from finback_kernels.attention.latent_attention import HeadMaps, LatentCache, latent_attention
 from finback_kernels.formats import Format, hadamard
-from finback_kernels.ops.indexer import Queries, Sequences, select_entries
-from finback_kernels.ops.kv_store import rope_table
-from finback_kernels.ops.latent_attention import HeadMaps, LatentCache, latent_attention
+from finback_kernels.indexer.entries import Queries, Sequences, select_entries
+from finback_kernels.kv_cache.kv_store import rope_table
 
 QUERY_COUNTS = (1, 8, 64, 512, 8192)
 CONTEXT, NUM_SELECTED, PAGE_SIZE = 32_768, 2048, 64

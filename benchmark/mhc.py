@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from timing import OURS, Calls, Row, Table, normal, num_calls, report
 
-from finback_kernels.ops.mhc import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
+from finback_kernels.mhc.streams import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
 
 HIDDEN, NUM_STREAMS, NUM_CHOSEN, EPS = 5120, 4, 6, 1e-6
 MIX_WIDTH = NUM_STREAMS * (NUM_STREAMS + 2)

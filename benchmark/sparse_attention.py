@@ -13,12 +13,12 @@ import torch
 from timing import DEVICE, OURS, Calls, Row, Table, arange, ints, normal, num_calls, report
 from torch import Tensor
 
+from finback_kernels.attention import sparse_attention_hopper as hopper
+from finback_kernels.attention import sparse_attention_portable as portable
+from finback_kernels.attention.sparse_attention import Keys, sparse_attention
+from finback_kernels.attention.sparse_attention_gpu import empty_output
 from finback_kernels.formats import Format, Records, Rows
-from finback_kernels.gpu import sparse_attention_hopper as hopper
-from finback_kernels.gpu import sparse_attention_portable as portable
-from finback_kernels.gpu.sparse_attention import empty_output
-from finback_kernels.ops.kv_store import rope_table
-from finback_kernels.ops.sparse_attention import Keys, sparse_attention
+from finback_kernels.kv_cache.kv_store import rope_table
 
 NUM_SLOTS, WIDTH, WINDOW, NUM_ENTRIES, PAGE = 2**19, 512, 128, 512, 64
 PROMPT_SLOTS = 2**16  # one prompt's entries, of which each query picks some

@@ -5,8 +5,9 @@ from functools import cache, partial
 import torch
 from timing import DEVICE, OURS, Calls, Row, Table, arange, ints, normal, num_calls, report
 
+from finback_kernels.engram import ngrams as engram
 from finback_kernels.formats import Format, Records
-from finback_kernels.ops import engram, kv_store
+from finback_kernels.kv_cache import kv_store
 
 NUM_SLOTS, KEY_WIDTH, PAGE, TABLE_ROWS, EPS = 8200, 128, 64, 20011, 1e-20
 

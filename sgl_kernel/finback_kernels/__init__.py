@@ -1,1 +1,1 @@
-"""finback's ops. `ops` holds each op as its plain PyTorch twin; `gpu` holds the kernels that stand in for them."""
+"""finback's ops, a folder for each family. `NAME.py` has the PyTorch twins, and `NAME_gpu.py` their kernels."""

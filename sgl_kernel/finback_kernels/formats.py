@@ -145,7 +145,7 @@ class Rows(NamedTuple):
 class Layout(Enum):
     VALUES = "dequantised: data [B, N, K]"
     BLOCKS = "as released: data [B, N, K or K / 2] uint8, scales [B, N, K / 32] E8M0 or float32"
-    TILES = "in the order of Hopper's matrix fragments (`gpu.tiles`), with a float32 scale per output"
+    TILES = "in the order of Hopper's matrix fragments (`gemm.tiles`), with a float32 scale per output"
 
 
 class Matrix(NamedTuple):
@@ -164,7 +164,7 @@ class Matrix(NamedTuple):
         if self.layout is Layout.VALUES:
             return self.data[index].float()
         if self.layout is Layout.TILES:
-            from finback_kernels.gpu.tiles import from_tiles  # which imports this module
+            from finback_kernels.gemm.tiles import from_tiles  # which imports this module
 
             return from_tiles(self, index)
         return self.format.decode(Records(self.data[index], self.scales[index]))

@@ -15,14 +15,15 @@ def prepare_matrix(blocks: Records, format: Format, dtype: torch.dtype, *, gated
     num_outputs, num_inputs = blocks.scales.shape[1], blocks.scales.shape[2] * SCALE_BLOCK
     matrix = Matrix(*blocks, Layout.BLOCKS, format, num_outputs, num_inputs)
     if blocks.codes.is_meta and dtype != torch.float32:  # only its size matters, which is that of tiles
-        from finback_kernels.gpu.tiles import empty_tiles
+        from finback_kernels.gemm.tiles import empty_tiles
 
         return empty_tiles(matrix)
     if not blocks.codes.is_cuda or dtype == torch.float32:
         values = torch.stack([matrix.dequantize(index).to(dtype) for index in range(len(blocks.codes))])
         return matrix._replace(data=values, scales=values.new_empty(0), layout=Layout.VALUES)
 
-    from finback_kernels.gpu import choice, tiles  # needs CUDA's bindings
+    from finback_kernels.gemm import tiles
+    from finback_kernels.gpu import choice  # needs CUDA's bindings
 
     split = split_scales(matrix) if choice.serves("tiled_gemm.cu", blocks.codes.device) else None
     if split is None:

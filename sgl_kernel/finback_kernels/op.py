@@ -44,7 +44,7 @@ class Op(Generic[Params, Result]):
     @functools.cached_property
     def kernel(self) -> Callable[Params, Result]:
         """Imported on first use, so that the CPU path needs no Triton."""
-        module = importlib.import_module(self.twin.__module__.replace(".ops.", ".gpu."))
+        module = importlib.import_module(f"{self.twin.__module__}_gpu")
         return vars(module)[self.__name__]
 
     def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result:

@@ -26,16 +26,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import finback_kernels
 from finback.bench.presets import PRESETS
 from finback.parallel import symmetric
 from finback.parallel.inboxes import SymmetricTransport
 from finback.worker.layout import Stage
 from finback.worker.warm_up import passes, run_padding
-from finback_kernels import gpu
 from finback_kernels.formats import Format
-from finback_kernels.gpu import indexer, nvrtc, tiles
+from finback_kernels.gemm import tiles
+from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.nvrtc import compile_cubin
-from finback_kernels.ops.masking import WORD_BITS, mask_logits
+from finback_kernels.indexer import entries_gpu as indexer
+from finback_kernels.sampling.masking import WORD_BITS, mask_logits
 from support import dry_run
 from support.pipelines import overwritten_operands
 from support.runner import tiny_config
@@ -74,9 +76,9 @@ def launches():
 
 def declared_kernels():
     """The CUDA C++ files, and the Triton functions that their package launches anywhere."""
-    names = [info.name for info in pkgutil.iter_modules(gpu.__path__)]
-    modules = [importlib.import_module(f"{gpu.__name__}.{name}") for name in names]
-    return {path.name for path in nvrtc.SOURCES.glob("*.cu")} | {
+    found = pkgutil.walk_packages(finback_kernels.__path__, "finback_kernels.")
+    modules = [importlib.import_module(info.name) for info in found]
+    return {path.name for path in nvrtc.SOURCES.glob("*/*.cu")} | {
         name_of(value)
         for module in modules
         for name, value in vars(module).items()

@@ -18,8 +18,8 @@ from finback.worker.op_watch import OpWatch
 from finback.worker.self_test import supervision
 from finback.worker.self_test.rules import with_kernel_rows
 from finback_kernels.gpu import choice
+from finback_kernels.mhc.streams import MixSums
 from finback_kernels.op import Op, tensors_in
-from finback_kernels.ops.mhc import MixSums
 
 CUDA_FILES = {
     "linear": "tiled_gemm.cu",

@@ -3,7 +3,7 @@
 import torch
 
 from finback_kernels.formats import Format, Layout, Matrix, to_e4m3
-from finback_kernels.ops.router import group_by_expert
+from finback_kernels.moe.router import group_by_expert
 
 
 def random_matrix(format, batch, num_outputs, num_inputs, device, *, span=3, gain=1.0):

@@ -6,7 +6,8 @@ from unittest.mock import patch
 import torch
 
 from finback.messages.requests import Scoring
-from finback_kernels.ops import indexer, router
+from finback_kernels.indexer import entries as indexer
+from finback_kernels.moe import router
 from support.runner import Driver, tiny_config
 
 LEAST_MARGIN = 3e-5  # as for the goldens' prompts

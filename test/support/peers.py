@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 from finback.parallel.symmetric import MegaMoe, SmallAllReduce
+from finback_kernels.exchange.peers import exchange_experts, small_all_reduce
 from finback_kernels.formats import Format
-from finback_kernels.gpu import tiles
-from finback_kernels.ops.experts import Experts, routed_experts
-from finback_kernels.ops.linear import quantize_rows
-from finback_kernels.ops.peers import exchange_experts, small_all_reduce
-from finback_kernels.ops.router import Gate, route
+from finback_kernels.gemm import tiles
+from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.moe.experts import Experts, routed_experts
+from finback_kernels.moe.router import Gate, route
 from support.kernels import relative_errors
 from support.matrices import random_matrix
 

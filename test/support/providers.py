@@ -4,7 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from finback_kernels.gpu.top_k_providers import PACKAGES
+from finback_kernels.indexer.top_k_providers import PACKAGES
 
 
 def _parameter(provider, package):

@@ -24,7 +24,7 @@ from finback.worker.graphs.capture import BreakableHost
 from finback.worker.layout import Stage
 from finback.worker.stages import Stages
 from finback_kernels.op import Op, tensors_in
-from finback_kernels.ops.sampling import sample
+from finback_kernels.sampling.tokens import sample
 from support.runner import Driver, Sequence
 
 

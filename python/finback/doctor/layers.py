@@ -24,12 +24,12 @@ from finback.worker.self_test.measures import row_errors
 from finback.worker.self_test.rules import Arguments
 from finback.worker.self_test.trial import bind
 from finback.worker.trees import named
+from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.mhc.streams import Advanced
 from finback_kernels.op import Op, tensors_in
-from finback_kernels.ops.linear import quantize_rows
-from finback_kernels.ops.mhc import Advanced
 
 # The ops between sublayers, which take one's output and form the next one's input, each with its norm's argument.
-BOUNDARIES = {"advance_streams": "norm", "advance_with_own_reads": "norm", "add_rms_norm": "weight"}
+BOUNDARIES = {"advance_streams": "norm", "hc_post_pre": "norm", "add_rms_norm": "weight"}
 LAYER = re.compile(r"layers\.\d+|drafter(\.stages\.\d+)?")
 
 

@@ -12,8 +12,8 @@ from finback.models.tensors import Tensors
 from finback.parallel.exchange import Exchange, Inputs, make_exchange, sum_terms
 from finback.parallel.groups import WHOLE, Group, Share
 from finback_kernels.formats import SCALE_BLOCK, Format, Records, Rows
-from finback_kernels.ops.experts import Experts, routed_experts, shared_expert
-from finback_kernels.ops.router import Routing
+from finback_kernels.moe.experts import Experts, routed_experts, shared_expert
+from finback_kernels.moe.router import Routing
 
 
 class ExpertWeights(NamedTuple):

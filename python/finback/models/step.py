@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from finback.parallel.geometry import DpGeometry
-from finback_kernels.ops.indexer import OWN_TOP_K
+from finback_kernels.indexer.entries import OWN_TOP_K
 
 
 class Host(Protocol):

@@ -10,7 +10,7 @@ from torch import Tensor
 from finback.models.tensors import Tensors
 from finback.parallel.collectives import all_reduce, gather_rows
 from finback.parallel.groups import Group
-from finback_kernels.ops.linear import plain_linear
+from finback_kernels.gemm.linear import plain_linear
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 from finback.parallel.collectives import Counts, all_reduce, gather_together, reduce_rows, return_rows
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import Group, Ranks, Share
-from finback_kernels.ops.exchange import regroup, sum_choices
-from finback_kernels.ops.router import Routing
+from finback_kernels.exchange.choices import regroup, sum_choices
+from finback_kernels.moe.router import Routing
 
 Inputs = tuple[Tensor, ...]  # what the experts read of each row, as [T, width] tensors
 # Runs this rank's experts, which `counts` and `pairs` cover alone. Returns each choice's weighted output [T, k, D].

@@ -12,8 +12,8 @@ from finback.parallel.links import Link, LinkError
 from finback.parallel.symmetric import MegaMoe
 from finback.parallel.votes import first_problem
 from finback_kernels.formats import Layout, Rows
-from finback_kernels.ops.experts import Experts
-from finback_kernels.ops.router import Routing
+from finback_kernels.moe.experts import Experts
+from finback_kernels.moe.router import Routing
 
 logger = logging.getLogger(__name__)
 

@@ -17,12 +17,12 @@ from finback.parallel.groups import Group, Ranks
 from finback.parallel.inboxes import SymmetricTransport
 from finback.parallel.links import Link, LinkError
 from finback.parallel.symmetric import MAX_SMALL_BYTES, MegaMoe, SmallAllReduce
+from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records, Rows
+from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.matrices import prepare_matrix
-from finback_kernels.ops.exchange import regroup, sum_choices
-from finback_kernels.ops.experts import Experts, routed_experts
-from finback_kernels.ops.linear import quantize_rows
-from finback_kernels.ops.router import Routing
+from finback_kernels.moe.experts import Experts, routed_experts
+from finback_kernels.moe.router import Routing
 
 MAX_CALLS, MAX_SECONDS = 1000, 0.4  # of one comparison; the time ends it where ranks take turns on one GPU
 BURST = 16

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from finback.parallel.mapping import map_buffer
+from finback_kernels.exchange.peers import MAILBOX_BYTES, Inbox, Mailboxes, Peers, exchange_experts, small_all_reduce
 from finback_kernels.formats import Rows
-from finback_kernels.ops.experts import Experts
-from finback_kernels.ops.peers import MAILBOX_BYTES, Inbox, Mailboxes, Peers, exchange_experts, small_all_reduce
-from finback_kernels.ops.router import Routing
+from finback_kernels.moe.experts import Experts
+from finback_kernels.moe.router import Routing
 
 # Every rank sends its whole tensor to every peer, which beats a ring only while latency is most of the cost.
 MAX_SMALL_BYTES = 512 * 1024

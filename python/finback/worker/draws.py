@@ -17,9 +17,9 @@ from finback.worker.outputs import SamplerOutput
 from finback.worker.sampler import divisor, is_adjusted, upload
 from finback.worker.scoring import PendingScores, score_tokens
 from finback.worker.stages import Stages
-from finback_kernels.ops.masking import mask_logits
-from finback_kernels.ops.sampling import ONE_USE, adjust_logits
-from finback_kernels.ops.speculation import FIRST_ROW, NUM_ACCEPTED, TOKENS
+from finback_kernels.sampling.masking import mask_logits
+from finback_kernels.sampling.tokens import ONE_USE, adjust_logits
+from finback_kernels.step.speculation import FIRST_ROW, NUM_ACCEPTED, TOKENS
 
 BLOCK_ROWS = 128  # bounds the memory: adjusting the logits keeps about six copies of them alive
 

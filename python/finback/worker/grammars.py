@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from finback.config import Config
-from finback_kernels.ops.masking import WORD_BITS
+from finback_kernels.sampling.masking import WORD_BITS
 
 logger = logging.getLogger(__name__)
 

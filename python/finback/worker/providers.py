@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 import torch
 
+import finback_kernels
 from finback.config import Config
 from finback.worker.trees import named
-from finback_kernels import gpu
 from finback_kernels.formats import Layout, Matrix
-from finback_kernels.gpu.top_k_providers import MAX_PROPOSED, PACKAGES, propose
-from finback_kernels.ops.indexer import OWN_TOP_K
+from finback_kernels.indexer.entries import OWN_TOP_K
+from finback_kernels.indexer.top_k_providers import MAX_PROPOSED, PACKAGES, propose
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def _top_k(config: Config) -> int | None:
 
 def replaceable_providers() -> list[str]:
     """The CUDA C++ files and the libraries: each has a successor."""
-    return [*sorted(path.name for path in Path(gpu.__file__).parent.glob("*.cu")), *PACKAGES]
+    return [*sorted(path.name for path in Path(finback_kernels.__file__).parent.glob("*/*.cu")), *PACKAGES]
 
 
 def without_providers(config: Config, names: Collection[str], device: torch.device) -> Config:

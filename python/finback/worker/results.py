@@ -9,7 +9,7 @@ from torch import Tensor
 from finback.messages.plans import Runs, StepResult
 from finback.messages.requests import Score
 from finback.worker.scoring import PendingScores
-from finback_kernels.ops.speculation import NUM_ACCEPTED, NUM_VERIFIED, TOKENS
+from finback_kernels.step.speculation import NUM_ACCEPTED, NUM_VERIFIED, TOKENS
 
 
 def to_host(tensor: Tensor) -> Tensor:

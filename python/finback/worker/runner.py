@@ -25,7 +25,7 @@ from finback.worker.sizing import context_limit
 from finback.worker.stages import Stages
 from finback.worker.tables import Tables
 from finback_kernels.op import tensors_in
-from finback_kernels.ops.speculation import TOKENS
+from finback_kernels.step.speculation import TOKENS
 
 Masking = Callable[[Tensor], Masks | None]  # gives the masks for a step's logits
 

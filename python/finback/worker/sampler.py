@@ -11,8 +11,8 @@ from torch import Tensor
 
 from finback.messages.plans import FORBIDDEN_ID, Admit
 from finback.messages.requests import Sampling
-from finback_kernels.ops import sampling as ops
-from finback_kernels.ops.masking import MASKED, mask_logits
+from finback_kernels.sampling import tokens as ops
+from finback_kernels.sampling.masking import MASKED, mask_logits
 
 # Bounds far beyond where these parameters still change a draw; within them no float32 logit overflows.
 _MIN_TEMPERATURE, _MIN_REPETITION, _MAX_MAGNITUDE = 1e-6, 1e-20, 1e30

@@ -22,8 +22,8 @@ from finback.worker.layout import Shape
 from finback.worker.outputs import ModelOutput, SamplerOutput, TokenInfo
 from finback.worker.sampler import Masks, Sampler
 from finback.worker.tables import Segments, Tables
-from finback_kernels.ops.sampling import Pending
-from finback_kernels.ops.speculation import Drafters, Kept, accept_runs, expand_drafters, next_tokens, put_drafts
+from finback_kernels.sampling.tokens import Pending
+from finback_kernels.step.speculation import Drafters, Kept, accept_runs, expand_drafters, next_tokens, put_drafts
 
 
 @dataclass(frozen=True)

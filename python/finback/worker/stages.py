@@ -16,7 +16,7 @@ from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, Stage
 from finback.worker.sampler import Masks, Sampler
 from finback.worker.speculation import Speculator
 from finback.worker.tables import Segments, Tables
-from finback_kernels.ops.step import advance_lengths, append_tokens, expand_segments
+from finback_kernels.step.segments import advance_lengths, append_tokens, expand_segments
 
 
 @dataclass(frozen=True)

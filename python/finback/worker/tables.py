@@ -14,8 +14,8 @@ from finback.messages.plans import Capacity, Plan
 from finback.worker.layout import Layout, Stage, StageLayout, int32s
 from finback.worker.sampler import upload
 from finback.worker.sizing import context_limit
-from finback_kernels.ops.speculation import Drafters
-from finback_kernels.ops.step import RequestTables
+from finback_kernels.step.segments import RequestTables
+from finback_kernels.step.speculation import Drafters
 
 ALIGNMENT = 32  # elements; kernels are compiled for aligned pointers
 

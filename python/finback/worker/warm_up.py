@@ -18,7 +18,7 @@ from finback.worker.op_watch import OpWatch
 from finback.worker.outputs import BodyOutput, ModelOutput
 from finback.worker.runner import Runner
 from finback.worker.sampler import Masks
-from finback_kernels.ops.masking import WORD_BITS
+from finback_kernels.sampling.masking import WORD_BITS
 
 MAX_SCORED_ROWS = 256  # prompt logprobs make their logits in blocks of at most this many rows
 

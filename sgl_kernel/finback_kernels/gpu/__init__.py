@@ -1,1 +1,1 @@
-"""The GPU kernels. A module here has the name, and its functions the signatures, of their twins in `ops`."""
+"""What the kernels of all families share: the compiler, the launcher, and common device code."""

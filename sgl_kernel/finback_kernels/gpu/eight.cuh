@@ -1,6 +1,6 @@
 // A thread's eight columns of a BF16 row, in float32.
 #pragma once
-#include "pairs.cuh"
+#include "gpu/pairs.cuh"
 
 struct Eight {
   float at[8];

@@ -14,7 +14,7 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).parents[1]  # headers are included by their paths from here
 ARITHMETIC = ("--fmad=true", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")  # results' bits depend on these
 # As Triton's hooks are, each is told a kernel's file before it is loaded, and its file and variant before a launch.
 watchers: list[Callable[[str, Hashable], None]] = []
@@ -64,12 +64,14 @@ def has_native_atomics(gpu: int, peer: int) -> bool:
 
 
 class _Program:
-    """A file of this folder, for Hopper, with `constants` as macros."""
+    """A file of any op family, for Hopper, with `constants` as macros."""
 
     def __init__(self, file: str, constants: dict[str, int]) -> None:
         self._file = file
-        self._source = (SOURCES / file).read_bytes()
-        self._headers = {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.glob("*.cuh"))}
+        self._source = next(SOURCES.glob(f"*/{file}")).read_bytes()
+        self._headers = {
+            bytes(path.relative_to(SOURCES)): path.read_bytes() for path in sorted(SOURCES.glob("*/*.cuh"))
+        }
         self._options = ["-arch=sm_90a", "-std=c++20", "--ptxas-options=-v", *ARITHMETIC]
         self._options += [f"-D{name}={int(value)}" for name, value in constants.items()]
 
@@ -207,7 +209,7 @@ def _to_bytes(arg: Argument) -> bytes:
 
 @functools.cache
 def load_kernel(file: str, name: str, **constants: int) -> Kernel:
-    """The `extern "C"` kernel `name` of a file of this folder."""
+    """The `extern "C"` kernel `name` of the file with this name, in any family's folder."""
     for watcher in watchers:
         watcher(file, None)
     kernel = Kernel(compile_cubin(file, constants)[0], name)

@@ -1,6 +1,6 @@
 // RoPE and the Q8 quantiser, on pairs of BF16 values.
 #pragma once
-#include "hopper.cuh"
+#include "gpu/hopper.cuh"
 
 // The larger magnitudes, ignoring NaN, with arbitrary signs.
 DEVICE u32 larger_pairs(u32 a, u32 b) {

@@ -1,7 +1,7 @@
 // d (64 by N, float32) = a (64 by 32, in registers) times b (N rows of 32 E4M3, in shared memory), plus d if
 // `accumulate`. a is E4M3, unless the macro A_IS_E5M2 is set. One overload for each N, by the size of d.
 #pragma once
-#include "hopper.cuh"
+#include "gpu/hopper.cuh"
 
 #if A_IS_E5M2
 #define A_TYPE "e5m2"

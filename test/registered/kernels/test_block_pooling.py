@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import hadamard
-from finback_kernels.ops.block_pooling import Blocks, Places, Pooling, store_blocks
-from finback_kernels.ops.indexer import change_basis
-from finback_kernels.ops.kv_store import rope_table, rotate
-from finback_kernels.ops.norm import rms_norm
+from finback_kernels.indexer.entries import change_basis
+from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling, store_blocks
+from finback_kernels.kv_cache.kv_store import rope_table, rotate
 from support.far import far_pools, far_rows, far_slots, first_far_row
 from support.kernels import relative_errors, to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests

@@ -16,7 +16,7 @@ pytest.importorskip("cuda.bindings")
 register_cpu_ci(est_time=70)
 
 # The expert exchange runs this between two of its CUDA C++ kernels, and other GPUs exchange through NCCL.
-HOPPER_ONLY = {"peers.quantize_listed_kernel"}
+HOPPER_ONLY = {"peers_gpu.quantize_listed_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def sources(tmp_path, monkeypatch):
     """A copy of the kernels, which the compiling program imports in their place."""
     shutil.copytree(Path(finback_kernels.__file__).parent, tmp_path / "finback_kernels")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    return tmp_path / "finback_kernels" / "gpu"
+    return tmp_path / "finback_kernels"
 
 
 def plant(path, pattern, replacement):
@@ -85,17 +85,17 @@ def plant(path, pattern, replacement):
 
 @pytest.mark.slow
 def test_an_error_planted_in_each_kernel_is_found(sources):
-    for path in sources.glob("*.cu"):
+    for path in sources.glob("*/*.cu"):
         plant(path, r"\Z", "#error planted\n")
-    plant(sources / "common.py", r'(def await_inputs.*\n.*"""\n)', r'\1    tl.static_assert(False, "planted")\n')
+    plant(sources / "gpu/common.py", r'(def await_inputs.*\n.*"""\n)', r'\1    tl.static_assert(False, "planted")\n')
     report = report_of("compilation")
     assert {each["name"] for each in faults(report) if "planted" in each["fault"]} == set(report["declared"])
 
 
 @pytest.mark.slow
 def test_errors_planted_in_the_tiled_gemms_rare_variants_are_found(sources):
-    plant(sources / "tiled_gemm.cu", r"\Z", "#if RESCALES && EXCHANGE\n#error planted\n#endif\n")
-    plant(sources / "wgmma_fp8.cuh", '"e5m2"', '"e5m9"')
+    plant(sources / "gemm/tiled_gemm.cu", r"\Z", "#if RESCALES && EXCHANGE\n#error planted\n#endif\n")
+    plant(sources / "gpu/wgmma_fp8.cuh", '"e5m2"', '"e5m9"')
     for each in (compiled := report_of("compilation", "tiled_gemm")["compiled"]):
         macros = each["macros"]
         assert bool(each["fault"]) == bool(macros["FP4"] or (macros["RESCALES"] and macros["EXCHANGE"])), each

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from finback.models.deepseek_v41.engram import pin
+from finback_kernels.engram.ngrams import Hasher, engram_gather, engram_update
 from finback_kernels.formats import Format, Records
-from finback_kernels.ops.engram import Hasher, engram_gather, engram_update
 from support.far import far_pools, first_far_row
 from support.kernels import assert_rows_close, to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests

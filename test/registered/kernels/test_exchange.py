@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from finback_kernels.ops.exchange import regroup, sum_choices
+from finback_kernels.exchange.choices import regroup, sum_choices
 from support.kernels import to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 

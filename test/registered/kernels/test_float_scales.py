@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from finback_kernels.formats import Format, Layout, Records, from_e8m0
+from finback_kernels.gemm.linear import linear, quantize_rows
 from finback_kernels.matrices import prepare_matrix, split_scales
-from finback_kernels.ops.experts import Experts, swiglu
-from finback_kernels.ops.linear import linear, quantize_rows
+from finback_kernels.moe.experts import Experts, swiglu
 from support.kernels import assert_rows_close
 from support.matrices import random_matrix
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
@@ -38,7 +38,7 @@ def test_scales_split_exactly_or_not_at_all(mantissas):
 
 @pytest.mark.parametrize("mantissas", MANTISSAS)
 def test_products_keep_the_scales(kernel_device, mantissas):
-    from finback_kernels.gpu.linear import gemm
+    from finback_kernels.gemm.linear_gpu import gemm
 
     matrix = plain = gated = float_matrix(mantissas, kernel_device)
     if kernel_device.type == "cuda":

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from finback_kernels.formats import Format, Layout
-from finback_kernels.ops.experts import Experts, project_down, routed_experts, shared_expert, swiglu
-from finback_kernels.ops.linear import linear, plain_linear, quantize_rows, quantized_linear
-from finback_kernels.ops.router import Gate, route
+from finback_kernels.gemm.linear import linear, plain_linear, quantize_rows, quantized_linear
+from finback_kernels.moe.experts import Experts, project_down, routed_experts, shared_expert, swiglu
+from finback_kernels.moe.router import Gate, route
 from support.kernels import assert_rows_close, relative_errors
 from support.matrices import random_matrix, random_routing
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
@@ -14,9 +14,9 @@ from support.register import register_cpu_ci, register_cuda_ci, run_tests
 register_cpu_ci(est_time=10)
 register_cuda_ci(est_time=60)
 
-tiles = pytest.importorskip("finback_kernels.gpu.tiles")
-gemm = pytest.importorskip("finback_kernels.gpu.linear").gemm
-Lists = pytest.importorskip("finback_kernels.gpu.tiled_gemm").Lists
+tiles = pytest.importorskip("finback_kernels.gemm.tiles")
+gemm = pytest.importorskip("finback_kernels.gemm.linear_gpu").gemm
+Lists = pytest.importorskip("finback_kernels.gemm.tiled_gemm").Lists
 
 gpu = pytest.mark.gpu
 layouts = pytest.mark.parametrize(

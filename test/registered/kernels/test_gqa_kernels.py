@@ -5,9 +5,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from finback_kernels.ops.gqa_experts import plain_experts, softmax_route
-from finback_kernels.ops.gqa_layer import HeadNorms, add_rms_norm, rotate_and_store, swiglu
-from finback_kernels.ops.paged_attention import Sequences, paged_attention
+from finback_kernels.attention.paged_attention import Sequences, paged_attention
+from finback_kernels.elementwise.gqa_layer import HeadNorms, add_rms_norm, rotate_and_store, swiglu
+from finback_kernels.moe.gqa_experts import plain_experts, softmax_route
 from support.far import far_pools, far_rows, far_slots, first_far_row
 from support.kernels import assert_rows_close, to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests

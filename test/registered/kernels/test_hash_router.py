@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from finback_kernels.ops.hash_router import HashGate, route_by_hash
-from finback_kernels.ops.router import Gate, route
+from finback_kernels.moe.hash_router import HashGate, route_by_hash
+from finback_kernels.moe.router import Gate, route
 from support.kernels import assert_rows_close
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from finback_kernels.attention.queries import QueryWeights, project_queries
 from finback_kernels.formats import Format, Records
+from finback_kernels.kv_cache import kv_store
+from finback_kernels.kv_cache.kv_store import CompressedCache, CompressorWeights
 from finback_kernels.matrices import prepare_matrix
-from finback_kernels.ops import kv_store
-from finback_kernels.ops.kv_store import CompressedCache, CompressorWeights
-from finback_kernels.ops.queries import QueryWeights, project_queries
 from support.far import far_pools, far_rows, far_slots, first_far_row
 from support.kernels import assert_rows_close, relative_errors, to_device
 from support.matrices import random_matrix
@@ -90,7 +90,7 @@ def window_arguments(rank, width, num_angles):
     ("rank", "width", "num_angles", "few_rows"), [(1280, 512, 32, 9), (1280, 512, 32, 8), (32, 160, 24, 8)]
 )
 def test_store_window(kernel_device, monkeypatch, rank, width, num_angles, few_rows):
-    monkeypatch.setattr("finback_kernels.gpu.kv_store.FEW_ROWS", few_rows)
+    monkeypatch.setattr("finback_kernels.kv_cache.kv_store_gpu.FEW_ROWS", few_rows)
     cache = Format.Q8.allocate(16, width, torch.bfloat16, CPU)
     slots = ints([3, 4, -1, 15, 0, 9, 10, -1, 11])
     arguments = (*window_arguments(rank, width, num_angles), cache, slots, 1e-20, True)

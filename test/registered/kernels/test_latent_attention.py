@@ -5,10 +5,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from finback_kernels.attention.latent_attention import HeadMaps, LatentCache, latent_attention
 from finback_kernels.formats import Format, hadamard
-from finback_kernels.ops.kv_store import rope_table
-from finback_kernels.ops.latent_attention import HeadMaps, LatentCache, latent_attention
-from finback_kernels.ops.latent_store import KeyWeights, store_index_keys, store_latents
+from finback_kernels.kv_cache.kv_store import rope_table
+from finback_kernels.kv_cache.latent_store import KeyWeights, store_index_keys, store_latents
 from support.far import far_pools, far_rows, far_slots, first_far_row
 from support.kernels import assert_rows_close, relative_errors, to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
@@ -82,7 +82,7 @@ def test_attention_matches_the_twin(kernel_device, shape, batches):
 
 
 def test_one_program_takes_all_of_a_querys_tiles(kernel_device, monkeypatch):
-    monkeypatch.setattr("finback_kernels.gpu.latent_attention.PROGRAMS", 1)
+    monkeypatch.setattr("finback_kernels.attention.latent_attention_gpu.PROGRAMS", 1)
     call = attention_call(ODD, [150, 64, 129], kernel_device)
     assert_rows_close(attend(latent_attention.kernel, *call), attend(latent_attention.twin, *call), ATTENTION_TOLERANCE)
 

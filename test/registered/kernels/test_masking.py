@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from finback_kernels.ops.masking import MASKED, mask_logits
+from finback_kernels.sampling.masking import MASKED, mask_logits
 from support.kernels import to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from finback_kernels.ops.linear import quantize_rows
-from finback_kernels.ops.mhc import (
+from finback_kernels.elementwise.norm import rms_norm
+from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.mhc.streams import (
     MixSums,
     MixWeights,
     Streams,
@@ -13,7 +14,6 @@ from finback_kernels.ops.mhc import (
     mix_coefficients,
     split_projection,
 )
-from finback_kernels.ops.norm import rms_norm
 from support.kernels import assert_rows_close, relative_errors
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 

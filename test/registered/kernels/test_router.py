@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from finback_kernels.ops.router import MAILBOX_TOKENS, Gate, empty_mailbox, route
+from finback_kernels.moe.router import MAILBOX_TOKENS, Gate, empty_mailbox, route
 from support.kernels import assert_rows_close, relative_errors
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 

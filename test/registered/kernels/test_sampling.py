@@ -6,8 +6,8 @@ import torch
 from finback.messages.plans import Admit
 from finback.messages.requests import Sampling
 from finback.worker.sampler import Sampler
-from finback_kernels.ops.masking import MASKED
-from finback_kernels.ops.sampling import Pending, sample
+from finback_kernels.sampling.masking import MASKED
+from finback_kernels.sampling.tokens import Pending, sample
 from support.kernels import to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from finback_kernels.formats import Format, Records, hadamard
-from finback_kernels.ops.indexer import OWN_TOP_K, Candidates, Queries, Sequences, select_entries
-from finback_kernels.ops.kv_store import rope_table
+from finback_kernels.indexer.entries import OWN_TOP_K, Candidates, Queries, Sequences, select_entries
+from finback_kernels.kv_cache.kv_store import rope_table
 from support.far import far_pools, first_far_row
 from support.kernels import to_device
 from support.providers import PROVIDERS
@@ -40,7 +40,7 @@ ODD = Shape(heads=5, width=96, angles=24, count=11, blocks=3, block_size=6, page
 @pytest.fixture
 def block_rows(kernel_device, monkeypatch):
     """The rows of a portable block. The interpreter is slow, so there small tiles reach every path."""
-    from finback_kernels.gpu import indexer_pass, indexer_portable
+    from finback_kernels.indexer import indexer_pass, indexer_portable
 
     if indexer_pass.triton.knobs.runtime.interpret:
         monkeypatch.setattr(indexer_pass, "BLOCK_ROWS", 8)
@@ -160,13 +160,13 @@ def test_prefill_of_mixed_segments_matches_the_twin(kernel_device, block_rows, s
 def test_rows_take_turns_when_scratch_is_short(kernel_device, block_rows, monkeypatch, heads):
     shape = Shape(heads=heads, ratio=2)
     for scratch_rows, num_rows in [(block_rows + 3, 2 * block_rows), (3, 5)]:  # passes of whole blocks, and of less
-        monkeypatch.setattr("finback_kernels.gpu.indexer.SCRATCH_BYTES", scratch_rows * 5000)
+        monkeypatch.setattr("finback_kernels.indexer.entries_gpu.SCRATCH_BYTES", scratch_rows * 5000)
         check(shape, make_call(shape, [(40, 2), (100, num_rows)]), [None], kernel_device)
 
 
 @pytest.mark.parametrize("row_bytes", [5000, 41_232, 600_000, 4_723_000, 9_000_000])
 def test_scratch_is_bounded_whatever_the_context(kernel_device, row_bytes):
-    from finback_kernels.gpu.indexer import rows_per_pass
+    from finback_kernels.indexer.entries_gpu import rows_per_pass
 
     for num_tokens in (1, 57, 256, 8192, 32_769):
         assert 0 < rows_per_pass(num_tokens, row_bytes, 64) * row_bytes <= 336 * 2**20
@@ -220,7 +220,8 @@ def test_verify_rows_of_many_requests(kernel_device, ratio, stages):
 @gpu
 @pytest.mark.parametrize(("heads", "format"), [(32, Format.Q4I), (64, Format.Q4I), (64, Format.Q8R)])
 def test_a_score_has_the_same_bits_alone_and_in_a_run(kernel_device, monkeypatch, heads, format):
-    from finback_kernels.gpu import indexer_hopper, nvrtc
+    from finback_kernels.gpu import nvrtc
+    from finback_kernels.indexer import indexer_hopper
 
     if not nvrtc.is_hopper(torch.device(kernel_device)):
         pytest.skip("the portable scorers add the heads in two orders")
@@ -329,7 +330,7 @@ def test_a_provider_cannot_change_the_selection(kernel_device, block_rows, monke
         return ranked[:, :count].flip(1) * (1 if kind != "wrong" else -(10**6))
 
     calls = []
-    monkeypatch.setattr("finback_kernels.gpu.indexer.propose", propose)
+    monkeypatch.setattr("finback_kernels.indexer.entries_gpu.propose", propose)
     shape = Shape(heads=heads)
     check(shape, decode_call(shape, [7, 20, 200]), ["choose", "within"], kernel_device, "stand-in")
     assert calls == [[8, 21, 201, 1], [8, 21, 25, 1]]

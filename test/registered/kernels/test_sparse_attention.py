@@ -3,10 +3,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from finback_kernels.attention import sparse_attention as twin_module
+from finback_kernels.attention.sparse_attention import Keys, PagedKeys, sparse_attention
 from finback_kernels.formats import Format, Rows
-from finback_kernels.ops import sparse_attention as twin_module
-from finback_kernels.ops.kv_store import rope_table, window_lookup
-from finback_kernels.ops.sparse_attention import Keys, PagedKeys, sparse_attention
+from finback_kernels.kv_cache.kv_store import rope_table, window_lookup
 from support.far import far_pools, far_slots, first_far_row
 from support.kernels import assert_rows_close, relative_errors, to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests

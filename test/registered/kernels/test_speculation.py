@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from finback_kernels.ops import sampling
-from finback_kernels.ops.speculation import Drafters, Kept, accept_runs, expand_drafters, next_tokens, put_drafts
-from finback_kernels.ops.step import RequestTables, expand_segments
+from finback_kernels.sampling import tokens as sampling
+from finback_kernels.step.segments import RequestTables, expand_segments
+from finback_kernels.step.speculation import Drafters, Kept, accept_runs, expand_drafters, next_tokens, put_drafts
 from support.kernels import to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 

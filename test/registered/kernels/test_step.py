@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from finback_kernels.ops.step import RequestTables, advance_lengths, append_tokens, expand_segments
+from finback_kernels.step.segments import RequestTables, advance_lengths, append_tokens, expand_segments
 from support.kernels import to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from finback_kernels.formats import Format, Layout, Records, Rows
-from finback_kernels.gpu import tiles
+from finback_kernels.gemm import tiles
+from finback_kernels.gemm.linear import linear, quantize_rows, quantized_linear
 from finback_kernels.matrices import prepare_matrix
-from finback_kernels.ops.experts import Experts, routed_experts, shared_expert
-from finback_kernels.ops.linear import linear, quantize_rows, quantized_linear
+from finback_kernels.moe.experts import Experts, routed_experts, shared_expert
 from support.kernels import assert_rows_close
 from support.matrices import random_matrix, random_routing
 from support.register import register_cpu_ci, register_cuda_ci, run_tests

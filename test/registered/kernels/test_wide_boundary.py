@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from finback_kernels.gpu import nvrtc, wide_boundary
-from finback_kernels.ops.linear import quantize_rows
-from finback_kernels.ops.mhc import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
-from finback_kernels.ops.own_reads import advance_with_own_reads
+from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.gpu import nvrtc
+from finback_kernels.mhc import wide_boundary
+from finback_kernels.mhc.post_pre import hc_post_pre
+from finback_kernels.mhc.streams import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
 from support.kernels import assert_rows_close
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
@@ -30,23 +31,23 @@ def make(device, num_tokens, hidden, num_terms, n=4):
         return streams, torch.randn(hidden).bfloat16(), *weights
 
 
-def advance(own_reads, kind, streams, norm, weights):
-    if own_reads:
-        return getattr(advance_with_own_reads, kind)(streams, weights, norm, EPS, True)
+def advance(computes_pre, kind, streams, norm, weights):
+    if computes_pre:
+        return getattr(hc_post_pre, kind)(streams, weights, norm, EPS, True)
     return getattr(advance_streams, kind)(streams, norm, EPS, True, weights)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_tokens", [wide_boundary.MIN_TOKENS, 2879])
 @pytest.mark.parametrize("num_terms", [0, 1, 2, 7])
-@pytest.mark.parametrize(("own_reads", "hidden"), [(False, 5120), (True, 4096), (False, 512), (True, 1536)])
-def test_one_pass(kernel_device, own_reads, hidden, num_terms, num_tokens):
+@pytest.mark.parametrize(("computes_pre", "hidden"), [(False, 5120), (True, 4096), (False, 512), (True, 1536)])
+def test_one_pass(kernel_device, computes_pre, hidden, num_terms, num_tokens):
     if not nvrtc.is_hopper(kernel_device):
         pytest.skip("needs Hopper")
     streams, norm, packed, exact = make(kernel_device, num_tokens, hidden, num_terms)
     actual, expected = (
-        advance(own_reads, "kernel", streams, norm, packed),
-        advance(own_reads, "twin", streams, norm, exact),
+        advance(computes_pre, "kernel", streams, norm, packed),
+        advance(computes_pre, "twin", streams, norm, exact),
     )
     assert (actual.values is None) == (num_terms == 0)
     values = streams.values if actual.values is None else actual.values
@@ -56,12 +57,12 @@ def test_one_pass(kernel_device, own_reads, hidden, num_terms, num_tokens):
     rows = quantize_rows.twin(actual.x, True)
     assert_rows_close(actual.rows.dequantize(), rows.dequantize(), 1e-4)
     assert_rows_close(actual.mix, mix_coefficients.twin(values, exact, EPS), 1e-4)
-    again = advance(own_reads, "kernel", streams, norm, packed)
+    again = advance(computes_pre, "kernel", streams, norm, packed)
     assert torch.equal(again.x, actual.x) and torch.equal(again.mix, actual.mix)
 
 
 @pytest.mark.parametrize(
-    ("change", "own_reads", "fits"),
+    ("change", "computes_pre", "fits"),
     [
         ({}, False, True),
         ({}, True, False),
@@ -73,14 +74,14 @@ def test_one_pass(kernel_device, own_reads, hidden, num_terms, num_tokens):
         ({"num_tokens": wide_boundary.MIN_TOKENS - 1}, False, False),
     ],
 )
-def test_other_geometries_fall_back(monkeypatch, change, own_reads, fits):
+def test_other_geometries_fall_back(monkeypatch, change, computes_pre, fits):
     monkeypatch.setattr(nvrtc, "is_hopper", lambda device: True)
     streams, norm, weights, _ = make(
         torch.device("meta"), **{"num_tokens": 8192, "hidden": 5120, "num_terms": 7} | change
     )
-    assert wide_boundary.fits(streams, norm, weights, own_reads=own_reads) == fits
-    assert not wide_boundary.fits(streams, norm.float(), weights, own_reads=own_reads)
-    assert not wide_boundary.fits(streams, norm, weights._replace(base=weights.base[:4]), own_reads=own_reads)
+    assert wide_boundary.fits(streams, norm, weights, computes_pre=computes_pre) == fits
+    assert not wide_boundary.fits(streams, norm.float(), weights, computes_pre=computes_pre)
+    assert not wide_boundary.fits(streams, norm, weights._replace(base=weights.base[:4]), computes_pre=computes_pre)
 
 
 if __name__ == "__main__":

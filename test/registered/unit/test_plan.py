@@ -14,8 +14,8 @@ from finback.entrypoints.command_line import read_command_line
 from finback.planning.command import DOES_NOT_FIT, main
 from finback.planning.outline import Shapes, outline_rank
 from finback_kernels.formats import Format, Layout, Matrix
-from finback_kernels.gpu import tiles
-from finback_kernels.gpu.tiles import empty_tiles, to_tiles
+from finback_kernels.gemm import tiles
+from finback_kernels.gemm.tiles import empty_tiles, to_tiles
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
 

@@ -9,7 +9,7 @@ from finback.messages.plans import Admit
 from finback.messages.requests import Sampling, Scoring
 from finback.worker.sampler import Sampler
 from finback.worker.scoring import score_prompt, score_tokens
-from finback_kernels.ops.sampling import gumbel_noise
+from finback_kernels.sampling.tokens import gumbel_noise
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 register_cpu_ci(est_time=10)

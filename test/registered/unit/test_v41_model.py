@@ -12,8 +12,8 @@ from finback.errors import StartupError
 from finback.models.deepseek_v41.geometry import read_geometry
 from finback.models.deepseek_v41.ngrams import make_hasher, read_classes
 from finback.worker.worker import load_model
+from finback_kernels.engram.ngrams import hash_rows
 from finback_kernels.op import tensors_in
-from finback_kernels.ops.engram import hash_rows
 from support.register import register_cpu_ci, run_tests
 from support.runner import TINY, tiny_config
 

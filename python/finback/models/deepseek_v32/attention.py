@@ -13,11 +13,11 @@ from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback.parallel.collectives import all_reduce
 from finback.parallel.groups import Group
+from finback_kernels.attention.latent_attention import HeadMaps, LatentCache, latent_attention
 from finback_kernels.formats import Format, Matrix, Records, Rows, hadamard
-from finback_kernels.ops.indexer import Queries, Sequences, select_entries
-from finback_kernels.ops.latent_attention import HeadMaps, LatentCache, latent_attention
-from finback_kernels.ops.latent_store import KeyWeights, store_index_keys, store_latents
-from finback_kernels.ops.linear import linear, plain_linear
+from finback_kernels.gemm.linear import linear, plain_linear
+from finback_kernels.indexer.entries import Queries, Sequences, select_entries
+from finback_kernels.kv_cache.latent_store import KeyWeights, store_index_keys, store_latents
 
 KEY_NORM_EPS = 1e-6  # the reference's, whatever `rms_norm_eps` is
 

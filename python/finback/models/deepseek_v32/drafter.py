@@ -16,10 +16,10 @@ from finback.models.mtp import Mtp
 from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.models.vocabulary import Vocabulary
-from finback_kernels.ops.kv_store import rope_table
-from finback_kernels.ops.linear import plain_linear
-from finback_kernels.ops.mhc import Streams
-from finback_kernels.ops.norm import rms_norm
+from finback_kernels.elementwise.norm import rms_norm
+from finback_kernels.gemm.linear import plain_linear
+from finback_kernels.kv_cache.kv_store import rope_table
+from finback_kernels.mhc.streams import Streams
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from finback.models.weights import Stored
 from finback.parallel.collectives import all_reduce
 from finback.parallel.groups import Group
 from finback_kernels.formats import Format, Rows
-from finback_kernels.ops.experts import Experts, shared_expert
-from finback_kernels.ops.router import Gate, route
+from finback_kernels.moe.experts import Experts, shared_expert
+from finback_kernels.moe.router import Gate, route
 
 
 def _unclamped(geometry: Geometry, width: int) -> ExpertWeights:

@@ -13,7 +13,7 @@ from finback.models.deepseek_v32.geometry import Geometry
 from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback_kernels.formats import Rows
-from finback_kernels.ops.mhc import Streams, advance_streams
+from finback_kernels.mhc.streams import Streams, advance_streams
 
 
 def start_residual(x: Tensor) -> Streams:

@@ -18,7 +18,7 @@ from finback.models.tensors import Tensors
 from finback.models.vocabulary import Vocabulary
 from finback.models.weights import Weights
 from finback.parallel.groups import ALONE, Ranks
-from finback_kernels.ops.kv_store import rope_table
+from finback_kernels.kv_cache.kv_store import rope_table
 
 
 @dataclass(frozen=True)

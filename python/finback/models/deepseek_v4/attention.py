@@ -13,12 +13,12 @@ from finback.models.hyper.heads import Heads, Lookups
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.tensors import Tensors
+from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys
+from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records, hadamard
-from finback_kernels.ops.block_pooling import Blocks, Places, Pooling, store_blocks
-from finback_kernels.ops.indexer import Queries, select_entries
-from finback_kernels.ops.linear import linear, plain_linear
-from finback_kernels.ops.norm import rms_norm
-from finback_kernels.ops.sparse_attention import Entries, Keys, PagedKeys
+from finback_kernels.gemm.linear import linear, plain_linear
+from finback_kernels.indexer.entries import Queries, select_entries
+from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling, store_blocks
 
 
 class Pools(NamedTuple):

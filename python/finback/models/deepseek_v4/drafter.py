@@ -18,10 +18,10 @@ from finback.models.mtp import Mtp
 from finback.models.settings import read_settings
 from finback.models.step import Step
 from finback.models.tensors import Tensors
+from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records
-from finback_kernels.ops.linear import linear, quantize_rows
-from finback_kernels.ops.mhc import Streams
-from finback_kernels.ops.norm import rms_norm
+from finback_kernels.gemm.linear import linear, quantize_rows
+from finback_kernels.mhc.streams import Streams
 
 
 class DsparkSettings(dspark.Settings, frozen=True, kw_only=True):

@@ -14,19 +14,19 @@ from finback.models.hyper.shell import unmixed
 from finback.models.side_stream import SideStream
 from finback.models.tensors import Tensors
 from finback.models.weights import Stored
-from finback_kernels.ops.mhc import MixWeights, Streams, split_projection
-from finback_kernels.ops.own_reads import advance_with_own_reads, own_reads
+from finback_kernels.mhc.post_pre import hc_post_pre, pre_weights
+from finback_kernels.mhc.streams import MixWeights, Streams, split_projection
 
 
 class OwnConnection(Connection):
     """V4.1 reads the streams with the previous sublayer's mix, and V4 with this one's."""
 
     def read(self, streams: Streams) -> Input:
-        advanced = advance_with_own_reads(streams, self.weights, self.norm, self.eps, self.quantize)
+        advanced = hc_post_pre(streams, self.weights, self.norm, self.eps, self.quantize)
         return Input.of(unmixed(streams.values), advanced)
 
     def read_weights(self, start: Input) -> Tensor:
-        return own_reads(start.streams.values, self.weights, self.eps)
+        return pre_weights(start.streams.values, self.weights, self.eps)
 
 
 def load_merge(tensors: Tensors, geometry: Geometry) -> OwnConnection:

@@ -77,7 +77,7 @@ class DeepseekV4:
 
 def load(config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE) -> DeepseekV4:
     geometry, root = read_geometry(config.model.settings), Tensors.open(config, weights, device, ranks, FP8_BLOCK)
-    common, shell = make_common(geometry, root), Shell.load(root, geometry, own_reads=True)
+    common, shell = make_common(geometry, root), Shell.load(root, geometry, computes_pre=True)
     drafter, indices = load_drafter(config, root, common, shell), range(geometry.num_hidden_layers)
     layers = tuple(Layer.load(root.below(f"layers.{index}"), geometry.role(index), common) for index in indices)
     return DeepseekV4(common, shell, layers, load_merge(root, geometry), drafter, config.page_size)

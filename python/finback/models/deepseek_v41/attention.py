@@ -10,11 +10,11 @@ from finback.models.deepseek_v41.geometry import Geometry, Role
 from finback.models.hyper.heads import Heads, Lookups
 from finback.models.step import Step
 from finback.models.tensors import Tensors
+from finback_kernels.attention.sparse_attention import Keys
 from finback_kernels.formats import Format, Matrix, Records, Rows
-from finback_kernels.ops.indexer import Candidates, Queries, select_entries
-from finback_kernels.ops.kv_store import CompressedCache, CompressorWeights, store_compressed
-from finback_kernels.ops.linear import linear, plain_linear
-from finback_kernels.ops.sparse_attention import Keys
+from finback_kernels.gemm.linear import linear, plain_linear
+from finback_kernels.indexer.entries import Candidates, Queries, select_entries
+from finback_kernels.kv_cache.kv_store import CompressedCache, CompressorWeights, store_compressed
 
 
 class Cache(NamedTuple):

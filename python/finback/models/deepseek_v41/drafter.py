@@ -16,7 +16,7 @@ from finback.models.hyper.shell import Shell
 from finback.models.settings import Count, read_settings
 from finback.models.tensors import Tensors
 from finback_kernels.formats import Records
-from finback_kernels.ops.mhc import Streams
+from finback_kernels.mhc.streams import Streams
 
 
 class Settings(dspark.Settings, frozen=True, kw_only=True):

@@ -20,9 +20,9 @@ from finback.models.weights import Stored
 from finback.parallel.collectives import all_reduce, gather_together, reduce_rows, wait_for_all
 from finback.parallel.groups import ALONE, Ranks
 from finback.parallel.host_memory import huge_page_share, shared_bytes
+from finback_kernels.engram.ngrams import Hasher, engram_gather, engram_update
 from finback_kernels.formats import SCALE_BLOCK, Matrix, Records
-from finback_kernels.ops.engram import Hasher, engram_gather, engram_update
-from finback_kernels.ops.linear import linear, quantize_rows
+from finback_kernels.gemm.linear import linear, quantize_rows
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.tensors import Tensors
-from finback_kernels.ops.mhc import MixSums, Streams, advance_streams
+from finback_kernels.mhc.streams import MixSums, Streams, advance_streams
 
 
 @dataclass(frozen=True)

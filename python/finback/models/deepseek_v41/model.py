@@ -20,7 +20,7 @@ from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.models.weights import Weights
 from finback.parallel.groups import ALONE, Ranks
-from finback_kernels.ops.mhc import Streams
+from finback_kernels.mhc.streams import Streams
 
 
 class Carried(NamedTuple):
@@ -102,7 +102,7 @@ def load(
 ) -> DeepseekV41:
     """Loads the text model. `quantize` turns the run-time quantisers on in float32."""
     geometry, root = read_geometry(config.model.settings), Tensors.open(config, weights, device, ranks)
-    common, shell = make_common(geometry, root, quantize), Shell.load(root, geometry, own_reads=False)
+    common, shell = make_common(geometry, root, quantize), Shell.load(root, geometry, computes_pre=False)
     drafter, classes = load_drafter(config, root, common, shell), None
     if geometry.engram_layer_ids:
         classes = read_classes(config.model.folder, geometry, dummy=config.load_format == "dummy").to(device)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from finback.errors import StartupError
 from finback.models.deepseek_v41.geometry import Geometry
-from finback_kernels.ops.engram import Hasher
+from finback_kernels.engram.ngrams import Hasher
 
 
 def token_classes(tokenizer: Tokenizer) -> list[int]:

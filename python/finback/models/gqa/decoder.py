@@ -13,11 +13,11 @@ from finback.models.vocabulary import Vocabulary
 from finback.parallel.collectives import all_reduce
 from finback.parallel.exchange import Exchange, Inputs, sum_terms
 from finback.parallel.groups import Group
-from finback_kernels.ops.gqa_experts import plain_experts, softmax_route
-from finback_kernels.ops.gqa_layer import HeadNorms, add_rms_norm, rotate_and_store, swiglu
-from finback_kernels.ops.linear import plain_linear
-from finback_kernels.ops.paged_attention import Sequences, paged_attention
-from finback_kernels.ops.router import Routing
+from finback_kernels.attention.paged_attention import Sequences, paged_attention
+from finback_kernels.elementwise.gqa_layer import HeadNorms, add_rms_norm, rotate_and_store, swiglu
+from finback_kernels.gemm.linear import plain_linear
+from finback_kernels.moe.gqa_experts import plain_experts, softmax_route
+from finback_kernels.moe.router import Routing
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from finback.models.vocabulary import Vocabulary
 from finback.models.weights import Stored, Weights
 from finback.parallel.exchange import make_exchange
 from finback.parallel.groups import ALONE, Ranks, Share
-from finback_kernels.ops.gqa_layer import HeadNorms
+from finback_kernels.elementwise.gqa_layer import HeadNorms
 
 # Where a layer's router can be. Its first component is also the parent of the experts.
 _ROUTERS = (

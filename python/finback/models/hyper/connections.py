@@ -12,7 +12,7 @@ from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback_kernels.formats import Rows
-from finback_kernels.ops.mhc import (
+from finback_kernels.mhc.streams import (
     Advanced,
     MixSums,
     MixWeights,

@@ -17,10 +17,10 @@ from finback.models.hyper.shell import Shell
 from finback.models.settings import Count, check_rules
 from finback.models.step import Step
 from finback.models.tensors import Tensors
+from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records
-from finback_kernels.ops.linear import linear, plain_linear, quantize_rows
-from finback_kernels.ops.mhc import Streams
-from finback_kernels.ops.norm import rms_norm
+from finback_kernels.gemm.linear import linear, plain_linear, quantize_rows
+from finback_kernels.mhc.streams import Streams
 
 TELLTALE = "mtp.0.main_proj.weight"
 

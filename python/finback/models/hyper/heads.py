@@ -11,12 +11,12 @@ from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.parallel.collectives import all_reduce
 from finback.parallel.groups import Group
+from finback_kernels.attention.queries import QueryWeights, project_queries
+from finback_kernels.attention.sparse_attention import Entries, Keys, sparse_attention
 from finback_kernels.formats import Format, Matrix, Records, Rows
-from finback_kernels.ops.indexer import Sequences
-from finback_kernels.ops.kv_store import rope_table, store_window, window_lookup
-from finback_kernels.ops.linear import linear, quantized_linear
-from finback_kernels.ops.queries import QueryWeights, project_queries
-from finback_kernels.ops.sparse_attention import Entries, Keys, sparse_attention
+from finback_kernels.gemm.linear import linear, quantized_linear
+from finback_kernels.indexer.entries import Sequences
+from finback_kernels.kv_cache.kv_store import rope_table, store_window, window_lookup
 
 
 class Lookups(NamedTuple):

@@ -10,8 +10,8 @@ from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback_kernels.formats import Format
-from finback_kernels.ops.hash_router import HashGate, route_by_hash
-from finback_kernels.ops.router import Gate, Routing, empty_mailbox, route
+from finback_kernels.moe.hash_router import HashGate, route_by_hash
+from finback_kernels.moe.router import Gate, Routing, empty_mailbox, route
 
 
 @dataclass(frozen=True)

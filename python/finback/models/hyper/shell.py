@@ -9,7 +9,7 @@ from finback.models.hyper.geometry import BaseGeometry
 from finback.models.hyper.heads import Positioning
 from finback.models.tensors import Tensors
 from finback.models.vocabulary import Vocabulary
-from finback_kernels.ops.mhc import Streams
+from finback_kernels.mhc.streams import Streams
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,14 @@ class Shell:
     first_mix: Tensor | None  # [1, n(n + 2)], which reads stream 0; None if each sublayer reads with weights of its own
 
     @classmethod
-    def load(cls, root: Tensors, geometry: BaseGeometry, *, own_reads: bool) -> "Shell":
+    def load(cls, root: Tensors, geometry: BaseGeometry, *, computes_pre: bool) -> "Shell":
         vocabulary, hidden, n = geometry.vocab_size, geometry.hidden_size, geometry.hc_mult
         return cls(
             embedding=Vocabulary.load(root, "embed.weight", vocabulary, hidden, typical=1.0),
             head=Vocabulary.load(root, "head.weight", vocabulary, hidden),
             positioning=Positioning.of(geometry, root.device),
             num_streams=n,
-            first_mix=None if own_reads else torch.eye(1, n * (n + 2), device=root.device),
+            first_mix=None if computes_pre else torch.eye(1, n * (n + 2), device=root.device),
         )
 
     def start(self, token_ids: Tensor) -> Streams:

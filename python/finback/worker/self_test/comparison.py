@@ -20,9 +20,9 @@ from finback.worker.self_test.rules import Arguments, with_kernel_rows
 from finback.worker.self_test.trial import Load, Trial, bind
 from finback.worker.self_test.verdicts import INFINITE, Check, Measure, Timing
 from finback.worker.trees import fields_of, named
+from finback_kernels.exchange.peers import Peers
 from finback_kernels.formats import Matrix
 from finback_kernels.op import Op, tensors_in
-from finback_kernels.ops.peers import Peers
 
 MAX_STATE_BYTES = 2**20  # a model's larger tensors are weights, which no op writes. Counters and mailboxes are small
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from finback.roofline import Cost
 from finback.worker.self_test.rules import Arguments
+from finback_kernels.attention.sparse_attention import PagedKeys
 from finback_kernels.formats import Matrix
 from finback_kernels.op import tensors_in
-from finback_kernels.ops.sparse_attention import PagedKeys
 
 
 def cost_of(op: str, arguments: Arguments, result: Any) -> Cost | None:
@@ -22,7 +22,7 @@ def cost_of(op: str, arguments: Arguments, result: Any) -> Cost | None:
             return sum(products, _moved(arguments["x"])) + Cost(sum(counts) * result.shape[-1] * result.itemsize)
         case "plain_linear":
             cost = _moved(arguments) + Cost(bf16_flop=2 * len(result) * arguments["weight"].numel())
-        case "advance_streams" | "advance_with_own_reads":
+        case "advance_streams" | "hc_post_pre":
             cost = _moved((arguments["streams"].values, arguments["streams"][2:]))
         case "sparse_attention" if not isinstance(arguments["entries"], PagedKeys):
             q, lists = arguments["q"], filter(None, (arguments["window"], arguments["entries"]))

@@ -10,12 +10,12 @@ from torch import Tensor
 from finback.worker.self_test.measures import Tolerance, compare_results, compare_writes
 from finback.worker.self_test.verdicts import Measure
 from finback_kernels.formats import Format, Rows, from_e8m0
+from finback_kernels.gemm.linear import linear, quantize_rows
+from finback_kernels.kv_cache.kv_store import store_window
+from finback_kernels.mhc.streams import Advanced, MixSums, finish_mix, mix_coefficients
+from finback_kernels.moe.router import Routing, group_by_expert, route
 from finback_kernels.op import Op
-from finback_kernels.ops.kv_store import store_window
-from finback_kernels.ops.linear import linear, quantize_rows
-from finback_kernels.ops.mhc import Advanced, MixSums, finish_mix, mix_coefficients
-from finback_kernels.ops.router import Routing, group_by_expert, route
-from finback_kernels.ops.sampling import TEMPERATURE
+from finback_kernels.sampling.tokens import TEMPERATURE
 
 Arguments = dict[str, Any]
 
@@ -224,7 +224,7 @@ RULES: dict[str, Rule] = {
     "latent_attention": Rule(Tolerance(0.03, 0.06)),
     "paged_attention": Rule(ATTENTION),
     "advance_streams": Boundary(),
-    "advance_with_own_reads": Boundary(),
+    "hc_post_pre": Boundary(),
     "route": Router(),
     "select_entries": Indexer(Tolerance(0.02, 0.15)),
     "sample": Sampling(),

@@ -19,8 +19,8 @@ from finback.worker.self_test import store
 from finback.worker.self_test.sample import sample_config
 from finback.worker.self_test.supervision import Order, find_verdict, run_child
 from finback.worker.self_test.verdicts import Verdict
-from finback_kernels.ops.indexer import OWN_TOP_K
-from finback_kernels.ops.step import advance_lengths
+from finback_kernels.indexer.entries import OWN_TOP_K
+from finback_kernels.step.segments import advance_lengths
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from finback.worker.runner import Runner
 from finback.worker.sampler import Masks
 from finback.worker.self_test.sample import selective_context
 from finback.worker.warm_up import ladder
-from finback_kernels.ops.masking import WORD_BITS
+from finback_kernels.sampling.masking import WORD_BITS
 
 SAMPLINGS = (
     GREEDY,

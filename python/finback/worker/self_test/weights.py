@@ -17,7 +17,7 @@ from torch import Tensor
 from finback.models.weights import Stored, part_shape
 from finback.worker.dummy import DummyWeights
 from finback.worker.shards import Entry, open_shards
-from finback_kernels.gpu.tiles import MAX_FOLDED_SHIFT
+from finback_kernels.gemm.tiles import MAX_FOLDED_SHIFT
 
 Spreads = dict[str, set[bool]]  # by kind of matrix: True if some have far-apart scales, and False if some have none
 

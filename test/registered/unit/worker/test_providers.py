@@ -8,7 +8,7 @@ import torch
 
 from finback.messages.requests import Scoring
 from finback.worker import providers
-from finback_kernels.gpu.top_k_providers import PACKAGES, propose
+from finback_kernels.indexer.top_k_providers import PACKAGES, propose
 from support.providers import PROVIDERS
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import TINY, Driver, tiny_config
@@ -73,7 +73,7 @@ def test_the_library_itself_finds_the_best_columns(provider, count):
 @pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize("model", ["v41-tiny", "v32-tiny"])
 def test_a_provider_serves_in_graphs_with_the_same_bits(monkeypatch, model, provider):
-    from finback_kernels.gpu import indexer
+    from finback_kernels.indexer import entries_gpu as indexer
 
     def serve(backend):
         flags = {"cuda_graph_bs_decode": [2], "cuda_graph_bs_prefill": [256], "max_running_requests": 2}

@@ -26,12 +26,12 @@ from finback.worker.self_test.supervision import Order, find_verdict
 from finback.worker.self_test.verdicts import Check, Measure, Run
 from finback.worker.self_test.weights import SampleWeights, survey_scales
 from finback.worker.warm_up import warm_up
+from finback_kernels.exchange.peers import Inbox, Peers, exchange_experts
 from finback_kernels.formats import Format, Layout, Matrix
+from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.gemm.tiles import MAX_FOLDED_SHIFT
 from finback_kernels.gpu import choice
-from finback_kernels.gpu.tiles import MAX_FOLDED_SHIFT
-from finback_kernels.ops.experts import Experts
-from finback_kernels.ops.linear import quantize_rows
-from finback_kernels.ops.peers import Inbox, Peers, exchange_experts
+from finback_kernels.moe.experts import Experts
 from support import faults
 from support.matrices import random_matrix, random_routing
 from support.programs import report_of
@@ -277,7 +277,7 @@ def test_matrices_that_are_left_in_blocks_are_named_in_a_warning(monkeypatch, ca
 
 @pytest.mark.gpu
 def test_a_fault_in_a_real_kernel_drops_the_op_to_triton(run_here, monkeypatch, tmp_path):
-    from finback_kernels.gpu import linear
+    from finback_kernels.gemm import linear_gpu as linear
 
     def spoilt(x, weight, out, *arguments, **options):
         plain(x, weight, out, *arguments, **options)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from finback.messages.requests import Sampling, Scoring
-from finback_kernels.ops.step import expand_segments
+from finback_kernels.step.segments import expand_segments
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import BUCKETS, Driver, tiny_config
 

@@ -1,0 +1,199 @@
+"""Latent attention: the two head maps are batched products, and between them one kernel reads the cache.
+
+A program serves 64 heads of one query, the rows of Hopper's matrix instruction. A tile of latents is widened to BF16
+once, exactly, and serves both products from shared memory. With few queries, several programs share a query's tiles,
+and a second kernel blends their results.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from finback_kernels.attention.latent_attention import HeadMaps, LatentCache
+from finback_kernels.formats import Rows
+from finback_kernels.gemm.linear_gpu import quantize_rows
+from finback_kernels.gpu.common import INTERPRETED, await_inputs
+from finback_kernels.gpu.pairs import from_e8m0
+from finback_kernels.kv_cache.latent_store_gpu import rotate_rows
+
+LOG2_E = 1.4426950408889634
+NO_LOGIT = tl.constexpr(-1e30)
+HEADS, KEYS = tl.constexpr(64), tl.constexpr(64)  # of a tile
+PROGRAMS = 132  # one for each multiprocessor of an H100
+MAX_SPLITS = 32
+
+
+class Geometry(NamedTuple):
+    """What the kernel is compiled for."""
+
+    num_heads: int
+    plain: int  # P
+    latent: int  # C
+    rotary: int  # R
+    top_k: int
+    padded_latent: int
+    padded_rotary: int
+    padded_top_k: int
+
+
+@triton.jit
+def _load_rows(pool: tl.tensor, starts: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    channel = tl.arange(0, PADDED)[None, :]
+    if WIDTH == PADDED:
+        rows = tl.load(pool + starts[:, None] + channel)
+    else:
+        rows = tl.load(pool + starts[:, None] + channel, channel < WIDTH, other=0)
+    return rows
+
+
+@triton.jit
+def _load_slots(slots: tl.tensor, first: tl.tensor, num_keys: tl.tensor) -> tl.tensor:
+    """Past the end this repeats the last slot, so that a tile holds nothing but the query's own rows."""
+    return tl.load(slots + tl.minimum(first + tl.arange(0, KEYS), num_keys - 1), num_keys > 0, other=0)
+
+
+@triton.jit
+def _load_tile(pools: tl.tensor, slots: tl.tensor, G: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Codes are held four to a word: bytes that outlive an iteration would take a register each."""
+    words, scales, rotary = pools
+    slots = slots.to(tl.int64)
+    codes = _load_rows(words, slots * (G.latent // 4), G.latent // 4, G.padded_latent // 4)
+    return codes, tl.load(scales + slots), _load_rows(rotary, slots * G.rotary, G.rotary, G.padded_rotary)
+
+
+@triton.jit
+def _byte(words: tl.tensor, NUMBER: tl.constexpr, exponents: tl.tensor) -> tl.tensor:
+    values = (words >> 8 * NUMBER).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    return (values * from_e8m0(exponents)[:, None]).to(tl.bfloat16)
+
+
+@triton.jit
+def _widen(words: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    """E4M3's bits, placed in a BF16, give its value times 2^-120. A row that passes 57,344 becomes NaN.
+
+    Triton would repeat a plain cast in each product's layout, with narrow loads. It cannot move this one.
+    """
+    if INTERPRETED:
+        low, high = _byte(words, 0, exponents), _byte(words, 3, exponents)
+        parts = low, _byte(words, 1, exponents), _byte(words, 2, exponents), high
+    else:
+        parts = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 low, high;
+            prmt.b32 low, $4, 0, 0x9180;  shl.b32 low, low, 4;  and.b32 low, low, 0x87F087F0;
+            prmt.b32 high, $4, 0, 0xB3A2;  shl.b32 high, high, 4;  and.b32 high, high, 0x87F087F0;
+            mul.rn.bf16x2 low, low, $5;  mul.rn.bf16x2 high, high, $5;
+            mov.b32 {$0, $1}, low;  mov.b32 {$2, $3}, high;
+            }""",
+            "=h,=h,=h,=h,r,r",
+            [words, tl.minimum(exponents.to(tl.int32) + 120, 255)[:, None] * 0x00800080],
+            (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+            is_pure=False,
+            pack=1,
+        )
+    return tl.interleave(tl.interleave(parts[0], parts[2]), tl.interleave(parts[1], parts[3]))
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def latent_attention_kernel(
+    absorbed: tl.tensor,
+    q: tl.tensor,
+    rope: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    rotary: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    q_stride: int,
+    num_tokens: int,
+    scale: float,
+    G: tl.constexpr,
+) -> None:
+    """Reads `absorbed` [H, T, C], and writes `out` [splits, H, T, C], which may be the same memory."""
+    BLOCKS: tl.constexpr = (G.num_heads + HEADS - 1) // HEADS
+    CHANNELS: tl.constexpr = G.padded_latent
+    token, split = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1)
+    head = tl.program_id(0) % BLOCKS * HEADS + tl.arange(0, HEADS)
+    real, head = head < G.num_heads, tl.minimum(head, G.num_heads - 1).to(tl.int64)
+    slots += token * G.top_k
+    await_inputs()
+    place = tl.arange(0, G.padded_top_k)
+    num_keys = tl.sum((tl.load(slots + place, place < G.top_k, other=-1) >= 0).to(tl.int32))
+    query = _load_rows(absorbed, (head * num_tokens + token) * G.latent, G.latent, CHANNELS)
+    turning = _load_rows(q + token * q_stride + G.plain, head * (G.plain + G.rotary), G.rotary, G.padded_rotary)
+    turned = rotate_rows(turning.to(tl.float32), rope + token * G.rotary, G.rotary, G.rotary // 2).to(tl.bfloat16)
+
+    largest, total = tl.full([HEADS], NO_LOGIT, tl.float32), tl.zeros([HEADS], tl.float32)
+    mixed = tl.zeros([HEADS, CHANNELS], tl.float32)
+    first, stride, pools = split * KEYS, tl.num_programs(1) * KEYS, (words, scales, rotary)
+    codes, exponents, keys = _load_tile(pools, _load_slots(slots, first, num_keys), G)
+    for start in range(first, num_keys, stride):
+        next_slots, latents = _load_slots(slots, start + stride, num_keys), _widen(codes, exponents)
+        weights, decay = tl.zeros([HEADS, KEYS], tl.bfloat16), total
+        if start >= 0:  # always; if Triton sees one product feed another, both warp groups compute all of it
+            logits = tl.dot(query, tl.trans(latents)) * scale + tl.dot(turned, tl.trans(keys)) * scale
+            logits = tl.where(start + tl.arange(0, KEYS)[None, :] < num_keys, logits, NO_LOGIT)
+            previous, largest = largest, tl.maximum(largest, tl.max(logits, 1))
+            powers, decay = tl.exp2(logits - largest[:, None]), tl.exp2(previous - largest)
+            total, weights = total * decay + tl.sum(powers, 1), powers.to(tl.bfloat16)
+        codes, exponents, keys = _load_tile(pools, next_slots, G)  # they arrive during the next product
+        mixed = tl.dot(weights, latents, mixed * decay[:, None])
+
+    total = tl.maximum(total, 1e-30)
+    row, channel = (split * G.num_heads + head) * num_tokens + token, tl.arange(0, CHANNELS)[None, :]
+    mixed *= (1 / total)[:, None]
+    tl.store(out + row[:, None] * G.latent + channel, mixed, real[:, None] & (channel < G.latent))
+    tl.store(log_sums + row, largest + tl.log2(total), real)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def blend_kernel(
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    num_splits: int,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    split, channel = tl.arange(0, SPLITS), tl.arange(0, PADDED_WIDTH)
+    rows, real = split * tl.num_programs(0) + tl.program_id(0), split < num_splits
+    await_inputs()
+    logs = tl.load(log_sums + rows, real, other=-float("inf"))
+    values = tl.load(parts + rows[:, None] * WIDTH + channel, real[:, None] & (channel < WIDTH), other=0.0)
+    shares = tl.exp2(logs - tl.max(logs))
+    blended = tl.sum(values.to(tl.float32) * shares[:, None], 0) / tl.sum(shares)
+    tl.store(out + tl.program_id(0) * WIDTH + channel, blended, channel < WIDTH)
+
+
+def latent_attention(
+    q: Tensor, rope: Tensor, maps: HeadMaps, cache: LatentCache, slots: Tensor, scale: float, quantize: bool
+) -> Rows:
+    assert slots.is_contiguous() and q[0].is_contiguous()
+    num_tokens, (num_heads, plain, latent) = len(q), maps.keys.shape
+    widths = latent, q.shape[2] - plain, slots.shape[1]
+    geometry = Geometry(num_heads, plain, *widths, *(max(next_power_of_2(width), 16) for width in widths))
+    num_programs = num_tokens * cdiv(num_heads, HEADS.value)
+    num_splits = min(max(PROGRAMS // num_programs, 1), cdiv(geometry.top_k, KEYS.value), MAX_SPLITS)
+    latents = torch.bmm(q[..., :plain].transpose(0, 1), maps.keys)
+    parts = latents if num_splits == 1 else latents.new_empty(num_splits, *latents.shape)
+    log_sums = rope.new_empty(num_splits, num_heads * num_tokens)
+    latent_attention_kernel[(num_programs, num_splits)](
+        *(latents, q, rope, cache.latents.codes.view(torch.int32), cache.latents.scales, cache.rotary, slots),
+        *(parts, log_sums, q.stride(0), num_tokens, scale * LOG2_E, geometry),
+        num_warps=8,
+        num_stages=1,
+        launch_pdl=True,
+    )
+    if num_splits > 1:
+        blend_kernel[(num_heads * num_tokens,)](
+            parts, log_sums, latents, num_splits, latent, geometry.padded_latent, MAX_SPLITS, launch_pdl=True
+        )
+    heads = q.new_empty(num_tokens, *maps.values.shape[:2])
+    torch.bmm(latents, maps.values.mT, out=heads.transpose(0, 1))
+    return quantize_rows(heads.flatten(1), quantize)

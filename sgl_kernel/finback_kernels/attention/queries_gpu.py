@@ -1,0 +1,31 @@
+"""For a few tokens, the query map's launch also norms the latents and stores the window rows."""
+
+from torch import Tensor
+
+from finback_kernels.attention.queries import QueryWeights
+from finback_kernels.formats import Layout, Records
+from finback_kernels.gemm.linear_gpu import linear
+from finback_kernels.gemm.tiled_gemm import choose_tiling, tiled_gemm
+from finback_kernels.kv_cache.kv_store_gpu import store_window
+
+_MAX_WIDTH = 512  # of a window row in `gemm_inputs.cuh`
+
+
+def project_queries(
+    latents: Tensor,
+    weights: QueryWeights,
+    rope: Tensor,
+    cache: Records,
+    slots: Tensor,
+    quantize: bool,
+) -> Tensor:
+    (q_norm, kv_norm, eps, query), width, num_angles = weights, len(weights.kv_norm), rope.shape[2]
+    if query.layout is Layout.TILES and width <= _MAX_WIDTH and num_angles % 4 == 0:
+        tiling = choose_tiling(query, len(latents), None, gated=False, aside=False)._replace(split=1)
+        if tiling.quantizes(query):
+            assert latents.is_contiguous() and q_norm.dtype == kv_norm.dtype == latents.dtype
+            out = latents.new_empty(len(latents), query.num_outputs)
+            window = (q_norm, kv_norm, rope, *cache, slots, width, num_angles, float(eps))
+            tiled_gemm(latents, query, out, tiling, window=window)
+            return out
+    return linear(store_window(latents, q_norm, kv_norm, rope, cache, slots, eps, quantize), query)

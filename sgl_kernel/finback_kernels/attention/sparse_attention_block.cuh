@@ -1,0 +1,90 @@
+// What all parts of the sparse attention kernel share: sizes, shared memory, arguments and a thread's place.
+#pragma once
+#include "attention/sparse_attention_keys.cuh"
+
+constexpr int THREADS = 128 * WARPGROUPS, WARPS = 4 * WARPGROUPS, OCTETS = HEADS / 8, QUERY_ITEMS = ALL_HEADS / HEADS;
+constexpr int ROUND_KEYS = 64 * WARPGROUPS, WINDOW_ROUNDS = (WINDOW + ROUND_KEYS - 1) / ROUND_KEYS;
+constexpr int ROUNDS = WINDOW_ROUNDS + (ENTRIES + ROUND_KEYS - 1) / ROUND_KEYS;
+constexpr int OWN_SLABS = 8 / WARPGROUPS;      // a slab is 64 positions; warpgroups take turns
+constexpr int HEAD_LANES = THREADS / HEADS;    // lanes that share the sum of a head's weights
+constexpr int QUERY_PARTS = (4 * OCTETS + WARPS - 1) / WARPS;  // a warp's blocks of 8 heads and 128 channels
+static_assert(SPLITS <= ROUNDS && ROUNDS <= 32 && ROTATED <= 128 && ROTATED % 8 == 0);
+
+// A row of 128 bytes has its chunk c at `c ^ (row % 8)`.
+struct alignas(16) Shared {
+  union {
+    uint4 keys[WARPGROUPS][8][64][8];  // [warpgroup][slab][key][chunk]
+    u32 outputs[HEADS][260];           // BF16 pairs by [warp % 4][slab][lane / 4], padded against bank conflicts
+  };
+  union {
+    uint4 weights[WARPGROUPS][HEADS][8];
+    float peaks[WARPS][HEADS];
+    uint4 staged[HEADS == 64 ? HEADS : 1][32];  // the last item's E4M3 output, on its way out
+  };
+  union {
+    uint4 queries[8][HEADS][8];
+    uint4 arrived[HEADS][65];  // the queries as given, padded likewise; the last padding is their barrier
+  };
+  float ropes[2][128];  // items take turns
+  float references[HEADS], factors[HEADS];
+  union {
+    struct {
+      float log_sums[HEADS];
+      u32 largest[HEADS];
+    } split;
+    float largest[2][HEADS];  // by warpgroup
+  };
+};
+constexpr u32 SHARED_START = 1024;  // the system reserves the addresses below
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+struct Arguments {
+  const uint4* q;
+  const float *rope, *sink;
+  Cache window, entries;
+  const int *window_slots, *entry_slots;
+  uint4* values;
+  float* scales;
+  int num_items;
+  const int *positions, *rows;
+  int table_stride;
+};
+
+// The bits of the largest magnitude among a thread's 8 BF16 pairs, or among those and earlier ones.
+DEVICE u32 largest_of(const u32 (&pairs)[8], u32 largest = 0) {
+  UNROLL for (u32 pair : pairs) largest = larger_pairs(largest, pair);
+  return larger_pairs(largest, largest << 16) & 0x7FFF0000;
+}
+
+DEVICE uint4 to_e4m3(const u32 (&pairs)[8], u32 scale) {
+  const u32 inverse = permute_bytes(0x7F000000 - scale, 0, 0x3232);
+  auto word = [&](int i) {
+    const u32 a = multiply_pairs(pairs[2 * i], inverse), b = multiply_pairs(pairs[2 * i + 1], inverse);
+    return pack_e4m3(low_bf16(a), high_bf16(a), low_bf16(b), high_bf16(b));
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+struct Place {
+  const Arguments& in;
+  Shared& shared;
+  u32 thread = threadIdx.x, lane = thread % 32;
+  const u32 warp = __shfl_sync(WARP, thread / 32, 0) % WARPS, warpgroup = warp / 4;
+  const u32 split = blockIdx.x % SPLITS;
+
+  // Addresses that were hoisted out of the loops would spill.
+  DEVICE void forget_addresses() { thread = opaque(threadIdx.x), lane = thread % 32; }
+
+  // The head of element i of accumulators whose N side is the heads.
+  DEVICE int head_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+
+  // As a constant, a descriptor costs no arithmetic.
+  DEVICE u32 describe_member(const void* member) const {
+    return describe(SHARED_START + (u32)((const u8*)member - (const u8*)&shared));
+  }
+
+  // Makes all stores to shared memory visible to the tensor cores and the copy engine.
+  DEVICE void publish() const { fence_async_shared(), __syncthreads(); }
+
+  DEVICE void sync_splits() const { SPLITS > 1 ? sync_cluster_shared() : __syncthreads(); }
+};

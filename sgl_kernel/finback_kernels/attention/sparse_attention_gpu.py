@@ -1,0 +1,45 @@
+"""Sparse attention on the packed caches: checks the arguments and chooses the kernel."""
+
+import torch
+from torch import Tensor
+
+from finback_kernels.attention import sparse_attention_hopper as hopper
+from finback_kernels.attention import sparse_attention_portable as portable
+from finback_kernels.attention.sparse_attention import Entries, Keys
+from finback_kernels.formats import Rows
+from finback_kernels.gpu import choice, nvrtc
+
+
+def empty_output(q: Tensor, num_groups: int) -> Rows:
+    values = q.new_empty(len(q), q.shape[1] * q.shape[2], dtype=torch.float8_e4m3fn)
+    return Rows(values, q.new_empty(len(q), num_groups, dtype=torch.float32))
+
+
+def sparse_attention(
+    q: Tensor,
+    rope: Tensor,
+    window: Keys,
+    entries: Entries,
+    sink: Tensor,
+    num_groups: int,
+    quantize: bool,
+    settled: bool = False,
+) -> Rows:
+    assert quantize and q.dtype == torch.bfloat16, "the kernels serve the quantised BF16 model"
+    assert rope.dtype == sink.dtype == torch.float32 and q.shape[1] % num_groups == 0
+    assert q.is_contiguous() and rope.is_contiguous() and sink.is_contiguous()
+    for cache, slots, *paging in filter(None, (window, entries)):
+        assert cache.codes.dtype == torch.uint8 and slots.dtype == torch.int32 and (paging or len(slots) == len(q))
+        assert cache.codes.is_contiguous() and cache.scales.is_contiguous() and slots.is_contiguous()
+    out = empty_output(q, num_groups)
+    if not len(q):
+        return out
+    geometry = hopper.Geometry.of(q, rope, window, entries, num_groups)
+    processors = nvrtc.num_multiprocessors(q.device) if nvrtc.is_hopper(q.device) else 0
+    if choice.serves(hopper.FEW_SOURCE, q.device) and hopper.are_few(geometry, len(q), processors, settled):
+        hopper.attend_few(q, rope, window, entries, sink, out, settled)
+    elif choice.serves(hopper.SOURCE, q.device) and (plan := hopper.choose_plan(geometry, len(q), processors)):
+        hopper.attend(q, rope, window, entries, sink, out, plan)
+    else:
+        portable.attend(q, rope, window, entries, sink, out)
+    return out

@@ -1,0 +1,156 @@
+"""Launches the Hopper kernels of sparse attention, and divides the work to suit the number of queries."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys, format_of
+from finback_kernels.formats import Format, Rows
+from finback_kernels.gpu import nvrtc
+
+SOURCE, FEW_SOURCE = "sparse_attention.cu", "sparse_attention_few.cu"
+SHARED_BYTES_PER_MULTIPROCESSOR = 228 * 1024
+PLANNED_ENTRIES = 512  # paged entries have no bound, and are divided as if there were this many
+MAX_HELD_TILES = 5  # of `attend_few`: each is 128 keys of a list, and 16 registers
+
+
+class Geometry(NamedTuple):
+    heads: int
+    group_heads: int
+    dim: int
+    rotated: int
+    window: int
+    entries: int
+    q8_entries: bool = False
+    ratio: int = 0  # of paged entries
+    page_entries: int = 0
+
+    @classmethod
+    def of(cls, q: Tensor, rope: Tensor, window: Keys, entries: Entries, num_groups: int) -> "Geometry":
+        _, heads, dim = q.shape
+        sizes = (heads, heads // num_groups, dim, 2 * rope.shape[-1], window.slots.shape[1])
+        if entries is None:
+            return cls(*sizes, 0)
+        is_q8 = format_of(entries.cache, dim) is Format.Q8
+        if isinstance(entries, PagedKeys):
+            return cls(*sizes, PLANNED_ENTRIES, is_q8, entries.ratio, entries.page_size // entries.ratio)
+        return cls(*sizes, entries.slots.shape[1], is_q8)
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "ALL_HEADS": self.heads,
+            "GROUP_HEADS": self.group_heads,
+            "ROTATED": self.rotated,
+            "WINDOW": self.window,
+            "ENTRIES": self.entries,
+            "Q8_ENTRIES": self.q8_entries,
+            "RATIO": self.ratio,
+            "PAGE_ENTRIES": self.page_entries,
+        }
+
+
+class Plan(NamedTuple):
+    """A block takes `heads` heads of a query and every `splits`-th round of 64 keys per warpgroup."""
+
+    heads: int
+    warpgroups: int
+    splits: int
+
+    @property
+    def shared_bytes(self) -> int:
+        """The size of the kernel's `Shared`, which checks it."""
+        weights_or_output = 512 if self.heads == 64 else 128 * self.warpgroups
+        return 65536 * self.warpgroups + (weights_or_output + 1056) * self.heads + 1024
+
+    @property
+    def resident_blocks(self) -> int:
+        return SHARED_BYTES_PER_MULTIPROCESSOR // (self.shared_bytes + 1024)
+
+    def num_rounds(self, geometry: Geometry) -> int:
+        return sum(-(-count // (64 * self.warpgroups)) for count in (geometry.window, geometry.entries))
+
+    def fits(self, geometry: Geometry) -> bool:
+        return (
+            geometry.dim == 512
+            and geometry.rotated in range(8, 129, 8)
+            and geometry.heads % self.heads == self.heads % geometry.group_heads == 0
+            and self.splits <= self.num_rounds(geometry) <= 32
+            and (self.heads < 64 or (geometry.window <= 128 and not geometry.q8_entries))
+        )
+
+    def constants(self, geometry: Geometry) -> dict[str, int]:
+        return geometry.constants() | {
+            "HEADS": self.heads,
+            "WARPGROUPS": self.warpgroups,
+            "SPLITS": self.splits,
+            "RESIDENT_BLOCKS": self.resident_blocks,
+            "SHARED_BYTES": self.shared_bytes,
+        }
+
+
+# Each plan with the most items per multiprocessor at which it is the fastest. Few queries fill the GPU only when their
+# heads and keys are divided, but a block with fewer heads expands the same keys for less.
+PLANS = (
+    (Plan(8, 1, 5), 0.5),
+    (Plan(16, 2, 2), 0.5),
+    (Plan(32, 2, 2), 0.5),
+    (Plan(32, 2, 1), 1),
+    (Plan(64, 2, 1), math.inf),
+    (Plan(32, 2, 1), math.inf),
+    (Plan(16, 1, 1), math.inf),
+    (Plan(8, 1, 1), math.inf),
+)
+
+
+def choose_plan(geometry: Geometry, num_queries: int, num_multiprocessors: int) -> Plan | None:
+    """None if the kernel does not serve this geometry."""
+    for plan, limit in PLANS:
+        plan = plan._replace(splits=min(plan.splits, plan.num_rounds(geometry)))
+        if plan.fits(geometry) and num_queries * geometry.heads <= limit * num_multiprocessors * plan.heads:
+            return plan
+    return None
+
+
+def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, plan: Plan) -> None:
+    """Fills `out`. Every tensor is contiguous."""
+    geometry = Geometry.of(q, rope, window, entries, out.scales.shape[1])
+    num_items = len(q) * geometry.heads // plan.heads
+    wave = plan.resident_blocks * nvrtc.num_multiprocessors(q.device)
+    num_blocks = num_items * plan.splits if plan.splits > 1 else min(num_items, wave)
+    entries = entries or window  # unread, but the kernel needs pointers
+    cache, slots = entries[0], entries[1]
+    paging = (entries.positions, entries.rows, slots.stride(0)) if isinstance(entries, PagedKeys) else (None, None, 0)
+    nvrtc.load_kernel(SOURCE, "sparse_attention", **plan.constants(geometry)).launch(
+        (num_blocks,),
+        128 * plan.warpgroups,
+        plan.shared_bytes,
+        *(q, rope, sink, *window.cache, window.slots, *cache, slots, *out, num_items),
+        *paging,
+        cluster=plan.splits,
+    )
+
+
+def are_few(geometry: Geometry, num_queries: int, num_multiprocessors: int, settled: bool) -> bool:
+    """Whether `attend_few` serves the geometry and is the fastest. It takes a block for each head of each query."""
+    return (
+        geometry.dim == 512
+        and geometry.rotated in range(8, 129, 8)
+        and geometry.heads % 8 == 8 % geometry.group_heads == geometry.ratio == 0
+        and -(-geometry.window // 128) + -(-geometry.entries // 128) <= MAX_HELD_TILES
+        and num_queries * geometry.heads <= (2 if settled else 1) * num_multiprocessors
+    )
+
+
+def attend_few(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, settled: bool) -> None:
+    """Fills `out`. Every tensor is contiguous."""
+    geometry = Geometry.of(q, rope, window, entries, out.scales.shape[1])
+    cache, slots = (entries or window)[:2]
+    nvrtc.load_kernel(FEW_SOURCE, "sparse_attention_few", **geometry.constants()).launch(
+        (len(q) * geometry.heads,),
+        256,
+        0,
+        (q, rope, sink, *window.cache, window.slots, *cache, slots, *out),
+        int(settled),
+        cluster=8,
+    )

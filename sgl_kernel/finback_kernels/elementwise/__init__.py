@@ -1,0 +1,1 @@
+"""Norms and other ops that treat each token alone."""

@@ -1,0 +1,1 @@
+"""Engram, V4.1's tables of hashed n-grams."""

@@ -1,0 +1,1 @@
+"""What passes between ranks: MegaMoE's dispatch and combine, and the small all-reduce."""

@@ -1,0 +1,71 @@
+"""Launches `all_reduce.cu`, and the expert exchange of `exchange.cuh`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from finback_kernels.exchange.peers import MAILBOX_BYTES, Inbox, Mailboxes
+from finback_kernels.formats import Layout, Rows
+from finback_kernels.gemm.linear_gpu import empty_rows, quantize_row
+from finback_kernels.gemm.tiled_gemm import Lists, choose_tiling, tiled_gemm
+from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu.common import await_inputs
+from finback_kernels.moe.experts import Experts
+from finback_kernels.moe.router import Routing
+
+
+def small_all_reduce(x: Tensor, mailboxes: Mailboxes) -> Tensor:
+    peers, calls, flags, data = mailboxes
+    out, num_blocks = torch.empty_like(x), triton.cdiv(x.nbytes, MAILBOX_BYTES)
+    assert x.is_contiguous() and x.nbytes % 16 == 0 and 0 < num_blocks <= len(calls)
+    kernel = nvrtc.load_kernel("all_reduce.cu", "all_reduce", BF16=x.dtype == torch.bfloat16)
+    kernel.launch((num_blocks,), MAILBOX_BYTES // 16, 0, peers[:4], calls, flags, data, x, out, x.nbytes // 16)
+    return out
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def quantize_listed_kernel(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    capacity: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Only one pair in R has an expert here, so programs follow the experts' lists."""
+    await_inputs()
+    expert = tl.program_id(1)
+    for place in range(tl.program_id(0), tl.load(counts + expert), tl.num_programs(0)):
+        quantize_row(x, values, scales, tl.load(pairs + expert * capacity + place), WIDTH, BLOCK)
+
+
+def exchange_experts(
+    x: Rows, routing: Routing, experts: Experts, inbox: Inbox, max_tokens: int, quantize: bool
+) -> None:
+    peers, num_local, width = inbox.peers, len(inbox.counts), experts.down.num_inputs
+    assert experts.gate_up.layout is experts.down.layout is Layout.TILES
+    assert len(x.values) <= max_tokens <= len(inbox.results) and len(routing.counts) == peers.num_ranks * num_local
+    capacity = peers.num_ranks * max_tokens
+    lists = Lists(inbox.counts, inbox.pairs, inbox.factors[:capacity], peers.num_ranks)
+    flags = (inbox.counters, inbox.enlisted, inbox.finished, inbox.arrived)
+    exchange = (peers[:4], *flags, *x, *routing[:4], len(x.values), max_tokens)
+
+    hidden = inbox.results.new_empty(lists.factors.numel(), width)
+    up, down = (
+        choose_tiling(weight, capacity, lists, gated, aside=False)._replace(split=1)
+        for weight, gated in ((experts.gate_up, True), (experts.down, False))
+    )
+    tiled_gemm(inbox.rows, experts.gate_up, hidden, up, lists, experts.limit, exchange=exchange)
+    rows = hidden if down.quantizes(experts.down) else _quantize_listed(hidden, inbox, capacity)
+    tiled_gemm(rows, experts.down, inbox.results, down, lists, exchange=exchange)
+
+
+def _quantize_listed(hidden: Tensor, inbox: Inbox, capacity: int) -> Rows:
+    rows, width, num_local = empty_rows(hidden), hidden.shape[1], len(inbox.counts)
+    grid = (min(triton.cdiv(2 * len(hidden), inbox.peers.num_ranks * num_local), capacity, 256), num_local)
+    block = triton.next_power_of_2(width)
+    quantize_listed_kernel[grid](hidden, *rows, inbox.counts, inbox.pairs, capacity, width, block, launch_pdl=True)
+    return rows

@@ -1,0 +1,79 @@
+"""Linear maps: the row quantiser, and the choice of GEMM by the weight's layout."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from finback_kernels.formats import Layout, Matrix, Rows
+from finback_kernels.gemm.block_gemm import block_gemm
+from finback_kernels.gemm.tiled_gemm import Lists, choose_tiling, tiled_gemm
+from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale
+
+
+@triton.jit
+def quantize_row(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    at, inside = row.to(tl.int64) * WIDTH + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH
+    inputs = tl.load(x + at, inside, 0.0).to(tl.float32)
+    scale = q8_scale(tl.max(tl.abs(inputs)))
+    tl.store(values + at, (inputs * inverse_of_power(scale)).to(tl.float8e4nv), inside)
+    tl.store(scales + row, scale)
+
+
+@triton.jit
+def quantize_rows_kernel(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    await_inputs()
+    quantize_row(x, values, scales, tl.program_id(0), WIDTH, BLOCK)
+
+
+def empty_rows(like: Tensor, num_groups: int = 1) -> Rows:
+    scales = like.new_empty(len(like), num_groups, dtype=torch.float32)
+    return Rows(torch.empty_like(like, dtype=torch.float8_e4m3fn), scales)
+
+
+def quantize_rows(x: Tensor, quantize: bool, num_groups: int = 1) -> Rows:
+    rows, width = empty_rows(x, num_groups), x.shape[1] // num_groups
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 1024, 1), 16)
+    quantize_rows_kernel[(len(x) * num_groups,)](x, *rows, width, block, num_warps=warps, launch_pdl=True)
+    return rows
+
+
+def gemm(
+    x: Rows | Tensor, weight: Matrix, lists: Lists | None = None, limit: float | None = None, aside: bool = False
+) -> Tensor:
+    """Returns BF16 products, through a clamped SwiGLU if there is a `limit`. Without one, `x` may be BF16.
+
+    Without `lists`, weight g maps group g of each row. With them, the result has a row for each pair, written only if
+    the pair has an expert; a SwiGLU reads its token's row and applies its weight, and a plain map reads the pair's row.
+    `aside` says that it runs beside the routed experts, which must not wait for it.
+    """
+    values, width = x if isinstance(x, Tensor) else x.values, weight.num_outputs // (1 if limit is None else 2)
+    shape = (len(values), len(weight.data) * width) if lists is None else (lists.factors.numel(), width)
+    out = values.new_empty(shape, dtype=torch.bfloat16)
+    if weight.layout is not Layout.TILES:
+        block_gemm(_as_rows(x, weight), weight, out, lists, limit)
+        return out
+    tiling = choose_tiling(weight, len(values), lists, limit is not None, aside)
+    tiled_gemm(x if tiling.quantizes(weight) else _as_rows(x, weight), weight, out, tiling, lists, limit)
+    return out
+
+
+def _as_rows(x: Rows | Tensor, weight: Matrix) -> Rows:
+    return quantize_rows(x, True, x.shape[1] // weight.num_inputs) if isinstance(x, Tensor) else x
+
+
+def linear(x: Rows, weight: Matrix) -> Tensor:
+    return gemm(x, weight)
+
+
+def quantized_linear(x: Tensor, weight: Matrix, quantize: bool) -> Tensor:
+    return gemm(x, weight)
+
+
+def plain_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(x, weight.T, out_dtype=torch.float32)

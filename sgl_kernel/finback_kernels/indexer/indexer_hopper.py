@@ -1,0 +1,108 @@
+"""Launches the indexer's Hopper kernels."""
+
+import triton
+from torch import Tensor
+
+from finback_kernels.formats import Records
+from finback_kernels.gpu import nvrtc
+from finback_kernels.indexer.entries import Queries, Sequences
+from finback_kernels.indexer.indexer_pass import GROUP, TILE, Geometry, Pass
+
+SCORES, SELECT = "indexer_scores.cu", "indexer_select.cu"
+ROW_BLOCKS = 3  # of `score_rows` on a multiprocessor
+RUN_WARPGROUPS = 3
+RUN_HEADS = 1024  # in a block of `score_runs`: 136 KB of shared memory
+LEAST_RUN = 3  # rows
+MAX_LISTED = 4096  # the selection keeps two lists in static shared memory
+
+# A verify step's runs are short and each has its own keys, so sharing pays only for long contexts, and it is a launch.
+LEAST_VERIFY_ROWS, LEAST_VERIFY_ENTRIES = 16, 49_152
+
+
+def fits(geometry: Geometry) -> bool:
+    return (
+        geometry.width == 128
+        and geometry.num_heads in (32, 64)
+        and geometry.num_angles % 4 == geometry.per_page % 4 == 0
+        and max(geometry.top_k, geometry.num_blocks) <= MAX_LISTED
+        and (geometry.num_blocks == 0 or (geometry.num_blocks > 1 and geometry.block_size == GROUP))
+    )
+
+
+def row_bytes(geometry: Geometry) -> int:
+    """What `score` allocates for a row: a `Query`."""
+    return geometry.num_heads * 136 + 16
+
+
+def _row_constants(geometry: Geometry) -> dict[str, int]:
+    return {"RATIO": geometry.ratio, "PER_PAGE": geometry.per_page, "WITHIN": geometry.within}
+
+
+def _struct(rows: Pass) -> nvrtc.Argument:
+    sizes = rows.sequences.page_table.stride(0), rows.first_token, *rows.scores.shape
+    return *rows.tables, rows.blocks, rows.scores, rows.maxima, *sizes
+
+
+def _may_share(geometry: Geometry, sequences: Sequences) -> bool:
+    least_rows = max(LEAST_RUN * (len(sequences.segment_starts) - 1), LEAST_VERIFY_ROWS)
+    return not sequences.decoding or (not geometry.within and len(sequences.positions) >= least_rows)
+
+
+def _row_grid(rows: Pass, num_multiprocessors: int) -> tuple[int, int]:
+    """A wave, and more if the rows may be long, since one group of 128 may hold all that `score_runs` leaves."""
+    num_groups, num_tiles = triton.cdiv(len(rows.scores), 128), rows.scores.shape[1] // TILE
+    wave = ROW_BLOCKS * num_multiprocessors
+    return max(wave // num_groups, min(num_tiles // 2, num_multiprocessors), 1), num_groups
+
+
+def _run_grid(rows: Pass, block_rows: int, num_multiprocessors: int) -> tuple[int, int]:
+    """Divides the tiles of each block of rows so as to fill one to four waves best."""
+    num_blocks = triton.cdiv(len(rows.scores), block_rows)
+    num_rounds = triton.cdiv(rows.scores.shape[1], TILE * RUN_WARPGROUPS)
+
+    def duration(splits: int) -> float:
+        """A lone wave cannot even out the rows' lengths, and loading the queries takes half a round."""
+        num_waves = triton.cdiv(num_blocks * splits, num_multiprocessors)
+        return max(num_waves, 1.25) * (triton.cdiv(num_rounds, splits) + 0.5)
+
+    waves = (1,) if rows.sequences.decoding else (1, 2, 3, 4)  # a decode graph's bound says nothing of the lengths
+    choices = (min(max(count * num_multiprocessors // num_blocks, 1), num_rounds) for count in waves)
+    return min(choices, key=duration), num_blocks
+
+
+def score(rows: Pass, queries: Queries, keys: Records) -> None:
+    geometry, num_rows = rows.geometry, len(rows.scores)
+    assert queries.values.stride(0) % 8 == 0 and queries.rope.is_contiguous()
+    assert not any(vectors.data_ptr() % 16 for vectors in (queries.values, queries.rope, *keys))
+    block_rows, num_multiprocessors = RUN_HEADS // geometry.num_heads, nvrtc.num_multiprocessors(keys.codes.device)
+    shared_bytes = block_rows * (geometry.num_heads * 132 + 16)
+    constants = _row_constants(geometry) | {
+        "NUM_BLOCKS": geometry.num_blocks * geometry.within,
+        "HEADS": geometry.num_heads,
+        "ANGLES": geometry.num_angles,
+        "FP8": geometry.fp8,
+        "BASIS": queries.basis is not None,
+        "UNSCORED": geometry.unscored,
+        "ROW_BLOCKS": ROW_BLOCKS,
+        "LEAST_RUN": LEAST_RUN,
+        "WARPGROUPS": RUN_WARPGROUPS,
+        "BLOCK_ROWS": block_rows,
+        "SHARED_BYTES": shared_bytes,
+    }
+    prepared = keys.codes.new_empty(num_rows, row_bytes(geometry)) if _may_share(geometry, rows.sequences) else None
+    common = _struct(rows), keys, (prepared, LEAST_VERIFY_ENTRIES if rows.sequences.decoding else 0)
+    inputs = *queries[:4], queries.values.stride(0), queries.head_weights.stride(0)
+    grid = _row_grid(rows, num_multiprocessors)
+    nvrtc.load_kernel(SCORES, "score_rows", **constants).launch(grid, 128, 0, *common, inputs)
+    if prepared is not None:
+        grid = _run_grid(rows, block_rows, num_multiprocessors)
+        nvrtc.load_kernel(SCORES, "score_runs", **constants).launch(grid, 128 * RUN_WARPGROUPS, shared_bytes, *common)
+
+
+def select(rows: Pass, out: Tensor) -> None:
+    geometry, num_rows = rows.geometry, len(rows.scores)
+    threads = 512 if rows.sequences.decoding else 256  # a decode step waits for one row, a prefill for many
+    sizes = {"NUM_BLOCKS": geometry.num_blocks, "TOP_K": geometry.top_k, "CHOOSE": geometry.choose, "THREADS": threads}
+    nvrtc.load_kernel(SELECT, "select_best", **_row_constants(geometry), **sizes).launch(
+        (num_rows, 1 + geometry.choose), threads, 0, _struct(rows), out
+    )

@@ -1,0 +1,61 @@
+"""Launches `advance_streams.cu`."""
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from finback_kernels.gemm.linear_gpu import empty_rows
+from finback_kernels.gpu import choice, nvrtc
+from finback_kernels.mhc.streams import Advanced, MixSums, MixWeights, Streams
+
+SOURCE = "advance_streams.cu"
+_THREADS = 128  # of eight columns each
+_MAX_CLUSTER = 8
+_GROUP, _PARTS = 8, 8  # so many tokens are projected together, by so many clusters
+_MAX_TOKENS = 256
+_MAX_PROJECTED_TOKENS = 16
+_MAX_PROJECTED_STREAMS = 4
+_NO_FINISH = (None,) * 4  # as many bytes as `struct MixWeights`
+
+
+def fits_clusters(values: Tensor) -> bool:
+    num_tokens, _, width = values.shape
+    return num_tokens <= _MAX_TOKENS and width <= _MAX_CLUSTER * _THREADS * 8 and choice.serves(SOURCE, values.device)
+
+
+def advance_in_clusters(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | None) -> Advanced:
+    num_tokens, n, width = streams.values.shape
+    values = None if streams.output is None else torch.empty_like(streams.values)
+    x = streams.values.new_empty(num_tokens, width)
+    rows, cluster = empty_rows(x), max(cdiv(width, _THREADS * 8), 2)
+
+    mix, finished = streams.mix, None
+    finish: tuple[nvrtc.Argument, ...] = _NO_FINISH
+    if isinstance(mix, MixSums):
+        finish = (mix.weights.base, mix.weights.scale, mix.weights.sinkhorn_steps, float(mix.weights.eps), mix.norm_eps)
+        mix = mix.parts
+        finished = mix.new_empty(num_tokens, n * (n + 2))
+
+    sums, projection, num_clusters = None, None, num_tokens
+    if weights is not None and num_tokens <= _MAX_PROJECTED_TOKENS and n <= _MAX_PROJECTED_STREAMS:
+        sums = MixSums(mix.new_empty(num_tokens, n * (n + 2) + 1, _PARTS), weights, float(eps))
+        projection, num_clusters = weights.projection, num_tokens + cdiv(num_tokens, _GROUP) * _PARTS
+
+    kernel = nvrtc.load_kernel(
+        SOURCE,
+        "advance_streams",
+        N=n,
+        WIDTH=width,
+        CLUSTER=cluster,
+        WRITES=values is not None,
+        ROUTED=0 if streams.routed is None else streams.routed.shape[1],
+        FLOAT_NORM=norm.dtype == torch.float32,
+        FINISHES=finished is not None,
+        PROJECTS=sums is not None,
+    )
+    problem = (
+        *(streams.values, mix, streams.output, streams.routed, norm, projection),
+        *(values, x, *rows, finished, None if sums is None else sums.parts, num_tokens, float(eps)),
+    )
+    kernel.launch((cluster, num_clusters), _THREADS, 0, problem, finish, cluster=cluster)
+    return Advanced(values, x, rows, sums, finished)

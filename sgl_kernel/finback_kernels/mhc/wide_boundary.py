@@ -1,0 +1,77 @@
+"""Launches `wide_boundary.cu`, which takes a prefill's streams from one sublayer to the next in one pass."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from finback_kernels.gemm.linear_gpu import empty_rows
+from finback_kernels.gpu import choice, nvrtc
+from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
+
+SOURCE = "wide_boundary.cu"
+MIN_TOKENS = 257
+_NUM_STREAMS, _MIX_WIDTH, _CLUSTER = 4, 24, 8
+_STEP = 64 * _CLUSTER  # columns
+_MAX_ROUTED = 6
+
+
+class _Plan(NamedTuple):
+    kernel: nvrtc.Kernel
+    max_tile: int  # tokens
+    shared_bytes: int
+    max_clusters: int
+
+
+def _num_routed(streams: Streams) -> int:
+    return 0 if streams.routed is None else streams.routed.shape[1]
+
+
+def fits(streams: Streams, norm: Tensor, weights: MixWeights, *, computes_pre: bool) -> bool:
+    """Registers limit the width, and shared memory the number of experts."""
+    num_tokens, n, width = streams.values.shape
+    return (
+        num_tokens >= MIN_TOKENS
+        and (n, len(weights.base)) == (_NUM_STREAMS, _MIX_WIDTH)
+        and width % _STEP == 0
+        and width <= (4096 if computes_pre else 5120)
+        and _num_routed(streams) <= _MAX_ROUTED
+        and streams.values.dtype == norm.dtype == torch.bfloat16
+        and choice.serves(SOURCE, norm.device)
+    )
+
+
+@functools.cache
+def _plan(width: int, writes: bool, num_routed: int, computes_pre: bool) -> _Plan:
+    """The stages fill shared memory. A thread that keeps all four streams needs twice the registers."""
+    tokens, stages = (32, 4 if num_routed else 5) if computes_pre else (64, 3)
+    term_stages = stages if num_routed <= 1 else 2 if computes_pre else 1
+    constants = dict(WIDTH=width, TOKENS=tokens, STAGES=stages, TERM_STAGES=term_stages)
+    rows = stages * _NUM_STREAMS * (tokens + 2 * _MIX_WIDTH) + term_stages * (1 + num_routed) * tokens
+    shared_bytes = 128 * rows + 2048  # the rest holds the gains, bases and barriers
+    kernel = nvrtc.load_kernel(
+        SOURCE, "wide_boundary", **constants, WRITES=writes, ROUTED=num_routed, COMPUTES_PRE=computes_pre
+    )
+    return _Plan(kernel, tokens, shared_bytes, kernel.max_clusters(8 * tokens, shared_bytes, _CLUSTER))
+
+
+def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights, *, computes_pre: bool) -> Advanced:
+    num_tokens, _, width = streams.values.shape
+    plan = _plan(width, streams.output is not None, _num_routed(streams), computes_pre)
+    num_rounds = cdiv(num_tokens, plan.max_clusters * plan.max_tile)
+    tile = cdiv(num_tokens, plan.max_clusters * num_rounds)
+    values = None if streams.output is None else torch.empty_like(streams.values)
+    x, mix = streams.values.new_empty(num_tokens, width), weights.base.new_empty(num_tokens, _MIX_WIDTH)
+    rows = empty_rows(x)
+    maps = [  # the kernel does not touch the stand-ins for absent tensors
+        nvrtc.TensorMap(x if tensor is None else tensor.flatten(1), tile)
+        for tensor in (streams.values, streams.output, streams.routed, values)
+    ]
+    projection = nvrtc.TensorMap(weights.projection.flatten(0, 1), 2 * _MIX_WIDTH)
+    tensors = (streams.mix, norm, weights.base, weights.scale, x, *rows, mix)
+    problem = (*tensors, num_tokens, tile, weights.sinkhorn_steps, float(eps), float(weights.eps))
+    grid = (_CLUSTER, min(plan.max_clusters, cdiv(num_tokens, tile)))
+    plan.kernel.launch(grid, 8 * plan.max_tile, plan.shared_bytes, *maps, projection, problem, cluster=_CLUSTER)
+    return Advanced(values, x, rows, mix)

@@ -1,0 +1,1 @@
+"""Mixture of experts: the routers, and the experts that one rank holds."""

@@ -1,0 +1,20 @@
+"""An expert is two maps: gate and up with SwiGLU, and down."""
+
+from torch import Tensor
+
+from finback_kernels.formats import Rows
+from finback_kernels.gemm.linear_gpu import gemm
+from finback_kernels.gemm.tiled_gemm import Lists
+from finback_kernels.moe.experts import Experts
+from finback_kernels.moe.router import Routing
+
+
+def shared_expert(x: Rows, experts: Experts, quantize: bool) -> Tensor:
+    hidden = gemm(x, experts.gate_up, limit=experts.limit, aside=True)
+    return gemm(hidden, experts.down, aside=True)
+
+
+def routed_experts(x: Rows, routing: Routing, experts: Experts, quantize: bool) -> Tensor:
+    lists = Lists.of(routing, experts.num_shards)
+    hidden = gemm(x, experts.gate_up, lists, experts.limit)
+    return gemm(hidden, experts.down, lists._replace(settled=True)).unflatten(0, routing.experts.shape)

@@ -1,0 +1,198 @@
+// The router of a few tokens in one launch.
+//
+// A scoring block has eight experts' weights in registers before its predecessor ends, its warps cutting K. It takes
+// four tokens at a time, and posts their scores in the gate's mailbox. The last block, with a warp for each token,
+// polls the scores themselves, which spares a fence and a flag. It empties the mailbox and writes the routing.
+//
+// Macros: E (experts, a multiple of 4), K (inputs, a multiple of 8), CHOSEN.
+#include "gpu/hopper.cuh"
+
+constexpr int WARPS = 8, THREADS = 32 * WARPS;      // 16 would leave a GEMM's block no registers beside this one
+constexpr int SCORERS = (E + 7) / 8;                // the grid has one or more teams of them, which share the tokens
+constexpr int STEPS = (K + THREADS - 1) / THREADS;  // of 32 inputs, for each warp
+constexpr int SLOTS = (E + 127) / 128 * 4;          // consecutive experts, for each lane that chooses
+constexpr u32 POSTED = 0x80000000;                  // no score is negative, so the sign tells one from an empty place
+constexpr int BARRED = 0x80000000;                  // below every key
+
+struct Problem {
+  const u32* x;         // [T, K]
+  const uint4* weight;  // [E, K]
+  const float* bias;
+  u32* mailbox;  // [T, E]
+  const int* num_live;
+  u64* usage;
+  int* experts;  // this and the next three are the `Routing`
+  float* weights;
+  int* counts;
+  int* pairs;
+  int num_tokens, normalize;
+  float scale;
+};
+
+DEVICE uint4 load_once(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source)
+               : "memory");
+  return v;
+}
+DEVICE void post(u32* place, float score) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(place), "r"(__float_as_uint(score) | POSTED) : "memory");
+}
+DEVICE void peek_four(u32* words, const u32* places) {
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(places)
+               : "memory");
+}
+
+// `sqrt(softplus(logit))`, with the softplus of router.py.
+DEVICE float score(float logit) {
+  const float small = __expf(-fabsf(logit)), series = small * (1 - small * (0.5f - small * (1.0f / 3 - small * 0.25f)));
+  float root = fmaxf(logit, 0) + (small < 1.0f / 32 ? series : __logf(1 + small));
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(root));
+  return root;
+}
+
+DEVICE void post_scores(const Problem& p) {
+  __shared__ float parts[WARPS][32];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int expert = blockIdx.x % SCORERS * 8 + lane / 4, first_run = warp * STEPS * 4 + lane % 4;
+  auto inside = [&](int step) { return K % THREADS == 0 || first_run + 4 * step < K / 8; };
+  uint4 w[STEPS];
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step)
+    w[step] = inside(step) ? load_once(p.weight + min(expert, E - 1) * (K / 8) + first_run + 4 * step) : uint4{};
+
+  uint2 x[STEPS];
+  auto load_tokens = [&](int first) {
+    const int token = first + lane / 8;
+    const u32* row = p.x + token * (K / 2) + 4 * first_run + lane / 4 % 2;
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step)
+      x[step] = token < p.num_tokens && inside(step) ? uint2{row[16 * step], row[16 * step + 2]} : uint2{};
+  };
+  await_predecessor();
+  launch_successor();
+
+  int first = blockIdx.x / SCORERS * 4;
+  const int stride = (gridDim.x - 1) / SCORERS * 4;
+  load_tokens(first);
+#pragma unroll 1
+  do {
+    // Rows e and 8 + e are the even and the odd words of expert e, which fills the product and takes them as they were
+    // loaded. Columns 2 t and 2 t + 1 are those of token t. So lane 4 e + t gets a logit as `sums[0] + sums[3]`.
+    float sums[2][4] = {};
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) multiply_in_warp(sums[step % 2], w[step], x[step]);
+    parts[warp][lane] = (sums[0][0] + sums[0][3]) + (sums[1][0] + sums[1][3]);
+    __syncthreads();
+    if (const int token = first + lane % 4; warp == 0 && token < p.num_tokens && expert < E) {
+      float halves[2] = {};
+#pragma unroll
+      for (int part = 0; part < WARPS; ++part) halves[part % 2] += parts[part][lane];
+      post(p.mailbox + token * E + expert, score(halves[0] + halves[1]));
+    }
+    load_tokens(first += stride);
+    __syncthreads();
+  } while (first < p.num_tokens);
+}
+
+// The bound turns a lost score into an error instead of a hang.
+DEVICE void collect_scores(u32* mailbox, float (&scores)[SLOTS], int lane) {
+  u32 words[SLOTS], all, tries = 0;
+  do {
+    if (++tries == 1 << 25) __trap();
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; slot += 4) peek_four(words + slot, mailbox + min(lane * SLOTS + slot, E - 4));
+    all = POSTED;
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot) all &= words[slot];
+  } while (!__all_sync(~0u, all));
+  __syncwarp();
+#pragma unroll
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    scores[slot] = fabsf(__uint_as_float(words[slot]));
+    if (slot % 4 == 0 && lane * SLOTS + slot < E) *(uint4*)(mailbox + lane * SLOTS + slot) = {};
+  }
+}
+
+// An integer in the floats' order, which a warp reduces in one instruction. A sum's NaN is positive, so it is not
+// BARRED, and still chooses distinct real experts.
+DEVICE int key(float score, float bias) { return ordered(__float_as_int(score + bias)); }
+
+// Lane j gets the expert with the j-th best key, the lower id first on a tie.
+DEVICE u32 choose(int (&keys)[SLOTS], int lane) {
+  u32 chosen = 0;
+#pragma unroll
+  for (int place = 0; place < CHOSEN; ++place) {
+    int best = BARRED, own = 0;
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot) best = max(best, keys[slot]);
+#pragma unroll
+    for (int slot = SLOTS - 1; slot >= 0; --slot) own = keys[slot] == best ? slot : own;
+    const int winner = __ffs(__ballot_sync(~0u, best == __reduce_max_sync(~0u, best))) - 1;
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot) keys[slot] = lane == winner && own == slot ? BARRED : keys[slot];
+    const u32 expert = __shfl_sync(~0u, lane * SLOTS + own, winner);
+    if (lane == place) chosen = expert;
+  }
+  return chosen;
+}
+
+DEVICE void route_token(const Problem& p, int token, bool live, const float (&biases)[SLOTS], int* counts, int lane) {
+  float scores[SLOTS];
+  int keys[SLOTS];
+  collect_scores(p.mailbox + token * E, scores, lane);
+  launch_successor();  // now that the scorers have left, the experts' blocks spread over all multiprocessors
+#pragma unroll
+  for (int slot = 0; slot < SLOTS; ++slot)
+    keys[slot] = lane * SLOTS + slot < E ? key(scores[slot], biases[slot]) : BARRED;
+  const u32 expert = choose(keys, lane), pair = token * CHOSEN + lane;
+  const int arrival = lane < CHOSEN && live ? atomicAdd(counts + expert, 1) : 0;
+
+  float share = 0, total = 0;
+#pragma unroll
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    const float offered = __shfl_sync(~0u, scores[slot], expert / SLOTS);
+    if (expert % SLOTS == slot) share = offered;
+  }
+#pragma unroll
+  for (int place = 0; place < CHOSEN; ++place) total += __shfl_sync(~0u, share, place);
+  if (lane >= CHOSEN) return;
+  p.experts[pair] = live ? (int)expert : -1;
+  p.weights[pair] = (p.normalize ? __fdividef(share, total + 1e-20f) : share) * p.scale;
+  if (live) p.pairs[expert * p.num_tokens + arrival] = pair;
+}
+
+DEVICE void write_routing(const Problem& p) {
+  __shared__ int counts[E];
+  const int lane = threadIdx.x % 32;
+  float biases[SLOTS];
+#pragma unroll
+  for (int slot = 0; slot < SLOTS; ++slot) biases[slot] = p.bias[min(lane * SLOTS + slot, E - 1)];
+  for (int expert = threadIdx.x; expert < E; expert += THREADS) counts[expert] = 0;
+  __syncthreads();
+  await_predecessor();
+
+  const int num_live = *p.num_live;
+#pragma unroll 1
+  for (int token = threadIdx.x / 32; token < p.num_tokens; token += WARPS)
+    route_token(p, token, token < num_live, biases, counts, lane);
+  __syncthreads();
+  int num_used = 0;
+#pragma unroll
+  for (int first = 0; first < E; first += THREADS) {
+    const int expert = first + threadIdx.x, count = expert < E ? counts[expert] : 0;
+    if (expert < E) p.counts[expert] = count;
+    num_used += __syncthreads_count(count);
+  }
+  if (threadIdx.x < 2) atomicAdd(p.usage + threadIdx.x, threadIdx.x == 0 ? num_used : 1);
+}
+
+// The scorers wait for nothing in this grid and are scheduled first, so the grid need not be resident all at once.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) route_few(const __grid_constant__ Problem p) {
+  if (blockIdx.x + 1 < gridDim.x) post_scores(p);
+  else write_routing(p);
+}

@@ -1,0 +1,30 @@
+"""Launches `route_few.cu`."""
+
+from torch import Tensor
+from triton import cdiv
+
+from finback_kernels.gpu import choice, nvrtc
+from finback_kernels.moe.router import Gate, Routing
+
+SOURCE = "route_few.cu"
+_THREADS = 256
+_MAX_EXPERTS, _MAX_INPUTS = 512, 7168  # more would not fit in registers
+
+
+def takes_one_launch(x: Tensor, gate: Gate) -> bool:
+    num_experts, num_inputs = gate.weight.shape
+    few = gate.mailbox is not None and len(x) <= len(gate.mailbox)
+    plain = not gate.sigmoid and gate.num_kept_groups == gate.num_groups
+    aligned = num_experts % 4 == 0 and num_inputs % 8 == 0
+    fits = num_experts <= _MAX_EXPERTS and num_inputs <= _MAX_INPUTS and gate.num_chosen <= 32
+    return few and plain and aligned and fits and choice.serves(SOURCE, x.device)
+
+
+def route_few(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, routing: Routing) -> None:
+    """Fills `routing`. A multiprocessor holds one block, and there are no more teams than can start at once."""
+    num_experts, num_inputs = gate.weight.shape
+    num_scorers = cdiv(num_experts, 8)
+    num_teams = max(min(cdiv(len(x), 4), (nvrtc.num_multiprocessors(x.device) - 1) // num_scorers), 1)
+    kernel = nvrtc.load_kernel(SOURCE, "route_few", E=num_experts, K=num_inputs, CHOSEN=gate.num_chosen)
+    tensors = (x, gate.weight, gate.bias, gate.mailbox, num_live, usage, *routing)
+    kernel.launch((num_teams * num_scorers + 1,), _THREADS, 0, (*tensors, len(x), gate.normalize, float(gate.scale)))

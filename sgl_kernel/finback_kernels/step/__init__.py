@@ -1,0 +1,1 @@
+"""Builds a step's positions and slots on the device, and keeps speculation's accounts."""

@@ -1,0 +1,114 @@
+"""The bookkeeping around a draft and its verification, on the tables of `step.segments`. Ids and indices are int32.
+
+A request's *anchor* is its newest token, which no layer has run yet. Its drafts follow it in the token ring.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from finback_kernels.op import any_dtype_op
+from finback_kernels.sampling.tokens import ADJUSTED, ONE_USE, SamplingTables
+from finback_kernels.step.segments import RequestTables, TokenRows
+
+# Columns of a run. The tokens after the first NUM_ACCEPTED + 1 are 0.
+FIRST_ROW, NUM_VERIFIED, NUM_ACCEPTED, TOKENS = range(4)
+
+
+class Drafters(NamedTuple):
+    """The requests that draft in a step. Padding comes last, with row 0."""
+
+    rows: Tensor  # [S]
+    caps: Tensor  # [S] how many positions from the anchor's have pages
+    num_live: Tensor  # [1]
+
+
+class Kept(NamedTuple):
+    """What verification leaves for each of R request rows, besides its length and tokens."""
+
+    anchors: Tensor  # [R] the anchor's position, which stays put while the length covers the drafts
+    features: Tensor  # [R, width] of the last kept row; the width may be 0
+
+
+@any_dtype_op
+def expand_drafters(
+    tables: RequestTables, floors: Tensor, drafters: Drafters, offset: int, width: int, page_size: int
+) -> tuple[TokenRows, Tensor]:
+    """`width` rows for each request, from `offset` past its length, and their segments' starts.
+
+    A row beyond the request's cap stays at the last position within it, and writes nowhere.
+    """
+    rows, caps = (part.repeat_interleave(width) for part in drafters[:2])
+    live = rows != 0
+    ahead = offset + torch.arange(len(rows), dtype=torch.int32, device=rows.device) % width
+    positions = torch.where(live, tables.lengths[rows] + torch.minimum(ahead, caps - 1), 0)
+
+    def slots(table: Tensor) -> Tensor:
+        found = table[rows, positions // page_size] * page_size + positions % page_size
+        return torch.where(live & (ahead < caps), found, -1)
+
+    token_rows = TokenRows(
+        token_ids=torch.where(live, tables.token_ring[rows, positions % tables.token_ring.shape[1]], 0),
+        history=rows.new_empty(len(rows), 0),
+        positions=positions,
+        rows=rows,
+        floors=torch.where(live, floors[rows], 0),
+        slots=slots(tables.pages),
+        window_slots=slots(tables.window_pages),
+        num_live=drafters.num_live * width,
+    )
+    segments = torch.arange(len(drafters.rows) + 1, dtype=torch.int32, device=rows.device)
+    return token_rows, torch.minimum(segments, drafters.num_live) * width
+
+
+@any_dtype_op
+def next_tokens(token_ring: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+    """The ids that the ring holds after `positions` [T]."""
+    return token_ring[rows, (positions + 1) % token_ring.shape[1]]
+
+
+@any_dtype_op
+def put_drafts(token_ring: Tensor, rows: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+    """Puts `token_ids` [S, n] after `positions` [S], passing over row 0. Returns them, with 0 for a failed draw."""
+    valid, live = token_ids.clamp(min=0), rows != 0
+    columns = positions[live, None] + 1 + torch.arange(token_ids.shape[1], device=rows.device)
+    token_ring[rows[live, None], columns % token_ring.shape[1]] = valid[live]
+    return valid
+
+
+@any_dtype_op
+def accept_runs(
+    tables: RequestTables,
+    kept: Kept,
+    sampling: SamplingTables,
+    rows: Tensor,
+    starts: Tensor,
+    token_ids: Tensor,
+    features: Tensor,
+    num_drafts: int,
+) -> Tensor:
+    """Ends each segment at its first row whose sampled token is not the next draft. Returns the runs [S, columns].
+
+    Segment s covers the last positions of request `rows[s]`, and `starts[s]:starts[s + 1]` of the sampled `token_ids`
+    and of `features`. The run's tokens are tallied, its last becomes the anchor, and the length falls back to it.
+    A failed draw (-1) ends the run, and is stored as 0. A segment of row 0 gives zeros.
+    """
+    runs = rows.new_zeros(len(rows), TOKENS + num_drafts + 1)
+    ring_width, sampled = tables.token_ring.shape[1], token_ids.tolist()
+    for run, row, start, stop in zip(runs, rows.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True):
+        if not row:
+            continue
+        ring, first_draft = tables.token_ring[row], int(tables.lengths[row]) - (stop - start) + 1
+        count = 0
+        while start + count + 1 < stop and sampled[start + count] == ring[(first_draft + count) % ring_width]:
+            count += 1
+        tokens = sampled[start : start + count + 1]
+        run[: TOKENS + len(tokens)] = run.new_tensor([start, stop - start - 1, count, *tokens])
+        tables.lengths[row] = kept.anchors[row] = first_draft + count
+        ring[(first_draft + count) % ring_width] = max(tokens[-1], 0)
+        kept.features[row] = features[start + count]
+        for token in tokens if sampling.integers[row, ADJUSTED] else ():
+            if token >= 0:
+                sampling.tallies[row, token] += ONE_USE
+    return runs
