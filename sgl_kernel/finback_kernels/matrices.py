@@ -22,10 +22,10 @@ def prepare_matrix(blocks: Records, format: Format, dtype: torch.dtype, *, gated
         values = torch.stack([matrix.dequantize(index).to(dtype) for index in range(len(blocks.codes))])
         return matrix._replace(data=values, scales=values.new_empty(0), layout=Layout.VALUES)
 
+    from finback_kernels import providers  # needs CUDA's bindings
     from finback_kernels.gemm import tiles
-    from finback_kernels.gpu import choice  # needs CUDA's bindings
 
-    split = split_scales(matrix) if choice.serves("tiled_gemm.cu", blocks.codes.device) else None
+    split = split_scales(matrix) if providers.choose("linear", blocks.codes.device) != providers.TRITON else None
     if split is None:
         return matrix
     tiled, factors = tiles.to_tiles(split[0], gated=gated), split[1]

@@ -34,7 +34,7 @@ from finback.worker.layout import Stage
 from finback.worker.warm_up import passes, run_padding
 from finback_kernels.formats import Format
 from finback_kernels.gemm import tiles
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
 from finback_kernels.sampling.masking import WORD_BITS, mask_logits
@@ -163,7 +163,7 @@ def record_launches(every_size):
     triton.JITFunction._do_compile, nvrtc.compile_cubin, symmetric.map_buffer = note_triton, note_cuda, map_buffer
     indexer.propose = lambda provider, scores, lengths, count: lengths.new_empty(len(lengths), count)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nvrtc, "is_hopper", lambda device: False)
+        patch.setattr(cards, "capability", lambda device: (10, 0))
         patch.setattr(tiles, "empty_tiles", lambda same: same)
         for settings, flags in launches():
             run_family(settings, flags, False, every_size)

@@ -17,7 +17,7 @@ import torch
 from finback.worker.op_watch import OpWatch
 from finback.worker.self_test import supervision
 from finback.worker.self_test.rules import with_kernel_rows
-from finback_kernels.gpu import choice
+from finback_kernels.gpu import cards
 from finback_kernels.mhc.streams import MixSums
 from finback_kernels.op import Op, tensors_in
 
@@ -106,7 +106,7 @@ def use_stand_ins(patch, faults):
 
         def kernel(*args, **kwargs):
             name = CUDA_FILES.get(op.__name__)
-            name = name if name and name not in choice._withdrawn(torch.device("cpu")) else "triton"
+            name = name if name and name not in cards._withdrawn(torch.device("cpu")) else "triton"
             if op.__name__ == "select_entries" and args[7] != "finback":
                 name = args[7]
             for watch in watches:

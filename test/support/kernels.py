@@ -78,7 +78,7 @@ def compile_instead_of_launching():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from finback_kernels.gpu import nvrtc
+    from finback_kernels.gpu import cards, nvrtc
 
     class Driver:
         def get_current_target(self):
@@ -120,4 +120,4 @@ def compile_instead_of_launching():
     plain_run, plain_compile = triton.JITFunction.run, nvrtc.compile_cubin
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run, nvrtc.compile_cubin, nvrtc.Kernel = run, compile_cubin, Unloaded
-    nvrtc.is_hopper, nvrtc.num_multiprocessors = (lambda device: True), (lambda device: 132)
+    cards.capability, nvrtc.num_multiprocessors = (lambda device: cards.HOPPER), (lambda device: 132)

@@ -27,7 +27,7 @@ from finback.parallel import collectives, link_checks, link_choice, mapping, ren
 from finback.parallel.links import Links
 from finback.worker.device import open_device, settled_free_bytes
 from finback_kernels.formats import Layout
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import cards
 
 
 class Outcome(NamedTuple):
@@ -113,7 +113,7 @@ def _stand_in_for_gpus(patch):
     meetings = [0]
     patch.setattr(mapping, "_symmetric_memory", SimpleNamespace(empty=empty, rendezvous=meet))
     patch.setattr(torch.cuda, "synchronize", lambda device: None)
-    patch.setattr(nvrtc, "is_hopper", lambda device: True)
+    patch.setattr(cards, "capability", lambda device: cards.HOPPER)
     patch.setattr(driver, "cuDeviceGetP2PAttribute", lambda *arguments: (driver.CUresult.CUDA_SUCCESS, 1))
     patch.setattr(link_checks, "_microseconds", lambda call, device: 1.0)
     patch.setattr(link_checks, "MAX_CALLS", 1)
@@ -164,7 +164,7 @@ def only_pcie(fault):
 
 
 def not_hopper(fault):
-    fault.plant(nvrtc, "is_hopper", lambda device: False)
+    fault.plant(cards, "capability", lambda device: (10, 0))
 
 
 def replica_on_two_nodes(fault):

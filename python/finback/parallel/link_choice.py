@@ -77,13 +77,14 @@ def _ruled_out(config: Config) -> tuple[Link | None, Link | None]:
 
 def _unreachable(group: Group, server: Group, config: Config) -> str:
     """Why the GPUs of some such group cannot share symmetric memory, or ""."""
-    from finback_kernels.gpu import nvrtc  # needs CUDA's bindings
+    from finback_kernels import providers  # needs CUDA's bindings
+    from finback_kernels.gpu import nvrtc
 
     own = Place.of(config, server.rank)
     nodes, gpus = zip(*share_integers([own.node, own.gpu], group), strict=True)
     if len(set(nodes)) > 1:
         problem = "the group spans several nodes"
-    elif not nvrtc.is_hopper(torch.device("cuda", own.gpu)):
+    elif providers.choose("small_all_reduce", torch.device("cuda", own.gpu)) == providers.NCCL:
         problem = f"GPU {own.gpu} is not a Hopper GPU"
     elif apart := [gpu for gpu in gpus if gpu != own.gpu and not nvrtc.has_native_atomics(own.gpu, gpu)]:
         problem = f"GPU {own.gpu} has no NVLink with native atomics to GPU {apart[0]}"
@@ -93,9 +94,10 @@ def _unreachable(group: Group, server: Group, config: Config) -> str:
 
 
 def _without_tiles(server: Group, device: torch.device) -> str:
-    from finback_kernels.gpu import choice  # needs CUDA's bindings
+    from finback_kernels import providers  # needs CUDA's bindings
 
-    problem = "" if choice.serves("tiled_gemm.cu", device) else f"its GEMM failed the self-test on rank {server.rank}"
+    is_withdrawn = providers.choose("exchange_experts", device) == providers.NCCL
+    problem = f"its GEMM failed the self-test on rank {server.rank}" if is_withdrawn else ""
     return first_problem(problem, _process_group(server))
 
 

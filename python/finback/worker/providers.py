@@ -14,6 +14,7 @@ import finback_kernels
 from finback.config import Config
 from finback.worker.trees import named
 from finback_kernels.formats import Layout, Matrix
+from finback_kernels.gpu import cards
 from finback_kernels.indexer.entries import OWN_TOP_K
 from finback_kernels.indexer.top_k_providers import MAX_PROPOSED, PACKAGES, propose
 
@@ -64,10 +65,7 @@ def replaceable_providers() -> list[str]:
 
 def without_providers(config: Config, names: Collection[str], device: torch.device) -> Config:
     """Takes them out of use on the device, and out of the config."""
-    if files := [name for name in names if name not in PACKAGES]:
-        from finback_kernels.gpu import choice  # needs CUDA's bindings
-
-        choice.withdraw(files, device)
+    cards.withdraw([name for name in names if name not in PACKAGES], device)
     return msgspec.structs.replace(config, dsa_topk_backend=OWN_TOP_K) if config.dsa_topk_backend in names else config
 
 
@@ -85,8 +83,6 @@ def providers_by_op(config: Config, device: torch.device) -> dict[str, str]:
         return {"every op": "PyTorch"}
     if config.dtype == "float32":
         return {"routing, sampling and step building": "finback (Triton)", "every other op": "PyTorch"}
-    from finback_kernels.gpu import nvrtc  # needs CUDA's bindings
-
     found = {}
     if package := PACKAGES.get(config.dsa_topk_backend):
         found["indexer top-k"] = f"{package} {metadata.version(package)}"
@@ -95,4 +91,5 @@ def providers_by_op(config: Config, device: torch.device) -> dict[str, str]:
     found["unquantised linear maps"] = "cuBLAS"
     if config.tp_size > 1:
         found["collectives, except through symmetric memory"] = "NCCL"
-    return found | {"every other op": f"finback ({'CUDA C++ and Triton' if nvrtc.is_hopper(device) else 'Triton'})"}
+    languages = "CUDA C++ and Triton" if cards.Feature.CUDA_CPP in cards.features(device) else "Triton"
+    return found | {"every other op": f"finback ({languages})"}

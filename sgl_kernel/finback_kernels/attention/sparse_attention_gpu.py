@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from finback_kernels import providers
 from finback_kernels.attention import sparse_attention_hopper as hopper
 from finback_kernels.attention import sparse_attention_portable as portable
 from finback_kernels.attention.sparse_attention import Entries, Keys
 from finback_kernels.formats import Rows
-from finback_kernels.gpu import choice, nvrtc
 
 
 def empty_output(q: Tensor, num_groups: int) -> Rows:
@@ -35,11 +35,11 @@ def sparse_attention(
     if not len(q):
         return out
     geometry = hopper.Geometry.of(q, rope, window, entries, num_groups)
-    processors = nvrtc.num_multiprocessors(q.device) if nvrtc.is_hopper(q.device) else 0
-    if choice.serves(hopper.FEW_SOURCE, q.device) and hopper.are_few(geometry, len(q), processors, settled):
+    provider = providers.choose("sparse_attention", q.device, geometry, q, settled)
+    if provider == hopper.FEW_SOURCE:
         hopper.attend_few(q, rope, window, entries, sink, out, settled)
-    elif choice.serves(hopper.SOURCE, q.device) and (plan := hopper.choose_plan(geometry, len(q), processors)):
-        hopper.attend(q, rope, window, entries, sink, out, plan)
+    elif provider == hopper.SOURCE:
+        hopper.attend(q, rope, window, entries, sink, out)
     else:
         portable.attend(q, rope, window, entries, sink, out)
     return out

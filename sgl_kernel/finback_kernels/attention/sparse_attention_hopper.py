@@ -1,5 +1,6 @@
 """Launches the Hopper kernels of sparse attention, and divides the work to suit the number of queries."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -103,6 +104,7 @@ PLANS = (
 )
 
 
+@functools.lru_cache(maxsize=64)
 def choose_plan(geometry: Geometry, num_queries: int, num_multiprocessors: int) -> Plan | None:
     """None if the kernel does not serve this geometry."""
     for plan, limit in PLANS:
@@ -112,9 +114,17 @@ def choose_plan(geometry: Geometry, num_queries: int, num_multiprocessors: int) 
     return None
 
 
-def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, plan: Plan) -> None:
-    """Fills `out`. Every tensor is contiguous."""
+def fits(geometry: Geometry, q: Tensor, settled: bool) -> bool:
+    return choose_plan(geometry, len(q), nvrtc.num_multiprocessors(q.device)) is not None
+
+
+def attend(
+    q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, plan: Plan | None = None
+) -> None:
+    """Fills `out`, by default with the fastest plan. Every tensor is contiguous."""
     geometry = Geometry.of(q, rope, window, entries, out.scales.shape[1])
+    plan = plan or choose_plan(geometry, len(q), nvrtc.num_multiprocessors(q.device))
+    assert plan is not None
     num_items = len(q) * geometry.heads // plan.heads
     wave = plan.resident_blocks * nvrtc.num_multiprocessors(q.device)
     num_blocks = num_items * plan.splits if plan.splits > 1 else min(num_items, wave)
@@ -131,14 +141,14 @@ def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor
     )
 
 
-def are_few(geometry: Geometry, num_queries: int, num_multiprocessors: int, settled: bool) -> bool:
+def fits_few(geometry: Geometry, q: Tensor, settled: bool) -> bool:
     """Whether `attend_few` serves the geometry and is the fastest. It takes a block for each head of each query."""
     return (
         geometry.dim == 512
         and geometry.rotated in range(8, 129, 8)
         and geometry.heads % 8 == 8 % geometry.group_heads == geometry.ratio == 0
         and -(-geometry.window // 128) + -(-geometry.entries // 128) <= MAX_HELD_TILES
-        and num_queries * geometry.heads <= (2 if settled else 1) * num_multiprocessors
+        and len(q) * geometry.heads <= (2 if settled else 1) * nvrtc.num_multiprocessors(q.device)
     )
 
 

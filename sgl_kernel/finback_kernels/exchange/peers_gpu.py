@@ -13,13 +13,14 @@ from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.common import await_inputs
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
+from finback_kernels.providers import ALL_REDUCE
 
 
 def small_all_reduce(x: Tensor, mailboxes: Mailboxes) -> Tensor:
     peers, calls, flags, data = mailboxes
     out, num_blocks = torch.empty_like(x), triton.cdiv(x.nbytes, MAILBOX_BYTES)
     assert x.is_contiguous() and x.nbytes % 16 == 0 and 0 < num_blocks <= len(calls)
-    kernel = nvrtc.load_kernel("all_reduce.cu", "all_reduce", BF16=x.dtype == torch.bfloat16)
+    kernel = nvrtc.load_kernel(ALL_REDUCE, "all_reduce", BF16=x.dtype == torch.bfloat16)
     kernel.launch((num_blocks,), MAILBOX_BYTES // 16, 0, peers[:4], calls, flags, data, x, out, x.nbytes // 16)
     return out
 

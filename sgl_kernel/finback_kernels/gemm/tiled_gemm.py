@@ -11,6 +11,7 @@ from finback_kernels.gemm.tiles import rescales
 from finback_kernels.gpu import nvrtc
 from finback_kernels.moe.router import Routing
 
+SOURCE = "tiled_gemm.cu"
 _MAX_SPLIT = 8  # the largest portable cluster
 _WIDE_TILES = (80, 96, 128)  # tokens, with two consumers
 _WIDEST_TILE = 160  # all that registers hold. It spreads the cost of widening FP4 over more tokens
@@ -156,7 +157,7 @@ def tiled_gemm(
     batch, num_units, _, record_bytes = weight.data.shape
     load_kernel = partial(
         nvrtc.load_kernel,
-        "tiled_gemm.cu",
+        SOURCE,
         "tiled_gemm" if lists is None else "tiled_experts",
         FP4=weight.format is Format.Q4I,
         GATED=limit is not None,

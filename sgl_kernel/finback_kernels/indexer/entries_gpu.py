@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
+from finback_kernels import providers
 from finback_kernels.formats import Records
-from finback_kernels.gpu import choice
 from finback_kernels.indexer import indexer_hopper as hopper
 from finback_kernels.indexer import indexer_portable as portable
 from finback_kernels.indexer.entries import OWN_TOP_K, Candidates, Queries, Sequences
@@ -40,8 +40,7 @@ def select_entries(
 ) -> None:
     assert quantize and out.is_contiguous() and queries.values.stride(1) == queries.head_weights.stride(1) == 1
     geometry = geometry_of(queries, sequences, candidates, out.shape[1])
-    in_use = choice.serves(hopper.SCORES, out.device) and choice.serves(hopper.SELECT, out.device)
-    kernels = hopper if in_use and hopper.fits(geometry) else portable
+    kernels = hopper if providers.choose("select_entries", out.device, geometry) == hopper.SCORES else portable
     max_columns = max(max_context // geometry.ratio, 1)
     if geometry.within:
         max_columns = min(max_columns, geometry.num_blocks * geometry.block_size)

@@ -5,7 +5,7 @@ from torch import Tensor
 from triton import cdiv
 
 from finback_kernels.gemm.linear_gpu import empty_rows
-from finback_kernels.gpu import choice, nvrtc
+from finback_kernels.gpu import nvrtc
 from finback_kernels.mhc.streams import Advanced, MixSums, MixWeights, Streams
 
 SOURCE = "advance_streams.cu"
@@ -18,12 +18,12 @@ _MAX_PROJECTED_STREAMS = 4
 _NO_FINISH = (None,) * 4  # as many bytes as `struct MixWeights`
 
 
-def fits_clusters(values: Tensor) -> bool:
-    num_tokens, _, width = values.shape
-    return num_tokens <= _MAX_TOKENS and width <= _MAX_CLUSTER * _THREADS * 8 and choice.serves(SOURCE, values.device)
+def fits(streams: Streams, norm: Tensor, weights: MixWeights | None) -> bool:
+    num_tokens, _, width = streams.values.shape
+    return num_tokens <= _MAX_TOKENS and width <= _MAX_CLUSTER * _THREADS * 8
 
 
-def advance_in_clusters(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | None) -> Advanced:
+def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | None) -> Advanced:
     num_tokens, n, width = streams.values.shape
     values = None if streams.output is None else torch.empty_like(streams.values)
     x = streams.values.new_empty(num_tokens, width)
@@ -48,7 +48,7 @@ def advance_in_clusters(streams: Streams, norm: Tensor, eps: float, weights: Mix
         WIDTH=width,
         CLUSTER=cluster,
         WRITES=values is not None,
-        ROUTED=0 if streams.routed is None else streams.routed.shape[1],
+        ROUTED=streams.num_routed,
         FLOAT_NORM=norm.dtype == torch.float32,
         FINISHES=finished is not None,
         PROJECTS=sums is not None,

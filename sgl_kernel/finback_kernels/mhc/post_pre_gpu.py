@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback_kernels import providers
 from finback_kernels.gemm.linear_gpu import empty_rows
 from finback_kernels.gpu.common import await_inputs, inverse_of_power, prefetch, q8_scale, round_bf16
 from finback_kernels.mhc import wide_boundary
@@ -126,17 +127,17 @@ def _read_streams_kernel(
 
 
 def hc_post_pre(streams: Streams, weights: MixWeights, norm: Tensor, eps: float, quantize: bool) -> Advanced:
-    if wide_boundary.fits(streams, norm, weights, computes_pre=True):
+    if providers.choose("hc_post_pre", norm.device, streams, norm, weights) == wide_boundary.SOURCE:
         return wide_boundary.advance(streams, norm, eps, weights, computes_pre=True)
     num_tokens, n, width = streams.values.shape
     tokens, columns = FEW_TILE if num_tokens <= FEW_TOKENS else MANY_TILE
-    num_parts, num_routed = triton.cdiv(width, columns), 0 if streams.routed is None else streams.routed.shape[1]
+    num_parts = triton.cdiv(width, columns)
     written = None if streams.output is None else torch.empty_like(streams.values)
     shares = weights.base.new_empty(num_tokens, n + 1, num_parts)
     _write_streams_kernel[triton.cdiv(num_tokens, tokens), num_parts](
         *(streams.values, None if written is None else streams.mix, streams.output, streams.routed),
         *(weights.projection, written, shares, num_tokens, weights.projection.stride(0)),
-        *(n, width, num_routed, tokens, columns),
+        *(n, width, streams.num_routed, tokens, columns),
         num_warps=tokens * columns // 256,
         launch_pdl=True,
     )

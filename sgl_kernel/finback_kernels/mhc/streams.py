@@ -41,6 +41,10 @@ class Streams(NamedTuple):
     routed: Tensor | None = None  # [T, k, D], to be added to `output`
 
     @property
+    def num_routed(self) -> int:
+        return 0 if self.routed is None else self.routed.shape[1]
+
+    @property
     def finished_mix(self) -> Tensor:
         """The mix of streams with nothing pending."""
         assert isinstance(self.mix, Tensor)

@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
+from finback_kernels import providers
 from finback_kernels.gemm.linear_gpu import empty_rows
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
 from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
+from finback_kernels.mhc import advance_streams as few_tokens
 from finback_kernels.mhc import wide_boundary
-from finback_kernels.mhc.advance_streams import advance_in_clusters, fits_clusters
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
 
 _BLOCK = 1024  # columns
@@ -97,17 +98,18 @@ def advance_streams_kernel(
 def advance_streams(
     streams: Streams, norm: Tensor, eps: float, quantize: bool, weights: MixWeights | None = None
 ) -> Advanced:
-    if fits_clusters(streams.values):
-        return advance_in_clusters(streams, norm, eps, weights)
-    if weights is not None and wide_boundary.fits(streams, norm, weights, computes_pre=False):
+    provider = providers.choose("advance_streams", norm.device, streams, norm, weights)
+    if provider == few_tokens.SOURCE:
+        return few_tokens.advance(streams, norm, eps, weights)
+    if provider == wide_boundary.SOURCE:
+        assert weights is not None
         return wide_boundary.advance(streams, norm, eps, weights, computes_pre=False)
     num_tokens, n, width = streams.values.shape
     values = None if streams.output is None else torch.empty_like(streams.values)
     x = streams.values.new_empty(num_tokens, width)
-    rows, num_routed = empty_rows(x), 0 if streams.routed is None else streams.routed.shape[1]
-    block = min(next_power_of_2(width), _BLOCK)
+    rows, block = empty_rows(x), min(next_power_of_2(width), _BLOCK)
     advance_streams_kernel[(num_tokens,)](
-        *(*streams, norm, values, x, *rows, eps, n, width, num_routed, block),
+        *(*streams, norm, values, x, *rows, eps, n, width, streams.num_routed, block),
         num_warps=max(block // 256, 1),
         launch_pdl=True,
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from finback_kernels.gemm.linear_gpu import empty_rows
-from finback_kernels.gpu import choice, nvrtc
+from finback_kernels.gpu import nvrtc
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
 
 SOURCE = "wide_boundary.cu"
@@ -25,21 +25,17 @@ class _Plan(NamedTuple):
     max_clusters: int
 
 
-def _num_routed(streams: Streams) -> int:
-    return 0 if streams.routed is None else streams.routed.shape[1]
-
-
-def fits(streams: Streams, norm: Tensor, weights: MixWeights, *, computes_pre: bool) -> bool:
+def fits(streams: Streams, norm: Tensor, weights: MixWeights | None, *, computes_pre: bool) -> bool:
     """Registers limit the width, and shared memory the number of experts."""
     num_tokens, n, width = streams.values.shape
     return (
-        num_tokens >= MIN_TOKENS
+        weights is not None
+        and num_tokens >= MIN_TOKENS
         and (n, len(weights.base)) == (_NUM_STREAMS, _MIX_WIDTH)
         and width % _STEP == 0
         and width <= (4096 if computes_pre else 5120)
-        and _num_routed(streams) <= _MAX_ROUTED
+        and streams.num_routed <= _MAX_ROUTED
         and streams.values.dtype == norm.dtype == torch.bfloat16
-        and choice.serves(SOURCE, norm.device)
     )
 
 
@@ -59,7 +55,7 @@ def _plan(width: int, writes: bool, num_routed: int, computes_pre: bool) -> _Pla
 
 def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights, *, computes_pre: bool) -> Advanced:
     num_tokens, _, width = streams.values.shape
-    plan = _plan(width, streams.output is not None, _num_routed(streams), computes_pre)
+    plan = _plan(width, streams.output is not None, streams.num_routed, computes_pre)
     num_rounds = cdiv(num_tokens, plan.max_clusters * plan.max_tile)
     tile = cdiv(num_tokens, plan.max_clusters * num_rounds)
     values = None if streams.output is None else torch.empty_like(streams.values)

@@ -3,7 +3,7 @@
 from torch import Tensor
 from triton import cdiv
 
-from finback_kernels.gpu import choice, nvrtc
+from finback_kernels.gpu import nvrtc
 from finback_kernels.moe.router import Gate, Routing
 
 SOURCE = "route_few.cu"
@@ -11,16 +11,16 @@ _THREADS = 256
 _MAX_EXPERTS, _MAX_INPUTS = 512, 7168  # more would not fit in registers
 
 
-def takes_one_launch(x: Tensor, gate: Gate) -> bool:
+def fits(x: Tensor, gate: Gate) -> bool:
     num_experts, num_inputs = gate.weight.shape
     few = gate.mailbox is not None and len(x) <= len(gate.mailbox)
     plain = not gate.sigmoid and gate.num_kept_groups == gate.num_groups
     aligned = num_experts % 4 == 0 and num_inputs % 8 == 0
-    fits = num_experts <= _MAX_EXPERTS and num_inputs <= _MAX_INPUTS and gate.num_chosen <= 32
-    return few and plain and aligned and fits and choice.serves(SOURCE, x.device)
+    small = num_experts <= _MAX_EXPERTS and num_inputs <= _MAX_INPUTS and gate.num_chosen <= 32
+    return few and plain and aligned and small
 
 
-def route_few(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, routing: Routing) -> None:
+def launch(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, routing: Routing) -> None:
     """Fills `routing`. A multiprocessor holds one block, and there are no more teams than can start at once."""
     num_experts, num_inputs = gate.weight.shape
     num_scorers = cdiv(num_experts, 8)

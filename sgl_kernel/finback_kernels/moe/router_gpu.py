@@ -10,9 +10,10 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
+from finback_kernels import providers
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
 from finback_kernels.gpu.common import await_inputs
-from finback_kernels.moe.route_few import route_few, takes_one_launch
+from finback_kernels.moe import route_few
 from finback_kernels.moe.router import Gate, Routing
 
 
@@ -111,8 +112,8 @@ def route(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor) -> Routing:
         counts=num_live.new_empty(num_experts),
         pairs=num_live.new_empty(num_experts, num_tokens),
     )
-    if takes_one_launch(x, gate):
-        route_few(x, gate, num_live, usage, routing)
+    if providers.choose("route", x.device, x, gate) == route_few.SOURCE:
+        route_few.launch(x, gate, num_live, usage, routing)
         return routing
     parts, _ = narrow_gemm(x, gate.weight, zeros=routing.counts)
     route_kernel[(num_tokens,)](

@@ -27,9 +27,10 @@ VOCAB_SIZE = 4096
 # Makes a worker run the twins, on the weights as they were released.
 ONLY_TWINS = """
 from finback_kernels import op
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import cards
 
-op.Op.runs_kernel = nvrtc.is_hopper = lambda *_: False
+op.Op.runs_kernel = lambda *_: False
+cards.FEATURES.clear()
 """
 # Every matrix of a layer keeps its shape.
 SHORT = geometry_of(4) | {

@@ -5,6 +5,7 @@ import torch
 
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.gpu import cards
 from finback_kernels.mhc.streams import (
     MixSums,
     MixWeights,
@@ -80,7 +81,7 @@ def test_mix_coefficients(kernel_device, n, hidden, num_tokens):
 
 @pytest.fixture
 def hopper(kernel_device):
-    if not pytest.importorskip("finback_kernels.gpu.nvrtc").is_hopper(kernel_device):
+    if cards.capability(kernel_device) != cards.HOPPER:
         pytest.skip("needs a Hopper GPU")
     return kernel_device
 

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from finback_kernels.gpu import cards
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 register_cpu_ci(est_time=5)
@@ -17,7 +18,7 @@ peers = pytest.importorskip("support.peers")
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_ranks", [2, 4])
 def test_ranks_match_the_one_rank_kernel(num_ranks, tmp_path):
-    if not nvrtc.is_hopper(torch.device("cuda", 0)):
+    if cards.capability(torch.device("cuda", 0)) != cards.HOPPER:
         pytest.skip("needs a Hopper GPU")
     torch.multiprocessing.spawn(peers.run_rank, (num_ranks, tmp_path / "store"), num_ranks)
 

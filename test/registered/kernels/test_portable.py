@@ -2,6 +2,7 @@
 
 import pytest
 
+from finback_kernels.gpu import cards
 from support.register import register_cuda_ci, run_tests
 
 register_cuda_ci(est_time=120)
@@ -23,8 +24,8 @@ def test_rule_b_holds_with_no_cuda_kernel_launched(monkeypatch, portable):
     launched, plain_launch = [], nvrtc.Kernel.launch
     monkeypatch.setattr(nvrtc.Kernel, "launch", launch)
     if portable:
-        monkeypatch.setattr(nvrtc, "is_hopper", lambda device: False)
-    elif not nvrtc.is_hopper(torch.device("cuda", 0)):
+        monkeypatch.setattr(cards, "capability", lambda device: (10, 0))
+    elif cards.capability(torch.device("cuda", 0)) != cards.HOPPER:
         pytest.skip("needs Hopper")
     rules.test_rule_b_with_golden_tokens_forced_through_decode("cuda")
     assert bool(launched) != portable

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from finback_kernels.formats import Format, Records, hadamard
+from finback_kernels.gpu import cards
 from finback_kernels.indexer.entries import OWN_TOP_K, Candidates, Queries, Sequences, select_entries
 from finback_kernels.kv_cache.kv_store import rope_table
 from support.far import far_pools, first_far_row
@@ -220,10 +221,9 @@ def test_verify_rows_of_many_requests(kernel_device, ratio, stages):
 @gpu
 @pytest.mark.parametrize(("heads", "format"), [(32, Format.Q4I), (64, Format.Q4I), (64, Format.Q8R)])
 def test_a_score_has_the_same_bits_alone_and_in_a_run(kernel_device, monkeypatch, heads, format):
-    from finback_kernels.gpu import nvrtc
     from finback_kernels.indexer import indexer_hopper
 
-    if not nvrtc.is_hopper(torch.device(kernel_device)):
+    if cards.capability(torch.device(kernel_device)) != cards.HOPPER:
         pytest.skip("the portable scorers add the heads in two orders")
     shape, scores = dataclasses.replace(REAL, heads=heads), []
     max_context, queries, keys, sequences = make_call(shape, [(3000, 41)])

@@ -6,6 +6,7 @@ import torch
 from finback_kernels.attention import sparse_attention as twin_module
 from finback_kernels.attention.sparse_attention import Keys, PagedKeys, sparse_attention
 from finback_kernels.formats import Format, Rows
+from finback_kernels.gpu import cards
 from finback_kernels.kv_cache.kv_store import rope_table, window_lookup
 from support.far import far_pools, far_slots, first_far_row
 from support.kernels import assert_rows_close, relative_errors, to_device
@@ -100,12 +101,11 @@ def less_rounding(rows, exact):
 @pytest.fixture(params=["chosen", "portable"])
 def run_kernel(request, kernel_device, monkeypatch):
     """Runs the kernel that the op chooses and, where that may be Hopper's, also the portable one."""
-    from finback_kernels.gpu import nvrtc
 
     if request.param == "portable":
-        if not nvrtc.is_hopper(kernel_device):
+        if cards.capability(kernel_device) != cards.HOPPER:
             pytest.skip("the portable kernel is the chosen one")
-        monkeypatch.setattr(nvrtc, "is_hopper", lambda device: False)
+        monkeypatch.setattr(cards, "capability", lambda device: (10, 0))
     return lambda inputs: sparse_attention.kernel(*to_device(inputs, kernel_device))
 
 

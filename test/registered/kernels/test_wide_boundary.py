@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from finback_kernels.gemm.linear import quantize_rows
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import cards
 from finback_kernels.mhc import wide_boundary
 from finback_kernels.mhc.post_pre import hc_post_pre
 from finback_kernels.mhc.streams import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
@@ -42,7 +42,7 @@ def advance(computes_pre, kind, streams, norm, weights):
 @pytest.mark.parametrize("num_terms", [0, 1, 2, 7])
 @pytest.mark.parametrize(("computes_pre", "hidden"), [(False, 5120), (True, 4096), (False, 512), (True, 1536)])
 def test_one_pass(kernel_device, computes_pre, hidden, num_terms, num_tokens):
-    if not nvrtc.is_hopper(kernel_device):
+    if cards.capability(kernel_device) != cards.HOPPER:
         pytest.skip("needs Hopper")
     streams, norm, packed, exact = make(kernel_device, num_tokens, hidden, num_terms)
     actual, expected = (
@@ -75,7 +75,7 @@ def test_one_pass(kernel_device, computes_pre, hidden, num_terms, num_tokens):
     ],
 )
 def test_other_geometries_fall_back(monkeypatch, change, computes_pre, fits):
-    monkeypatch.setattr(nvrtc, "is_hopper", lambda device: True)
+    monkeypatch.setattr(cards, "capability", lambda device: cards.HOPPER)
     streams, norm, weights, _ = make(
         torch.device("meta"), **{"num_tokens": 8192, "hidden": 5120, "num_terms": 7} | change
     )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from finback.parallel.groups import ALONE, Group
 from finback.parallel.link_choice import choose_links
+from finback_kernels.gpu import cards
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import tiny_config
 
@@ -143,7 +144,7 @@ def test_a_launch_that_cannot_have_megamoe_says_why(changes, reason, caplog):
     + [pytest.param(count, 1, marks=pytest.mark.gpu(count), id=f"{count}-gpus") for count in (2, 8)],
 )
 def test_on_gpus(num_ranks, step):
-    if not faults.nvrtc.is_hopper(torch.device("cuda", 0)):
+    if cards.capability(torch.device("cuda", 0)) != cards.HOPPER:
         pytest.skip("needs Hopper")
     config = tiny_config("cuda", tp_size=num_ranks, gpu_id_step=step, watchdog_timeout=40, **MEGAMOE)
     cases = faults.run_cases(config, [faults.flag_given, faults.healthy, *FAILURES])

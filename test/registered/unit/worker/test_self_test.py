@@ -30,7 +30,7 @@ from finback_kernels.exchange.peers import Inbox, Peers, exchange_experts
 from finback_kernels.formats import Format, Layout, Matrix
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.gemm.tiles import MAX_FOLDED_SHIFT
-from finback_kernels.gpu import choice
+from finback_kernels.gpu import cards
 from finback_kernels.moe.experts import Experts
 from support import faults
 from support.matrices import random_matrix, random_routing
@@ -55,12 +55,12 @@ def run_here(monkeypatch, tmp_path):
     orders = []
 
     def run(config, order):
-        choice._withdrawn.cache_clear()
+        cards._withdrawn.cache_clear()
         orders.append(order)
         with closing(Journal(tmp_path, str(len(orders)))) as journal:
             with recording(journal):
                 run_sample(config, order, CPU, journal)
-            choice._withdrawn.cache_clear()
+            cards._withdrawn.cache_clear()
             return journal.read()
 
     run.orders = orders
@@ -68,7 +68,7 @@ def run_here(monkeypatch, tmp_path):
     monkeypatch.setattr(Comparison, "num_repeats", 1)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     yield run
-    choice._withdrawn.cache_clear()
+    cards._withdrawn.cache_clear()
 
 
 def warnings_in(caplog):
@@ -190,9 +190,9 @@ def test_a_failed_kernel_gives_way_to_the_next_and_the_verdict_is_kept(run_here,
     config = shallow_config()
     for _ in range(2):
         caplog.clear()
-        choice._withdrawn.cache_clear()
+        cards._withdrawn.cache_clear()
         started = worker.start_rank(config, "", 0)
-        assert choice._withdrawn(CPU) == started.state()["self_test"]["withdrawn"].keys()
+        assert cards._withdrawn(CPU) == started.state()["self_test"]["withdrawn"].keys()
         first, second = warnings_in(caplog)
         assert first.startswith("The next provider replaces route_few.cu") and "illegal memory access" in first
         assert second.startswith("The next provider replaces tiled_gemm.cu") and "its limit is 0.02" in second
@@ -206,7 +206,7 @@ def test_a_library_that_fails_gives_way_to_our_kernel(run_here, monkeypatch):
     monkeypatch.setattr(providers, "_obstacle", lambda config, device: None)
     config = shallow_config(dsa_topk_backend="flashinfer")
     verdict = start_up.pass_self_test(config, 0, CPU)
-    assert list(verdict.withdrawn) == ["flashinfer"] and not choice._withdrawn(CPU)
+    assert list(verdict.withdrawn) == ["flashinfer"] and not cards._withdrawn(CPU)
     assert start_up.agree_on_providers(config, verdict, Group(), CPU).dsa_topk_backend == "finback"
 
 

@@ -1,0 +1,77 @@
+"""The one table that says whose kernel serves an op, from the device's features and the call's shape.
+
+An op that is not listed has one kernel, which serves every GPU. This module needs Triton and CUDA's bindings.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from finback_kernels.attention import sparse_attention_hopper as attention
+from finback_kernels.gemm import tiled_gemm
+from finback_kernels.gpu import cards
+from finback_kernels.gpu.cards import Feature
+from finback_kernels.indexer import indexer_hopper as indexer
+from finback_kernels.mhc import advance_streams, wide_boundary
+from finback_kernels.moe import route_few
+
+TRITON, NCCL, ALL_REDUCE = "Triton", "NCCL", "all_reduce.cu"
+_CUDA, _WGMMA = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA
+
+
+class Provider(NamedTuple):
+    name: str  # of ours, the CUDA C++ file, under which the self-test withdraws it
+    needs: Feature = Feature.NONE
+    fits: Callable[..., bool] = lambda *shape: True  # takes what the op passes to `choose`
+    partners: tuple[str, ...] = ()  # the other files that it launches
+
+
+# Fastest first. The last of each op serves every device and shape.
+PROVIDERS = {
+    "linear": (  # and the experts. It is asked when a weight is packed, whose layout then decides
+        Provider(tiled_gemm.SOURCE, _WGMMA),
+        Provider(TRITON),
+    ),
+    "route": (
+        Provider(route_few.SOURCE, _CUDA, route_few.fits),
+        Provider(TRITON),
+    ),
+    "advance_streams": (
+        Provider(advance_streams.SOURCE, _CUDA, advance_streams.fits),
+        Provider(wide_boundary.SOURCE, _WGMMA, partial(wide_boundary.fits, computes_pre=False)),
+        Provider(TRITON),
+    ),
+    "hc_post_pre": (
+        Provider(wide_boundary.SOURCE, _WGMMA, partial(wide_boundary.fits, computes_pre=True)),
+        Provider(TRITON),
+    ),
+    "sparse_attention": (
+        Provider(attention.FEW_SOURCE, _CUDA, attention.fits_few),
+        Provider(attention.SOURCE, _WGMMA, attention.fits),
+        Provider(TRITON),
+    ),
+    "select_entries": (
+        Provider(indexer.SCORES, _WGMMA, indexer.fits, partners=(indexer.SELECT,)),
+        Provider(TRITON),
+    ),
+    # These two are asked at start-up, before their links are checked.
+    "small_all_reduce": (
+        Provider(ALL_REDUCE, _CUDA),
+        Provider(NCCL),
+    ),
+    "exchange_experts": (
+        Provider(tiled_gemm.SOURCE, _WGMMA),
+        Provider(NCCL),
+    ),
+}
+
+
+def choose(op: str, device: torch.device, *shape: Any) -> str:
+    """The name of the op's first provider that the device can run and that fits."""
+    return next(
+        name
+        for name, needs, fits, partners in PROVIDERS[op]
+        if cards.can_run((name, *partners), needs, device) and fits(*shape)
+    )

@@ -1,0 +1,106 @@
+"""Which kernel serves an op, by the card, the shape and what the self-test has withdrawn."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from finback_kernels.gpu import cards
+from finback_kernels.mhc.streams import MixWeights, Streams
+from finback_kernels.moe.router import Gate, empty_mailbox
+from support.register import register_cpu_ci, run_tests
+
+providers = pytest.importorskip("finback_kernels.providers")
+nvrtc = pytest.importorskip("finback_kernels.gpu.nvrtc")
+
+register_cpu_ci(est_time=5)
+
+META = torch.device("meta")
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device=META)
+
+
+def route(num_tokens):
+    return (
+        "route",
+        empty(num_tokens, 5120),
+        Gate(empty(384, 5120), empty(384), 6, True, 1.5, mailbox=empty_mailbox(384, META)),
+    )
+
+
+def boundary(op, num_tokens, width):
+    weights = MixWeights(empty(2, 24, 4 * width), empty(24), empty(3), 20, 1e-6)
+    return op, Streams(empty(num_tokens, 4, width), empty(num_tokens, 24)), empty(width), weights
+
+
+def attention(num_queries, width=512):
+    geometry = providers.attention.Geometry(8, 8, width, 64, 128, 512)
+    return "sparse_attention", geometry, empty(num_queries, 8, width), False
+
+
+CASES = [
+    (("linear",), "tiled_gemm.cu", "Triton"),
+    (route(32), "route_few.cu", "Triton"),
+    (route(33), "Triton", "Triton"),
+    (boundary("advance_streams", 256, 5120), "advance_streams.cu", "Triton"),
+    (boundary("advance_streams", 257, 5120), "wide_boundary.cu", "Triton"),
+    (boundary("advance_streams", 257, 7168), "Triton", "Triton"),
+    (boundary("hc_post_pre", 256, 4096), "Triton", "Triton"),
+    (boundary("hc_post_pre", 257, 4096), "wide_boundary.cu", "Triton"),
+    (attention(16), "sparse_attention_few.cu", "sparse_attention.cu"),
+    (attention(17), "sparse_attention.cu", "Triton"),
+    (attention(17, 256), "Triton", "Triton"),
+    (("small_all_reduce",), "all_reduce.cu", "NCCL"),
+    (("exchange_experts",), "tiled_gemm.cu", "NCCL"),
+]
+
+
+@pytest.fixture(autouse=True)
+def h100(monkeypatch):
+    monkeypatch.setattr(cards, "capability", lambda device: cards.HOPPER)
+    monkeypatch.setattr(nvrtc, "num_multiprocessors", lambda device: 132)
+    yield
+    cards._withdrawn.cache_clear()
+
+
+def choose(op, *shape):
+    return providers.choose(op, META, *shape)
+
+
+@pytest.mark.parametrize(("call", "first", "successor"), CASES)
+def test_hopper_gets_the_first_that_fits_and_then_its_successor(call, first, successor):
+    assert choose(*call) == first
+    cards.withdraw([first] if first.endswith(".cu") else [], META)
+    assert choose(*call) == successor
+
+
+def test_another_card_gets_no_cuda_kernel(monkeypatch):
+    monkeypatch.setattr(cards, "capability", lambda device: (10, 0))
+    assert {choose(*call) for call, *_ in CASES} == {"Triton", "NCCL"}
+
+
+def test_a_card_without_wgmma_gets_the_kernels_that_need_none(monkeypatch):
+    monkeypatch.setitem(cards.FEATURES, cards.HOPPER, cards.Feature.CUDA_CPP)
+    files = {name for call, *_ in CASES if (name := choose(*call)).endswith(".cu")}
+    assert files == {"route_few.cu", "advance_streams.cu", "sparse_attention_few.cu", "all_reduce.cu"}
+
+
+@pytest.mark.parametrize("file", ["indexer_scores.cu", "indexer_select.cu"])
+def test_the_indexers_two_files_are_withdrawn_together(file):
+    sizes = {"width": 128, "num_heads": 32, "top_k": 512}
+    geometry = providers.indexer.Geometry(**dict.fromkeys(providers.indexer.Geometry._fields, 0) | sizes)
+    assert choose("select_entries", geometry) == "indexer_scores.cu"
+    cards.withdraw([file], META)
+    assert choose("select_entries", geometry) == "Triton"
+
+
+def test_the_table_lists_every_cuda_file_and_no_two_share_a_name():
+    rows = [provider for choices in providers.PROVIDERS.values() for provider in choices]
+    listed = {name for row in rows for name in (row.name, *row.partners)} - {"Triton", "NCCL"}
+    assert sorted(listed) == sorted(path.name for path in Path(providers.__file__).parent.rglob("*.cu"))
+
+
+if __name__ == "__main__":
+    run_tests(__file__)
