@@ -39,6 +39,7 @@ from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
 from finback_kernels.sampling.masking import WORD_BITS, mask_logits
 from support import dry_run
+from support.layouts import assertions, layout_fault
 from support.pipelines import overwritten_operands
 from support.runner import tiny_config
 
@@ -144,8 +145,8 @@ def run_family(settings, flags, on_hopper, every_size):
 
 
 def record_launches(every_size):
-    """Returns each kernel's variants, and the kernels that a GPU other than Hopper launches."""
-    variants = defaultdict(dict)
+    """Returns each kernel's variants, the kernels that other GPUs than Hopper launch, and the argument layouts."""
+    variants, layouts = defaultdict(dict), {}
 
     def note_triton(self, key, signature, device, constexprs, options, attributes, warmup):
         constants = {self.arg_names[path[0]]: value for path, value in constexprs.items() if len(path) == 1}
@@ -154,12 +155,21 @@ def record_launches(every_size):
 
     def note_cuda(file, constants):
         variants[file][str(constants)] = Variant({name: int(value) for name, value in constants.items()})
-        return b"", ""
+        return constants, ""
 
     def map_buffer(num_bytes, group, device):
         return torch.empty(num_bytes, dtype=torch.uint8, device=device), [0] * group.size()
 
     dry_run.record_variants()
+
+    class Kernel(nvrtc.Kernel):
+        def __init__(self, constants, name):
+            self.constants, self.name = constants, name
+
+        def launch(self, grid, threads, shared_bytes, *arguments, cluster=1):
+            layouts.setdefault((self.file, self.name, assertions(self.name, arguments)), self.constants)
+
+    nvrtc.Kernel = Kernel
     triton.JITFunction._do_compile, nvrtc.compile_cubin, symmetric.map_buffer = note_triton, note_cuda, map_buffer
     indexer.propose = lambda provider, scores, lengths, count: lengths.new_empty(len(lengths), count)
     with pytest.MonkeyPatch.context() as patch:
@@ -176,7 +186,7 @@ def record_launches(every_size):
         for settings, flags in launches():
             if settings is not GQA:
                 run_family(settings, flags, True, every_size)
-    return {name: list(by_key.values()) for name, by_key in variants.items()}, portable
+    return {name: list(by_key.values()) for name, by_key in variants.items()}, portable, layouts
 
 
 def covering(variants):
@@ -233,7 +243,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--every-variant", action="store_true", help="all that warm-up reaches")
     arguments = parser.parse_args()
-    variants, portable = record_launches(arguments.every_variant)
+    variants, portable, layouts = record_launches(arguments.every_variant)
     for name, found in variants.items():
         if re.search(arguments.pattern, name):
             JOBS.extend(jobs_of(name, found, name in portable and bool(found[0].source), arguments.every_variant))
@@ -243,7 +253,13 @@ def main():
         {"name": name, "capability": capability, "macros": {} if each.source else each.constants, "fault": fault}
         for (name, each, capability), fault in zip(JOBS, faults, strict=True)
     ]
-    print(json.dumps({"declared": sorted(declared_kernels()), "portable": portable, "compiled": compiled}))
+    checked = [
+        {"name": file, "kernel": kernel, "fault": layout_fault(file, constants, text)}
+        for (file, kernel, text), constants in layouts.items()
+        if re.search(arguments.pattern, file)
+    ]
+    declared = sorted(declared_kernels())
+    print(json.dumps({"declared": declared, "portable": portable, "compiled": compiled, "layouts": checked}))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from finback_kernels.attention.queries import QueryWeights
 from finback_kernels.formats import Layout, Records
 from finback_kernels.gemm.linear_gpu import linear
 from finback_kernels.gemm.tiled_gemm import choose_tiling, tiled_gemm
+from finback_kernels.gemm.tiled_gemm_structs import Window
 from finback_kernels.kv_cache.kv_store_gpu import store_window
 
 _MAX_WIDTH = 512  # of a window row in `gemm_inputs.cuh`
@@ -25,7 +26,17 @@ def project_queries(
         if tiling.quantizes(query):
             assert latents.is_contiguous() and q_norm.dtype == kv_norm.dtype == latents.dtype
             out = latents.new_empty(len(latents), query.num_outputs)
-            window = (q_norm, kv_norm, rope, *cache, slots, width, num_angles, float(eps))
+            window = Window(
+                query_gain=q_norm,
+                gain=kv_norm,
+                rope=rope,
+                codes=cache.codes,
+                scales=cache.scales,
+                slots=slots,
+                width=width,
+                num_angles=num_angles,
+                eps=eps,
+            )
             tiled_gemm(latents, query, out, tiling, window=window)
             return out
     return linear(store_window(latents, q_norm, kv_norm, rope, cache, slots, eps, quantize), query)

@@ -7,13 +7,48 @@ from typing import NamedTuple
 from torch import Tensor
 
 from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys, format_of
-from finback_kernels.formats import Format, Rows
+from finback_kernels.formats import Format, Records, Rows
 from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu.arguments import Pointer
 
 SOURCE, FEW_SOURCE = "sparse_attention.cu", "sparse_attention_few.cu"
 SHARED_BYTES_PER_MULTIPROCESSOR = 228 * 1024
 PLANNED_ENTRIES = 512  # paged entries have no bound, and are divided as if there were this many
 MAX_HELD_TILES = 5  # of `attend_few`: each is 128 keys of a list, and 16 registers
+
+
+class Parameters(NamedTuple):
+    """Those of `sparse_attention.cu`, which takes them one by one."""
+
+    q: Tensor
+    rope: Tensor
+    sink: Tensor
+    window_codes: Tensor
+    window_scales: Tensor
+    window_slots: Tensor
+    entry_codes: Tensor
+    entry_scales: Tensor
+    entry_slots: Tensor
+    values: Tensor
+    scales: Tensor
+    num_items: int
+    positions: Pointer
+    rows: Pointer
+    table_stride: int
+
+
+class FewArguments(NamedTuple):
+    """`Arguments` in `sparse_attention_few.cu`."""
+
+    q: Tensor
+    rope: Tensor
+    sink: Tensor
+    window: Records
+    window_slots: Tensor
+    entries: Records
+    entry_slots: Tensor
+    values: Tensor
+    scales: Tensor
 
 
 class Geometry(NamedTuple):
@@ -130,15 +165,26 @@ def attend(
     num_blocks = num_items * plan.splits if plan.splits > 1 else min(num_items, wave)
     entries = entries or window  # unread, but the kernel needs pointers
     cache, slots = entries[0], entries[1]
-    paging = (entries.positions, entries.rows, slots.stride(0)) if isinstance(entries, PagedKeys) else (None, None, 0)
-    nvrtc.load_kernel(SOURCE, "sparse_attention", **plan.constants(geometry)).launch(
-        (num_blocks,),
-        128 * plan.warpgroups,
-        plan.shared_bytes,
-        *(q, rope, sink, *window.cache, window.slots, *cache, slots, *out, num_items),
-        *paging,
-        cluster=plan.splits,
+    paged = entries if isinstance(entries, PagedKeys) else None
+    parameters = Parameters(
+        q=q,
+        rope=rope,
+        sink=sink,
+        window_codes=window.cache.codes,
+        window_scales=window.cache.scales,
+        window_slots=window.slots,
+        entry_codes=cache.codes,
+        entry_scales=cache.scales,
+        entry_slots=slots,
+        values=out.values,
+        scales=out.scales,
+        num_items=num_items,
+        positions=paged.positions if paged else None,
+        rows=paged.rows if paged else None,
+        table_stride=slots.stride(0) if paged else 0,
     )
+    kernel = nvrtc.load_kernel(SOURCE, "sparse_attention", **plan.constants(geometry))
+    kernel.launch((num_blocks,), 128 * plan.warpgroups, plan.shared_bytes, *parameters, cluster=plan.splits)
 
 
 def fits_few(geometry: Geometry, q: Tensor, settled: bool) -> bool:
@@ -160,7 +206,17 @@ def attend_few(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Te
         (len(q) * geometry.heads,),
         256,
         0,
-        (q, rope, sink, *window.cache, window.slots, *cache, slots, *out),
-        int(settled),
+        FewArguments(
+            q=q,
+            rope=rope,
+            sink=sink,
+            window=window.cache,
+            window_slots=window.slots,
+            entries=cache,
+            entry_slots=slots,
+            values=out.values,
+            scales=out.scales,
+        ),
+        settled,
         cluster=8,
     )

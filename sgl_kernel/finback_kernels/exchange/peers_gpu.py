@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.exchange.peers import MAILBOX_BYTES, Inbox, Mailboxes
+from finback_kernels.exchange.peers import MAILBOX_BYTES, Inbox, Mailboxes, Peers
 from finback_kernels.formats import Layout, Rows
+from finback_kernels.gemm import tiled_gemm_structs as structs
 from finback_kernels.gemm.linear_gpu import empty_rows, quantize_row
 from finback_kernels.gemm.tiled_gemm import Lists, choose_tiling, tiled_gemm
 from finback_kernels.gpu import nvrtc
@@ -16,12 +17,16 @@ from finback_kernels.moe.router import Routing
 from finback_kernels.providers import ALL_REDUCE
 
 
+def _struct(peers: Peers) -> structs.Peers:
+    return structs.Peers(distances=peers.distances, rank=peers.rank, num_ranks=peers.num_ranks, timeout=peers.timeout)
+
+
 def small_all_reduce(x: Tensor, mailboxes: Mailboxes) -> Tensor:
     peers, calls, flags, data = mailboxes
     out, num_blocks = torch.empty_like(x), triton.cdiv(x.nbytes, MAILBOX_BYTES)
     assert x.is_contiguous() and x.nbytes % 16 == 0 and 0 < num_blocks <= len(calls)
     kernel = nvrtc.load_kernel(ALL_REDUCE, "all_reduce", BF16=x.dtype == torch.bfloat16)
-    kernel.launch((num_blocks,), MAILBOX_BYTES // 16, 0, peers[:4], calls, flags, data, x, out, x.nbytes // 16)
+    kernel.launch((num_blocks,), MAILBOX_BYTES // 16, 0, _struct(peers), calls, flags, data, x, out, x.nbytes // 16)
     return out
 
 
@@ -51,8 +56,21 @@ def exchange_experts(
     assert len(x.values) <= max_tokens <= len(inbox.results) and len(routing.counts) == peers.num_ranks * num_local
     capacity = peers.num_ranks * max_tokens
     lists = Lists(inbox.counts, inbox.pairs, inbox.factors[:capacity], peers.num_ranks)
-    flags = (inbox.counters, inbox.enlisted, inbox.finished, inbox.arrived)
-    exchange = (peers[:4], *flags, *x, *routing[:4], len(x.values), max_tokens)
+    exchange = structs.Exchange(
+        peers=_struct(peers),
+        counters=inbox.counters,
+        enlisted=inbox.enlisted,
+        finished=inbox.finished,
+        arrived=inbox.arrived,
+        x=x.values,
+        x_scales=x.scales,
+        experts=routing.experts,
+        weights=routing.weights,
+        counts=routing.counts,
+        pairs=routing.pairs,
+        num_tokens=len(x.values),
+        max_tokens=max_tokens,
+    )
 
     hidden = inbox.results.new_empty(lists.factors.numel(), width)
     up, down = (

@@ -1,14 +1,16 @@
 """Launches `tiled_gemm.cu`."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from triton import cdiv
 
 from finback_kernels.formats import Format, Matrix, Rows
+from finback_kernels.gemm.tiled_gemm_structs import Exchange, Problem, Window
 from finback_kernels.gemm.tiles import rescales
 from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu.arguments import absent
 from finback_kernels.moe.router import Routing
 
 SOURCE = "tiled_gemm.cu"
@@ -18,8 +20,6 @@ _WIDEST_TILE = 160  # all that registers hold. It spreads the cost of widening F
 _TILE_OVERHEAD = 32  # what a tile costs whatever its tokens, in tokens
 _SHORT_INPUTS = 512  # a tile of no more has four stages in all
 _MAX_HELD_CHUNKS = 12  # of 8 BF16 inputs, in a lane's registers
-_NO_WINDOW = (None,) * 8  # as many bytes as `struct Window`
-_NO_EXCHANGE = (None,) * 14  # as many bytes as `struct Exchange`
 
 
 class Lists(NamedTuple):
@@ -146,10 +146,10 @@ def tiled_gemm(
     lists: Lists | None = None,
     limit: float | None = None,
     *,
-    exchange: tuple[Any, ...] | None = None,
-    window: tuple[Any, ...] | None = None,
+    exchange: Exchange | None = None,
+    window: Window | None = None,
 ) -> None:
-    """See `gemm.linear_gpu.gemm`. `exchange` and `window` are the structs of `exchange.cuh` and `gemm_inputs.cuh`."""
+    """See `gemm.linear_gpu.gemm`."""
     quantizes, split, dispatches = isinstance(x, Tensor), tiling.split, exchange is not None and limit is not None
     assert not quantizes or tiling.quantizes(weight)
     assert split == 1 or not (exchange or window)
@@ -182,13 +182,28 @@ def tiled_gemm(
         + (split > 1) * cdiv(tiling.tokens // 4, split) * split * 2048
         + (32 * tiling.tokens + 320)
     )
-    problem = (
-        *(weight.data, weight.scales, *((x, None) if isinstance(x, Tensor) else x), out),
-        *((None, None, None) if lists is None else lists[:3]),
-        *(num_tokens, batch, num_units, weight.num_inputs, out.shape[-1] // (batch if lists is None else 1)),
-        *(num_chosen, tiling.stages, tiling.once, tiling.holds, tiling.ahead),
-        *(bool(lists and lists.settled), float(limit or 0)),
+    problem = Problem(
+        weights=weight.data,
+        weight_scales=weight.scales,
+        x=x if isinstance(x, Tensor) else x.values,
+        x_scales=None if isinstance(x, Tensor) else x.scales,
+        out=out,
+        counts=lists.counts if lists else None,
+        pairs=lists.pairs if lists else None,
+        factors=lists.factors if lists else None,
+        num_tokens=num_tokens,
+        batch=batch,
+        num_units=num_units,
+        num_inputs=weight.num_inputs,
+        width=out.shape[-1] // (batch if lists is None else 1),
+        num_chosen=num_chosen,
+        stages=tiling.stages,
+        once=tiling.once,
+        holds=tiling.holds,
+        ahead=tiling.ahead,
+        settled=lists is not None and lists.settled,
+        limit=limit or 0.0,
     )
     threads = 384 if tiling.consumers == 2 else 192 + 32 * (dispatches - (quantizes and window is None))
-    structs = problem, exchange or _NO_EXCHANGE, window or _NO_WINDOW
+    structs = problem, exchange or absent(Exchange), window or absent(Window)
     kernel.launch(grid, threads, shared_bytes, *structs, cluster=split)

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
+
+from finback_kernels.gpu.arguments import Argument, to_c
 
 SOURCES = Path(__file__).parents[1]  # headers are included by their paths from here
 ARITHMETIC = ("--fmad=true", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")  # results' bits depend on these
@@ -29,9 +30,6 @@ class TensorMap:
 
     matrix: Tensor
     num_rows: int
-
-
-Argument = Tensor | TensorMap | int | float | None | tuple[Any, ...]
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -143,10 +141,10 @@ class Kernel:
         grid: tuple[int, ...],
         threads: int,
         shared_bytes: int,
-        *args: Argument,
+        *args: Argument | TensorMap,
         cluster: int = 1,
     ) -> None:
-        """Tensors and None are pointers, ints `int`, floats `float` and tuples structs. Clusters lie along x."""
+        """See `gpu.arguments` for the types. Clusters lie along x."""
         for watcher in watchers:
             watcher(self.file, (self, threads, shared_bytes, cluster))
         config = self._configure(grid, threads, shared_bytes)
@@ -186,20 +184,8 @@ def _encode(tensor_map: TensorMap) -> bytes:
     return ctypes.string_at(encoded.getPtr(), 128)
 
 
-def _to_bytes(arg: Argument) -> bytes:
-    """Lays a value out as C does. A struct must hold a pointer, which aligns it to 8 bytes."""
-    if isinstance(arg, int):
-        return struct.pack("i", arg)
-    if isinstance(arg, float):
-        return struct.pack("f", arg)
-    if isinstance(arg, TensorMap):
-        return _encode(arg)
-    if not isinstance(arg, tuple):
-        return struct.pack("P", 0 if arg is None else arg.data_ptr())
-    packed = b""
-    for field in map(_to_bytes, arg):
-        packed += bytes(-len(packed) % min(len(field), 8)) + field
-    return packed + bytes(-len(packed) % 8)
+def _to_bytes(arg: Argument | TensorMap) -> bytes:
+    return _encode(arg) if isinstance(arg, TensorMap) else bytes(to_c(arg))
 
 
 @functools.cache

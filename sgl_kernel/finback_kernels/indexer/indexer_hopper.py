@@ -1,10 +1,13 @@
 """Launches the indexer's Hopper kernels."""
 
+from typing import NamedTuple
+
 import triton
 from torch import Tensor
 
 from finback_kernels.formats import Records
 from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu.arguments import Pointer
 from finback_kernels.indexer.entries import Queries, Sequences
 from finback_kernels.indexer.indexer_pass import GROUP, TILE, Geometry, Pass
 
@@ -17,6 +20,39 @@ MAX_LISTED = 4096  # the selection keeps two lists in static shared memory
 
 # A verify step's runs are short and each has its own keys, so sharing pays only for long contexts, and it is a launch.
 LEAST_VERIFY_ROWS, LEAST_VERIFY_ENTRIES = 16, 49_152
+
+
+class PassStruct(NamedTuple):
+    """`Pass` in `indexer_pass.cuh`."""
+
+    positions: Tensor
+    rows: Tensor
+    page_table: Tensor
+    blocks: Tensor
+    scores: Tensor
+    maxima: Tensor
+    table_stride: int
+    first_token: int
+    num_rows: int
+    score_stride: int
+
+
+class Sharing(NamedTuple):
+    """In `indexer_scores.cu`."""
+
+    queries: Pointer
+    least_visible: int
+
+
+class Inputs(NamedTuple):
+    """In `indexer_query.cuh`."""
+
+    values: Tensor
+    head_weights: Tensor
+    rope: Tensor
+    basis: Pointer
+    value_stride: int
+    weight_stride: int
 
 
 def fits(geometry: Geometry) -> bool:
@@ -38,9 +74,20 @@ def _row_constants(geometry: Geometry) -> dict[str, int]:
     return {"RATIO": geometry.ratio, "PER_PAGE": geometry.per_page, "WITHIN": geometry.within}
 
 
-def _struct(rows: Pass) -> nvrtc.Argument:
-    sizes = rows.sequences.page_table.stride(0), rows.first_token, *rows.scores.shape
-    return *rows.tables, rows.blocks, rows.scores, rows.maxima, *sizes
+def _struct(rows: Pass) -> PassStruct:
+    sequences = rows.sequences
+    return PassStruct(
+        positions=sequences.positions,
+        rows=sequences.rows,
+        page_table=sequences.page_table,
+        blocks=rows.blocks,
+        scores=rows.scores,
+        maxima=rows.maxima,
+        table_stride=sequences.page_table.stride(0),
+        first_token=rows.first_token,
+        num_rows=rows.scores.shape[0],
+        score_stride=rows.scores.shape[1],
+    )
 
 
 def _may_share(geometry: Geometry, sequences: Sequences) -> bool:
@@ -90,8 +137,16 @@ def score(rows: Pass, queries: Queries, keys: Records) -> None:
         "SHARED_BYTES": shared_bytes,
     }
     prepared = keys.codes.new_empty(num_rows, row_bytes(geometry)) if _may_share(geometry, rows.sequences) else None
-    common = _struct(rows), keys, (prepared, LEAST_VERIFY_ENTRIES if rows.sequences.decoding else 0)
-    inputs = *queries[:4], queries.values.stride(0), queries.head_weights.stride(0)
+    sharing = Sharing(queries=prepared, least_visible=LEAST_VERIFY_ENTRIES if rows.sequences.decoding else 0)
+    common = _struct(rows), keys, sharing
+    inputs = Inputs(
+        values=queries.values,
+        head_weights=queries.head_weights,
+        rope=queries.rope,
+        basis=queries.basis,
+        value_stride=queries.values.stride(0),
+        weight_stride=queries.head_weights.stride(0),
+    )
     grid = _row_grid(rows, num_multiprocessors)
     nvrtc.load_kernel(SCORES, "score_rows", **constants).launch(grid, 128, 0, *common, inputs)
     if prepared is not None:

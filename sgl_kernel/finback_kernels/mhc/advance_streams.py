@@ -1,11 +1,14 @@
 """Launches `advance_streams.cu`."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from triton import cdiv
 
 from finback_kernels.gemm.linear_gpu import empty_rows
 from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu.arguments import Argument, Pointer, absent
 from finback_kernels.mhc.streams import Advanced, MixSums, MixWeights, Streams
 
 SOURCE = "advance_streams.cu"
@@ -15,7 +18,35 @@ _GROUP, _PARTS = 8, 8  # so many tokens are projected together, by so many clust
 _MAX_TOKENS = 256
 _MAX_PROJECTED_TOKENS = 16
 _MAX_PROJECTED_STREAMS = 4
-_NO_FINISH = (None,) * 4  # as many bytes as `struct MixWeights`
+
+
+class Problem(NamedTuple):
+    """The kernel's first parameter."""
+
+    values: Tensor
+    mixes: Tensor
+    output: Pointer
+    routed: Pointer
+    norm: Tensor
+    projection: Pointer
+    new_values: Pointer
+    out: Tensor
+    codes: Tensor
+    scales: Tensor
+    finished: Pointer
+    sums: Pointer
+    num_tokens: int
+    eps: float
+
+
+class Finish(NamedTuple):
+    """Its second, `MixWeights` in `mix_sums.cuh`: what turns sums into a mix."""
+
+    base: Tensor
+    scale: Tensor
+    sinkhorn_steps: int
+    eps: float
+    norm_eps: float
 
 
 def fits(streams: Streams, norm: Tensor, weights: MixWeights | None) -> bool:
@@ -30,9 +61,15 @@ def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | No
     rows, cluster = empty_rows(x), max(cdiv(width, _THREADS * 8), 2)
 
     mix, finished = streams.mix, None
-    finish: tuple[nvrtc.Argument, ...] = _NO_FINISH
+    finish: Argument = absent(Finish)
     if isinstance(mix, MixSums):
-        finish = (mix.weights.base, mix.weights.scale, mix.weights.sinkhorn_steps, float(mix.weights.eps), mix.norm_eps)
+        finish = Finish(
+            base=mix.weights.base,
+            scale=mix.weights.scale,
+            sinkhorn_steps=mix.weights.sinkhorn_steps,
+            eps=mix.weights.eps,
+            norm_eps=mix.norm_eps,
+        )
         mix = mix.parts
         finished = mix.new_empty(num_tokens, n * (n + 2))
 
@@ -53,9 +90,21 @@ def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | No
         FINISHES=finished is not None,
         PROJECTS=sums is not None,
     )
-    problem = (
-        *(streams.values, mix, streams.output, streams.routed, norm, projection),
-        *(values, x, *rows, finished, None if sums is None else sums.parts, num_tokens, float(eps)),
+    problem = Problem(
+        values=streams.values,
+        mixes=mix,
+        output=streams.output,
+        routed=streams.routed,
+        norm=norm,
+        projection=projection,
+        new_values=values,
+        out=x,
+        codes=rows.values,
+        scales=rows.scales,
+        finished=finished,
+        sums=None if sums is None else sums.parts,
+        num_tokens=num_tokens,
+        eps=eps,
     )
     kernel.launch((cluster, num_clusters), _THREADS, 0, problem, finish, cluster=cluster)
     return Advanced(values, x, rows, sums, finished)

@@ -18,6 +18,24 @@ _STEP = 64 * _CLUSTER  # columns
 _MAX_ROUTED = 6
 
 
+class Problem(NamedTuple):
+    """The kernel's last parameter."""
+
+    mixes: Tensor
+    norm: Tensor
+    base: Tensor
+    scale: Tensor
+    out: Tensor
+    codes: Tensor
+    scales: Tensor
+    new_mixes: Tensor
+    num_tokens: int
+    tile_size: int
+    sinkhorn_steps: int
+    norm_eps: float
+    eps: float
+
+
 class _Plan(NamedTuple):
     kernel: nvrtc.Kernel
     max_tile: int  # tokens
@@ -66,8 +84,21 @@ def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights, *, 
         for tensor in (streams.values, streams.output, streams.routed, values)
     ]
     projection = nvrtc.TensorMap(weights.projection.flatten(0, 1), 2 * _MIX_WIDTH)
-    tensors = (streams.mix, norm, weights.base, weights.scale, x, *rows, mix)
-    problem = (*tensors, num_tokens, tile, weights.sinkhorn_steps, float(eps), float(weights.eps))
+    problem = Problem(
+        mixes=streams.finished_mix,
+        norm=norm,
+        base=weights.base,
+        scale=weights.scale,
+        out=x,
+        codes=rows.values,
+        scales=rows.scales,
+        new_mixes=mix,
+        num_tokens=num_tokens,
+        tile_size=tile,
+        sinkhorn_steps=weights.sinkhorn_steps,
+        norm_eps=eps,
+        eps=weights.eps,
+    )
     grid = (_CLUSTER, min(plan.max_clusters, cdiv(num_tokens, tile)))
     plan.kernel.launch(grid, 8 * plan.max_tile, plan.shared_bytes, *maps, projection, problem, cluster=_CLUSTER)
     return Advanced(values, x, rows, mix)

@@ -1,14 +1,35 @@
 """Launches `route_few.cu`."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 from triton import cdiv
 
 from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu.arguments import Pointer
 from finback_kernels.moe.router import Gate, Routing
 
 SOURCE = "route_few.cu"
 _THREADS = 256
 _MAX_EXPERTS, _MAX_INPUTS = 512, 7168  # more would not fit in registers
+
+
+class Problem(NamedTuple):
+    """The kernel's parameter."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    mailbox: Pointer
+    num_live: Tensor
+    usage: Tensor
+    experts: Tensor
+    weights: Tensor
+    counts: Tensor
+    pairs: Tensor
+    num_tokens: int
+    normalize: bool
+    scale: float
 
 
 def fits(x: Tensor, gate: Gate) -> bool:
@@ -26,5 +47,16 @@ def launch(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, routing: Rout
     num_scorers = cdiv(num_experts, 8)
     num_teams = max(min(cdiv(len(x), 4), (nvrtc.num_multiprocessors(x.device) - 1) // num_scorers), 1)
     kernel = nvrtc.load_kernel(SOURCE, "route_few", E=num_experts, K=num_inputs, CHOSEN=gate.num_chosen)
-    tensors = (x, gate.weight, gate.bias, gate.mailbox, num_live, usage, *routing)
-    kernel.launch((num_teams * num_scorers + 1,), _THREADS, 0, (*tensors, len(x), gate.normalize, float(gate.scale)))
+    problem = Problem(
+        x=x,
+        weight=gate.weight,
+        bias=gate.bias,
+        mailbox=gate.mailbox,
+        num_live=num_live,
+        usage=usage,
+        **routing._asdict(),
+        num_tokens=len(x),
+        normalize=gate.normalize,
+        scale=gate.scale,
+    )
+    kernel.launch((num_teams * num_scorers + 1,), _THREADS, 0, problem)

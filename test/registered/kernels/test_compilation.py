@@ -43,6 +43,12 @@ def test_every_kernel_compiles_for_hopper(report):
     assert_all_compile(report)
 
 
+def test_every_launch_lays_its_arguments_out_as_the_compiler_does(report):
+    wrong = [each for each in report["layouts"] if each["fault"]]
+    assert not wrong, "\n".join(map(str, wrong))
+    assert {each["name"] for each in report["layouts"]} == {name for name in report["declared"] if name.endswith(".cu")}
+
+
 def test_the_tiled_gemm_compiles_in_each_role_for_each_kind_of_weights(report):
     variants = [each["macros"] for each in report["compiled"] if each["name"] == "tiled_gemm.cu"]
     for weights in ((0, 0), (0, 1), (1, 0)):  # FP4 is widened to E5M2

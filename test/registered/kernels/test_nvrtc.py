@@ -3,6 +3,7 @@
 import struct
 import subprocess
 import sys
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from support.register import register_cpu_ci, run_tests
 
 nvrtc = pytest.importorskip("finback_kernels.gpu.nvrtc")
+layouts = pytest.importorskip("support.layouts")
 
 register_cpu_ci(est_time=10)
 
@@ -33,10 +35,54 @@ def test_a_compile_error_shows_the_log():
         nvrtc.compile_cubin("all_reduce.cu", {})
 
 
+class Inner(NamedTuple):
+    pointer: torch.Tensor
+    number: int
+    flag: bool
+    real: float
+
+
+class Outer(NamedTuple):
+    inner: Inner
+    number: int
+    pointer: torch.Tensor | None
+    real: float
+
+
 def test_nested_structs_are_laid_out_as_in_c():
+    """A field's annotation gives its type, so an integer may stand for a float, but not the reverse."""
     tensor = torch.zeros(1)
-    expected = struct.pack("@PiifxxxxiPi0P", tensor.data_ptr(), 1, 2, 0.5, 3, 0, 4)
-    assert nvrtc._to_bytes(((tensor, 1, 2, 0.5), 3, None, 4)) == expected
+    expected = struct.pack("@PiifxxxxiPf0P", tensor.data_ptr(), 2, 1, 0.5, 3, 0, 4.0)
+    assert nvrtc._to_bytes(Outer(Inner(tensor, 2, True, 0.5), 3, None, 4)) == expected
+    with pytest.raises(TypeError):
+        nvrtc._to_bytes(Inner(tensor, 2.5, True, 0.5))
+    with pytest.raises(OverflowError):
+        nvrtc._to_bytes(Inner(tensor, 2**31, True, 0.5))
+    with pytest.raises(TypeError, match="must be a NamedTuple"):
+        nvrtc._to_bytes((tensor, 2))
+
+
+PEERS = {"distances": torch.Tensor, "rank": int, "num_ranks": int, "timeout": float}
+
+
+@pytest.mark.parametrize(
+    ("fields", "rest", "fault"),
+    [
+        (PEERS, [1], None),
+        ({name: PEERS[name] for name in ("distances", "num_ranks", "rank", "timeout")}, [1], "offset of 0.num_ranks"),
+        (PEERS | {"timeout": int}, [1], "kind of 0.timeout"),
+        (PEERS | {"spare": int}, [1], 'has no member "spare"'),
+        ({name: PEERS[name] for name in ("distances", "rank", "num_ranks")}, [1], "size of 0"),
+        (PEERS, [1.0], "kind of 6"),
+        (PEERS, [], "number of arguments"),
+    ],
+)
+def test_the_compiler_finds_a_wrong_layout(fields, rest, fault):
+    peers = NamedTuple("Peers", list(fields.items()))(*[0] * len(fields))
+    found = layouts.layout_fault(
+        "all_reduce.cu", {"BF16": 1}, layouts.assertions("all_reduce", [peers, *[None] * 5, *rest])
+    )
+    assert found is None if fault is None else fault in found
 
 
 if __name__ == "__main__":
