@@ -14,7 +14,7 @@ from torch import Tensor
 
 from finback_kernels.formats import Format, Records
 from finback_kernels.indexer import entries_gpu as indexer
-from finback_kernels.indexer.entries import OWN_TOP_K, Candidates, Queries, Sequences
+from finback_kernels.indexer.entries import OWN_TOP_K, Candidates, Queries, Sequences, select_entries
 from finback_kernels.indexer.top_k_providers import MAX_PROPOSED, PACKAGES, propose
 
 WIDTH, NUM_BLOCKS, BLOCK_SIZE, PAGE = 128, 2048, 8, 64
@@ -71,7 +71,7 @@ def selection(batch: Batch, layer: Layer, provider: str) -> partial[None]:
     codes = e4m3_codes(num_keys, WIDTH) if layer.format.is_fp8 else ints(num_keys, 64, high=256, dtype=torch.uint8)
     keys = Records(codes, ints(num_keys, layer.format.num_blocks(WIDTH), low=124, high=128, dtype=torch.uint8))
     sequences = Sequences(positions, rows, starts, table, PAGE, layer.ratio, decoding)
-    select = partial(indexer.select_entries, CONTEXT_LIMIT if decoding else batch.context, queries, keys, sequences)
+    select = partial(select_entries, CONTEXT_LIMIT if decoding else batch.context, queries, keys, sequences)
     candidates, out = None, ints(num_rows, layer.count, high=1)
     if layer.chooses is not None:
         candidates = Candidates(ints(num_rows, NUM_BLOCKS, high=1), BLOCK_SIZE, layer.chooses)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -27,12 +28,24 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
+def _always_quantizing(launch: Callable[..., Result], place: int) -> Callable[..., Result]:
+    """Gives a kernel its twin's signature, in which `quantize` is at `place`."""
+
+    @functools.wraps(launch)
+    def kernel(*args: Any, **kwargs: Any) -> Result:
+        if not (args[place] if place < len(args) else kwargs.pop("quantize")):
+            raise ValueError(f"the kernel of {launch.__name__} always quantises; only its twin takes quantize=False")
+        return launch(*args[:place], *args[place + 1 :], **kwargs)
+
+    return kernel
+
+
 class Op(Generic[Params, Result]):
     """Calls the kernel if the first tensor argument is on a GPU and not float32, and the twin otherwise.
 
     An op touches no tensor but those among its arguments and its own temporaries, and its results are new tensors.
     Under a `TorchFunctionMode` the whole call arrives as one function, this object. A twin may read tensor values on
-    the host; a kernel never does.
+    the host; a kernel never does. Only a twin can leave its quantisers out, so a kernel has no `quantize` parameter.
     """
 
     def __init__(self, twin: Callable[Params, Result], *, float32_kernel: bool) -> None:
@@ -45,7 +58,8 @@ class Op(Generic[Params, Result]):
     def kernel(self) -> Callable[Params, Result]:
         """Imported on first use, so that the CPU path needs no Triton."""
         module = importlib.import_module(f"{self.twin.__module__}_gpu")
-        return vars(module)[self.__name__]
+        launch, names = vars(module)[self.__name__], list(inspect.signature(self.twin).parameters)
+        return _always_quantizing(launch, names.index("quantize")) if "quantize" in names else launch
 
     def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result:
         if torch._C._is_torch_function_mode_enabled():

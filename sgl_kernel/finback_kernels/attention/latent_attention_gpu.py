@@ -171,9 +171,7 @@ def blend_kernel(
     tl.store(out + tl.program_id(0) * WIDTH + channel, blended, channel < WIDTH)
 
 
-def latent_attention(
-    q: Tensor, rope: Tensor, maps: HeadMaps, cache: LatentCache, slots: Tensor, scale: float, quantize: bool
-) -> Rows:
+def latent_attention(q: Tensor, rope: Tensor, maps: HeadMaps, cache: LatentCache, slots: Tensor, scale: float) -> Rows:
     assert slots.is_contiguous() and q[0].is_contiguous()
     num_tokens, (num_heads, plain, latent) = len(q), maps.keys.shape
     widths = latent, q.shape[2] - plain, slots.shape[1]
@@ -196,4 +194,4 @@ def latent_attention(
         )
     heads = q.new_empty(num_tokens, *maps.values.shape[:2])
     torch.bmm(latents, maps.values.mT, out=heads.transpose(0, 1))
-    return quantize_rows(heads.flatten(1), quantize)
+    return quantize_rows(heads.flatten(1))

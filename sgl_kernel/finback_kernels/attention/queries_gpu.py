@@ -12,14 +12,7 @@ from finback_kernels.kv_cache.kv_store_gpu import store_window
 _MAX_WIDTH = 512  # of a window row in `gemm_inputs.cuh`
 
 
-def project_queries(
-    latents: Tensor,
-    weights: QueryWeights,
-    rope: Tensor,
-    cache: Records,
-    slots: Tensor,
-    quantize: bool,
-) -> Tensor:
+def project_queries(latents: Tensor, weights: QueryWeights, rope: Tensor, cache: Records, slots: Tensor) -> Tensor:
     (q_norm, kv_norm, eps, query), width, num_angles = weights, len(weights.kv_norm), rope.shape[2]
     if query.layout is Layout.TILES and width <= _MAX_WIDTH and num_angles % 4 == 0:
         tiling = choose_tiling(query, len(latents), None, gated=False, aside=False)._replace(split=1)
@@ -39,4 +32,4 @@ def project_queries(
             )
             tiled_gemm(latents, query, out, tiling, window=window)
             return out
-    return linear(store_window(latents, q_norm, kv_norm, rope, cache, slots, eps, quantize), query)
+    return linear(store_window(latents, q_norm, kv_norm, rope, cache, slots, eps), query)

@@ -16,16 +16,9 @@ def empty_output(q: Tensor, num_groups: int) -> Rows:
 
 
 def sparse_attention(
-    q: Tensor,
-    rope: Tensor,
-    window: Keys,
-    entries: Entries,
-    sink: Tensor,
-    num_groups: int,
-    quantize: bool,
-    settled: bool = False,
+    q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, num_groups: int, settled: bool = False
 ) -> Rows:
-    assert quantize and q.dtype == torch.bfloat16, "the kernels serve the quantised BF16 model"
+    assert q.dtype == torch.bfloat16, "the kernels serve the quantised BF16 model"
     assert rope.dtype == sink.dtype == torch.float32 and q.shape[1] % num_groups == 0
     assert q.is_contiguous() and rope.is_contiguous() and sink.is_contiguous()
     for cache, slots, *paging in filter(None, (window, entries)):

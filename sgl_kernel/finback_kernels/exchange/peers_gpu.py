@@ -48,9 +48,7 @@ def quantize_listed_kernel(
         quantize_row(x, values, scales, tl.load(pairs + expert * capacity + place), WIDTH, BLOCK)
 
 
-def exchange_experts(
-    x: Rows, routing: Routing, experts: Experts, inbox: Inbox, max_tokens: int, quantize: bool
-) -> None:
+def exchange_experts(x: Rows, routing: Routing, experts: Experts, inbox: Inbox, max_tokens: int) -> None:
     peers, num_local, width = inbox.peers, len(inbox.counts), experts.down.num_inputs
     assert experts.gate_up.layout is experts.down.layout is Layout.TILES
     assert len(x.values) <= max_tokens <= len(inbox.results) and len(routing.counts) == peers.num_ranks * num_local

@@ -35,7 +35,7 @@ def empty_rows(like: Tensor, num_groups: int = 1) -> Rows:
     return Rows(torch.empty_like(like, dtype=torch.float8_e4m3fn), scales)
 
 
-def quantize_rows(x: Tensor, quantize: bool, num_groups: int = 1) -> Rows:
+def quantize_rows(x: Tensor, num_groups: int = 1) -> Rows:
     rows, width = empty_rows(x, num_groups), x.shape[1] // num_groups
     block = triton.next_power_of_2(width)
     warps = min(max(block // 1024, 1), 16)
@@ -64,14 +64,14 @@ def gemm(
 
 
 def _as_rows(x: Rows | Tensor, weight: Matrix) -> Rows:
-    return quantize_rows(x, True, x.shape[1] // weight.num_inputs) if isinstance(x, Tensor) else x
+    return quantize_rows(x, x.shape[1] // weight.num_inputs) if isinstance(x, Tensor) else x
 
 
 def linear(x: Rows, weight: Matrix) -> Tensor:
     return gemm(x, weight)
 
 
-def quantized_linear(x: Tensor, weight: Matrix, quantize: bool) -> Tensor:
+def quantized_linear(x: Tensor, weight: Matrix) -> Tensor:
     return gemm(x, weight)
 
 

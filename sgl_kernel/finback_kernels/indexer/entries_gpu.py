@@ -34,11 +34,10 @@ def select_entries(
     keys: Records,
     sequences: Sequences,
     candidates: Candidates | None,
-    quantize: bool,
     out: Tensor,
     provider: str = OWN_TOP_K,
 ) -> None:
-    assert quantize and out.is_contiguous() and queries.values.stride(1) == queries.head_weights.stride(1) == 1
+    assert out.is_contiguous() and queries.values.stride(1) == queries.head_weights.stride(1) == 1
     geometry = geometry_of(queries, sequences, candidates, out.shape[1])
     kernels = hopper if providers.choose("select_entries", out.device, geometry) == hopper.SCORES else portable
     max_columns = max(max_context // geometry.ratio, 1)

@@ -168,9 +168,9 @@ class Geometry(NamedTuple):
     tile: int
 
 
-def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Places, quantize: bool) -> None:
+def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Places) -> None:
     (ratio, columns), width, ring = pooling.gate_bias.shape, len(pooling.norm), blocks.summaries.shape[1]
-    assert quantize and projected.stride(1) == 1 and places.page_size % ring == places.page_size % ratio == 0
+    assert projected.stride(1) == 1 and places.page_size % ring == places.page_size % ratio == 0
     tile = min(ratio, TILE_TOKENS)
     geometry = Geometry(ratio, columns, width, len(pooling.frequencies), places.page_size, ring, tile)
     staged = torch.empty(projected.shape, dtype=torch.float32, device=projected.device)

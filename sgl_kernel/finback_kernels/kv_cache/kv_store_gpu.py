@@ -139,16 +139,9 @@ def _store_window_kernel(
 
 
 def store_window(
-    latents: Tensor,
-    q_norm: Tensor,
-    kv_norm: Tensor,
-    rope: Tensor,
-    cache: Records,
-    slots: Tensor,
-    eps: float,
-    quantize: bool,
+    latents: Tensor, q_norm: Tensor, kv_norm: Tensor, rope: Tensor, cache: Records, slots: Tensor, eps: float
 ) -> Rows:
-    assert quantize and latents.stride(1) == 1
+    assert latents.stride(1) == 1
     num_tokens, rank, width = len(latents), len(q_norm), len(kv_norm)
     out = Rows(latents.new_empty(num_tokens, rank, dtype=torch.float8_e4m3fn), rope.new_empty(num_tokens, 1))
     rows = 1 if num_tokens <= FEW_ROWS else WINDOW_ROWS
@@ -289,10 +282,9 @@ def store_compressed(
     positions: Tensor,
     slots: Tensor,
     window_slots: Tensor,
-    quantize: bool,
 ) -> None:
     """Two launches: an entry is a row's own work, while keys share a product whose weights load meanwhile."""
-    assert quantize and projected.stride(1) == 1 and weights.key_projection.is_contiguous()
+    assert projected.stride(1) == 1 and weights.key_projection.is_contiguous()
     num_tokens, num_angles, (key_width, width) = len(projected), len(weights.frequencies), weights.key_projection.shape
     padded_width, padded_key_width = triton.next_power_of_2(width), triton.next_power_of_2(key_width)
     entries, rope = weights.norm.new_empty(num_tokens, width), projected.new_empty(num_tokens, 2, num_angles)

@@ -88,16 +88,9 @@ def store_latents_kernel(
 
 
 def store_latents(
-    projected: Tensor,
-    q_norm: Tensor,
-    kv_norm: Tensor,
-    rope: Tensor,
-    cache: LatentCache,
-    slots: Tensor,
-    eps: float,
-    quantize: bool,
+    projected: Tensor, q_norm: Tensor, kv_norm: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor, eps: float
 ) -> Rows:
-    assert quantize and projected.stride(1) == 1
+    assert projected.stride(1) == 1
     num_tokens, widths = len(projected), (len(q_norm), len(kv_norm), cache.rotary.shape[1])
     query = Rows(projected.new_empty(num_tokens, len(q_norm), dtype=torch.float8_e4m3fn), rope.new_empty(num_tokens, 1))
     store_latents_kernel[(num_tokens, 2)](
@@ -136,10 +129,8 @@ def store_index_keys_kernel(
     _store_row(codes, scales, tl.load(slots + token).to(tl.int64), keys, WIDTH)
 
 
-def store_index_keys(
-    projected: Tensor, weights: KeyWeights, rope: Tensor, cache: Records, slots: Tensor, quantize: bool
-) -> None:
-    assert quantize and projected.stride(1) == 1 and weights.basis.is_contiguous()
+def store_index_keys(projected: Tensor, weights: KeyWeights, rope: Tensor, cache: Records, slots: Tensor) -> None:
+    assert projected.stride(1) == 1 and weights.basis.is_contiguous()
     num_tokens, width = projected.shape
     store_index_keys_kernel[(triton.cdiv(num_tokens, KEY_ROWS),)](
         *(projected, *weights, rope, *cache, slots, projected.stride(0), num_tokens, width, rope.shape[2], KEY_ROWS),

@@ -126,7 +126,7 @@ def _read_streams_kernel(
     tl.store(scales + token, row_scale)
 
 
-def hc_post_pre(streams: Streams, weights: MixWeights, norm: Tensor, eps: float, quantize: bool) -> Advanced:
+def hc_post_pre(streams: Streams, weights: MixWeights, norm: Tensor, eps: float) -> Advanced:
     if providers.choose("hc_post_pre", norm.device, streams, norm, weights) == wide_boundary.SOURCE:
         return wide_boundary.advance(streams, norm, eps, weights, computes_pre=True)
     num_tokens, n, width = streams.values.shape

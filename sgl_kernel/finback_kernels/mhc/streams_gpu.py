@@ -95,9 +95,7 @@ def advance_streams_kernel(
         tl.store(codes + at, (normed[block].to(tl.float32) * inverse_of_power(scale)).to(tl.float8e4nv), inside)
 
 
-def advance_streams(
-    streams: Streams, norm: Tensor, eps: float, quantize: bool, weights: MixWeights | None = None
-) -> Advanced:
+def advance_streams(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | None = None) -> Advanced:
     provider = providers.choose("advance_streams", norm.device, streams, norm, weights)
     if provider == few_tokens.SOURCE:
         return few_tokens.advance(streams, norm, eps, weights)

@@ -9,12 +9,12 @@ from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
 
 
-def shared_expert(x: Rows, experts: Experts, quantize: bool) -> Tensor:
+def shared_expert(x: Rows, experts: Experts) -> Tensor:
     hidden = gemm(x, experts.gate_up, limit=experts.limit, aside=True)
     return gemm(hidden, experts.down, aside=True)
 
 
-def routed_experts(x: Rows, routing: Routing, experts: Experts, quantize: bool) -> Tensor:
+def routed_experts(x: Rows, routing: Routing, experts: Experts) -> Tensor:
     lists = Lists.of(routing, experts.num_shards)
     hidden = gemm(x, experts.gate_up, lists, experts.limit)
     return gemm(hidden, experts.down, lists._replace(settled=True)).unflatten(0, routing.experts.shape)

@@ -23,7 +23,7 @@ def start_residual(x: Tensor) -> Streams:
 
 def finish_residual(residual: Streams, norm: Tensor, eps: float) -> Tensor:
     """The normed state [T, D] after a last layer."""
-    return advance_streams(residual, norm, eps, quantize=False).x
+    return advance_streams(residual, norm, eps, quantize=True).x
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def load_merge(tensors: Tensors, geometry: Geometry) -> OwnConnection:
         sinkhorn_steps=0,
         eps=geometry.hc_eps,
     )
-    return OwnConnection(tensors.gain("norm.weight", hidden), weights, geometry.rms_norm_eps, quantize=False)
+    return OwnConnection(tensors.gain("norm.weight", hidden), weights, geometry.rms_norm_eps, quantize=True)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Merge:
         return cls(tensors.gain("norm.weight", geometry.hidden_size), geometry.rms_norm_eps)
 
     def read(self, streams: Streams) -> Input:
-        return Input.of(streams, advance_streams(streams, self.norm, self.eps, quantize=False))
+        return Input.of(streams, advance_streams(streams, self.norm, self.eps, quantize=True))
 
     def read_weights(self, end: Input) -> Tensor:
         return end.streams.finished_mix[:, : end.streams.values.shape[1]]
