@@ -1,4 +1,4 @@
-"""Times the FP8 linear maps beside cuBLAS in BF16, and the FP4 experts beside Humming: `python benchmark/gemm.py`.
+"""Times the FP8 linear layers beside cuBLAS in BF16, and the FP4 experts beside Humming: `python benchmark/gemm.py`.
 
 An expert is two GEMMs, with SwiGLU and a quantiser between them. Humming runs on the same weights and routing, with its
 own kernel for that middle step, and again without it. Its grouped layout is spared the permutation that it needs.

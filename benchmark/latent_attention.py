@@ -1,4 +1,4 @@
-"""Times V3.2's attention, head maps included, and its indexer at the real shapes, inside CUDA graphs.
+"""Times V3.2's attention, up projections included, and its indexer at the real shapes, inside CUDA graphs.
 
 python benchmark/latent_attention.py
 """
@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from triton.testing import do_bench_cudagraph
 
-from finback_kernels.attention.latent_attention import HeadMaps, LatentCache, latent_attention
+from finback_kernels.attention.latent_attention import LatentCache, UpProjections, latent_attention
 from finback_kernels.formats import Format, hadamard
 from finback_kernels.indexer.entries import Queries, Sequences, select_entries
 from finback_kernels.kv_cache.kv_store import rope_table
@@ -47,8 +47,8 @@ def main() -> None:
         select = partial(select_entries, CONTEXT, queries, keys, sequences, None, True, slots)
         print(f"{count:5} queries: indexer {microseconds(select):8.1f} us", end="")
         for num_heads in (128, 16):
-            maps = HeadMaps(*(normal(num_heads, 256, 512) / 23).split(128, 1))
-            attend = partial(latent_attention, normal(count, num_heads, 192), rope, maps, cache, slots, 0.135, True)
+            up = UpProjections(*(normal(num_heads, 256, 512) / 23).split(128, 1))
+            attend = partial(latent_attention, normal(count, num_heads, 192), rope, up, cache, slots, 0.135, True)
             micros = microseconds(attend)
             teraflops = count * num_heads * NUM_SELECTED * FLOPS_PER_KEY / micros / 1e6
             print(f"; {num_heads} heads {micros:8.1f} us, {teraflops:3.0f} TFLOP/s", end="")

@@ -117,7 +117,7 @@ def tables() -> list[Table]:
 
 
 def plan_table(num_heads: int) -> Table:
-    geometry, rows = hopper.Geometry(num_heads, 8, WIDTH, 64, WINDOW, NUM_ENTRIES), []
+    geometry, rows = hopper.AttentionConfig(num_heads, 8, WIDTH, 64, WINDOW, NUM_ENTRIES), []
     for count in (1, 2, 4, 8, 16, 32, 64, 128, 512, 8192):
         ways = {"Triton": portable.attend} | {
             f"{plan.heads},{plan.warpgroups},{plan.splits}": partial(hopper.attend, plan=plan)

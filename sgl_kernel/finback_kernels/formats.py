@@ -122,7 +122,7 @@ class Format(Enum):
 
 
 class Rows(NamedTuple):
-    """The input of a quantised linear map: `values`, each of a row's G equal groups times its scale.
+    """The input of a quantised linear layer: `values`, each of a row's G equal groups times its scale.
 
     A twin gives Q8's values in the activation dtype, with scales of 1. A kernel gives E4M3 values and one power of two
     for each group, which is Q8's scale for the group's largest block. E4M3 is a floating-point format, so these are

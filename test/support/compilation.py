@@ -29,7 +29,7 @@ from triton.backends.compiler import GPUTarget
 import finback_kernels
 from finback.bench.presets import PRESETS
 from finback.parallel import symmetric
-from finback.parallel.inboxes import SymmetricTransport
+from finback.parallel.megamoe import SymmetricTransport
 from finback.worker.layout import Stage
 from finback.worker.warm_up import passes, run_padding
 from finback_kernels.formats import Format
@@ -118,8 +118,8 @@ def with_peer_kernels(ranks, config):
 
     small = symmetric.SmallAllReduce.create(peers(ranks.attention), dry_run.META, 1)
     attention = replace(ranks.attention, small_all_reduce=small if ranks.attention.size > 1 else None)
-    inboxes = SimpleNamespace(transport=transport) if ranks.dispatches else None
-    return replace(ranks, attention=attention, inboxes=inboxes)
+    megamoe_pool = SimpleNamespace(transport=transport) if ranks.dispatches else None
+    return replace(ranks, attention=attention, megamoe_pool=megamoe_pool)
 
 
 def rescaled(empty_tiles, matrix):

@@ -120,4 +120,4 @@ def compile_instead_of_launching():
     plain_run, plain_compile = triton.JITFunction.run, nvrtc.compile_cubin
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run, nvrtc.compile_cubin, nvrtc.Kernel = run, compile_cubin, Unloaded
-    cards.capability, nvrtc.num_multiprocessors = (lambda device: cards.HOPPER), (lambda device: 132)
+    cards.capability, nvrtc.num_sms = (lambda device: cards.HOPPER), (lambda device: 132)

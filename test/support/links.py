@@ -33,7 +33,7 @@ from finback_kernels.gpu import cards
 class Outcome(NamedTuple):
     links: Links
     has_all_reduce: bool
-    has_inboxes: bool
+    has_megamoe: bool
     transports: list  # whether MegaMoE serves each layer that was loaded
     warnings: list
     seconds: float
@@ -73,7 +73,7 @@ def _run_rank(rank, config, folder, cases):
                 outcomes.append(str(error))
                 continue
             seconds, transports = time.monotonic() - started, fault.load(chosen, device)
-        served = chosen.attention.small_all_reduce is not None, chosen.inboxes is not None
+        served = chosen.attention.small_all_reduce is not None, chosen.megamoe_pool is not None
         warnings = [record.getMessage() for record in log.buffer if record.levelno >= logging.WARNING]
         outcomes.append(Outcome(chosen.links, *served, transports, warnings, seconds, late_bytes))
         log.flush()
@@ -141,7 +141,7 @@ class Fault:
         """`layers` has a function for each, which changes its experts or plants a fault."""
         experts = link_checks.random_experts(0, device) if self.layers else None
         layers = (change(_laid_out(experts, Layout.TILES)) for change in self.layers)
-        return [ranks.inboxes.transport(layer, 2) is not None for layer in layers]
+        return [ranks.megamoe_pool.transport(layer, 2) is not None for layer in layers]
 
 
 def _laid_out(experts, layout):
@@ -184,8 +184,8 @@ def one_rank_leaves_the_rendezvous(fault):
 
 
 def all_reduce_reads_a_stale_value(fault):
-    def stale(x, mailboxes):
-        out = reduce(x, mailboxes)
+    def stale(x, buffers):
+        out = reduce(x, buffers)
         if next(calls) == 50:
             out[-1] += 1
         return out
@@ -197,18 +197,18 @@ def all_reduce_reads_a_stale_value(fault):
 def exchange_loses_a_pair(fault):
     """As when two ranks' atomic adds give the same place in an expert's list: its result is the last call's."""
 
-    def lossy(x, routing, experts, inbox, *rest):
-        before = inbox.results[0, 0].clone()
-        exchange(x, routing, experts, inbox, *rest)
+    def lossy(x, routing, experts, recv, *rest):
+        before = recv.results[0, 0].clone()
+        exchange(x, routing, experts, recv, *rest)
         if next(calls) in (10, 11):  # one of which has a live row
-            inbox.results[0, 0] = before
+            recv.results[0, 0] = before
 
     exchange, calls = symmetric.exchange_experts, itertools.count()
     fault.plant(symmetric, "exchange_experts", lossy)
 
 
 def kernel_traps(fault):
-    def trap(x, mailboxes):
+    def trap(x, buffers):
         raise RuntimeError("CUDA error: unspecified launch failure\nSearch for it in the documentation")
 
     fault.patch.setattr(symmetric, "small_all_reduce", trap)
@@ -228,7 +228,7 @@ def two_layers_are_not_in_tiles(fault):
     fault.layers = [untiled, lambda same: same, untiled]
 
 
-def no_room_for_the_inbox(fault):
+def no_room_for_the_recv_buffers(fault):
     def fill(experts):
         fault.raise_after(mapping._symmetric_memory, "empty", "CUDA driver error: out of memory")
         return experts

@@ -52,7 +52,7 @@ class Rank:
     def error(self, x, num_live, max_tokens):
         """The worst live row against the one-rank kernel, left on the device."""
         rows, routing = quantize_rows(x, True), route(x, self.gate, num_live, self.usage)
-        self.megamoe.inbox.results[:max_tokens].fill_(torch.nan)
+        self.megamoe.recv.results[:max_tokens].fill_(torch.nan)
         actual = self.megamoe(rows, routing, self.own, max_tokens).float()
         expected = routed_experts(rows, routing, self.whole, True).float()
         errors = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(torch.inf)
@@ -83,8 +83,8 @@ def check_megamoe(num_experts, hidden, width, many, num_replays):
     x, num_live = rank.inputs(16, 16)
     rows, routing = quantize_rows(x, True), route(x, rank.gate, num_live, rank.usage)
     actual = rank.megamoe(rows, routing, rank.own, 16).clone()
-    exchange_experts.twin(rows, routing, rank.own_blocks, rank.megamoe.inbox, 16, True)
-    assert relative_errors(actual, rank.megamoe.inbox.results[:16]).median() < 0.03
+    exchange_experts.twin(rows, routing, rank.own_blocks, rank.megamoe.recv, 16, True)
+    assert relative_errors(actual, rank.megamoe.recv.results[:16]).median() < 0.03
 
     graph, worst = torch.cuda.CUDAGraph(), torch.zeros((), device="cuda")
     with torch.cuda.graph(graph):
@@ -100,13 +100,13 @@ def check_all_reduce():
         for size in (8, 5120, 25 * 5120, 5120):
             x = torch.randn(size, device="cuda").to(dtype)
             assert reduce.takes(x)
-            assert torch.equal(reduce(x), small_all_reduce.twin(x, reduce.mailboxes))
+            assert torch.equal(reduce(x), small_all_reduce.twin(x, reduce.buffers))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         total = reduce(x.normal_())
     for _ in range(5):
         graph.replay()
-        assert torch.equal(total, small_all_reduce.twin(x, reduce.mailboxes))
+        assert torch.equal(total, small_all_reduce.twin(x, reduce.buffers))
 
 
 def run_rank(rank, num_ranks, store):

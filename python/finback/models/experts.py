@@ -74,7 +74,7 @@ class Mixture:
             )
         names = [f"experts.{index}" for index in range(count)[ranks.experts.span(count)]]
         held = routed.load(tensors, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
-        transport = ranks.inboxes.transport(held, num_chosen) if ranks.inboxes else None
+        transport = ranks.megamoe_pool.transport(held, num_chosen) if ranks.megamoe_pool else None
         exchange = make_exchange(ranks, _HeldExperts(held, quantize), count, transport)
         splits = ranks.attention.size > 1 and shared.width % (shared.block * ranks.attention.size) == 0
         own = shared.load(tensors, ["shared_experts"], ranks.attention.share if splits else WHOLE)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch.distributed import ProcessGroup
 
-from finback.parallel.inboxes import Inboxes
 from finback.parallel.links import Links
+from finback.parallel.megamoe import MegaMoePool
 from finback.parallel.symmetric import SmallAllReduce
 
 
@@ -55,7 +55,7 @@ class Ranks:
     experts: Share = WHOLE  # which experts it holds
     expert_width: Share = WHOLE  # which slice of each
     dispatches: bool = False  # `megamoe`: rows travel to their experts' ranks
-    inboxes: Inboxes | None = None  # for that, if the replica has symmetric memory
+    megamoe_pool: MegaMoePool | None = None  # for that, if the replica has symmetric memory
     per_device: int = 1  # the ranks that divide its GPU's memory, or the host's
     links_at_start: Links = field(default_factory=Links)
 
@@ -63,7 +63,7 @@ class Ranks:
     def links(self) -> Links:
         """What serves the all-reduce, and the exchange of the layers that have been loaded."""
         start = self.links_at_start
-        return start if self.inboxes is None else Links(start.all_reduce, self.inboxes.amend(start.exchange))
+        return start if self.megamoe_pool is None else Links(start.all_reduce, self.megamoe_pool.amend(start.exchange))
 
 
 ALONE = Ranks(Group(), Group(), Group(), Group(), Group())

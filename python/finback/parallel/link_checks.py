@@ -14,8 +14,8 @@ from torch import Tensor
 from finback.parallel.collectives import all_reduce, share_integers
 from finback.parallel.exchange import AllToAll
 from finback.parallel.groups import Group, Ranks
-from finback.parallel.inboxes import SymmetricTransport
 from finback.parallel.links import Link, LinkError
+from finback.parallel.megamoe import SymmetricTransport
 from finback.parallel.symmetric import MAX_SMALL_BYTES, MegaMoe, SmallAllReduce
 from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records, Rows
@@ -37,7 +37,7 @@ Call = Callable[[], object]
 
 
 def check_all_reduce(ours: SmallAllReduce, ranks: Ranks) -> Link:
-    group, device = ranks.attention, ours.mailboxes.data.device
+    group, device = ranks.attention, ours.buffers.data.device
     random = torch.Generator(device).manual_seed(ranks.server.rank)
     sizes, bound = (ROW_BYTES, 16, MAX_SMALL_BYTES, 7 * ROW_BYTES), max(256 // group.size, 1)
 

@@ -17,8 +17,8 @@ from finback.errors import StartupError
 from finback.parallel import link_checks
 from finback.parallel.collectives import CollectiveError, share_integers
 from finback.parallel.groups import Group, Ranks
-from finback.parallel.inboxes import Inboxes
 from finback.parallel.links import Link, LinkError, Links
+from finback.parallel.megamoe import MegaMoePool
 from finback.parallel.symmetric import MegaMoe, SmallAllReduce
 from finback.parallel.votes import cause_of, first_problem
 
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 def choose_links(ranks: Ranks, config: Config, attention: Group, replica: Group, device: torch.device) -> Ranks:
     """`attention` and `replica` are those groups for host tensors."""
     reduce, exchange = _ruled_out(config)
-    warns_of_reduce, small, inboxes = reduce is None, None, None
+    warns_of_reduce, small, megamoe_pool = reduce is None, None, None
     if reduce is None and (problem := _unreachable(attention, ranks.server, config)):
         reduce = Link("NCCL", problem)
     if exchange is None and (problem := _unreachable(replica, ranks.server, config)):
@@ -41,7 +41,7 @@ def choose_links(ranks: Ranks, config: Config, attention: Group, replica: Group,
                 small, reduce = _open_all_reduce(ranks, config, attention, device)
         if exchange is None:
             with _naming_a_crash("exchange", "--moe-a2a-backend none"):
-                inboxes, exchange = _open_exchange(ranks, config, replica, device)
+                megamoe_pool, exchange = _open_exchange(ranks, config, replica, device)
     except LinkError as error:
         # Both use the same memory and flags, so neither is trusted. Nor does torch recover from a failed rendezvous.
         failure, small = Link("NCCL", str(error), failed=True), None
@@ -51,7 +51,7 @@ def choose_links(ranks: Ranks, config: Config, attention: Group, replica: Group,
     if ranks.server.rank == 0:
         _warn(links, warns_of_reduce, config.moe_a2a_backend == "megamoe")
     attention = replace(ranks.attention, small_all_reduce=small)
-    return replace(ranks, attention=attention, inboxes=inboxes, links_at_start=links)
+    return replace(ranks, attention=attention, megamoe_pool=megamoe_pool, links_at_start=links)
 
 
 def _ruled_out(config: Config) -> tuple[Link | None, Link | None]:
@@ -109,13 +109,13 @@ def _open_all_reduce(
     return small, link_checks.check_all_reduce(small, ranks)
 
 
-def _open_exchange(ranks: Ranks, config: Config, replica: Group, device: torch.device) -> tuple[Inboxes, Link]:
+def _open_exchange(ranks: Ranks, config: Config, replica: Group, device: torch.device) -> tuple[MegaMoePool, Link]:
     group, timeout = _process_group(replica), config.watchdog_timeout
     experts = link_checks.random_experts(ranks.server.rank, device)
     with _on_all_or_none(ranks.server):
         trial = MegaMoe.create(group, experts, link_checks.NUM_CHOSEN, link_checks.NUM_TOKENS, timeout)
     link = link_checks.check_exchange(trial, experts, ranks)
-    return Inboxes(group, ranks.attention.share.block(config.max_step_tokens), timeout, trial), link
+    return MegaMoePool(group, ranks.attention.share.block(config.max_step_tokens), timeout, trial), link
 
 
 def _process_group(group: Group) -> dist.ProcessGroup:

@@ -8,7 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from finback.parallel.mapping import map_buffer
-from finback_kernels.exchange.peers import MAILBOX_BYTES, Inbox, Mailboxes, Peers, exchange_experts, small_all_reduce
+from finback_kernels.exchange.peers import (
+    BLOCK_BYTES,
+    AllReduceBuffers,
+    Peers,
+    RecvBuffers,
+    exchange_experts,
+    small_all_reduce,
+)
 from finback_kernels.formats import Rows
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
@@ -33,33 +40,33 @@ def _allocate(
 
 @dataclass(frozen=True)
 class SmallAllReduce:
-    mailboxes: Mailboxes
+    buffers: AllReduceBuffers
 
     @classmethod
     def create(cls, group: dist.ProcessGroup, device: torch.device, timeout: float) -> "SmallAllReduce":
-        num_blocks, ranks = MAX_SMALL_BYTES // MAILBOX_BYTES, group.size()
+        num_blocks, ranks = MAX_SMALL_BYTES // BLOCK_BYTES, group.size()
         peers, tensors = _allocate(
             group,
             device,
             timeout,
             (torch.int32, (num_blocks,)),
             (torch.int32, (num_blocks, ranks)),
-            (torch.uint8, (num_blocks, 2, ranks, MAILBOX_BYTES)),
+            (torch.uint8, (num_blocks, 2, ranks, BLOCK_BYTES)),
         )
-        return cls(Mailboxes(peers, *tensors))
+        return cls(AllReduceBuffers(peers, *tensors))
 
     def takes(self, x: Tensor) -> bool:
         return x.dtype in (torch.bfloat16, torch.float32) and 0 < x.nbytes <= MAX_SMALL_BYTES and x.nbytes % 16 == 0
 
     def __call__(self, x: Tensor) -> Tensor:
-        return small_all_reduce(x, self.mailboxes)
+        return small_all_reduce(x, self.buffers)
 
 
 @dataclass(frozen=True)
 class MegaMoe:
-    """One inbox, which all layers of the same geometry use in turn."""
+    """One set of receive buffers, which all layers of the same geometry use in turn."""
 
-    inbox: Inbox
+    recv: RecvBuffers
 
     @classmethod
     def create(
@@ -80,9 +87,9 @@ class MegaMoe:
             (torch.float32, (num_rows, num_chosen)),
             (torch.bfloat16, (max_tokens, num_chosen, hidden)),
         )
-        return cls(Inbox(peers, counters, enlisted, finished, arrived, Rows(values, scales), *rest))
+        return cls(RecvBuffers(peers, counters, enlisted, finished, arrived, Rows(values, scales), *rest))
 
     def __call__(self, x: Rows, routing: Routing, experts: Experts, max_tokens: int) -> Tensor:
         """Each choice's weighted output [T, k, D], valid until the next call. `max_tokens` bounds every rank's T."""
-        exchange_experts(x, routing, experts, self.inbox, max_tokens, True)
-        return self.inbox.results[: len(x.values)]
+        exchange_experts(x, routing, experts, self.recv, max_tokens, True)
+        return self.recv.results[: len(x.values)]

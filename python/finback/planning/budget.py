@@ -42,7 +42,7 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True):
 def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
     on_host = config.engram_placement == "cpu"
     graph_bytes, working_bytes = _step_bytes(config)
-    communication_bytes = NCCL_BYTES + _inbox_bytes(config) if config.tp_size > 1 else 0
+    communication_bytes = NCCL_BYTES + _recv_buffer_bytes(config) if config.tp_size > 1 else 0
     budget = Budget(
         gpu_bytes=gpu_bytes,
         weight_bytes=outline.weight_bytes + outline.spread_bytes,
@@ -95,7 +95,7 @@ def _num_graphs(config: Config) -> int:
     return len(prefill) + len(config.cuda_graph_bs_tail if prefill else ()) + len(config.decode_buckets)
 
 
-def _inbox_bytes(config: Config) -> int:
+def _recv_buffer_bytes(config: Config) -> int:
     """MegaMoE's symmetric buffer: every rank's rows in FP8, and a BF16 result for each choice of this rank's."""
     if config.moe_a2a_backend != "megamoe":
         return 0

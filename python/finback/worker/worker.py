@@ -122,7 +122,7 @@ class Worker:
             "compilations_since_ready": self.compilations.count() if self.compilations else 0,
             "symmetric_memory": {
                 "all_reduce": self.ranks.attention.small_all_reduce is not None,
-                "megamoe": self.ranks.inboxes is not None and self.ranks.inboxes.in_use,
+                "megamoe": self.ranks.megamoe_pool is not None and self.ranks.megamoe_pool.in_use,
             },
             "links": msgspec.to_builtins(self.ranks.links),
             "memory_usage": self._memory_usage(),

@@ -1,4 +1,4 @@
-"""Latent attention: the two head maps are batched products, and between them one kernel reads the cache.
+"""Latent attention: the two up projections are batched products, and between them one kernel reads the cache.
 
 A program serves 64 heads of one query, the rows of Hopper's matrix instruction. A tile of latents is widened to BF16
 once, exactly, and serves both products from shared memory. With few queries, several programs share a query's tiles,
@@ -13,21 +13,21 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from finback_kernels.attention.latent_attention import HeadMaps, LatentCache
+from finback_kernels.attention.latent_attention import LatentCache, UpProjections
 from finback_kernels.formats import Rows
 from finback_kernels.gemm.linear_gpu import quantize_rows
-from finback_kernels.gpu.common import INTERPRETED, await_inputs
+from finback_kernels.gpu.common import INTERPRETED, pdl_wait_and_trigger
 from finback_kernels.gpu.pairs import from_e8m0
 from finback_kernels.kv_cache.latent_store_gpu import rotate_rows
 
 LOG2_E = 1.4426950408889634
 NO_LOGIT = tl.constexpr(-1e30)
 HEADS, KEYS = tl.constexpr(64), tl.constexpr(64)  # of a tile
-PROGRAMS = 132  # one for each multiprocessor of an H100
+PROGRAMS = 132  # one for each SM of an H100
 MAX_SPLITS = 32
 
 
-class Geometry(NamedTuple):
+class LatentConfig(NamedTuple):
     """What the kernel is compiled for."""
 
     num_heads: int
@@ -121,7 +121,7 @@ def latent_attention_kernel(
     head = tl.program_id(0) % BLOCKS * HEADS + tl.arange(0, HEADS)
     real, head = head < G.num_heads, tl.minimum(head, G.num_heads - 1).to(tl.int64)
     slots += token * G.top_k
-    await_inputs()
+    pdl_wait_and_trigger()
     place = tl.arange(0, G.padded_top_k)
     num_keys = tl.sum((tl.load(slots + place, place < G.top_k, other=-1) >= 0).to(tl.int32))
     query = _load_rows(absorbed, (head * num_tokens + token) * G.latent, G.latent, CHANNELS)
@@ -163,7 +163,7 @@ def blend_kernel(
 ) -> None:
     split, channel = tl.arange(0, SPLITS), tl.arange(0, PADDED_WIDTH)
     rows, real = split * tl.num_programs(0) + tl.program_id(0), split < num_splits
-    await_inputs()
+    pdl_wait_and_trigger()
     logs = tl.load(log_sums + rows, real, other=-float("inf"))
     values = tl.load(parts + rows[:, None] * WIDTH + channel, real[:, None] & (channel < WIDTH), other=0.0)
     shares = tl.exp2(logs - tl.max(logs))
@@ -171,27 +171,29 @@ def blend_kernel(
     tl.store(out + tl.program_id(0) * WIDTH + channel, blended, channel < WIDTH)
 
 
-def latent_attention(q: Tensor, rope: Tensor, maps: HeadMaps, cache: LatentCache, slots: Tensor, scale: float) -> Rows:
+def latent_attention(
+    q: Tensor, rope: Tensor, up: UpProjections, cache: LatentCache, slots: Tensor, scale: float
+) -> Rows:
     assert slots.is_contiguous() and q[0].is_contiguous()
-    num_tokens, (num_heads, plain, latent) = len(q), maps.keys.shape
+    num_tokens, (num_heads, plain, latent) = len(q), up.keys.shape
     widths = latent, q.shape[2] - plain, slots.shape[1]
-    geometry = Geometry(num_heads, plain, *widths, *(max(next_power_of_2(width), 16) for width in widths))
+    config = LatentConfig(num_heads, plain, *widths, *(max(next_power_of_2(width), 16) for width in widths))
     num_programs = num_tokens * cdiv(num_heads, HEADS.value)
-    num_splits = min(max(PROGRAMS // num_programs, 1), cdiv(geometry.top_k, KEYS.value), MAX_SPLITS)
-    latents = torch.bmm(q[..., :plain].transpose(0, 1), maps.keys)
+    num_splits = min(max(PROGRAMS // num_programs, 1), cdiv(config.top_k, KEYS.value), MAX_SPLITS)
+    latents = torch.bmm(q[..., :plain].transpose(0, 1), up.keys)
     parts = latents if num_splits == 1 else latents.new_empty(num_splits, *latents.shape)
     log_sums = rope.new_empty(num_splits, num_heads * num_tokens)
     latent_attention_kernel[(num_programs, num_splits)](
         *(latents, q, rope, cache.latents.codes.view(torch.int32), cache.latents.scales, cache.rotary, slots),
-        *(parts, log_sums, q.stride(0), num_tokens, scale * LOG2_E, geometry),
+        *(parts, log_sums, q.stride(0), num_tokens, scale * LOG2_E, config),
         num_warps=8,
         num_stages=1,
         launch_pdl=True,
     )
     if num_splits > 1:
         blend_kernel[(num_heads * num_tokens,)](
-            parts, log_sums, latents, num_splits, latent, geometry.padded_latent, MAX_SPLITS, launch_pdl=True
+            parts, log_sums, latents, num_splits, latent, config.padded_latent, MAX_SPLITS, launch_pdl=True
         )
-    heads = q.new_empty(num_tokens, *maps.values.shape[:2])
-    torch.bmm(latents, maps.values.mT, out=heads.transpose(0, 1))
+    heads = q.new_empty(num_tokens, *up.values.shape[:2])
+    torch.bmm(latents, up.values.mT, out=heads.transpose(0, 1))
     return quantize_rows(heads.flatten(1))

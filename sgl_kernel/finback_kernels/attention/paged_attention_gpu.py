@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.attention.paged_attention import Sequences
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 
-_DECODE_PROGRAMS = 1024  # several for each multiprocessor, so that one long context among short ones is still split
+_DECODE_PROGRAMS = 1024  # several for each SM, so that one long context among short ones is still split
 _DECODE_TILE = 16
 MAX_SPLITS = tl.constexpr(32)
 MIN_SPLIT_KEYS = tl.constexpr(128)
@@ -113,7 +113,7 @@ def _prefill_kernel(
     TILE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     # Later tiles have more keys to read, so they start first.
     tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     # Segment s owns the tiles from `starts[s] * GROUP // TILE + s`, which leaves each one a spare for its remainder.
@@ -159,7 +159,7 @@ def _split_kernel(
     TILE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token, split, num_splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     kv_head, members = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * TILE + tl.arange(0, TILE)
     heads = (token * KV_HEADS + kv_head) * GROUP + members
@@ -191,7 +191,7 @@ def _merge_kernel(
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     head = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     splits, columns = tl.arange(0, MAX_SPLITS), tl.arange(0, WIDTH)
     log_mass = tl.load(log_masses + head * num_splits + splits, splits < num_splits, -INF)

@@ -1,4 +1,4 @@
-"""The query map of DeepSeek's attention, for layers in which nothing else reads the query latent."""
+"""The query projection of DeepSeek's attention, for layers in which nothing else reads the query latent."""
 
 from typing import NamedTuple
 
@@ -26,6 +26,6 @@ def project_queries(
     slots: Tensor,
     quantize: bool,
 ) -> Tensor:
-    """`store_window`, and then the `query` map of the latent that it returns."""
+    """`store_window`, and then the `query` projection of the latent that it returns."""
     q_norm, kv_norm, eps, query = weights
     return linear.twin(store_window.twin(latents, q_norm, kv_norm, rope, cache, slots, eps, quantize), query)

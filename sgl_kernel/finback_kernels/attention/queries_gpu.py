@@ -1,4 +1,4 @@
-"""For a few tokens, the query map's launch also norms the latents and stores the window rows."""
+"""For a few tokens, the query projection's launch also norms the latents and stores the window rows."""
 
 from torch import Tensor
 

@@ -75,7 +75,7 @@ struct Block : Output {
 
   DEVICE u32 query_barrier() const { return shared_address(&shared.arrived[HEADS - 1][64]); }
 
-  // Has the copy engine fetch an item's queries and angles, once no product reads the last ones.
+  // Has TMA fetch an item's queries and angles, once no product reads the last ones.
   DEVICE void request_query(int item) {
     const u32 barrier = query_barrier();
     if (thread == 0) {
@@ -292,7 +292,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       values, scales, num_items, positions, rows, table_stride};
   Block block{{{in, *(Shared*)memory}}};
   block.prepare();
-  await_predecessor();
-  launch_successor();
+  pdl_wait();
+  pdl_trigger();
   block.run();
 }

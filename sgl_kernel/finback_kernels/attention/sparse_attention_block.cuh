@@ -83,7 +83,7 @@ struct Place {
     return describe(SHARED_START + (u32)((const u8*)member - (const u8*)&shared));
   }
 
-  // Makes all stores to shared memory visible to the tensor cores and the copy engine.
+  // Makes all stores to shared memory visible to the tensor cores and TMA.
   DEVICE void publish() const { fence_async_shared(), __syncthreads(); }
 
   DEVICE void sync_splits() const { SPLITS > 1 ? sync_cluster_shared() : __syncthreads(); }

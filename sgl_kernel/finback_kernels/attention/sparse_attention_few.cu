@@ -203,7 +203,7 @@ struct Block {
   }
 };
 
-// Two blocks' registers fit a multiprocessor, or one's beside the matrix products before and after.
+// Two blocks' registers fit an SM, or one's beside the matrix products before and after.
 extern "C" __global__ void __launch_bounds__(256, 2)
     sparse_attention_few(const __grid_constant__ Arguments in, int settled) {
   __shared__ Shared shared;
@@ -215,12 +215,12 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   }
   arrive_in_cluster();
   Block block{in, shared};
-  if (!settled) await_predecessor();
+  if (!settled) pdl_wait();
   block.prepare();
   await_cluster();
   __syncthreads();
-  await_predecessor();
-  launch_successor();
+  pdl_wait();
+  pdl_trigger();
   block.score();
   __syncthreads();
   block.weigh();

@@ -27,8 +27,8 @@ def sparse_attention(
     out = empty_output(q, num_groups)
     if not len(q):
         return out
-    geometry = hopper.Geometry.of(q, rope, window, entries, num_groups)
-    provider = providers.choose("sparse_attention", q.device, geometry, q, settled)
+    config = hopper.AttentionConfig.of(q, rope, window, entries, num_groups)
+    provider = providers.choose("sparse_attention", q.device, config, q, settled)
     if provider == hopper.FEW_SOURCE:
         hopper.attend_few(q, rope, window, entries, sink, out, settled)
     elif provider == hopper.SOURCE:

@@ -12,7 +12,7 @@ from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import Pointer
 
 SOURCE, FEW_SOURCE = "sparse_attention.cu", "sparse_attention_few.cu"
-SHARED_BYTES_PER_MULTIPROCESSOR = 228 * 1024
+SHARED_BYTES_PER_SM = 228 * 1024
 PLANNED_ENTRIES = 512  # paged entries have no bound, and are divided as if there were this many
 MAX_HELD_TILES = 5  # of `attend_few`: each is 128 keys of a list, and 16 registers
 
@@ -51,7 +51,7 @@ class FewArguments(NamedTuple):
     scales: Tensor
 
 
-class Geometry(NamedTuple):
+class AttentionConfig(NamedTuple):
     heads: int
     group_heads: int
     dim: int
@@ -63,7 +63,7 @@ class Geometry(NamedTuple):
     page_entries: int = 0
 
     @classmethod
-    def of(cls, q: Tensor, rope: Tensor, window: Keys, entries: Entries, num_groups: int) -> "Geometry":
+    def of(cls, q: Tensor, rope: Tensor, window: Keys, entries: Entries, num_groups: int) -> "AttentionConfig":
         _, heads, dim = q.shape
         sizes = (heads, heads // num_groups, dim, 2 * rope.shape[-1], window.slots.shape[1])
         if entries is None:
@@ -101,22 +101,22 @@ class Plan(NamedTuple):
 
     @property
     def resident_blocks(self) -> int:
-        return SHARED_BYTES_PER_MULTIPROCESSOR // (self.shared_bytes + 1024)
+        return SHARED_BYTES_PER_SM // (self.shared_bytes + 1024)
 
-    def num_rounds(self, geometry: Geometry) -> int:
-        return sum(-(-count // (64 * self.warpgroups)) for count in (geometry.window, geometry.entries))
+    def num_rounds(self, config: AttentionConfig) -> int:
+        return sum(-(-count // (64 * self.warpgroups)) for count in (config.window, config.entries))
 
-    def fits(self, geometry: Geometry) -> bool:
+    def fits(self, config: AttentionConfig) -> bool:
         return (
-            geometry.dim == 512
-            and geometry.rotated in range(8, 129, 8)
-            and geometry.heads % self.heads == self.heads % geometry.group_heads == 0
-            and self.splits <= self.num_rounds(geometry) <= 32
-            and (self.heads < 64 or (geometry.window <= 128 and not geometry.q8_entries))
+            config.dim == 512
+            and config.rotated in range(8, 129, 8)
+            and config.heads % self.heads == self.heads % config.group_heads == 0
+            and self.splits <= self.num_rounds(config) <= 32
+            and (self.heads < 64 or (config.window <= 128 and not config.q8_entries))
         )
 
-    def constants(self, geometry: Geometry) -> dict[str, int]:
-        return geometry.constants() | {
+    def constants(self, config: AttentionConfig) -> dict[str, int]:
+        return config.constants() | {
             "HEADS": self.heads,
             "WARPGROUPS": self.warpgroups,
             "SPLITS": self.splits,
@@ -125,7 +125,7 @@ class Plan(NamedTuple):
         }
 
 
-# Each plan with the most items per multiprocessor at which it is the fastest. Few queries fill the GPU only when their
+# Each plan with the most items per SM at which it is the fastest. Few queries fill the GPU only when their
 # heads and keys are divided, but a block with fewer heads expands the same keys for less.
 PLANS = (
     (Plan(8, 1, 5), 0.5),
@@ -140,28 +140,28 @@ PLANS = (
 
 
 @functools.lru_cache(maxsize=64)
-def choose_plan(geometry: Geometry, num_queries: int, num_multiprocessors: int) -> Plan | None:
-    """None if the kernel does not serve this geometry."""
+def choose_plan(config: AttentionConfig, num_queries: int, num_sms: int) -> Plan | None:
+    """None if the kernel does not serve this shape."""
     for plan, limit in PLANS:
-        plan = plan._replace(splits=min(plan.splits, plan.num_rounds(geometry)))
-        if plan.fits(geometry) and num_queries * geometry.heads <= limit * num_multiprocessors * plan.heads:
+        plan = plan._replace(splits=min(plan.splits, plan.num_rounds(config)))
+        if plan.fits(config) and num_queries * config.heads <= limit * num_sms * plan.heads:
             return plan
     return None
 
 
-def fits(geometry: Geometry, q: Tensor, settled: bool) -> bool:
-    return choose_plan(geometry, len(q), nvrtc.num_multiprocessors(q.device)) is not None
+def fits(config: AttentionConfig, q: Tensor, settled: bool) -> bool:
+    return choose_plan(config, len(q), nvrtc.num_sms(q.device)) is not None
 
 
 def attend(
     q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, plan: Plan | None = None
 ) -> None:
     """Fills `out`, by default with the fastest plan. Every tensor is contiguous."""
-    geometry = Geometry.of(q, rope, window, entries, out.scales.shape[1])
-    plan = plan or choose_plan(geometry, len(q), nvrtc.num_multiprocessors(q.device))
+    config = AttentionConfig.of(q, rope, window, entries, out.scales.shape[1])
+    plan = plan or choose_plan(config, len(q), nvrtc.num_sms(q.device))
     assert plan is not None
-    num_items = len(q) * geometry.heads // plan.heads
-    wave = plan.resident_blocks * nvrtc.num_multiprocessors(q.device)
+    num_items = len(q) * config.heads // plan.heads
+    wave = plan.resident_blocks * nvrtc.num_sms(q.device)
     num_blocks = num_items * plan.splits if plan.splits > 1 else min(num_items, wave)
     entries = entries or window  # unread, but the kernel needs pointers
     cache, slots = entries[0], entries[1]
@@ -183,27 +183,27 @@ def attend(
         rows=paged.rows if paged else None,
         table_stride=slots.stride(0) if paged else 0,
     )
-    kernel = nvrtc.load_kernel(SOURCE, "sparse_attention", **plan.constants(geometry))
+    kernel = nvrtc.load_kernel(SOURCE, "sparse_attention", **plan.constants(config))
     kernel.launch((num_blocks,), 128 * plan.warpgroups, plan.shared_bytes, *parameters, cluster=plan.splits)
 
 
-def fits_few(geometry: Geometry, q: Tensor, settled: bool) -> bool:
-    """Whether `attend_few` serves the geometry and is the fastest. It takes a block for each head of each query."""
+def fits_few(config: AttentionConfig, q: Tensor, settled: bool) -> bool:
+    """Whether `attend_few` serves the shape and is the fastest. It takes a block for each head of each query."""
     return (
-        geometry.dim == 512
-        and geometry.rotated in range(8, 129, 8)
-        and geometry.heads % 8 == 8 % geometry.group_heads == geometry.ratio == 0
-        and -(-geometry.window // 128) + -(-geometry.entries // 128) <= MAX_HELD_TILES
-        and len(q) * geometry.heads <= (2 if settled else 1) * nvrtc.num_multiprocessors(q.device)
+        config.dim == 512
+        and config.rotated in range(8, 129, 8)
+        and config.heads % 8 == 8 % config.group_heads == config.ratio == 0
+        and -(-config.window // 128) + -(-config.entries // 128) <= MAX_HELD_TILES
+        and len(q) * config.heads <= (2 if settled else 1) * nvrtc.num_sms(q.device)
     )
 
 
 def attend_few(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, settled: bool) -> None:
     """Fills `out`. Every tensor is contiguous."""
-    geometry = Geometry.of(q, rope, window, entries, out.scales.shape[1])
+    config = AttentionConfig.of(q, rope, window, entries, out.scales.shape[1])
     cache, slots = (entries or window)[:2]
-    nvrtc.load_kernel(FEW_SOURCE, "sparse_attention_few", **geometry.constants()).launch(
-        (len(q) * geometry.heads,),
+    nvrtc.load_kernel(FEW_SOURCE, "sparse_attention_few", **config.constants()).launch(
+        (len(q) * config.heads,),
         256,
         0,
         FewArguments(

@@ -1,4 +1,4 @@
-"""Sparse attention in Triton, for any geometry and GPU.
+"""Sparse attention in Triton, for any shape and GPU.
 
 One kernel attends: a program takes a query, some heads and every n-th tile of keys, and leaves its normalised output
 and the logarithm of its softmax's sum. A second kernel merges the splits, rotates back and quantises.
@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys
-from finback_kernels.attention.sparse_attention_hopper import Geometry
+from finback_kernels.attention.sparse_attention_hopper import AttentionConfig
 from finback_kernels.formats import Rows
-from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
 
 MAX_SPLITS = 10
 MAX_SPLIT_PROGRAMS = 64  # with more programs than this, the GPU is busy enough without splitting the keys
@@ -130,7 +130,7 @@ def _attend_kernel(
     # The first split starts from the sink.
     peak = tl.maximum(tl.load(sink + head, (head < HEADS) & (split == 0), NO_LOGIT) * LOG2_E, NO_LOGIT)
     total, out = tl.full((BLOCK_HEADS,), 1.0, tl.float32), tl.zeros((BLOCK_HEADS, PADDED), tl.float32)
-    await_inputs()
+    pdl_wait_and_trigger()
     query = tl.load(q + (token * HEADS + head[:, None]) * DIM + channel, inside, 0.0).to(tl.float32)
     query = _rotate(query, rope + token * ROTATED, 1.0, DIM, ROTATED).to(tl.bfloat16)
     slots = window_slots + token * WINDOW
@@ -172,7 +172,7 @@ def _finish_kernel(
     inside = (head[:, None] < GROUP_HEADS) & (channel < DIM)
     peak, total = tl.full((PADDED_HEADS,), NO_LOGIT, tl.float32), tl.zeros((PADDED_HEADS,), tl.float32)
     out = tl.zeros((PADDED_HEADS, PADDED), tl.float32)
-    await_inputs()
+    pdl_wait_and_trigger()
     for split in tl.static_range(SPLITS):
         row = ((token * SPLITS + split) * GROUPS + group) * GROUP_HEADS + head
         log_sum = tl.load(log_sums + row, head < GROUP_HEADS, 0.0)
@@ -190,8 +190,8 @@ def _finish_kernel(
 def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows) -> None:
     """Fills `out`. Every tensor is contiguous."""
     (num_tokens, num_heads, dim), num_groups = q.shape, out.scales.shape[1]
-    geometry = Geometry.of(q, rope, window, entries, num_groups)
-    num_window, num_entries = geometry.window, geometry.entries
+    config = AttentionConfig.of(q, rope, window, entries, num_groups)
+    num_window, num_entries = config.window, config.entries
     padded, is_few = triton.next_power_of_2(dim), num_tokens * triton.cdiv(num_heads, 16) <= MAX_SPLIT_PROGRAMS
     tile = 32 if padded <= 512 else 16
     block_heads = 16 if is_few or num_heads <= 16 else tile  # more heads share the cost of expanding a key
@@ -209,9 +209,9 @@ def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor
         HEADS=num_heads,
         WINDOW=num_window,
         ENTRIES=num_entries,
-        Q8_ENTRIES=geometry.q8_entries,
-        RATIO=geometry.ratio,
-        PAGE_ENTRIES=geometry.page_entries,
+        Q8_ENTRIES=config.q8_entries,
+        RATIO=config.ratio,
+        PAGE_ENTRIES=config.page_entries,
         BLOCK_HEADS=block_heads,
         TILE=tile,
         num_warps=8 if padded > 256 else 4,

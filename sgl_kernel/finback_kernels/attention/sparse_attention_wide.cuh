@@ -49,7 +49,7 @@ struct Output : Place {
     }
   }
 
-  // The copy engine writes the values. Stores from registers would hold up the next item.
+  // TMA writes the values. Stores from registers would hold up the next item.
   DEVICE void quantize(int item) {
     u32 scales[2];
     UNROLL for (int row = 0; row < 2; ++row) {

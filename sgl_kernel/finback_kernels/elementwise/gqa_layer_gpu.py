@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.elementwise.gqa_layer import HeadNorms
-from finback_kernels.gpu.common import await_inputs, round_bf16
+from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
 
 _COLUMN_BLOCK = 1024
 _HEAD_BLOCK = 8
@@ -71,7 +71,7 @@ def _add_norm_kernel(
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     inside = columns < SIZE
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    await_inputs()
+    pdl_wait_and_trigger()
     update = tl.zeros([WIDTH], tl.float32)
     for index in tl.static_range(UPDATES):
         update += tl.load(updates + (token * UPDATES + index) * SIZE + columns, inside, 0.0).to(tl.float32)
@@ -82,7 +82,7 @@ def _add_norm_kernel(
 
 @triton.jit
 def _swiglu_kernel(out: tl.tensor, gate_up: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + 2 * token * SIZE + columns, columns < SIZE, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * token + 1) * SIZE + columns, columns < SIZE, 0.0).to(tl.float32)
@@ -110,7 +110,7 @@ def _rotate_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     in_half, is_query, is_value = columns < HALF, heads < HEADS, heads >= HEADS + KV_HEADS

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def rms_norm_kernel(
     columns = tl.arange(0, BLOCK)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
-    await_inputs()
+    pdl_wait_and_trigger()
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain, inside)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finback_kernels.engram.ngrams import Hasher
 from finback_kernels.formats import Records
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.gpu.pairs import from_e8m0
 
 
@@ -39,7 +39,7 @@ def _gather_kernel(
     column = size * HEADS + head
     prime = tl.load(primes + column, head < HEADS, other=1)
     offset = tl.load(offsets + column, head < HEADS, other=0)
-    await_inputs()
+    pdl_wait_and_trigger()
     hashed = tl.load(classes + tl.load(token_ids + token)).to(tl.int64) * tl.load(multipliers)
     for back in tl.static_range(SIZES):
         earlier = tl.load(history + token * SIZES + back)
@@ -99,7 +99,7 @@ def _update_kernel(
     channel = tl.arange(0, PADDED_WIDTH)
     inside = channel < WIDTH
     gain = tl.load(gains + stream * WIDTH + channel, inside, other=0.0)
-    await_inputs()
+    pdl_wait_and_trigger()
     key_values += token * (STREAMS + 1) * WIDTH + channel
     x = tl.load(values + row * WIDTH + channel, inside, other=0.0).to(tl.float32)
     key = tl.load(key_values + stream * WIDTH, inside, other=0.0).to(tl.float32)

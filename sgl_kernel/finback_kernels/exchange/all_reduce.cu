@@ -1,24 +1,24 @@
-// A small all-reduce in one launch: each block pushes its part into every rank's mailbox, then adds what it was sent,
+// A small all-reduce in one launch: each block pushes its part into every rank's buffer, then adds what it was sent,
 // in rank order and in float32, so that all ranks get the same bits.
 //
-// A block counts its own calls and alternates between two mailboxes. It cannot be two calls ahead of a peer, because it
+// A block counts its own calls and alternates between two buffers. It cannot be two calls ahead of a peer, because it
 // waits for that peer's flag in each. Macro: BF16 (otherwise float32).
 #include "exchange/peers.cuh"
 
 constexpr int THREADS = 256;  // each moves 16 bytes
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    all_reduce(const Peers peers, u32* calls, u32* flags, uint4* mailboxes, const uint4* x, uint4* out,
+    all_reduce(const Peers peers, u32* calls, u32* flags, uint4* buffers, const uint4* x, uint4* out,
                int num_chunks) {
   const int chunk = blockIdx.x * THREADS + threadIdx.x, ranks = peers.num_ranks;
-  launch_successor();  // the stream update has work that can be done meanwhile
-  await_predecessor();
+  pdl_trigger();  // the stream update has work that can be done meanwhile
+  pdl_wait();
   const u32 call = calls[blockIdx.x] + 1;
-  uint4* mailbox = mailboxes + (2 * blockIdx.x + call % 2) * ranks * THREADS + threadIdx.x;
+  uint4* buffer = buffers + (2 * blockIdx.x + call % 2) * ranks * THREADS + threadIdx.x;
   flags += blockIdx.x * ranks;
   if (chunk < num_chunks) {
     const uint4 own = x[chunk];
-    for (int peer = 0; peer < ranks; ++peer) *peers.at(peer, mailbox + peers.rank * THREADS) = own;
+    for (int peer = 0; peer < ranks; ++peer) *peers.at(peer, buffer + peers.rank * THREADS) = own;
   }
   __syncthreads();
   if (threadIdx.x == 0) calls[blockIdx.x] = call;
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   float sums[8] = {};
 #pragma unroll 8
   for (int peer = 0; peer < ranks; ++peer) {
-    const uint4 part = mailbox[peer * THREADS];
+    const uint4 part = buffer[peer * THREADS];
     const u32 words[4] = {part.x, part.y, part.z, part.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.moe.router import Routing
 
 _PAIR_BLOCK, _COLUMN_BLOCK = 256, 1024
@@ -22,7 +22,7 @@ def _regroup_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """As in the router, an expert's pairs are in arrival order, which no result depends on."""
-    await_inputs()
+    pdl_wait_and_trigger()
     pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     expert = tl.load(experts + pair, pair < num_tokens * CHOSEN, -1)
     held = (expert >= start) & (expert < stop)
@@ -52,7 +52,7 @@ def _sum_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, total = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
     for term in tl.static_range(TERMS):

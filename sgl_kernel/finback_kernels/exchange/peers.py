@@ -14,7 +14,7 @@ from finback_kernels.moe.experts import Experts, routed_experts
 from finback_kernels.moe.router import Routing, group_by_expert
 from finback_kernels.op import any_dtype_op, op
 
-MAILBOX_BYTES = 4096  # of a tensor, for each block of the all-reduce kernel
+BLOCK_BYTES = 4096  # of a tensor, for each block of the all-reduce kernel
 
 
 class Peers(NamedTuple):
@@ -25,16 +25,16 @@ class Peers(NamedTuple):
     group: dist.ProcessGroup
 
 
-class Mailboxes(NamedTuple):
+class AllReduceBuffers(NamedTuple):
     """For tensors of up to B blocks. All are zero at first."""
 
     peers: Peers
     calls: Tensor  # [B] int32
     flags: Tensor  # [B, R] int32
-    data: Tensor  # [B, 2, R, MAILBOX_BYTES] uint8
+    data: Tensor  # [B, 2, R, BLOCK_BYTES] uint8
 
 
-class Inbox(NamedTuple):
+class RecvBuffers(NamedTuple):
     """For up to C tokens from each rank to this rank's B experts. All are zero at first."""
 
     peers: Peers
@@ -50,22 +50,22 @@ class Inbox(NamedTuple):
 
 
 @any_dtype_op
-def small_all_reduce(x: Tensor, mailboxes: Mailboxes) -> Tensor:
+def small_all_reduce(x: Tensor, buffers: AllReduceBuffers) -> Tensor:
     """Adds the ranks' contiguous BF16 or float32 tensors, a multiple of 16 bytes long, in rank order and in float32."""
-    parts: list[Tensor] = [x] * mailboxes.peers.num_ranks
-    dist.all_gather_object(parts, x.cpu(), mailboxes.peers.group)
+    parts: list[Tensor] = [x] * buffers.peers.num_ranks
+    dist.all_gather_object(parts, x.cpu(), buffers.peers.group)
     return sum((part.float() for part in parts[1:]), parts[0].float()).to(x)
 
 
 @op
 def exchange_experts(
-    x: Rows, routing: Routing, experts: Experts, inbox: Inbox, max_tokens: int, quantize: bool
+    x: Rows, routing: Routing, experts: Experts, recv: RecvBuffers, max_tokens: int, quantize: bool
 ) -> None:
-    """`routed_experts` over the experts of all ranks, into the first T rows of `inbox.results`.
+    """`routed_experts` over the experts of all ranks, into the first T rows of `recv.results`.
 
     Rank r holds the r-th share of the experts. `max_tokens` is at least every rank's T, and the same on all.
     """
-    peers, num_local, device = inbox.peers, len(inbox.counts), x.values.device
+    peers, num_local, device = recv.peers, len(recv.counts), x.values.device
     sent: list[tuple[Tensor, ...]] = [()] * peers.num_ranks
     own = (x.dequantize()[:, 0].to(x.dtype), routing.experts, routing.weights)
     dist.all_gather_object(sent, tuple(part.cpu() for part in own), peers.group)
@@ -75,4 +75,4 @@ def exchange_experts(
         routed_experts.twin(Rows(values, weights.new_ones(len(values), 1)), local, experts, quantize).float().cpu()
     )
     dist.all_reduce(results, group=peers.group)
-    inbox.results[: len(x.values)] = results.split([len(parts[0]) for parts in sent])[peers.rank]
+    recv.results[: len(x.values)] = results.split([len(parts[0]) for parts in sent])[peers.rank]

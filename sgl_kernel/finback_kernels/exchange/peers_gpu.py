@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.exchange.peers import MAILBOX_BYTES, Inbox, Mailboxes, Peers
+from finback_kernels.exchange.peers import BLOCK_BYTES, AllReduceBuffers, Peers, RecvBuffers
 from finback_kernels.formats import Layout, Rows
 from finback_kernels.gemm import tiled_gemm_structs as structs
 from finback_kernels.gemm.linear_gpu import empty_rows, quantize_row
 from finback_kernels.gemm.tiled_gemm import Lists, choose_tiling, tiled_gemm
 from finback_kernels.gpu import nvrtc
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
 from finback_kernels.providers import ALL_REDUCE
@@ -21,12 +21,12 @@ def _struct(peers: Peers) -> structs.Peers:
     return structs.Peers(distances=peers.distances, rank=peers.rank, num_ranks=peers.num_ranks, timeout=peers.timeout)
 
 
-def small_all_reduce(x: Tensor, mailboxes: Mailboxes) -> Tensor:
-    peers, calls, flags, data = mailboxes
-    out, num_blocks = torch.empty_like(x), triton.cdiv(x.nbytes, MAILBOX_BYTES)
+def small_all_reduce(x: Tensor, buffers: AllReduceBuffers) -> Tensor:
+    peers, calls, flags, data = buffers
+    out, num_blocks = torch.empty_like(x), triton.cdiv(x.nbytes, BLOCK_BYTES)
     assert x.is_contiguous() and x.nbytes % 16 == 0 and 0 < num_blocks <= len(calls)
     kernel = nvrtc.load_kernel(ALL_REDUCE, "all_reduce", BF16=x.dtype == torch.bfloat16)
-    kernel.launch((num_blocks,), MAILBOX_BYTES // 16, 0, _struct(peers), calls, flags, data, x, out, x.nbytes // 16)
+    kernel.launch((num_blocks,), BLOCK_BYTES // 16, 0, _struct(peers), calls, flags, data, x, out, x.nbytes // 16)
     return out
 
 
@@ -42,24 +42,24 @@ def quantize_listed_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Only one pair in R has an expert here, so programs follow the experts' lists."""
-    await_inputs()
+    pdl_wait_and_trigger()
     expert = tl.program_id(1)
     for place in range(tl.program_id(0), tl.load(counts + expert), tl.num_programs(0)):
         quantize_row(x, values, scales, tl.load(pairs + expert * capacity + place), WIDTH, BLOCK)
 
 
-def exchange_experts(x: Rows, routing: Routing, experts: Experts, inbox: Inbox, max_tokens: int) -> None:
-    peers, num_local, width = inbox.peers, len(inbox.counts), experts.down.num_inputs
+def exchange_experts(x: Rows, routing: Routing, experts: Experts, recv: RecvBuffers, max_tokens: int) -> None:
+    peers, num_local, width = recv.peers, len(recv.counts), experts.down.num_inputs
     assert experts.gate_up.layout is experts.down.layout is Layout.TILES
-    assert len(x.values) <= max_tokens <= len(inbox.results) and len(routing.counts) == peers.num_ranks * num_local
+    assert len(x.values) <= max_tokens <= len(recv.results) and len(routing.counts) == peers.num_ranks * num_local
     capacity = peers.num_ranks * max_tokens
-    lists = Lists(inbox.counts, inbox.pairs, inbox.factors[:capacity], peers.num_ranks)
+    lists = Lists(recv.counts, recv.pairs, recv.factors[:capacity], peers.num_ranks)
     exchange = structs.Exchange(
         peers=_struct(peers),
-        counters=inbox.counters,
-        enlisted=inbox.enlisted,
-        finished=inbox.finished,
-        arrived=inbox.arrived,
+        counters=recv.counters,
+        enlisted=recv.enlisted,
+        finished=recv.finished,
+        arrived=recv.arrived,
         x=x.values,
         x_scales=x.scales,
         experts=routing.experts,
@@ -70,19 +70,19 @@ def exchange_experts(x: Rows, routing: Routing, experts: Experts, inbox: Inbox, 
         max_tokens=max_tokens,
     )
 
-    hidden = inbox.results.new_empty(lists.factors.numel(), width)
+    hidden = recv.results.new_empty(lists.factors.numel(), width)
     up, down = (
         choose_tiling(weight, capacity, lists, gated, aside=False)._replace(split=1)
         for weight, gated in ((experts.gate_up, True), (experts.down, False))
     )
-    tiled_gemm(inbox.rows, experts.gate_up, hidden, up, lists, experts.limit, exchange=exchange)
-    rows = hidden if down.quantizes(experts.down) else _quantize_listed(hidden, inbox, capacity)
-    tiled_gemm(rows, experts.down, inbox.results, down, lists, exchange=exchange)
+    tiled_gemm(recv.rows, experts.gate_up, hidden, up, lists, experts.limit, exchange=exchange)
+    rows = hidden if down.quantizes(experts.down) else _quantize_listed(hidden, recv, capacity)
+    tiled_gemm(rows, experts.down, recv.results, down, lists, exchange=exchange)
 
 
-def _quantize_listed(hidden: Tensor, inbox: Inbox, capacity: int) -> Rows:
-    rows, width, num_local = empty_rows(hidden), hidden.shape[1], len(inbox.counts)
-    grid = (min(triton.cdiv(2 * len(hidden), inbox.peers.num_ranks * num_local), capacity, 256), num_local)
+def _quantize_listed(hidden: Tensor, recv: RecvBuffers, capacity: int) -> Rows:
+    rows, width, num_local = empty_rows(hidden), hidden.shape[1], len(recv.counts)
+    grid = (min(triton.cdiv(2 * len(hidden), recv.peers.num_ranks * num_local), capacity, 256), num_local)
     block = triton.next_power_of_2(width)
-    quantize_listed_kernel[grid](hidden, *rows, inbox.counts, inbox.pairs, capacity, width, block, launch_pdl=True)
+    quantize_listed_kernel[grid](hidden, *rows, recv.counts, recv.pairs, capacity, width, block, launch_pdl=True)
     return rows

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from finback_kernels.formats import Format, Matrix, Rows
 from finback_kernels.gemm.tiled_gemm import Lists
-from finback_kernels.gpu.common import await_inputs, round_bf16
+from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def block_gemm_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     index, outputs = tl.program_id(2).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = index * (WIDTH if LIMIT is None else 2 * WIDTH) + tl.minimum(outputs, WIDTH - 1)
     count = num_tokens if counts is None else tl.load(counts + index)

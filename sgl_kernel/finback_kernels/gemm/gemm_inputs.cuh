@@ -1,7 +1,7 @@
 // For a few tokens `tiled_gemm.cu` takes BF16 rows and quantises them itself, which spares a launch before it.
 //
 // A warp holds a row, or its block's share of one, in registers: lane l has the chunks of 8 inputs l, l + 32 and so on.
-// The query map also norms its rows, and one more warp stores the window row that follows each of them.
+// The query projection also norms its rows, and one more warp stores the window row that follows each of them.
 #pragma once
 #include "gpu/eight.cuh"
 

@@ -25,7 +25,7 @@ struct Problem {
   int settled;                     // routed: the lists may be read before the predecessor has ended
   float limit;
 
-  DEVICE Inbox inbox() const { return {x, x_scales, counts, pairs, factors, batch, num_inputs, num_chosen}; }
+  DEVICE RecvBuffers recv() const { return {x, x_scales, counts, pairs, factors, batch, num_inputs, num_chosen}; }
 };
 
 struct Tile {
@@ -75,7 +75,7 @@ struct Schedule {
 
   DEVICE void read_counts() {
     const int lane = threadIdx.x % 32;
-    if (!p.settled) await_predecessor();
+    if (!p.settled) pdl_wait();
     if constexpr (DISPATCH) {
       if (lane < e.peers.num_ranks) e.peers.await(e.enlisted + lane, e.call());
       __syncwarp();

@@ -1,4 +1,4 @@
-"""Linear maps on quantised and plain weights. Products accumulate in float32."""
+"""Linear layers on quantised and plain weights. Products accumulate in float32."""
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ def linear(x: Rows, weight: Matrix) -> Tensor:
 
 @op
 def quantized_linear(x: Tensor, weight: Matrix, quantize: bool) -> Tensor:
-    """`linear` of `quantize_rows`, for an input that no other map reads."""
+    """`linear` of `quantize_rows`, for an input that no other GEMM reads."""
     return linear.twin(quantize_rows.twin(x, quantize, x.shape[1] // weight.num_inputs), weight)
 
 

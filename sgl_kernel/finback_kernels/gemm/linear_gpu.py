@@ -1,4 +1,4 @@
-"""Linear maps: the row quantiser, and the choice of GEMM by the weight's layout."""
+"""Linear layers: the row quantiser, and the choice of GEMM by the weight's layout."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from finback_kernels.formats import Layout, Matrix, Rows
 from finback_kernels.gemm.block_gemm import block_gemm
 from finback_kernels.gemm.tiled_gemm import Lists, choose_tiling, tiled_gemm
-from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale
+from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def quantize_row(
 def quantize_rows_kernel(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     quantize_row(x, values, scales, tl.program_id(0), WIDTH, BLOCK)
 
 
@@ -48,8 +48,8 @@ def gemm(
 ) -> Tensor:
     """Returns BF16 products, through a clamped SwiGLU if there is a `limit`. Without one, `x` may be BF16.
 
-    Without `lists`, weight g maps group g of each row. With them, the result has a row for each pair, written only if
-    the pair has an expert; a SwiGLU reads its token's row and applies its weight, and a plain map reads the pair's row.
+    Without `lists`, weight g takes group g of each row. With them, the result has a row for each pair, written only if
+    the pair has an expert; a SwiGLU reads its token's row and applies its weight, and the others read the pair's row.
     `aside` says that it runs beside the routed experts, which must not wait for it.
     """
     values, width = x if isinstance(x, Tensor) else x.values, weight.num_outputs // (1 if limit is None else 2)

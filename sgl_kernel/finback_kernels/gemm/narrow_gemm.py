@@ -1,4 +1,4 @@
-"""BF16 products with few outputs and many inputs, cut along K. The kernel that reads them adds the parts."""
+"""BF16 products with few outputs and many inputs, with split-K. The kernel that reads them adds the parts."""
 
 import math
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs, prefetch
+from finback_kernels.gpu.common import pdl_wait_and_trigger, prefetch
 
 _BLOCK_K = 128
 
@@ -32,7 +32,7 @@ def narrow_gemm_kernel(
     live, weight_rows = tokens < num_tokens, weight + tl.minimum(outputs, N - 1) * K
     if BLOCK_T == 16:
         prefetch(weight_rows[:, None] + tl.minimum(part * CHUNK + tl.minimum(64 * tl.arange(0, 16), CHUNK - 1), K - 1))
-    await_inputs()
+    pdl_wait_and_trigger()
     sums, sums_of_squares = tl.zeros((BLOCK_T, BLOCK_N), tl.float32), tl.zeros((BLOCK_T,), tl.float32)
     for start in range(0, CHUNK, BLOCK_K):
         columns = part * CHUNK + start + tl.arange(0, BLOCK_K)

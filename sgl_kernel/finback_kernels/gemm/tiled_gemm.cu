@@ -1,4 +1,4 @@
-// FP8 activations times FP8 or FP4 weights on Hopper, for dense maps, output groups and routed experts.
+// FP8 activations times FP8 or FP4 weights on Hopper, for dense GEMMs, output groups and routed experts.
 //
 // The weights are the 64-row side of the tensor core's product and the tokens its N side, so a few tokens waste
 // nothing. They arrive in fragment order (see tiles.py), 128 outputs to a unit, and FP4 is widened to E5M2 in
@@ -6,8 +6,8 @@
 // far apart for that takes a slower loop, which rescales its sums from record to record.
 //
 // A block has one warp that streams weights, X_WARPS that gather token rows, and CONSUMERS warpgroups, each with one
-// unit of outputs. A tile is TOKENS rows by CONSUMERS units. A cluster shares one tile, cuts K, and adds its parts in
-// rank order.
+// unit of outputs. A tile is TOKENS rows by CONSUMERS units. A cluster shares one tile by split-K, and adds its parts
+// in rank order.
 //
 // Macros: FP4, GATED (SwiGLU on interleaved rows), LANE_EXPERTS (the routed experts over 32, or 0), RAGGED (K is no
 // multiple of 128), TOKENS, CONSUMERS, EXCHANGE (the experts' tokens come from all ranks; see exchange.cuh),
@@ -64,7 +64,7 @@ struct Ring {
   }
 };
 
-// Weights do not depend on the kernel before, so a dense map fills its ring while that one still runs.
+// Weights do not depend on the kernel before, so a dense GEMM fills its ring while that one still runs.
 DEVICE void stream_weights(const Schedule& s, Ring ring, u32 stages, int lane) {
   const u64 unit_bytes = (u64)(s.p.num_inputs / 32) * RECORD_BYTES;
   int issued = 0;
@@ -75,7 +75,7 @@ DEVICE void stream_weights(const Schedule& s, Ring ring, u32 stages, int lane) {
       if (issued++ == ring.stages) {
         const int last = min(4 * min(block + s.p.ahead, s.last_block), s.p.num_inputs / 32);
         if (!WIDE && s.p.ahead) prefetch_once(source + block * 4 * RECORD_BYTES, (last - 4 * block) * RECORD_BYTES);
-        await_predecessor();  // so that the bounded wait does not time that kernel
+        pdl_wait();  // so that the bounded wait does not time that kernel
       }
       barrier_wait(ring.empty(), ring.parity ^ 1);
       const u32 bytes = s.records_in(block) * RECORD_BYTES;
@@ -107,7 +107,7 @@ DEVICE void gather_tokens(const Schedule& s, Ring ring, u32 stages, int thread) 
       offsets[pass] = s.out_row(tile, min(first_row + pass * ROWS, tile.num_tokens - 1));
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) offsets[pass] = s.x_row(offsets[pass]) * (s.p.num_inputs / 16);
-    if (tile.number == s.first.number) await_predecessor();
+    if (tile.number == s.first.number) pdl_wait();
     for (int block = s.first_block; block < s.last_block; ++block, ring.advance()) {
       const bool inside = chunk < 2 * s.records_in(block);
       const uint4* source = (const uint4*)s.p.x + (inside ? 8 * block + chunk : 0);
@@ -311,8 +311,8 @@ DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow&
   auto own_row = [&](const Tile& tile) { return token < tile.num_tokens ? s.out_row(tile, token) : 0; };
   Tile next = s.first;
   int next_row = own_row(next), buffer = 0;
-  await_predecessor();
-  if (p.holds) launch_successor();
+  pdl_wait();
+  if (p.holds) pdl_trigger();
   while (next.num_tokens > 0) {
     const Tile tile = next;
     if constexpr (QUANTIZES) quantize_tokens(s, m, next_row, gains);
@@ -356,7 +356,7 @@ DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow&
 DEVICE void store_window(const Schedule& s, int lane) {
   if (blockIdx.z > 0 || blockIdx.y >= s.p.num_tokens) return;
   const WarpRow<2> gains(s.w.gain, s.w.width / 8, lane);
-  await_predecessor();
+  pdl_wait();
   for (int token = blockIdx.y; token < s.p.num_tokens; token += gridDim.y)
     store_window_row(s.w, s.bf16_row(token) + s.p.num_inputs / 8, gains, token, lane);
 }
@@ -384,7 +384,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   }
   if (threadIdx.x < 4) barrier_init(shared_address(m.barriers + 2 * MAX_STAGES + threadIdx.x), 1);
   fence_barrier_init();
-  if (!p.holds) launch_successor();
+  if (!p.holds) pdl_trigger();
   split > 1 ? cluster_sync() : __syncthreads();
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0) - 4 * CONSUMERS;
@@ -393,13 +393,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     consume(Schedule(p, e, w), m, ring, gains);
     if constexpr (COMBINE) {
       sync_threads(1, 128 * CONSUMERS);
-      if (threadIdx.x < 32) finish_exchange(e, p.inbox(), gridDim.y * gridDim.z, lane);
+      if (threadIdx.x < 32) finish_exchange(e, p.recv(), gridDim.y * gridDim.z, lane);
     }
     return;
   }
   if constexpr (WIDE) shrink_registers<72>();
   if (warp > X_WARPS) {
-    if constexpr (DISPATCH) await_predecessor(), run_courier(e, p.inbox(), lane);
+    if constexpr (DISPATCH) pdl_wait(), dispatch_tokens(e, p.recv(), lane);
     return;
   }
   const Schedule s(p, e, w);

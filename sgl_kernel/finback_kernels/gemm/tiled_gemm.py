@@ -40,17 +40,17 @@ class Tiling(NamedTuple):
     tokens: int  # rows of a tile
     consumers: int  # units of 128 outputs in a tile
     stages: int
-    split: int  # blocks that share a tile's K
+    split: int  # split-K: the blocks that share a tile
     once: bool  # each weight is read by one tile
     holds: bool = False  # the next kernel may start only after this one's wait for its predecessor
-    ahead: int = 0  # stages fetched into L2 once the ring is first full; it slows the experts and long maps
+    ahead: int = 0  # stages fetched into L2 once the ring is first full; it slows the experts and long GEMMs
 
     def num_held_blocks(self, weight: Matrix) -> int:
         """The most runs of 128 inputs in a block's share of K."""
         return cdiv(cdiv(weight.num_inputs, 128), self.split)
 
     def quantizes(self, weight: Matrix) -> bool:
-        """Whether a map without SwiGLU can take BF16 rows."""
+        """Whether a GEMM without SwiGLU can take BF16 rows."""
         return self.tokens == 8 and self.num_held_blocks(weight) <= 2 * _MAX_HELD_CHUNKS
 
 
@@ -66,47 +66,47 @@ def _num_tiles(weight: Matrix, tokens: int, consumers: int, num_tokens: int, lis
 
 def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: bool, aside: bool) -> Tiling:
     num_tokens = num_rows if lists is None else len(lists.factors)
-    (batch, num_units), processors = weight.data.shape[:2], nvrtc.num_multiprocessors(weight.data.device)
+    (batch, num_units), num_sms = weight.data.shape[:2], nvrtc.num_sms(weight.data.device)
     mean = num_tokens if lists is None else lists.factors.numel() / (batch * lists.num_shards)
     fp4 = weight.format is Format.Q4I
-    holds = gated and lists is not None  # which settles the lists for the down map
+    holds = gated and lists is not None  # which settles the lists for the down projection
 
     def most(deviations: float) -> float:
         """An expert's count varies about its mean, and a second tile would read its weights again."""
         return min(num_tokens, mean + deviations * mean**0.5)
 
     def wide_time(tokens: int) -> int:
-        return cdiv(_num_tiles(weight, tokens, 2, num_tokens, None), processors) * (tokens + _TILE_OVERHEAD)
+        return cdiv(_num_tiles(weight, tokens, 2, num_tokens, None), num_sms) * (tokens + _TILE_OVERHEAD)
 
     if fp4 and mean > 2 * _WIDEST_TILE and batch <= 64:  # more experts' counts would spill registers
         return Tiling(_WIDEST_TILE, 2, 5, 1, once=False, holds=holds)
     if most(2.5) > 64:
         holding = next((size for size in _WIDE_TILES if most(2) <= size), _WIDE_TILES[-1])
         tokens = min(_WIDE_TILES, key=wide_time) if lists is None else holding
-        if _num_tiles(weight, tokens, 2, num_tokens, lists) >= 0.55 * processors:
+        if _num_tiles(weight, tokens, 2, num_tokens, lists) >= 0.55 * num_sms:
             return Tiling(tokens, 2, 6 if fp4 else 4, 1, once=most(2) <= tokens, holds=holds)
     tokens = next((size for size in (8, 16, 32) if most(2.5) <= size), 64)
-    if fp4 and num_tokens > 32 and weight.num_inputs <= _SHORT_INPUTS and batch * num_units > 32 * processors:
-        # The down map under TP. A block for each tile would spend longer starting than multiplying.
+    if fp4 and num_tokens > 32 and weight.num_inputs <= _SHORT_INPUTS and batch * num_units > 32 * num_sms:
+        # The down projection under TP. A block for each tile would spend longer starting than multiplying.
         return Tiling(max(tokens, 16), 2, 6, 1, once=most(2.5) <= tokens, holds=holds)
     num_tiles = _num_tiles(weight, tokens, 1, num_tokens, lists)
     if lists is not None:
-        split, stages = round(120 / num_tiles), _routed_stages(weight, num_tiles / processors, tokens, gated)
+        split, stages = round(120 / num_tiles), _routed_stages(weight, num_tiles / num_sms, tokens, gated)
     elif aside:
         num_rings, stages = _aside_rings(weight, tokens, gated)
         split = round(num_rings / num_tiles)
     else:
-        split, stages = _dense_split(weight, num_tiles, tokens), _dense_stages(weight, num_tiles / processors, tokens)
+        split, stages = _dense_split(weight, num_tiles, tokens), _dense_stages(weight, num_tiles / num_sms, tokens)
         holds = tokens == 8
     split = max(min(split, _MAX_SPLIT, weight.num_inputs // 640), 1)
     tiling = Tiling(tokens, 1, stages, split, once=most(2.5) <= tokens, holds=holds)
-    is_short = num_tiles <= processors and tiling.num_held_blocks(weight) <= 2 * stages
+    is_short = num_tiles <= num_sms and tiling.num_held_blocks(weight) <= 2 * stages
     if lists is None and not aside and tokens > 16 and is_short:  # all its weights can arrive while it waits
         return tiling._replace(holds=True, ahead=stages)
     return tiling
 
 
-# These were measured inside decode layers on an H100, since a kernel shares its multiprocessors with the next.
+# These were measured inside decode layers on an H100, since a kernel shares its SMs with the next.
 # 80 to 120 deep rings fill the memory bus, and leave room for that one's.
 
 
@@ -115,7 +115,7 @@ def _routed_stages(weight: Matrix, num_waves: float, tokens: int, gated: bool) -
         return 5
     if weight.format is not Format.Q4I or weight.num_inputs <= _SHORT_INPUTS or (num_waves <= 1.5 and not gated):
         return 4
-    return 8 if gated and num_waves > 4 and tokens < 64 else 6  # two blocks must fit a multiprocessor
+    return 8 if gated and num_waves > 4 and tokens < 64 else 6  # two blocks must fit an SM
 
 
 def _aside_rings(weight: Matrix, tokens: int, gated: bool) -> tuple[int, int]:
@@ -128,7 +128,7 @@ def _aside_rings(weight: Matrix, tokens: int, gated: bool) -> tuple[int, int]:
 def _dense_split(weight: Matrix, num_tiles: int, tokens: int) -> int:
     if tokens <= 16:
         return round(120 / num_tiles)
-    # Such a block fills a multiprocessor, and the clusters of more than 108 may need a second wave.
+    # Such a block fills an SM, and the clusters of more than 108 may need a second wave.
     return min(cdiv(80, num_tiles), 108 // num_tiles, cdiv(weight.num_inputs, 1280))
 
 
@@ -174,7 +174,7 @@ def tiled_gemm(
             load_kernel(TOKENS=tokens)
     kernel = load_kernel(TOKENS=tiling.tokens)
     num_tiles = _num_tiles(weight, tiling.tokens, tiling.consumers, num_tokens, lists)
-    wide_grid = 1, min(num_tiles, nvrtc.num_multiprocessors(out.device))
+    wide_grid = 1, min(num_tiles, nvrtc.num_sms(out.device))
     grid = wide_grid if tiling.consumers == 2 else (split, num_units, num_tiles // num_units)
     shared_bytes = (  # `struct Memory`
         (tiling.num_held_blocks(weight) if quantizes else tiling.stages) * tiling.tokens * 128

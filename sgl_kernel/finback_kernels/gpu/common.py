@@ -1,7 +1,7 @@
-"""What the Triton kernels share: dependent launch and the row quantiser.
+"""What the Triton kernels share: programmatic dependent launch (PDL) and the row quantiser.
 
 Kernels are launched with `launch_pdl=True`, so one may start while its predecessor still runs. Each must call
-`await_inputs` in every program before it touches anything but weights, and before it returns.
+`pdl_wait_and_trigger` in every program before it touches anything but weights, and before it returns.
 """
 
 import os
@@ -18,7 +18,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def await_inputs() -> None:
+def pdl_wait_and_trigger() -> None:
     """Waits until the kernels before this one have finished, then lets the next one start its prologue."""
     if not INTERPRETED:
         gdc_wait()
@@ -46,7 +46,7 @@ def round_bf16(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
-    """Starts loading each address's 128-byte line into L2. Weights may be prefetched before `await_inputs`."""
+    """Starts loading each address's 128-byte line into L2. Weights may be prefetched before `pdl_wait_and_trigger`."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1

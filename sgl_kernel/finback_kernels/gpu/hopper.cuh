@@ -9,9 +9,9 @@ using u64 = unsigned long long;
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Programmatic dependent launch.
-DEVICE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void launch_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Programmatic dependent launch (PDL).
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Barriers in shared memory.
 DEVICE void barrier_init(u32 barrier, u32 arrivals) {
@@ -65,7 +65,7 @@ DEVICE void copy_16(u32 target, const void* source, u32 bytes = 16) {
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
-// Orders ordinary accesses to shared memory before those of the tensor cores and the copy engine.
+// Orders ordinary accesses to shared memory before those of the tensor cores and TMA.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Clusters. The two halves of their barrier order no memory.

@@ -23,7 +23,7 @@ watchers: list[Callable[[str, Hashable], None]] = []
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A BF16 matrix that the copy engine moves in boxes of `num_rows` by 64, as `swizzled_rows` in `hopper.cuh`.
+    """A BF16 matrix that TMA moves in boxes of `num_rows` by 64, as `swizzled_rows` in `hopper.cuh`.
 
     Rows past its end are read as zeros and are not written.
     """
@@ -40,7 +40,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def num_multiprocessors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
@@ -107,7 +107,7 @@ def compile_cubin(file: str, constants: dict[str, int]) -> tuple[bytes, str]:
 
 
 class Kernel:
-    """A loaded kernel. It is launched as a programmatic dependent of the one before it (see `gpu.common`)."""
+    """A loaded kernel. It is launched with PDL (see `gpu.common`)."""
 
     file = ""
 
@@ -131,7 +131,7 @@ class Kernel:
         return config
 
     def max_clusters(self, threads: int, shared_bytes: int, cluster: int) -> int:
-        """How many fit on the GPU at once. That depends on which multiprocessors this card lacks."""
+        """How many fit on the GPU at once. That depends on which SMs this card lacks."""
         config = self._configure((cluster,), threads, shared_bytes)
         config.attrs, config.numAttrs = [_cluster_attribute(cluster)], 1
         return int(_checked(driver.cuOccupancyMaxActiveClusters(self._function, config)))

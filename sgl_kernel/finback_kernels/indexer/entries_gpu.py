@@ -12,7 +12,7 @@ from finback_kernels.formats import Records
 from finback_kernels.indexer import indexer_hopper as hopper
 from finback_kernels.indexer import indexer_portable as portable
 from finback_kernels.indexer.entries import OWN_TOP_K, Candidates, Queries, Sequences
-from finback_kernels.indexer.indexer_pass import TILE, Pass, geometry_of
+from finback_kernels.indexer.indexer_pass import TILE, Pass, config_of
 from finback_kernels.indexer.top_k_providers import propose
 
 SCRATCH_BYTES = 336 * 2**20  # one pass for 64 rows at a context of 2^20, or for the first 8,192 of a prompt
@@ -38,23 +38,23 @@ def select_entries(
     provider: str = OWN_TOP_K,
 ) -> None:
     assert out.is_contiguous() and queries.values.stride(1) == queries.head_weights.stride(1) == 1
-    geometry = geometry_of(queries, sequences, candidates, out.shape[1])
-    kernels = hopper if providers.choose("select_entries", out.device, geometry) == hopper.SCORES else portable
-    max_columns = max(max_context // geometry.ratio, 1)
-    if geometry.within:
-        max_columns = min(max_columns, geometry.num_blocks * geometry.block_size)
+    config = config_of(queries, sequences, candidates, out.shape[1])
+    kernels = hopper if providers.choose("select_entries", out.device, config) == hopper.SCORES else portable
+    max_columns = max(max_context // config.ratio, 1)
+    if config.within:
+        max_columns = min(max_columns, config.num_blocks * config.block_size)
     num_columns = triton.cdiv(max_columns, TILE) * TILE
-    widths = num_columns, num_columns // geometry.group
-    num_rows = rows_per_pass(len(out), 4 * sum(widths) + kernels.row_bytes(geometry), geometry.block_rows)
+    widths = num_columns, num_columns // config.group
+    num_rows = rows_per_pass(len(out), 4 * sum(widths) + kernels.row_bytes(config), config.block_rows)
     scores, maxima = (out.new_empty(num_rows, width, dtype=torch.float32) for width in widths)
     blocks = candidates.blocks if candidates else out  # unused without candidates
     if provider != OWN_TOP_K:  # their kernels first bin the scores as float16, so a power of two brings them into range
         queries = queries._replace(head_weights=queries.head_weights * (1 / 64))
     for first in range(0, len(out), num_rows):
-        rows = Pass(geometry, sequences, blocks, scores[: len(out) - first], maxima, first)
+        rows = Pass(config, sequences, blocks, scores[: len(out) - first], maxima, first)
         kernels.score(rows, queries, keys)
         if provider == OWN_TOP_K:
             kernels.select(rows, out)
         else:
             lengths = portable.count_columns(rows)
-            portable.select(rows, out, propose(provider, rows.scores, lengths, max(geometry.padded_top_k, 16)))
+            portable.select(rows, out, propose(provider, rows.scores, lengths, max(config.padded_top_k, 16)))

@@ -9,10 +9,10 @@ from finback_kernels.formats import Records
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import Pointer
 from finback_kernels.indexer.entries import Queries, Sequences
-from finback_kernels.indexer.indexer_pass import GROUP, TILE, Geometry, Pass
+from finback_kernels.indexer.indexer_pass import GROUP, TILE, IndexerConfig, Pass
 
 SCORES, SELECT = "indexer_scores.cu", "indexer_select.cu"
-ROW_BLOCKS = 3  # of `score_rows` on a multiprocessor
+ROW_BLOCKS = 3  # of `score_rows` on an SM
 RUN_WARPGROUPS = 3
 RUN_HEADS = 1024  # in a block of `score_runs`: 136 KB of shared memory
 LEAST_RUN = 3  # rows
@@ -55,23 +55,23 @@ class Inputs(NamedTuple):
     weight_stride: int
 
 
-def fits(geometry: Geometry) -> bool:
+def fits(config: IndexerConfig) -> bool:
     return (
-        geometry.width == 128
-        and geometry.num_heads in (32, 64)
-        and geometry.num_angles % 4 == geometry.per_page % 4 == 0
-        and max(geometry.top_k, geometry.num_blocks) <= MAX_LISTED
-        and (geometry.num_blocks == 0 or (geometry.num_blocks > 1 and geometry.block_size == GROUP))
+        config.width == 128
+        and config.num_heads in (32, 64)
+        and config.num_angles % 4 == config.per_page % 4 == 0
+        and max(config.top_k, config.num_blocks) <= MAX_LISTED
+        and (config.num_blocks == 0 or (config.num_blocks > 1 and config.block_size == GROUP))
     )
 
 
-def row_bytes(geometry: Geometry) -> int:
+def row_bytes(config: IndexerConfig) -> int:
     """What `score` allocates for a row: a `Query`."""
-    return geometry.num_heads * 136 + 16
+    return config.num_heads * 136 + 16
 
 
-def _row_constants(geometry: Geometry) -> dict[str, int]:
-    return {"RATIO": geometry.ratio, "PER_PAGE": geometry.per_page, "WITHIN": geometry.within}
+def _row_constants(config: IndexerConfig) -> dict[str, int]:
+    return {"RATIO": config.ratio, "PER_PAGE": config.per_page, "WITHIN": config.within}
 
 
 def _struct(rows: Pass) -> PassStruct:
@@ -90,53 +90,53 @@ def _struct(rows: Pass) -> PassStruct:
     )
 
 
-def _may_share(geometry: Geometry, sequences: Sequences) -> bool:
+def _may_share(config: IndexerConfig, sequences: Sequences) -> bool:
     least_rows = max(LEAST_RUN * (len(sequences.segment_starts) - 1), LEAST_VERIFY_ROWS)
-    return not sequences.decoding or (not geometry.within and len(sequences.positions) >= least_rows)
+    return not sequences.decoding or (not config.within and len(sequences.positions) >= least_rows)
 
 
-def _row_grid(rows: Pass, num_multiprocessors: int) -> tuple[int, int]:
+def _row_grid(rows: Pass, num_sms: int) -> tuple[int, int]:
     """A wave, and more if the rows may be long, since one group of 128 may hold all that `score_runs` leaves."""
     num_groups, num_tiles = triton.cdiv(len(rows.scores), 128), rows.scores.shape[1] // TILE
-    wave = ROW_BLOCKS * num_multiprocessors
-    return max(wave // num_groups, min(num_tiles // 2, num_multiprocessors), 1), num_groups
+    wave = ROW_BLOCKS * num_sms
+    return max(wave // num_groups, min(num_tiles // 2, num_sms), 1), num_groups
 
 
-def _run_grid(rows: Pass, block_rows: int, num_multiprocessors: int) -> tuple[int, int]:
+def _run_grid(rows: Pass, block_rows: int, num_sms: int) -> tuple[int, int]:
     """Divides the tiles of each block of rows so as to fill one to four waves best."""
     num_blocks = triton.cdiv(len(rows.scores), block_rows)
     num_rounds = triton.cdiv(rows.scores.shape[1], TILE * RUN_WARPGROUPS)
 
     def duration(splits: int) -> float:
         """A lone wave cannot even out the rows' lengths, and loading the queries takes half a round."""
-        num_waves = triton.cdiv(num_blocks * splits, num_multiprocessors)
+        num_waves = triton.cdiv(num_blocks * splits, num_sms)
         return max(num_waves, 1.25) * (triton.cdiv(num_rounds, splits) + 0.5)
 
     waves = (1,) if rows.sequences.decoding else (1, 2, 3, 4)  # a decode graph's bound says nothing of the lengths
-    choices = (min(max(count * num_multiprocessors // num_blocks, 1), num_rounds) for count in waves)
+    choices = (min(max(count * num_sms // num_blocks, 1), num_rounds) for count in waves)
     return min(choices, key=duration), num_blocks
 
 
 def score(rows: Pass, queries: Queries, keys: Records) -> None:
-    geometry, num_rows = rows.geometry, len(rows.scores)
+    config, num_rows = rows.config, len(rows.scores)
     assert queries.values.stride(0) % 8 == 0 and queries.rope.is_contiguous()
     assert not any(vectors.data_ptr() % 16 for vectors in (queries.values, queries.rope, *keys))
-    block_rows, num_multiprocessors = RUN_HEADS // geometry.num_heads, nvrtc.num_multiprocessors(keys.codes.device)
-    shared_bytes = block_rows * (geometry.num_heads * 132 + 16)
-    constants = _row_constants(geometry) | {
-        "NUM_BLOCKS": geometry.num_blocks * geometry.within,
-        "HEADS": geometry.num_heads,
-        "ANGLES": geometry.num_angles,
-        "FP8": geometry.fp8,
+    block_rows, num_sms = RUN_HEADS // config.num_heads, nvrtc.num_sms(keys.codes.device)
+    shared_bytes = block_rows * (config.num_heads * 132 + 16)
+    constants = _row_constants(config) | {
+        "NUM_BLOCKS": config.num_blocks * config.within,
+        "HEADS": config.num_heads,
+        "ANGLES": config.num_angles,
+        "FP8": config.fp8,
         "BASIS": queries.basis is not None,
-        "UNSCORED": geometry.unscored,
+        "UNSCORED": config.unscored,
         "ROW_BLOCKS": ROW_BLOCKS,
         "LEAST_RUN": LEAST_RUN,
         "WARPGROUPS": RUN_WARPGROUPS,
         "BLOCK_ROWS": block_rows,
         "SHARED_BYTES": shared_bytes,
     }
-    prepared = keys.codes.new_empty(num_rows, row_bytes(geometry)) if _may_share(geometry, rows.sequences) else None
+    prepared = keys.codes.new_empty(num_rows, row_bytes(config)) if _may_share(config, rows.sequences) else None
     sharing = Sharing(queries=prepared, least_visible=LEAST_VERIFY_ENTRIES if rows.sequences.decoding else 0)
     common = _struct(rows), keys, sharing
     inputs = Inputs(
@@ -147,17 +147,17 @@ def score(rows: Pass, queries: Queries, keys: Records) -> None:
         value_stride=queries.values.stride(0),
         weight_stride=queries.head_weights.stride(0),
     )
-    grid = _row_grid(rows, num_multiprocessors)
+    grid = _row_grid(rows, num_sms)
     nvrtc.load_kernel(SCORES, "score_rows", **constants).launch(grid, 128, 0, *common, inputs)
     if prepared is not None:
-        grid = _run_grid(rows, block_rows, num_multiprocessors)
+        grid = _run_grid(rows, block_rows, num_sms)
         nvrtc.load_kernel(SCORES, "score_runs", **constants).launch(grid, 128 * RUN_WARPGROUPS, shared_bytes, *common)
 
 
 def select(rows: Pass, out: Tensor) -> None:
-    geometry, num_rows = rows.geometry, len(rows.scores)
+    config, num_rows = rows.config, len(rows.scores)
     threads = 512 if rows.sequences.decoding else 256  # a decode step waits for one row, a prefill for many
-    sizes = {"NUM_BLOCKS": geometry.num_blocks, "TOP_K": geometry.top_k, "CHOOSE": geometry.choose, "THREADS": threads}
-    nvrtc.load_kernel(SELECT, "select_best", **_row_constants(geometry), **sizes).launch(
-        (num_rows, 1 + geometry.choose), threads, 0, _struct(rows), out
+    sizes = {"NUM_BLOCKS": config.num_blocks, "TOP_K": config.top_k, "CHOOSE": config.choose, "THREADS": threads}
+    nvrtc.load_kernel(SELECT, "select_best", **_row_constants(config), **sizes).launch(
+        (num_rows, 1 + config.choose), threads, 0, _struct(rows), out
     )

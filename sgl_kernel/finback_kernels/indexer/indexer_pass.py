@@ -1,4 +1,4 @@
-"""What the indexer's two sets of kernels share: the geometry, and a pass over some of the rows.
+"""What the indexer's two sets of kernels share: the config, and a pass over some of the rows.
 
 A row's scores are stored by column, and -inf past the end, with the maximum of each group of columns.
 A column is an entry or, in a row that is limited to its candidate blocks, a place in the run of those blocks.
@@ -17,7 +17,7 @@ GROUP = 8  # columns under one maximum
 BLOCK_ROWS = 64  # a pass has a multiple of this many rows, if it has room for that
 
 
-class Geometry(NamedTuple):
+class IndexerConfig(NamedTuple):
     """What the kernels are compiled for."""
 
     num_heads: int
@@ -41,13 +41,13 @@ class Geometry(NamedTuple):
     padded_top_k: int
 
 
-def geometry_of(queries: Queries, sequences: Sequences, candidates: Candidates | None, top_k: int) -> Geometry:
+def config_of(queries: Queries, sequences: Sequences, candidates: Candidates | None, top_k: int) -> IndexerConfig:
     num_heads = queries.head_weights.shape[1]
     width = queries.values.shape[1] // num_heads
     num_blocks, block_size = (candidates.blocks.shape[1], candidates.block_size) if candidates else (0, 0)
     choose = candidates is not None and candidates.choose
     group = math.gcd(GROUP, block_size) if choose else GROUP
-    return Geometry(
+    return IndexerConfig(
         num_heads=num_heads,
         width=width,
         num_angles=queries.rope.shape[2],
@@ -73,7 +73,7 @@ def geometry_of(queries: Queries, sequences: Sequences, candidates: Candidates |
 class Pass(NamedTuple):
     """The rows that are scored and selected together."""
 
-    geometry: Geometry
+    config: IndexerConfig
     sequences: Sequences
     blocks: Tensor
     scores: Tensor  # [rows, columns], in whole tiles

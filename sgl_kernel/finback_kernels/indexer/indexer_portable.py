@@ -1,4 +1,4 @@
-"""Launches the indexer's Triton kernels, which serve every GPU and geometry, and check the providers' proposals."""
+"""Launches the indexer's Triton kernels, which serve every GPU and shape, and check the providers' proposals."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from finback_kernels.formats import Records
 from finback_kernels.indexer.entries import Queries
-from finback_kernels.indexer.indexer_pass import TILE, Geometry, Pass
+from finback_kernels.indexer.indexer_pass import TILE, IndexerConfig, Pass
 from finback_kernels.indexer.indexer_scores import score_blocks_kernel, score_rows_kernel
 from finback_kernels.indexer.indexer_select import count_columns_kernel, select_kernel
 
@@ -19,21 +19,21 @@ MAX_PROGRAMS_PER_ROW = 264
 BLOCK_PROGRAMS = 8192
 
 
-def _query_dtype(geometry: Geometry) -> torch.dtype:
-    return torch.float8_e4m3fn if geometry.fp8 else torch.bfloat16
+def _query_dtype(config: IndexerConfig) -> torch.dtype:
+    return torch.float8_e4m3fn if config.fp8 else torch.bfloat16
 
 
-def row_bytes(geometry: Geometry) -> int:
+def row_bytes(config: IndexerConfig) -> int:
     """The most that `score` or `select` allocates for a row."""
-    query_bytes = geometry.num_heads * (geometry.padded_width * _query_dtype(geometry).itemsize + 4)
-    return max(query_bytes, 4 * geometry.padded_top_k * (1 + geometry.group))
+    query_bytes = config.num_heads * (config.padded_width * _query_dtype(config).itemsize + 4)
+    return max(query_bytes, 4 * config.padded_top_k * (1 + config.group))
 
 
 def score(rows: Pass, queries: Queries, keys: Records) -> None:
-    geometry, num_rows, num_tiles = rows.geometry, len(rows.scores), rows.scores.shape[1] // TILE
-    num_blocks, may_share = triton.cdiv(num_rows, geometry.block_rows), not rows.sequences.decoding
-    weights = rows.scores.new_empty(num_blocks, geometry.num_heads, geometry.block_rows)
-    shared = weights.new_empty(*weights.shape, geometry.padded_width, dtype=_query_dtype(geometry)), weights
+    config, num_rows, num_tiles = rows.config, len(rows.scores), rows.scores.shape[1] // TILE
+    num_blocks, may_share = triton.cdiv(num_rows, config.block_rows), not rows.sequences.decoding
+    weights = rows.scores.new_empty(num_blocks, config.num_heads, config.block_rows)
+    shared = weights.new_empty(*weights.shape, config.padded_width, dtype=_query_dtype(config)), weights
     least = min(triton.cdiv(num_tiles, 128), 16)  # so that one long row among many short ones is still split
     score_rows_kernel[(num_rows, min(max(ROW_PROGRAMS // num_rows, least), MAX_PROGRAMS_PER_ROW, num_tiles))](
         *queries[:4],
@@ -47,36 +47,36 @@ def score(rows: Pass, queries: Queries, keys: Records) -> None:
         queries.head_weights.stride(0),
         *rows.sizes,
         int(may_share),
-        geometry,
+        config,
         launch_pdl=True,
     )
     if may_share:
         score_blocks_kernel[(min(num_tiles, triton.cdiv(BLOCK_PROGRAMS, num_blocks)), num_blocks)](
-            *keys, *rows.tables, rows.scores, rows.maxima, *shared, *rows.sizes, num_rows, geometry, launch_pdl=True
+            *keys, *rows.tables, rows.scores, rows.maxima, *shared, *rows.sizes, num_rows, config, launch_pdl=True
         )
 
 
 def count_columns(rows: Pass) -> Tensor:
     positions = rows.sequences.positions[rows.first_token :]
     lengths = positions.new_empty(len(rows.scores))
-    count_columns_kernel[(len(lengths),)](positions, lengths, rows.geometry, num_warps=1, launch_pdl=True)
+    count_columns_kernel[(len(lengths),)](positions, lengths, rows.config, num_warps=1, launch_pdl=True)
     return lengths
 
 
 def select(rows: Pass, out: Tensor, proposed: Tensor | None = None) -> None:
-    geometry = rows.geometry
-    best_groups = out.new_empty(len(rows.scores), geometry.padded_top_k)  # of a long row, and then their scores
-    select_kernel[(len(rows.scores), 1 + geometry.choose)](
+    config = rows.config
+    best_groups = out.new_empty(len(rows.scores), config.padded_top_k)  # of a long row, and then their scores
+    select_kernel[(len(rows.scores), 1 + config.choose)](
         *rows.tables,
         rows.blocks,
         rows.scores,
         rows.maxima,
         best_groups,
-        rows.scores.new_empty(*best_groups.shape, geometry.group),
+        rows.scores.new_empty(*best_groups.shape, config.group),
         proposed,
         out,
         *rows.sizes,
-        geometry,
+        config,
         0 if proposed is None else proposed.shape[1],
         SELECT_BLOCK,
         num_warps=8,

@@ -89,8 +89,8 @@ extern "C" __global__ void __launch_bounds__(128, ROW_BLOCKS)
     score_rows(const __grid_constant__ Pass pass, const __grid_constant__ Cache cache, Sharing sharing, Inputs inputs) {
   __shared__ __align__(1024) Shared shared;
   if (BASIS && blockIdx.x + blockIdx.y + threadIdx.x == 0) prefetch_to_l2(inputs.basis, 2 * WIDTH * WIDTH);
-  await_predecessor();
-  launch_successor();
+  pdl_wait();
+  pdl_trigger();
 
   const int first_row = 128 * blockIdx.y, own_row = first_row + threadIdx.x;
   Work own = {};
@@ -210,8 +210,8 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS, 1)
   const int num_visible = has_row ? pass.num_visible(first_row + lane) : 0;
   const u32 own_run = find_run(request, num_visible, sharing.least_visible);
   u32 rows_left = __ballot_sync(ALL_LANES, own_run);
-  await_predecessor();
-  launch_successor();
+  pdl_wait();
+  pdl_trigger();
   if (blockIdx.x * WARPGROUPS * TILE >= __reduce_max_sync(ALL_LANES, own_run ? num_visible : 0)) return;
 
   const Query* queries = sharing.queries + first_row;

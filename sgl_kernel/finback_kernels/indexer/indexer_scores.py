@@ -11,7 +11,7 @@ over the heads, whose sum then needs no exchange between threads.
 import triton
 import triton.language as tl
 
-from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
 from finback_kernels.gpu.pairs import from_e8m0, load_angles, q4i_scale, round_e2m1, split_pairs, spread, turn
 
 NO_SCORE = tl.constexpr(float("-inf"))
@@ -161,7 +161,7 @@ def score_rows_kernel(
     scores += local * num_tiles * G.tile
     maxima += local * num_tiles * (G.tile // G.group)
     blocks += token * G.num_blocks
-    await_inputs()
+    pdl_wait_and_trigger()
     num_visible = (tl.load(positions + token) + 1) // G.ratio
     pages = page_table + tl.load(rows + token).to(tl.int64) * table_stride
     num_columns = count_columns(num_visible, G)
@@ -219,7 +219,7 @@ def score_blocks_kernel(
     KEYS: tl.constexpr = G.tile
     lane = tl.arange(0, ROWS)
     local = tl.program_id(1) * ROWS + lane
-    await_inputs()
+    pdl_wait_and_trigger()
     request, num_columns = _sharing_rows(positions + first_token, rows + first_token, local, num_rows, G)
     pages = page_table + request.to(tl.int64) * table_stride
     longest = tl.max(num_columns)

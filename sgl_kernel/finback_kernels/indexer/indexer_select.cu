@@ -144,8 +144,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_bes
   int* blocks = pass.blocks_of(row);
   shared.histogram[threadIdx.x] = {};
   __syncthreads();
-  await_predecessor();
-  launch_successor();
+  pdl_wait();
+  pdl_trigger();
 
   // One copy of the search serves all its uses, since a short launch spends much of its time fetching code.
 #pragma unroll 1

@@ -8,7 +8,7 @@ lie in the k groups with the best maxima, since each better group holds a column
 import triton
 import triton.language as tl
 
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.indexer.indexer_scores import NO_SCORE, column_slots, count_columns
 
 # Guesses find the k-th of a smooth distribution in six to ten steps. After this many, the search halves the range of
@@ -194,7 +194,7 @@ def _narrow(
 
 @triton.jit(do_not_specialize=["positions"])
 def count_columns_kernel(positions: tl.tensor, lengths: tl.tensor, G: tl.constexpr) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     row = tl.program_id(0)
     tl.store(lengths + row, count_columns((tl.load(positions + row) + 1) // G.ratio, G))
 
@@ -230,7 +230,7 @@ def select_kernel(
     # The kernel before this one is a scorer, which does not write these, and has waited for whatever did.
     num_visible = (tl.load(positions + token) + 1) // G.ratio
     pages = page_table + tl.load(rows + token).to(tl.int64) * table_stride
-    await_inputs()
+    pdl_wait_and_trigger()
     if G.choose:  # noqa: SIM102 (resolved at compile time)
         if tl.program_id(1) == 1:
             _choose_blocks(maxima, num_visible, blocks, G, BLOCK)

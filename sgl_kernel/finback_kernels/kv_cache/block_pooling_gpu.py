@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs, round_bf16
+from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
 from finback_kernels.gpu.pairs import encode_q4i, encode_q8, split_pairs, turn
 from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling
 from finback_kernels.kv_cache.kv_store_gpu import entry_slot, load_padded, norm_rows, store_bytes
@@ -117,7 +117,7 @@ def _pool_blocks_kernel(
     pair = tl.arange(0, PADDED // 2)[None, :] - (G.width // 2 - G.num_angles)
     frequency = tl.load(frequencies + pair, (pair >= 0) & (pair < G.num_angles), other=0.0)
     gain, inside = load_padded(norm, channel, G.width), channel < G.width
-    await_inputs()
+    pdl_wait_and_trigger()
     position, row = tl.load(positions + token), tl.load(rows + token)
     slot = entry_slot(position, tl.load(slots + token), G.ratio)
     kept = _is_kept(positions, rows, window_slots, G.page_size, G.ring)
@@ -149,14 +149,14 @@ def _keep_summaries_kernel(
     PADDED: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    await_inputs()
+    pdl_wait_and_trigger()
     if _is_kept(positions, rows, window_slots, G.page_size, G.ring):
         slot, inside = tl.load(window_slots + token).to(tl.int64), column < 2 * G.columns
         target = summaries + (slot // G.page_size * G.ring + slot % G.ring) * (2 * G.columns)
         tl.store(target + column, tl.load(staged + token * (2 * G.columns) + column, inside), inside)
 
 
-class Geometry(NamedTuple):
+class PoolingConfig(NamedTuple):
     """What the kernels are compiled for."""
 
     ratio: int
@@ -172,7 +172,7 @@ def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Pl
     (ratio, columns), width, ring = pooling.gate_bias.shape, len(pooling.norm), blocks.summaries.shape[1]
     assert projected.stride(1) == 1 and places.page_size % ring == places.page_size % ratio == 0
     tile = min(ratio, TILE_TOKENS)
-    geometry = Geometry(ratio, columns, width, len(pooling.frequencies), places.page_size, ring, tile)
+    config = PoolingConfig(ratio, columns, width, len(pooling.frequencies), places.page_size, ring, tile)
     staged = torch.empty(projected.shape, dtype=torch.float32, device=projected.device)
     _pool_blocks_kernel[(len(projected),)](
         *(
@@ -185,11 +185,11 @@ def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Pl
             blocks.summaries,
         ),
         *(places.positions, places.rows, places.slots, places.window_slots, places.window_table, staged),
-        *(projected.stride(0), places.window_table.stride(0), pooling.eps, geometry, triton.next_power_of_2(width)),
+        *(projected.stride(0), places.window_table.stride(0), pooling.eps, config, triton.next_power_of_2(width)),
         launch_pdl=True,
     )
     _keep_summaries_kernel[(len(projected),)](
         *(staged, blocks.summaries, places.positions, places.rows, places.window_slots),
-        *(geometry, triton.next_power_of_2(2 * columns)),
+        *(config, triton.next_power_of_2(2 * columns)),
         launch_pdl=True,
     )

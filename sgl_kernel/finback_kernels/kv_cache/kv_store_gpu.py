@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.formats import Records, Rows
-from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
 from finback_kernels.gpu.pairs import encode_q4c, encode_q4i, encode_q8, load_angles, split_pairs, turn
 from finback_kernels.kv_cache.kv_store import CompressedCache, CompressorWeights
 
@@ -29,7 +29,7 @@ def _rope_table_kernel(
     lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     token, pair = lane // ANGLES, lane % ANGLES
     frequency = tl.load(frequencies + pair)
-    await_inputs()
+    pdl_wait_and_trigger()
     angle = tl.load(positions + token, token < num_tokens, other=0).to(tl.float32) * frequency
     tl.store(out + 2 * token * ANGLES + pair, tl.cos(angle), token < num_tokens)
     tl.store(out + (2 * token + 1) * ANGLES + pair, tl.sin(angle), token < num_tokens)
@@ -59,7 +59,7 @@ def _window_lookup_kernel(
 ) -> None:
     lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     token = tl.minimum(lane // WINDOW, num_tokens - 1)
-    await_inputs()
+    pdl_wait_and_trigger()
     seen = tl.load(positions + token) - (lane % WINDOW).to(tl.int32)
     visible = seen >= tl.load(floors + token)
     page = tl.load(table + tl.load(rows + token).to(tl.int64) * table_stride + seen // PAGE, visible, other=0)
@@ -120,7 +120,7 @@ def _store_window_kernel(
     if tl.program_id(1) == 0:
         lane = tl.arange(0, PADDED_RANK)[None, :]
         query_gain = load_padded(q_norm, lane, RANK)
-        await_inputs()
+        pdl_wait_and_trigger()
         query = norm_rows(load_padded(latents, lane, RANK), query_gain, eps, RANK)
         scale = q8_scale(tl.max(tl.abs(query), 1, keep_dims=True))
         tl.store(out_values + token * RANK + lane, (query * inverse_of_power(scale)).to(tl.float8e4nv), lane < RANK)
@@ -128,7 +128,7 @@ def _store_window_kernel(
     else:
         channel = tl.arange(0, PADDED_WIDTH)[None, :]
         gain = load_padded(kv_norm, channel, WIDTH)
-        await_inputs()
+        pdl_wait_and_trigger()
         slot = tl.load(slots + token)
         cos, sin = load_angles(rope + token * 2 * ANGLES, PADDED_WIDTH, WIDTH, ANGLES)
         even, odd = split_pairs(norm_rows(load_padded(latents + RANK, channel, WIDTH), gain, eps, WIDTH))
@@ -199,7 +199,7 @@ def _store_entries_kernel(
     pair = tl.arange(0, PADDED_WIDTH // 2)[None, :] - (WIDTH // 2 - ANGLES)
     turns = (pair >= 0) & (pair < ANGLES)
     gain, frequency = load_padded(norm, channel, WIDTH), tl.load(frequencies + pair, turns, other=0.0)
-    await_inputs()
+    pdl_wait_and_trigger()
     position = tl.load(positions + token)
     slot = entry_slot(position, tl.load(slots + token), RATIO)
     projected += token * projected_stride
@@ -258,7 +258,7 @@ def _store_keys_kernel(
     projection += output * ENTRY_WIDTH + depth[:, None]
     weights = tl.load(projection, (output < WIDTH) & (depth[:, None] < ENTRY_WIDTH), other=0.0)
     gain = load_padded(norm, output, WIDTH)
-    await_inputs()
+    pdl_wait_and_trigger()
     slot = entry_slot(tl.load(positions + token), tl.load(slots + token), RATIO)
     cos, sin = load_angles(rope + token * 2 * ANGLES, PADDED_WIDTH, WIDTH, ANGLES)
     key = tl.zeros([ROWS, PADDED_WIDTH], tl.float32)

@@ -8,7 +8,7 @@ from triton import next_power_of_2
 
 from finback_kernels.attention.latent_attention import LatentCache
 from finback_kernels.formats import Records, Rows
-from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
 from finback_kernels.gpu.pairs import load_angles, split_pairs, to_e8m0, turn
 from finback_kernels.indexer.indexer_scores import change_basis
 from finback_kernels.kv_cache.latent_store import KeyWeights
@@ -44,7 +44,7 @@ def _normed(row: tl.tensor, norm: tl.tensor, eps: float, WIDTH: tl.constexpr, PA
     """Waits for the inputs, once the gain is on its way."""
     channel = tl.arange(0, PADDED)[None, :]
     gain = tl.load(norm + channel, channel < WIDTH, other=0.0).to(tl.float32)
-    await_inputs()
+    pdl_wait_and_trigger()
     x = tl.load(row + channel, channel < WIDTH, other=0.0).to(tl.float32)
     return round_bf16(x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain)
 
@@ -121,7 +121,7 @@ def store_index_keys_kernel(
     token = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], num_tokens - 1).to(tl.int64)
     channel = tl.arange(0, WIDTH)[None, :]
     gains, biases = tl.load(gain + channel), tl.load(bias + channel)
-    await_inputs()
+    pdl_wait_and_trigger()
     x = tl.load(projected + token * stride + channel).to(tl.float32)
     x -= tl.sum(x, 1, keep_dims=True) / WIDTH
     x = round_bf16(x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * gains + biases)

@@ -122,7 +122,7 @@ struct Reader {
   DEVICE int expected_bytes() const { return CLUSTER_WARPS * sizeof(float4); }
 
   DEVICE void operator()(const Problem& p, const Eight& gain, const uint4* streams, const Mix& mix, bool real) const {
-    __shared__ float4 inbox[CLUSTER_WARPS];
+    __shared__ float4 received[CLUSTER_WARPS];
     const int lane = threadIdx.x % 32, own = place.token * CHUNKS + place.chunk;
     const bool stores = real && place.inside, leads = real && blockIdx.x == 0;
     Eight x = {};
@@ -139,7 +139,7 @@ struct Reader {
     largest = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(largest)));
 #pragma unroll
     for (int step = 16; step; step /= 2) squares += __shfl_xor_sync(~0u, squares, step);
-    send_if(real && lane < CLUSTER, lane % CLUSTER, inbox + blockIdx.x * WARPS + threadIdx.x / 32, place.barrier,
+    send_if(real && lane < CLUSTER, lane % CLUSTER, received + blockIdx.x * WARPS + threadIdx.x / 32, place.barrier,
             {squares, largest});
 
 #pragma unroll
@@ -151,7 +151,7 @@ struct Reader {
     float2 totals[WARPS] = {};
 #pragma unroll
     for (int i = 0; i < CLUSTER_WARPS; ++i)
-      totals[i % WARPS] = {totals[i % WARPS].x + inbox[i].x, fmaxf(totals[i % WARPS].y, inbox[i].y)};
+      totals[i % WARPS] = {totals[i % WARPS].x + received[i].x, fmaxf(totals[i % WARPS].y, received[i].y)};
     squares = (totals[0].x + totals[1].x) + (totals[2].x + totals[3].x);
     largest = fmaxf(fmaxf(totals[0].y, totals[1].y), fmaxf(totals[2].y, totals[3].y));
 
@@ -210,7 +210,7 @@ struct Projector {
   }
 
   DEVICE void operator()(const Problem& p, const Weights& weights, const uint4* streams, const Mix&, bool real) const {
-    __shared__ float4 inbox[(GROUP + CLUSTER - 1) / CLUSTER][CLUSTER_WARPS][8];
+    __shared__ float4 received[(GROUP + CLUSTER - 1) / CLUSTER][CLUSTER_WARPS][8];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     float products[3][4] = {}, squares[4] = {};  // a token's squares are on the diagonal of the group's own products
 #pragma unroll
@@ -226,7 +226,7 @@ struct Projector {
       const int token = lane % 4 * 2 + i;
       auto both = [&](int tile) { return products[tile][i] + products[tile][i + 2]; };
       send_if(real && token < place.num_tokens, token % CLUSTER,
-              &inbox[token / CLUSTER][blockIdx.x * WARPS + warp][lane / 4], place.barrier,
+              &received[token / CLUSTER][blockIdx.x * WARPS + warp][lane / 4], place.barrier,
               {both(0), both(1), both(2), squares[i]});
     }
 
@@ -235,7 +235,7 @@ struct Projector {
     barrier_wait(place.barrier, !real);
     float totals[WARPS] = {};
 #pragma unroll
-    for (int i = 0; i < CLUSTER_WARPS; ++i) totals[i % WARPS] += ((const float*)inbox[warp][i])[lane];
+    for (int i = 0; i < CLUSTER_WARPS; ++i) totals[i % WARPS] += ((const float*)received[warp][i])[lane];
     store_if(real && (row < MIX || row == 24 + token),
              p.sums + ((place.first + token) * SUMS + min(row, MIX)) * PARTS + part,
              (totals[0] + totals[1]) + (totals[2] + totals[3]));
@@ -267,7 +267,7 @@ DEVICE void run(const Problem& p, const MixWeights& w, u32 barrier) {
       const float* own = FINISHES ? mixes[place.token - place.first] : p.mixes + place.token * MIX;
       weights = job.load_weights(p);
       if constexpr (FINISHES) __syncthreads(), mix.load(own);
-      await_predecessor();
+      pdl_wait();
       columns.load(p, place);
       if constexpr (FINISHES) {
         late.load(p.mixes, place.first, place.num_tokens);
@@ -285,7 +285,7 @@ DEVICE void run(const Problem& p, const MixWeights& w, u32 barrier) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     advance_streams(const __grid_constant__ Problem p, const __grid_constant__ MixWeights w) {
   __shared__ u64 barrier;
-  launch_successor();
+  pdl_trigger();
   if (PROJECTS && blockIdx.y >= p.num_tokens) run<Projector>(p, w, shared_address(&barrier));
   else run<Reader>(p, w, shared_address(&barrier));
 }

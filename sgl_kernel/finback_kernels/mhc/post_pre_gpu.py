@@ -14,7 +14,7 @@ from torch import Tensor
 
 from finback_kernels import providers
 from finback_kernels.gemm.linear_gpu import empty_rows
-from finback_kernels.gpu.common import await_inputs, inverse_of_power, prefetch, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, prefetch, q8_scale, round_bf16
 from finback_kernels.mhc import wide_boundary
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
 
@@ -47,7 +47,7 @@ def _write_streams_kernel(
         rows = tl.minimum(tl.arange(0, 16), N * N - 1)[:, None] * D
         prefetch(projection + rows + lines)
         prefetch(projection + TERM_STRIDE + rows + lines)
-    await_inputs()
+    pdl_wait_and_trigger()
     streams = ()
     for j in tl.static_range(N):
         streams += (tl.load(values + (token * N + j) * D + column, inside, 0.0).to(tl.float32),)
@@ -111,7 +111,7 @@ def _read_streams_kernel(
     gain, slope = tl.load(norm + column, inside, 0.0).to(tl.float32), tl.load(scale)
     for j in tl.static_range(N):
         biases += (tl.load(base + j),)
-    await_inputs()
+    pdl_wait_and_trigger()
     shares += token * (N + 1) * PARTS
     slope *= tl.rsqrt(_add_shares(shares + N * PARTS, PARTS) / (N * D) + norm_eps)
     x = tl.zeros((BLOCK,), tl.float32)

@@ -12,7 +12,7 @@ from triton import next_power_of_2
 from finback_kernels import providers
 from finback_kernels.gemm.linear_gpu import empty_rows
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
-from finback_kernels.gpu.common import await_inputs, inverse_of_power, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
 from finback_kernels.mhc import advance_streams as few_tokens
 from finback_kernels.mhc import wide_boundary
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
@@ -73,7 +73,7 @@ def advance_streams_kernel(
 ) -> None:
     NUM_BLOCKS: tl.constexpr = (D + BLOCK - 1) // BLOCK
     token, first = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    await_inputs()
+    pdl_wait_and_trigger()
     mix, blocks, normed = (), (), ()
     for i in tl.static_range(N * (N + 2)):
         mix += (tl.load(mixes + token * N * (N + 2) + i),)
@@ -147,7 +147,7 @@ def mix_coefficients_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token, streams, numbers = tl.program_id(0), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_PARTS)
     factor = tl.rsqrt(tl.sum(tl.load(squares + token * PARTS + numbers, numbers < PARTS, 0.0)) / K + norm_eps)
     parts, mix = parts + token * PARTS * 2 * N * (N + 2), mixes + token * N * (N + 2)

@@ -3,9 +3,9 @@
 // The projection is 2 MB, so it must be shared by many tokens, while the norm must see a whole token before any of x is
 // written. A cluster therefore takes a tile of tokens, and each of its blocks an eighth of the columns, 64 at a step:
 //
-// 1. The copy engine brings a stage: those columns of the streams and of the projection.
+// 1. TMA brings a stage: those columns of the streams and of the projection.
 // 2. A team of eight threads updates each token's streams in place, and keeps its part of x in registers.
-// 3. The copy engine writes the stage's streams out, while the last warpgroup multiplies them by the projection.
+// 3. TMA writes the stage's streams out, while the last warpgroup multiplies them by the projection.
 //
 // After a tile's last step the blocks add up their sums, norm and quantise x, and each balances an eighth of the mixes.
 // Meanwhile the next tile's first stages arrive.
@@ -258,8 +258,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
   if (row() < STEPS) shared.gains[row()][member()] = p.norm[column_of(row()) / 8 + member()];
   if (const int i = THREADS - 1 - threadIdx.x; i < MIX) shared.affine[i] = {p.scale[min(i / N, 2)], p.base[i]};
   __syncthreads();
-  await_predecessor();
-  launch_successor();
+  pdl_wait();
+  pdl_trigger();
 #pragma unroll 1
   for (int turn = 0; turn < STAGES; ++turn) {
     if (copies_terms && turn < TERM_STAGES) request_terms(turn);

@@ -1,4 +1,4 @@
-"""An expert is two maps: gate and up with SwiGLU, and down."""
+"""An expert is two GEMMs: gate and up with SwiGLU, and down."""
 
 from torch import Tensor
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs, round_bf16
+from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
 from finback_kernels.moe.router import Routing
 
 _PAIR_BLOCK = 2048
@@ -77,7 +77,7 @@ def _choose_kernel(
     CHOSEN: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token, ids = tl.program_id(0), tl.arange(0, PADDED_EXPERTS)
     values = tl.load(logits + token.to(tl.int64) * EXPERTS + ids, ids < EXPERTS, -INF)
     # A row of NaN must still choose distinct experts, or it could overrun an expert's list of pairs.
@@ -101,7 +101,7 @@ def _group_kernel(
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     expert, count = tl.program_id(0), 0
     for first in range(0, num_tokens * CHOSEN, BLOCK):
         ids = first + tl.arange(0, BLOCK)
@@ -130,7 +130,7 @@ def _product_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     # Programs that run together share both rows and weights through the L2 cache.
     column_tile, tile = tl.swizzle2d(tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8)
     ids = tl.arange(0, PADDED_EXPERTS)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.moe.hash_router import HashGate
 from finback_kernels.moe.router import Routing
 from finback_kernels.moe.router_gpu import softplus
@@ -31,7 +31,7 @@ def _route_by_hash_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     token, places = tl.program_id(0), tl.arange(0, BLOCK)
-    await_inputs()
+    pdl_wait_and_trigger()
     real, live = places < CHOSEN, token < tl.load(num_live)
     chosen, logits = (
         tl.load(table + tl.load(token_ids + token) * CHOSEN + places, real, 0),

@@ -1,8 +1,8 @@
 // The router of a few tokens in one launch.
 //
-// A scoring block has eight experts' weights in registers before its predecessor ends, its warps cutting K. It takes
-// four tokens at a time, and posts their scores in the gate's mailbox. The last block, with a warp for each token,
-// polls the scores themselves, which spares a fence and a flag. It empties the mailbox and writes the routing.
+// A scoring block has eight experts' weights in registers before its predecessor ends, with split-K over its warps. It
+// takes four tokens at a time, and posts their scores in the gate's workspace. The last block, with a warp for each
+// token, polls the scores themselves, which spares a fence and a flag. It empties the workspace and writes the routing.
 //
 // Macros: E (experts, a multiple of 4), K (inputs, a multiple of 8), CHOSEN.
 #include "gpu/hopper.cuh"
@@ -18,7 +18,7 @@ struct Problem {
   const u32* x;         // [T, K]
   const uint4* weight;  // [E, K]
   const float* bias;
-  u32* mailbox;  // [T, E]
+  u32* workspace;  // [T, E]
   const int* num_live;
   u64* usage;
   int* experts;  // this and the next three are the `Routing`
@@ -73,8 +73,8 @@ DEVICE void post_scores(const Problem& p) {
     for (int step = 0; step < STEPS; ++step)
       x[step] = token < p.num_tokens && inside(step) ? uint2{row[16 * step], row[16 * step + 2]} : uint2{};
   };
-  await_predecessor();
-  launch_successor();
+  pdl_wait();
+  pdl_trigger();
 
   int first = blockIdx.x / SCORERS * 4;
   const int stride = (gridDim.x - 1) / SCORERS * 4;
@@ -92,7 +92,7 @@ DEVICE void post_scores(const Problem& p) {
       float halves[2] = {};
 #pragma unroll
       for (int part = 0; part < WARPS; ++part) halves[part % 2] += parts[part][lane];
-      post(p.mailbox + token * E + expert, score(halves[0] + halves[1]));
+      post(p.workspace + token * E + expert, score(halves[0] + halves[1]));
     }
     load_tokens(first += stride);
     __syncthreads();
@@ -100,12 +100,12 @@ DEVICE void post_scores(const Problem& p) {
 }
 
 // The bound turns a lost score into an error instead of a hang.
-DEVICE void collect_scores(u32* mailbox, float (&scores)[SLOTS], int lane) {
+DEVICE void collect_scores(u32* workspace, float (&scores)[SLOTS], int lane) {
   u32 words[SLOTS], all, tries = 0;
   do {
     if (++tries == 1 << 25) __trap();
 #pragma unroll
-    for (int slot = 0; slot < SLOTS; slot += 4) peek_four(words + slot, mailbox + min(lane * SLOTS + slot, E - 4));
+    for (int slot = 0; slot < SLOTS; slot += 4) peek_four(words + slot, workspace + min(lane * SLOTS + slot, E - 4));
     all = POSTED;
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot) all &= words[slot];
@@ -114,7 +114,7 @@ DEVICE void collect_scores(u32* mailbox, float (&scores)[SLOTS], int lane) {
 #pragma unroll
   for (int slot = 0; slot < SLOTS; ++slot) {
     scores[slot] = fabsf(__uint_as_float(words[slot]));
-    if (slot % 4 == 0 && lane * SLOTS + slot < E) *(uint4*)(mailbox + lane * SLOTS + slot) = {};
+    if (slot % 4 == 0 && lane * SLOTS + slot < E) *(uint4*)(workspace + lane * SLOTS + slot) = {};
   }
 }
 
@@ -144,8 +144,8 @@ DEVICE u32 choose(int (&keys)[SLOTS], int lane) {
 DEVICE void route_token(const Problem& p, int token, bool live, const float (&biases)[SLOTS], int* counts, int lane) {
   float scores[SLOTS];
   int keys[SLOTS];
-  collect_scores(p.mailbox + token * E, scores, lane);
-  launch_successor();  // now that the scorers have left, the experts' blocks spread over all multiprocessors
+  collect_scores(p.workspace + token * E, scores, lane);
+  pdl_trigger();  // now that the scorers have left, the experts' blocks spread over all SMs
 #pragma unroll
   for (int slot = 0; slot < SLOTS; ++slot)
     keys[slot] = lane * SLOTS + slot < E ? key(scores[slot], biases[slot]) : BARRED;
@@ -174,7 +174,7 @@ DEVICE void write_routing(const Problem& p) {
   for (int slot = 0; slot < SLOTS; ++slot) biases[slot] = p.bias[min(lane * SLOTS + slot, E - 1)];
   for (int expert = threadIdx.x; expert < E; expert += THREADS) counts[expert] = 0;
   __syncthreads();
-  await_predecessor();
+  pdl_wait();
 
   const int num_live = *p.num_live;
 #pragma unroll 1

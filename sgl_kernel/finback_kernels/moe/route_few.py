@@ -20,7 +20,7 @@ class Problem(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor
-    mailbox: Pointer
+    workspace: Pointer
     num_live: Tensor
     usage: Tensor
     experts: Tensor
@@ -34,7 +34,7 @@ class Problem(NamedTuple):
 
 def fits(x: Tensor, gate: Gate) -> bool:
     num_experts, num_inputs = gate.weight.shape
-    few = gate.mailbox is not None and len(x) <= len(gate.mailbox)
+    few = gate.workspace is not None and len(x) <= len(gate.workspace)
     plain = not gate.sigmoid and gate.num_kept_groups == gate.num_groups
     aligned = num_experts % 4 == 0 and num_inputs % 8 == 0
     small = num_experts <= _MAX_EXPERTS and num_inputs <= _MAX_INPUTS and gate.num_chosen <= 32
@@ -42,16 +42,16 @@ def fits(x: Tensor, gate: Gate) -> bool:
 
 
 def launch(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, routing: Routing) -> None:
-    """Fills `routing`. A multiprocessor holds one block, and there are no more teams than can start at once."""
+    """Fills `routing`. An SM holds one block, and there are no more teams than can start at once."""
     num_experts, num_inputs = gate.weight.shape
     num_scorers = cdiv(num_experts, 8)
-    num_teams = max(min(cdiv(len(x), 4), (nvrtc.num_multiprocessors(x.device) - 1) // num_scorers), 1)
+    num_teams = max(min(cdiv(len(x), 4), (nvrtc.num_sms(x.device) - 1) // num_scorers), 1)
     kernel = nvrtc.load_kernel(SOURCE, "route_few", E=num_experts, K=num_inputs, CHOSEN=gate.num_chosen)
     problem = Problem(
         x=x,
         weight=gate.weight,
         bias=gate.bias,
-        mailbox=gate.mailbox,
+        workspace=gate.workspace,
         num_live=num_live,
         usage=usage,
         **routing._asdict(),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finback_kernels.op import op
 
-MAILBOX_TOKENS = 32
+WORKSPACE_TOKENS = 32
 
 
 class Routing(NamedTuple):
@@ -28,12 +28,12 @@ class Gate(NamedTuple):
     sigmoid: bool = False  # scores are `sigmoid(logit)`, not `sqrt(softplus(logit))`
     num_groups: int = 1  # equal runs of experts, each ranked by the sum of its two best
     num_kept_groups: int = 1  # the best groups, within which a token chooses
-    mailbox: Tensor | None = None  # from `empty_mailbox`, to route a few tokens in one launch; for one call at a time
+    workspace: Tensor | None = None  # from `empty_workspace`, to route a few tokens in one launch; one call at a time
 
 
-def empty_mailbox(num_experts: int, device: torch.device) -> Tensor:
+def empty_workspace(num_experts: int, device: torch.device) -> Tensor:
     """Where the kernel's blocks pass each other scores. Every call leaves it empty again."""
-    return torch.zeros(MAILBOX_TOKENS, num_experts, dtype=torch.int32, device=device)
+    return torch.zeros(WORKSPACE_TOKENS, num_experts, dtype=torch.int32, device=device)
 
 
 def group_by_expert(experts: Tensor, weights: Tensor, num_experts: int) -> Routing:

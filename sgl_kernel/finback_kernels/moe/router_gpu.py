@@ -12,7 +12,7 @@ from triton import next_power_of_2
 
 from finback_kernels import providers
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.moe import route_few
 from finback_kernels.moe.router import Gate, Routing
 
@@ -77,7 +77,7 @@ def route_kernel(
 ) -> None:
     token, ids, places = tl.program_id(0), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_CHOSEN)
     biases = tl.load(bias + ids, ids < E, -float("inf"))
-    await_inputs()
+    pdl_wait_and_trigger()
     live, logits = token < tl.load(num_live), tl.zeros((BLOCK_E,), tl.float32)
     for part in tl.static_range(PARTS):
         logits += tl.load(parts + (token * PARTS + part) * E + ids, ids < E, 0.0)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.sampling import masking as spec
 
 _BLOCK = 2048
@@ -30,7 +30,7 @@ def _mask_kernel(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, index = tokens < VOCAB, tl.load(mask_indices + row).to(tl.int64)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.sampling import masking
 from finback_kernels.sampling import tokens as spec
 from finback_kernels.sampling.tokens import Pending, SamplingTables
@@ -105,7 +105,7 @@ def _draw_kernel(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     segment, block, num_blocks = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     inside = tokens < VOCAB
@@ -191,7 +191,7 @@ def _choose_kernel(
     SEARCH_BLOCK: tl.constexpr,
     TALLY: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     segment = tl.program_id(0).to(tl.int64)
     blocks = tl.arange(0, PADDED_BLOCKS)
     inside = blocks < NUM_BLOCKS

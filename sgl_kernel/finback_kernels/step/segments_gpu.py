@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.step.segments import RequestTables, TokenRows
 
 LANES = 128
@@ -14,7 +14,7 @@ LANES = 128
 def _advance_lengths_kernel(
     lengths: tl.tensor, rows: tl.tensor, starts: tl.tensor, num_segments: int, BLOCK: tl.constexpr
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     segment = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows + segment, segment < num_segments, other=0)
     live = row != 0
@@ -52,7 +52,7 @@ def _expand_segments_kernel(
     HISTORY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < num_tokens
     num_live = tl.load(starts + num_segments)
@@ -122,7 +122,7 @@ def _append_tokens_kernel(
     ring_width: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows + index, index < num_rows, other=0)
     live = row != 0

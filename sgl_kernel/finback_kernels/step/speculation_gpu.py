@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import await_inputs
+from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.sampling.tokens import SamplingTables
 from finback_kernels.sampling.tokens_gpu import ADJUSTED, NUM_INTEGERS, ONE_USE
 from finback_kernels.step import speculation as spec
@@ -43,7 +43,7 @@ def _expand_drafters_kernel(
     page_size: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     num_live_segments = tl.load(num_live)
     tl.store(out_num_live, num_live_segments * width, tl.program_id(0) == 0)
@@ -105,7 +105,7 @@ def _next_tokens_kernel(
     ring_width: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < num_tokens
     row, position = tl.load(rows + token, inside, other=0), tl.load(positions + token, inside, other=0)
@@ -134,7 +134,7 @@ def _put_drafts_kernel(
     ring_width: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < num_tokens
     segment, index = token // width, token % width
@@ -174,7 +174,7 @@ def _accept_runs_kernel(
     RUN_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait_and_trigger()
     segment, index = tl.program_id(0), tl.arange(0, BLOCK)
     row = tl.load(rows + segment).to(tl.int64)
     live = row != 0

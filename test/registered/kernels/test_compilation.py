@@ -93,7 +93,11 @@ def plant(path, pattern, replacement):
 def test_an_error_planted_in_each_kernel_is_found(sources):
     for path in sources.glob("*/*.cu"):
         plant(path, r"\Z", "#error planted\n")
-    plant(sources / "gpu/common.py", r'(def await_inputs.*\n.*"""\n)', r'\1    tl.static_assert(False, "planted")\n')
+    plant(
+        sources / "gpu/common.py",
+        r'(def pdl_wait_and_trigger.*\n.*"""\n)',
+        r'\1    tl.static_assert(False, "planted")\n',
+    )
     report = report_of("compilation")
     assert {each["name"] for each in faults(report) if "planted" in each["fault"]} == set(report["declared"])
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from finback_kernels.attention.latent_attention import HeadMaps, LatentCache, latent_attention
+from finback_kernels.attention.latent_attention import LatentCache, UpProjections, latent_attention
 from finback_kernels.formats import Format, hadamard
 from finback_kernels.kv_cache.kv_store import rope_table
 from finback_kernels.kv_cache.latent_store import KeyWeights, store_index_keys, store_latents
@@ -51,10 +51,10 @@ def attention_call(shape, lengths, device):
     cache.latents.codes[0], cache.rotary[0] = 0x7F, torch.nan
     slots = torch.rand(len(lengths), num_slots - 1).argsort(1)[:, : shape.count].int() + 1
     slots[torch.arange(shape.count) >= torch.tensor(lengths)[:, None]] = -1
-    maps = (torch.randn(shape.heads, shape.plain + shape.value, shape.latent) * shape.latent**-0.5).bfloat16()
-    maps = HeadMaps(*maps.to(device).split([shape.plain, shape.value], 1))
+    up = (torch.randn(shape.heads, shape.plain + shape.value, shape.latent) * shape.latent**-0.5).bfloat16()
+    up = UpProjections(*up.to(device).split([shape.plain, shape.value], 1))
     q = columns(len(lengths), shape.heads * (shape.plain + shape.rotary), device).unflatten(1, (shape.heads, -1))
-    return q, random_rope(len(q), shape).to(device), maps, to_device(cache, device), slots.to(device), 0.135, True
+    return q, random_rope(len(q), shape).to(device), up, to_device(cache, device), slots.to(device), 0.135, True
 
 
 def attend(function, *call):
@@ -89,10 +89,10 @@ def test_one_program_takes_all_of_a_querys_tiles(kernel_device, monkeypatch):
 
 def test_attention_beyond_four_gibibytes(kernel_device):
     """The kernel counts the codes in words. Half the rotary channels keep the pools below 10 GB."""
-    q, rope, maps, near, slots, *rest = call = attention_call(TINY._replace(rotary=32), [64, 20], kernel_device)
+    q, rope, up, near, slots, *rest = call = attention_call(TINY._replace(rotary=32), [64, 20], kernel_device)
     first = first_far_row(near.latents.codes.view(torch.int32), kernel_device)
     far = far_pools(near, first, kernel_device), far_slots(slots, first)
-    actual = attend(latent_attention.kernel, q, rope, maps, *far, *rest)
+    actual = attend(latent_attention.kernel, q, rope, up, *far, *rest)
     assert_rows_close(actual, attend(latent_attention.twin, *call), ATTENTION_TOLERANCE)
 
 

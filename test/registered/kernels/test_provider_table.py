@@ -7,7 +7,7 @@ import torch
 
 from finback_kernels.gpu import cards
 from finback_kernels.mhc.streams import MixWeights, Streams
-from finback_kernels.moe.router import Gate, empty_mailbox
+from finback_kernels.moe.router import Gate, empty_workspace
 from support.register import register_cpu_ci, run_tests
 
 providers = pytest.importorskip("finback_kernels.providers")
@@ -26,7 +26,7 @@ def route(num_tokens):
     return (
         "route",
         empty(num_tokens, 5120),
-        Gate(empty(384, 5120), empty(384), 6, True, 1.5, mailbox=empty_mailbox(384, META)),
+        Gate(empty(384, 5120), empty(384), 6, True, 1.5, workspace=empty_workspace(384, META)),
     )
 
 
@@ -36,8 +36,8 @@ def boundary(op, num_tokens, width):
 
 
 def attention(num_queries, width=512):
-    geometry = providers.attention.Geometry(8, 8, width, 64, 128, 512)
-    return "sparse_attention", geometry, empty(num_queries, 8, width), False
+    config = providers.attention.AttentionConfig(8, 8, width, 64, 128, 512)
+    return "sparse_attention", config, empty(num_queries, 8, width), False
 
 
 CASES = [
@@ -60,7 +60,7 @@ CASES = [
 @pytest.fixture(autouse=True)
 def h100(monkeypatch):
     monkeypatch.setattr(cards, "capability", lambda device: cards.HOPPER)
-    monkeypatch.setattr(nvrtc, "num_multiprocessors", lambda device: 132)
+    monkeypatch.setattr(nvrtc, "num_sms", lambda device: 132)
     yield
     cards._withdrawn.cache_clear()
 
@@ -90,10 +90,10 @@ def test_a_card_without_wgmma_gets_the_kernels_that_need_none(monkeypatch):
 @pytest.mark.parametrize("file", ["indexer_scores.cu", "indexer_select.cu"])
 def test_the_indexers_two_files_are_withdrawn_together(file):
     sizes = {"width": 128, "num_heads": 32, "top_k": 512}
-    geometry = providers.indexer.Geometry(**dict.fromkeys(providers.indexer.Geometry._fields, 0) | sizes)
-    assert choose("select_entries", geometry) == "indexer_scores.cu"
+    config = providers.indexer.IndexerConfig(**dict.fromkeys(providers.indexer.IndexerConfig._fields, 0) | sizes)
+    assert choose("select_entries", config) == "indexer_scores.cu"
     cards.withdraw([file], META)
-    assert choose("select_entries", geometry) == "Triton"
+    assert choose("select_entries", config) == "Triton"
 
 
 def test_the_table_lists_every_cuda_file_and_no_two_share_a_name():

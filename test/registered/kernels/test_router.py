@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from finback_kernels.moe.router import MAILBOX_TOKENS, Gate, empty_mailbox, route
+from finback_kernels.moe.router import WORKSPACE_TOKENS, Gate, empty_workspace, route
 from support.kernels import assert_rows_close, relative_errors
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
@@ -20,8 +20,8 @@ def run(function, x, gate, num_live):
 
 def random_gate(num_experts, num_chosen, hidden, device):
     weight = (torch.randn(num_experts, hidden, device=device) * 2 * hidden**-0.5).bfloat16()
-    bias, mailbox = torch.randn(num_experts, device=device) * 0.3, empty_mailbox(num_experts, device)
-    return Gate(weight, bias, num_chosen, num_chosen > 1, 1.5, mailbox=mailbox)
+    bias, workspace = torch.randn(num_experts, device=device) * 0.3, empty_workspace(num_experts, device)
+    return Gate(weight, bias, num_chosen, num_chosen > 1, 1.5, workspace=workspace)
 
 
 def assert_lists_match_choices(routing, usage):
@@ -34,7 +34,7 @@ def assert_lists_match_choices(routing, usage):
 @pytest.fixture(params=["one launch", "two launches"])
 def launches(request):
     """Puts a gate on each path that Hopper has for a few tokens."""
-    return lambda gate: gate if request.param == "one launch" else gate._replace(mailbox=None)
+    return lambda gate: gate if request.param == "one launch" else gate._replace(workspace=None)
 
 
 @pytest.mark.parametrize(
@@ -75,14 +75,14 @@ def test_route(kernel_device, num_experts, num_chosen, hidden, token_counts):
 )
 def test_a_few_tokens_of_which_any_are_padding(kernel_device, num_experts, num_chosen, hidden):
     gate = random_gate(num_experts, num_chosen, hidden, kernel_device)
-    for num_tokens, num_live in [(1, 1), (1, 0), (6, 6), (8, 5), (MAILBOX_TOKENS, MAILBOX_TOKENS), (13, 13)]:
+    for num_tokens, num_live in [(1, 1), (1, 0), (6, 6), (8, 5), (WORKSPACE_TOKENS, WORKSPACE_TOKENS), (13, 13)]:
         x = torch.randn(num_tokens, hidden, device=kernel_device).bfloat16()
         x[num_live:] = torch.nan
         (actual, usage), (expected, _) = (run(function, x, gate, num_live) for function in (route.kernel, route.twin))
         assert torch.equal(actual.experts, expected.experts)
         assert_rows_close(actual.weights[:num_live], expected.weights[:num_live], TOLERANCE)
         assert_lists_match_choices(actual, usage)
-        assert not gate.mailbox.any()
+        assert not gate.workspace.any()
 
 
 @pytest.mark.gpu
@@ -130,7 +130,7 @@ def test_ties_go_to_the_lower_id_and_nan_chooses_real_experts(kernel_device, lau
 def test_very_negative_logits_keep_their_weights(kernel_device, launches):
     weight = torch.zeros(4, 32, device=kernel_device).bfloat16()
     weight[:, 0] = torch.tensor([-30, -20, -21, -40])
-    gate = launches(Gate(weight, weight[:, 1].float(), 2, True, 1.5, mailbox=empty_mailbox(4, kernel_device)))
+    gate = launches(Gate(weight, weight[:, 1].float(), 2, True, 1.5, workspace=empty_workspace(4, kernel_device)))
     x = torch.ones_like(weight[:1])
     assert_rows_close(run(route.kernel, x, gate, 1)[0].weights, run(route.twin, x, gate, 1)[0].weights, TOLERANCE)
 

@@ -13,7 +13,7 @@ from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback.parallel.collectives import all_reduce
 from finback.parallel.groups import Group
-from finback_kernels.attention.latent_attention import HeadMaps, LatentCache, latent_attention
+from finback_kernels.attention.latent_attention import LatentCache, UpProjections, latent_attention
 from finback_kernels.formats import Format, Matrix, Records, Rows, hadamard
 from finback_kernels.gemm.linear import linear, plain_linear
 from finback_kernels.indexer.entries import Queries, Sequences, select_entries
@@ -80,7 +80,7 @@ class Attention:
     q_norm: Tensor
     kv_norm: Tensor
     queries: Matrix  # the heads', then the indexer's
-    maps: HeadMaps
+    up: UpProjections
     output: Matrix
     indexer: Indexer
     geometry: Geometry
@@ -104,13 +104,13 @@ class Attention:
             read(tensors, "kv_a_proj_with_mqa", latent + rotary, hidden),
         ]
         queries = read(rows, "q_b_proj", heads * (plain + rotary), rank)
-        maps = Format.Q8.decode(read(rows, "kv_b_proj", heads * (plain + value), latent)).to(tensors.dtype)
+        up = Format.Q8.decode(read(rows, "kv_b_proj", heads * (plain + value), latent)).to(tensors.dtype)
         return cls(
             latents=tensors.matrix([*latents, read_indexer("wk", 1, hidden)]),
             q_norm=read_gain(tensors, "q_a_layernorm", rank),
             kv_norm=read_gain(tensors, "kv_a_layernorm", latent),
             queries=tensors.matrix([queries, read_indexer("wq_b", geometry.index_n_heads, rank)]),
-            maps=HeadMaps(*maps.view(-1, plain + value, latent).split([plain, value], 1)),
+            up=UpProjections(*up.view(-1, plain + value, latent).split([plain, value], 1)),
             output=tensors.matrix([read(columns, "o_proj", hidden, heads * value)]),
             indexer=Indexer.load(tensors.below("indexer"), geometry, quantize),
             geometry=geometry,
@@ -119,7 +119,7 @@ class Attention:
         )
 
     def allocate_cache(self, num_slots: int, device: torch.device) -> Cache:
-        geometry, dtype = self.geometry, self.maps.keys.dtype
+        geometry, dtype = self.geometry, self.up.keys.dtype
         latents = Format.Q8R.allocate(num_slots, geometry.kv_lora_rank, dtype, device)
         rotary = torch.zeros(num_slots, geometry.qk_rope_head_dim, dtype=dtype, device=device)
         return Cache(
@@ -140,8 +140,8 @@ class Attention:
         geometry, quantize, latent = self.geometry, self.quantize, self.store(rows, step, rope, cache)
         q, index_q = _cut_off(linear(latent, self.queries), geometry.index_n_heads * geometry.index_head_dim)
         slots = self.indexer.select(x, index_q, step, rope, cache.index_keys)
-        q = q.unflatten(1, (len(self.maps.keys), -1))
-        heads = latent_attention(q, rope, self.maps, cache.attention, slots, geometry.softmax_scale, quantize)
+        q = q.unflatten(1, (len(self.up.keys), -1))
+        heads = latent_attention(q, rope, self.up, cache.attention, slots, geometry.softmax_scale, quantize)
         return all_reduce(linear(heads, self.output), self.group)
 
 

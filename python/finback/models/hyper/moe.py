@@ -11,7 +11,7 @@ from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback_kernels.formats import Format
 from finback_kernels.moe.hash_router import HashGate, route_by_hash
-from finback_kernels.moe.router import Gate, Routing, empty_mailbox, route
+from finback_kernels.moe.router import Gate, Routing, empty_workspace, route
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Moe:
             gate = HashGate(weight, table, normalize, scale)
         else:
             bias = tensors.float32("gate.bias", count, stored=Stored.BIAS)
-            gate = Gate(weight, bias, num_chosen, normalize, scale, mailbox=empty_mailbox(count, tensors.device))
+            gate = Gate(weight, bias, num_chosen, normalize, scale, workspace=empty_workspace(count, tensors.device))
         routed = ExpertWeights(hidden, geometry.moe_intermediate_size, geometry.swiglu_limit, Tensors.fp4, Format.Q4I)
         shared = routed._replace(read=Tensors.fp8, format=Format.Q8)
         return cls(gate, Mixture.load(tensors, count, num_chosen, routed, shared, quantize))

@@ -24,7 +24,7 @@ from finback_kernels.exchange.peers import Peers
 from finback_kernels.formats import Matrix
 from finback_kernels.op import Op, tensors_in
 
-MAX_STATE_BYTES = 2**20  # a model's larger tensors are weights, which no op writes. Counters and mailboxes are small
+MAX_STATE_BYTES = 2**20  # a model's larger tensors are weights, which no op writes. Counters and workspaces are small
 
 
 class Stop(Exception):

@@ -116,16 +116,16 @@ class Experts(Rule):
 
 
 class Exchange(Rule):
-    """The result is in the inbox, which the peers write."""
+    """The result is in the receive buffers, which the peers write."""
 
     def for_twin(self, arguments: Arguments) -> Arguments:
-        inbox = arguments["inbox"]
-        results = torch.empty_like(inbox.results[: len(arguments["x"].values)])
-        return arguments | {"inbox": inbox._replace(results=results)}
+        recv = arguments["recv"]
+        results = torch.empty_like(recv.results[: len(arguments["x"].values)])
+        return arguments | {"recv": recv._replace(results=results)}
 
     def measures(self, kernel: Side, twin: Side, before: Arguments) -> Iterator[Measure]:
         chosen = before["routing"].experts[..., None] >= 0
-        sides = (torch.where(chosen, side.arguments["inbox"].results[: len(chosen)], 0) for side in (kernel, twin))
+        sides = (torch.where(chosen, side.arguments["recv"].results[: len(chosen)], 0) for side in (kernel, twin))
         yield from compare_results("result", next(sides), next(sides), self.tolerance)
 
 

@@ -30,7 +30,7 @@ UNFIT = {
     faults.only_pcie: "GPU 3 has no NVLink with native atomics to GPU ",
     faults.not_hopper: "GPU 3 is not a Hopper",
 }
-LAYER_CASES = [faults.two_layers_are_not_in_tiles, faults.no_room_for_the_inbox]
+LAYER_CASES = [faults.two_layers_are_not_in_tiles, faults.no_room_for_the_recv_buffers]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def assert_healthy(outcomes):
 
 def assert_falls_back(outcomes, pattern):
     outcome, pattern = agreed(outcomes), pattern.format(last=len(outcomes) - 1)
-    assert not outcome.has_all_reduce and not outcome.has_inboxes, outcome
+    assert not outcome.has_all_reduce and not outcome.has_megamoe, outcome
     for link in (outcome.links.all_reduce, outcome.links.exchange):
         assert link.served_by == "NCCL" and link.failed and re.fullmatch(pattern, link.reason), link
     assert outcome.warnings == [f"Not using MegaMoE or the custom all-reduce: {link.reason}; NCCL serves instead"]
@@ -81,20 +81,20 @@ def test_a_fault_on_one_rank_sends_all_to_nccl(cases, fault):
 @pytest.mark.parametrize("fault", UNFIT)
 def test_gpus_without_native_atomics_or_our_kernels_use_nccl(cases, fault):
     outcome = agreed(cases[fault])
-    assert not outcome.has_all_reduce and not outcome.has_inboxes
+    assert not outcome.has_all_reduce and not outcome.has_megamoe
     assert UNFIT[fault] in outcome.links.all_reduce.reason and UNFIT[fault] in outcome.links.exchange.reason
     assert len(outcome.warnings) == 1 and not outcome.links.exchange.failed
 
 
 def test_the_flag_turns_off_the_all_reduce_alone_and_quietly(cases):
     outcome = agreed(cases[faults.flag_given])
-    assert not outcome.has_all_reduce and outcome.has_inboxes and not outcome.warnings
+    assert not outcome.has_all_reduce and outcome.has_megamoe and not outcome.warnings
     assert str(outcome.links.all_reduce) == "NCCL, because --disable-custom-all-reduce is given"
 
 
 def test_a_group_within_a_node_keeps_its_all_reduce(cases):
     outcome = agreed(cases[faults.replica_on_two_nodes])
-    assert outcome.has_all_reduce and not outcome.has_inboxes
+    assert outcome.has_all_reduce and not outcome.has_megamoe
     assert outcome.warnings == ["Not using MegaMoE: the group spans several nodes; NCCL serves instead"]
 
 
@@ -114,8 +114,8 @@ def test_layers_that_are_not_in_tiles_are_counted_and_logged_once(cases):
     assert len(outcome.warnings) == 1 and "not in tiles" in outcome.warnings[0]
 
 
-def test_an_inbox_that_cannot_be_mapped_leaves_its_layers_to_nccl(cases):
-    outcome = agreed(cases[faults.no_room_for_the_inbox])
+def test_recv_buffers_that_cannot_be_mapped_leave_their_layers_to_nccl(cases):
+    outcome = agreed(cases[faults.no_room_for_the_recv_buffers])
     assert outcome.transports == [False, False] and outcome.links.exchange.served_by == "NCCL"
     assert outcome.links.exchange.failed and len(outcome.warnings) == 1 and "out of memory" in outcome.warnings[0]
 

@@ -26,7 +26,7 @@ from finback.worker.self_test.supervision import Order, find_verdict
 from finback.worker.self_test.verdicts import Check, Measure, Run
 from finback.worker.self_test.weights import SampleWeights, survey_scales
 from finback.worker.warm_up import warm_up
-from finback_kernels.exchange.peers import Inbox, Peers, exchange_experts
+from finback_kernels.exchange.peers import Peers, RecvBuffers, exchange_experts
 from finback_kernels.formats import Format, Layout, Matrix
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.gemm.tiles import MAX_FOLDED_SHIFT
@@ -155,7 +155,7 @@ def test_the_sample_checks_every_variant_that_serving_launches_at_real_widths(pr
 
 
 @pytest.mark.parametrize("is_stale", [False, True])
-def test_the_exchange_is_compared_through_its_inbox(monkeypatch, tmp_path, is_stale):
+def test_the_exchange_is_compared_through_its_recv_buffers(monkeypatch, tmp_path, is_stale):
     faults.use_stand_ins(
         monkeypatch.setattr, {"exchange_experts": lambda _, given: is_stale and given[3].results[2].zero_()}
     )
@@ -165,12 +165,12 @@ def test_the_exchange_is_compared_through_its_inbox(monkeypatch, tmp_path, is_st
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         peers, results = Peers(counts, 0, 1, 1.0, dist.group.WORLD), torch.zeros(8, 2, 128).bfloat16()
-        inbox = Inbox(peers, *[counts] * 4, rows, *[counts] * 3, results)
+        recv = RecvBuffers(peers, *[counts] * 4, rows, *[counts] * 3, results)
         with closing(Journal(tmp_path, "exchange")) as journal:
             comparison = Comparison(experts, CPU, journal, (), {})
             comparison.place = "a layer"
             with comparison.watching():
-                exchange_experts(rows, random_routing(3, 4, 2, CPU), experts, inbox, 8, True)
+                exchange_experts(rows, random_routing(3, 4, 2, CPU), experts, recv, 8, True)
             (check,) = journal.read().checks
     finally:
         dist.destroy_process_group()

@@ -29,7 +29,7 @@ class SymmetricTransport:
         return self.megamoe(Rows(*inputs), routing, self.experts, max(counts))
 
 
-class Inboxes:
+class MegaMoePool:
     """A replica's symmetric buffers: one for all the layers of a geometry. `group` is for host tensors."""
 
     def __init__(self, group: dist.ProcessGroup, max_tokens: int, timeout_seconds: float, trial: MegaMoe) -> None:
