@@ -45,7 +45,8 @@ def to_c(value: Argument) -> Any:
         return value
     if value is None or isinstance(value, Tensor):
         return ctypes.c_void_p(_field(value))
-    return c_type(type(value))(*map(_field, value)) if isinstance(value, tuple) else c_type(type(value))(_field(value))
+    kind: type = type(value)
+    return c_type(kind)(*map(_field, value if isinstance(value, tuple) else [value]))
 
 
 def _field(value: Any) -> Any:
