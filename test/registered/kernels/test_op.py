@@ -10,12 +10,13 @@ import torch
 import finback_kernels
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.op import Op
-from support.register import register_cpu_ci, run_tests
+from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 register_cpu_ci(est_time=5)
+register_cuda_ci(est_time=5)
 
 
 def every_op():
