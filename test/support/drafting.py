@@ -7,6 +7,7 @@ import torch
 
 from finback.config.layout import Place
 from finback.config.speculation import Speculation
+from finback.models.kv_cache import KVCache
 from finback.models.step import EagerHost, Step
 from finback.parallel.collectives import wait_for_all
 from finback.parallel.geometry import DpGeometry
@@ -36,7 +37,9 @@ class Sequences:
         self.model, self.device = model or load_model(config), torch.device(config.device)
         num_pages = (len(sequences) + 1) * -(-limit // config.page_size)
         self.table = self.int32s(torch.randperm(num_pages).tolist()).view(len(sequences) + 1, -1)
-        self.cache = self.model.allocate_cache(*[num_pages * config.page_size] * 2, self.device)
+        self.cache = KVCache.allocate(
+            self.model.declare_cache, config.page_size, num_pages, num_pages, self.device
+        ).tensors
         self.whole = self.step([range(len(ids) - 1) for ids in sequences])
         carried = self.model.body(self.whole, self.cache)
         self.features = self.model.tail_with_features(self.whole, self.cache, carried)[1]

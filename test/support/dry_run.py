@@ -17,6 +17,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from finback.messages.plans import Capacity
+from finback.models.kv_cache import KVCache
 from finback.parallel.groups import Group, Ranks
 from finback.planning.outline import META, Shapes
 from finback.worker.layout import Shape, Stage
@@ -84,8 +85,8 @@ def meta_runner(config, ranks=None):
     ranks = ranks or last_rank(config)
     capacity = Capacity(config.max_running_requests, 2**20 // config.page_size, 1024)
     model = importlib.import_module(f"finback.models.{config.model.family}").load(config, Shapes(), META, ranks)
-    cache = model.allocate_cache(2**20, 1024 * config.page_size, META)
-    return Runner(Stages.create(config, model, cache, Tables(config, capacity, META), ranks), capacity)
+    cache = KVCache.allocate(model.declare_cache, config.page_size, capacity.num_pages, 1024, META)
+    return Runner(Stages.create(config, model, cache.tensors, Tables(config, capacity, META), ranks), capacity, cache)
 
 
 def served_steps(runner, count):

@@ -51,8 +51,8 @@ class Sequence:
     """A request and what has come back for it. Appending to `ids` forces the tokens that decode steps run."""
 
     def __init__(self, request):
-        self.request, self.lease = request, request.lease
-        self.ids = request.lease.request.tokens.tolist()
+        self.request, self.running = request, request.running
+        self.ids = request.running.request.tokens.tolist()
         self.token_ids, self.scores, self.prompt_scores = [], [], []
         self.runs = []  # one for each verification
 
@@ -61,7 +61,7 @@ class Sequence:
         position = self.request.length
         if self.request.num_unplanned_tokens or position >= len(self.ids):
             return None
-        return Tokens(self.lease.row, position, np.int32(self.ids[position]).tobytes())
+        return Tokens(self.running.row, position, np.int32(self.ids[position]).tobytes())
 
     @property
     def logprobs(self):

@@ -63,7 +63,7 @@ class ScriptedDriver(Driver):
     def start_scripted(self, prompt, output, num_right, scoring=None, confidences=0.0, **options):
         """`num_right` is one count for all anchors, or a list with one for each token of `output`."""
         sequence = self.start(prompt, scoring, **options)
-        row, span = sequence.lease.row, slice(len(prompt), len(prompt) + len(output))
+        row, span = sequence.running.row, slice(len(prompt), len(prompt) + len(output))
         self.target.right_ids[row, span] = torch.tensor(output)
         self.target.num_right[row, span] = torch.tensor(num_right)
         self.target.confidences[row] = torch.tensor(confidences)

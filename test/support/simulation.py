@@ -288,12 +288,12 @@ class Simulation:
     def state(self, dp_rank=0):
         return self.scheduler.groups[dp_rank].state()
 
-    def submit(self, input_ids, max_new_tokens=4, prompt_from=None, salt="", stop_token_ids=(), dp_rank=None):
+    def submit(self, input_ids, max_new_tokens=4, prompt_from=None, salt="", stop_token_ids=(), dp_rank=None, **fields):
         """Every other request asks for logprobs, which take their own way through the scheduler."""
         key = len(self.clients)
         sampling = Sampling(max_new_tokens=max_new_tokens, stop_token_ids=stop_token_ids, seed=key)
         scoring = Scoring(prompt_from=prompt_from) if prompt_from or key % 2 else None
-        self.clients.append(Client(Generate(key, input_ids, sampling, scoring, salt, dp_rank)))
+        self.clients.append(Client(Generate(key, input_ids, sampling, scoring, salt, dp_rank, **fields)))
         self.scheduler.submit(self.clients[key].message)
         self._deliver()
         return self.clients[key]

@@ -1,10 +1,18 @@
-"""How a sliding window falls on pages. The worker sizes the window pool by this, and the scheduler fills it."""
+"""The KV cache's pools, and how a sliding window falls on pages: the worker sizes the window pool by that."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 from finback.config.server import Config
 
 STEPS_IN_FLIGHT = 2
+
+
+class Pool(IntEnum):
+    """Each has its own pages and page table."""
+
+    MAIN = 0  # state that grows with the context
+    WINDOW = 1  # state that only the next few tokens read
 
 
 def pages_for(num_tokens: int, page_size: int) -> int:

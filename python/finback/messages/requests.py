@@ -42,6 +42,14 @@ class Score(Struct, frozen=True, array_like=True):
     token_logprobs: list[float]  # of `Scoring.token_ids`
 
 
+class ExtraKey(Struct, frozen=True, array_like=True):
+    """What the prompt's positions `start:stop` hold beyond their ids. Only prompts that agree in it share their KV."""
+
+    start: int
+    stop: int
+    digest: bytes
+
+
 class Generate(Struct, frozen=True, tag=True):
     """Starts a request. Exactly one `Output` with a `finish` will answer it."""
 
@@ -52,6 +60,7 @@ class Generate(Struct, frozen=True, tag=True):
     cache_salt: str = ""
     dp_rank: int | None = None  # the attention group that must serve it
     routing_key: str = ""  # only counted
+    extra_keys: tuple[ExtraKey, ...] = ()  # in order of position
 
 
 class Abort(Struct, frozen=True, tag=True):

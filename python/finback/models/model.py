@@ -11,12 +11,13 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from finback.models.kv_cache import Pools
 from finback.models.step import Step
 
 
 class Model(Protocol):
-    def allocate_cache(self, num_slots: int, num_window_slots: int, device: Any) -> Any:
-        """Returns zeroed pools. Sizing measures their bytes per slot on the `meta` device."""
+    def declare_cache(self, pools: Pools) -> Any:
+        """Takes every tensor of the KV cache, the drafter's too, from `pools`. The result is the stages' `cache`."""
 
     def body(self, step: Step, cache: Any) -> Any:
         """Runs every token up to the last write to the main pool. Returns a tree of tensors [T, ...] for `tail`."""

@@ -11,7 +11,7 @@ from finback.messages.plans import Capacity, StepResult
 from finback.messages.requests import Decoded, Finish, Output, Ready
 from finback.messages.tally import Tally
 from finback.scheduler.batch import Batch
-from finback.scheduler.memory import Match, Memory
+from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch
 from finback.scheduler.outline import Outline
 from finback.scheduler.request import Request
 
@@ -35,8 +35,8 @@ class Group:
         self._max_request_tokens = limits.max_request_tokens
         self.num_rows = limits.max_running_requests
         self.num_steps = 0  # that have come back, and had rows of this group
-        self._memory = Memory(config, capacity)
-        self._batch = Batch(config, self._memory, limits)
+        self._kv_cache = KVCacheManager(config, capacity)
+        self._batch = Batch(config, self._kv_cache, limits)
         self._waiting: dict[int, Request] = {}  # by key; retracted requests first, then in order of arrival
         self._outputs = outbox
         self._headroom_tokens = 1.0
@@ -66,12 +66,12 @@ class Group:
 
     def look_up(self, request: Request) -> tuple[int, int]:
         """The tokens that the cache has for a request, and how many other sequences branch off where it does."""
-        match, page_size = self._memory.match(request), self._config.page_size
+        match, page_size = self._kv_cache.match(request), self._config.page_size
         if not match.path:
             return 0, 0
-        fork, num_cached = self._memory.find_fork(request, match)
+        fork, num_cached = self._kv_cache.find_fork(request, match)
         newest = islice(reversed(self._waiting.values()), MAX_SIBLINGS)
-        coming = (*newest, *(lease.request for lease in self._batch.prefilling))
+        coming = (*newest, *(running.request for running in self._batch.prefilling))
         last_page = request.tokens[fork - page_size : fork]
         num_coming = sum(other.tokens[fork - page_size : fork] == last_page for other in coming)
         return len(match.path) * page_size, num_cached + num_coming
@@ -88,13 +88,13 @@ class Group:
                 self._outputs.append(self._waiting.pop(request.key).end(QUEUE_FULL))
 
     def abort(self, keys: list[int]) -> None:
-        running = {lease.request.key: lease for lease in self._batch.leases.values()}
+        by_key = {running.request.key: running for running in self._batch.running.values()}
         for key in keys:
             if key in self._waiting:
                 self._outputs.append(self._waiting.pop(key).end(ABORTED))
-            elif key in running and not running[key].request.ended:
-                self._outputs.append(running[key].request.end(ABORTED))
-                self._batch.retire(running[key])
+            elif key in by_key and not by_key[key].request.ended:
+                self._outputs.append(by_key[key].request.end(ABORTED))
+                self._batch.retire(by_key[key])
         self._batch.release_retired()
         self._may_admit = True
 
@@ -119,31 +119,31 @@ class Group:
         self._may_admit |= self._batch.release_retired() or bool(outline.tokens or self._batch.awaited)
 
     def flush_cache(self) -> None:
-        self._memory.main.flush()
+        self._kv_cache.main.flush()
         if self._batch.verifier:
             self._batch.verifier.restart_average()
 
     def state(self) -> dict[str, Any]:
-        memory = self._memory
-        running = [lease.request for lease in self._batch.leases.values() if not lease.request.ended]
+        kv_cache = self._kv_cache
+        started = [running.request for running in self._batch.running.values() if not running.request.ended]
         return {
-            "pools": {"main": memory.main.counts(), "window": memory.window.counts()},
+            "pools": {"main": kv_cache.main.counts(), "window": kv_cache.window.counts()},
             "num_running_reqs": self._batch.num_running,
             "num_waiting_reqs": len(self._waiting),
             "num_retractions": self._num_retractions,
-            "num_evicted_tokens": memory.main.num_evicted * memory.page_size,
+            "num_evicted_tokens": kv_cache.main.num_evicted * kv_cache.page_size,
             "num_tokens": {
                 "prefill_compute": self._num_prefilled,
                 "prefill_cache": self._num_hit,
                 "decode": self.num_generated,
             },
             "routing_key_counts": {
-                "running": _count_by_routing_key(running),
-                "all": _count_by_routing_key([*running, *self._waiting.values()]),
+                "running": _count_by_routing_key(started),
+                "all": _count_by_routing_key([*started, *self._waiting.values()]),
             },
             "queue_times": self._queue_times.state(),
             "effective_max_running_requests_per_dp": self.num_rows,
-            "window_checkpoint_tokens": memory.checkpoint_pages * memory.page_size if memory.shape.cached else 0,
+            "window_checkpoint_tokens": kv_cache.checkpoint_pages * kv_cache.page_size if kv_cache.shape.cached else 0,
             **(self._batch.verifier.state() if self._batch.verifier else {}),
         }
 
@@ -154,27 +154,27 @@ class Group:
         its place in the queue, but no row.
         """
         self._may_admit = False
-        batch, memory = self._batch, self._memory
+        batch, kv_cache = self._batch, self._kv_cache
         batch.awaited.clear()
         if not (self._waiting and batch.free_rows):
             return
-        promised = sum(self._growth(lease.request, len(lease.pages)) for lease in batch.leases.values())
-        coming = {memory.next_page(lease.request, lease.path): lease for lease in batch.leases.values()}
+        promised = sum(self._growth(running.request, len(running.pages)) for running in batch.running.values())
+        coming = {running.request.page_hash(len(running.path)): running for running in batch.running.values()}
         admitted: list[int] = []
-        passed: tuple[Request, Match] | None = None  # the last one, if it was passed over
+        passed: tuple[Request, PrefixMatch] | None = None  # the last one, if it was passed over
         for request in self._waiting.values():
-            if not (batch.free_rows and memory.has_window_room()):
+            if not (batch.free_rows and kv_cache.has_window_room()):
                 break
-            match = passed[1] if passed and memory.matches_alike(request, *passed) else memory.match(request)
-            next_page = memory.next_page(request, match.path)
-            if next_page in coming and memory.can_hit_further(request, match):
+            match = passed[1] if passed and kv_cache.matches_alike(request, *passed) else kv_cache.match(request)
+            next_page = request.page_hash(len(match.path))
+            if next_page in coming and kv_cache.can_hit_further(request, match):
                 num_tokens = len(request.tokens) - len(match.path) * self._config.page_size
                 batch.awaited.setdefault(coming[next_page], []).append(num_tokens)
                 passed = request, match
                 continue
             num_pages = pages_for(len(request.tokens), self._config.page_size)
             promised += self._growth(request, num_pages)
-            if num_pages - len(match.path) + match.num_unused + promised > memory.main.available:
+            if num_pages - len(match.path) + match.num_unused + promised > kv_cache.main.available:
                 break
             if not request.num_retractions:
                 self._queue_times.add(time.monotonic() - request.arrived)
@@ -195,12 +195,12 @@ class Group:
     def _retract(self) -> None:
         """Puts the youngest requests back in the queue until the others can decode. No step may be in flight."""
         while not self._batch.can_decode():
-            lease = next(reversed(self._batch.leases.values()))
-            self._batch.retire(lease)
+            running = next(reversed(self._batch.running.values()))
+            self._batch.retire(running)
             self._batch.release_retired()
-            lease.request.num_retractions += 1
+            running.request.num_retractions += 1
             self._num_retractions += 1
-            self._waiting = {lease.request.key: lease.request, **self._waiting}
+            self._waiting = {running.request.key: running.request, **self._waiting}
         doubled = max(HEADROOM_AFTER_RETRACTION, 2 * self._headroom_tokens)
         self._headroom_tokens = min(doubled, self._max_request_tokens)
         self._may_admit = True

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from finback.config import Config
 from finback.messages.plans import Capacity, Kind, Plan
 from finback.messages.requests import Generate, Sampling, Scoring
-from finback.scheduler.memory import Lease, Memory
+from finback.scheduler.kv_cache import KVCacheManager, RunningRequest
 from finback.scheduler.outline import Outline
 from finback.scheduler.replica import make_plans
 from finback.scheduler.request import Request
@@ -23,14 +23,14 @@ GREEDY = Sampling(temperature=0.0)
 
 @dataclass
 class ManualRequest:
-    lease: Lease
+    running: RunningRequest
     length: int = 0  # once the planned steps have run, if every draft is accepted
     num_unsettled: int = 0  # how much of that is drafts
 
     @property
     def num_unplanned_tokens(self) -> int:
         """What is left of its prompt."""
-        return max(0, len(self.lease.request.tokens) - self.length)
+        return max(0, len(self.running.request.tokens) - self.length)
 
 
 Segment = tuple[ManualRequest, int]  # a request and its tokens in a step: a chunk's, or 1 and any drafts
@@ -44,9 +44,9 @@ class ManualBatch:
 
     def __init__(self, config: Config, capacity: Capacity, *, from_top: bool = True) -> None:
         self._config = config
-        self._memory = Memory(replace(config, disable_radix_cache=True), capacity)
+        self._kv_cache = KVCacheManager(replace(config, disable_radix_cache=True), capacity)
         self._free_rows = sorted(range(1, capacity.num_rows + 1), reverse=not from_top)
-        for pool in (self._memory.main, self._memory.window):
+        for pool in (self._kv_cache.main, self._kv_cache.window):
             for page in sorted((pool.allocate() for _ in range(pool.size)), reverse=not from_top):
                 pool.free(page)
 
@@ -57,11 +57,11 @@ class ManualBatch:
         request = Request(Generate(0, list(prompt), sampling, scoring), self._config)
         if exact:
             request.floor = 0
-        return ManualRequest(self._memory.lease(request, self._free_rows.pop(), self._memory.match(request)))
+        return ManualRequest(self._kv_cache.admit(request, self._free_rows.pop(), self._kv_cache.match(request)))
 
     def release(self, request: ManualRequest) -> None:
-        self._memory.release(request.lease)
-        self._free_rows.append(request.lease.row)
+        self._kv_cache.release(request.running)
+        self._free_rows.append(request.running.row)
 
     def settle(self, request: ManualRequest, num_drafts: int, num_accepted: int) -> None:
         """Takes the outcome of a segment with drafts."""
@@ -78,13 +78,13 @@ class ManualBatch:
     def outline(self, segments: Sequence[Segment], num_cut_drafts: int = 0) -> Outline:
         """This group's part of the next step. Decoding requests come first."""
         decodes = list(takewhile(lambda segment: not segment[0].num_unplanned_tokens, segments))
-        rows = np.array([request.lease.row for request, _ in decodes], np.int32)
+        rows = np.array([request.running.row for request, _ in decodes], np.int32)
         outline = Outline(self._config, rows, max((request.length + count for request, count in decodes), default=1))
         if self._config.speculation:
             caps = np.array([count for _, count in decodes], np.int32)
             outline.add_drafts(caps, int(caps.sum()) - num_cut_drafts)
         for request, _ in segments:  # steps run in order, so this one may reuse window pages that those before it read
-            self._memory.confirm(request.lease, request.length - request.num_unsettled)
+            self._kv_cache.confirm(request.running, request.length - request.num_unsettled)
         for request, count in decodes:
             assert count <= self._config.verify_width, f"a decoding request cannot run {count} tokens"
             self._advance(outline, request, count)
@@ -93,15 +93,15 @@ class ManualBatch:
             assert count <= request.num_unplanned_tokens, "a chunk overruns its prompt, or a decode comes after one"
             start, kind = request.length, Kind.LAST_CHUNK if count == request.num_unplanned_tokens else Kind.CHUNK
             if not start:
-                outline.add_admit(request.lease)
-                outline.add_pages(request.lease, 0, 0)
+                outline.add_admit(request.running)
+                outline.add_pages(request.running, 0, 0)
             self._advance(outline, request, count)
-            outline.add_chunk(request.lease, start, request.length, kind)
+            outline.add_chunk(request.running, start, request.length, kind)
         return outline
 
     def _advance(self, outline: Outline, request: ManualRequest, count: int) -> None:
         request.length += count
-        lease = request.lease
-        first, first_window = len(lease.pages), lease.window_stop
-        self._memory.extend(lease, request.length, request.length)
-        outline.add_pages(lease, first, first_window)
+        running = request.running
+        first, first_window = len(running.pages), running.window_stop
+        self._kv_cache.extend(running, request.length, request.length)
+        outline.add_pages(running, first, first_window)

@@ -6,7 +6,7 @@ import numpy as np
 
 from finback.config import Config
 from finback.messages.plans import Admit, Kind, PromptScores, Tokens
-from finback.scheduler.memory import Lease
+from finback.scheduler.kv_cache import RunningRequest
 
 _DECODE, _ONE = array("i", [Kind.DECODE]), array("i", [1])
 
@@ -36,22 +36,22 @@ class Outline:
         self.num_tokens = self.num_tail_tokens = num_rows
         self.num_cut_drafts = int(caps.sum()) - num_rows
 
-    def add_pages(self, lease: Lease, first: int, first_window: int) -> None:
-        """Sends the lease's main and window pages from these indices on."""
-        for index in range(first, len(lease.pages)):
-            self.pages.extend((lease.row, index, lease.pages[index]))
-        for index in range(max(first_window, lease.window_start), lease.window_stop):
-            self.window_pages.extend((lease.row, index, lease.window_pages[index - lease.window_start]))
+    def add_pages(self, running: RunningRequest, first: int, first_window: int) -> None:
+        """Sends the request's main and window pages from these indices on."""
+        for index in range(first, len(running.pages)):
+            self.pages.extend((running.row, index, running.pages[index]))
+        for index in range(max(first_window, running.window_start), running.window_stop):
+            self.window_pages.extend((running.row, index, running.window_pages[index - running.window_start]))
 
-    def add_admit(self, lease: Lease) -> None:
-        request = lease.request
-        body_floor = lease.start if lease.start < lease.hit else 0
+    def add_admit(self, running: RunningRequest) -> None:
+        request = running.request
+        body_floor = running.start if running.start < running.hit else 0
         self.admits.append(
             Admit(
-                row=lease.row,
-                length=lease.start,
+                row=running.row,
+                length=running.start,
                 prompt_length=request.prompt_length,
-                write_from=lease.hit,
+                write_from=running.hit,
                 body_floor=body_floor,
                 tail_floor=max(body_floor, request.floor),
                 sampling=request.sampling,
@@ -60,15 +60,15 @@ class Outline:
             )
         )
 
-    def add_chunk(self, lease: Lease, start: int, stop: int, kind: Kind) -> None:
-        request = lease.request
+    def add_chunk(self, running: RunningRequest, start: int, stop: int, kind: Kind) -> None:
+        request = running.request
         first = max(0, start - self._config.model.history)
-        self.tokens.append(Tokens(lease.row, first, request.tokens[first : stop + 1].tobytes()))
+        self.tokens.append(Tokens(running.row, first, request.tokens[first : stop + 1].tobytes()))
         scored = range(max(start, request.unscored.start), min(stop, request.unscored.stop))
         if scored:
             self.prompt_scores.append(PromptScores(len(self.rows), scored.start - start, scored.stop - start))
         tail_count = max(0, stop - max(start, request.floor))
-        self.rows.append(lease.row)
+        self.rows.append(running.row)
         self.kinds.append(kind)
         self.counts.append(stop - start)
         self.tail_counts.append(tail_count)

@@ -7,7 +7,7 @@ from enum import IntEnum
 TAILS_PER_CHECKPOINT = 3
 
 
-class Worth(IntEnum):
+class Priority(IntEnum):
     """Why a cached window page is kept. Lower values are evicted first."""
 
     ORDINARY = 0  # the pool had no other use for it
@@ -18,17 +18,17 @@ class Worth(IntEnum):
 class Node:
     """One page of tokens after those of its ancestors. A request uses a whole path from the root."""
 
-    __slots__ = ("children", "key", "page", "parent", "users", "window_page", "window_users", "worth")
+    __slots__ = ("children", "hash", "page", "parent", "priority", "users", "window_page", "window_users")
 
-    def __init__(self, parent: "Node | None", key: bytes, page: int) -> None:
+    def __init__(self, parent: "Node | None", page_hash: bytes, page: int) -> None:
         self.parent = parent
-        self.key = key
-        self.children: dict[bytes, Node] = {}
+        self.hash = page_hash
+        self.children: dict[bytes, Node] = {}  # by hash
         self.page = page
         self.users = 0
         self.window_page = 0  # 0 if it has none
         self.window_users = 0
-        self.worth = Worth.ORDINARY
+        self.priority = Priority.ORDINARY
 
 
 class MainPool:
@@ -68,11 +68,11 @@ class MainPool:
         if not node.users:
             self._unused[node] = None
 
-    def insert(self, parent: Node, key: bytes, page: int) -> Node:
+    def insert(self, parent: Node, page_hash: bytes, page: int) -> Node:
         """Offers a computed page and acquires its node. It stays private if others already use an equal page."""
-        node = parent.children.get(key)
+        node = parent.children.get(page_hash)
         if node is None:
-            node = parent.children[key] = Node(parent, key, page)
+            node = parent.children[page_hash] = Node(parent, page_hash, page)
         elif not node.users:
             self.free(node.page)
             node.page = page
@@ -86,7 +86,7 @@ class MainPool:
     def _evict(self) -> None:
         node, _ = self._unused.popitem(last=False)
         assert node.parent is not None and not node.children
-        del node.parent.children[node.key]
+        del node.parent.children[node.hash]
         self.free(node.page)
         if node.window_page:
             self._window.evict(node)
@@ -98,12 +98,12 @@ class WindowPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._free = list(range(size, 0, -1))
-        self._unused: tuple[OrderedDict[Node, None], ...] = tuple(OrderedDict() for _ in Worth)
+        self._unused: tuple[OrderedDict[Node, None], ...] = tuple(OrderedDict() for _ in Priority)
 
     @property
     def num_kept(self) -> int:
         """The evictable pages that are there on purpose."""
-        return len(self._unused[Worth.CHECKPOINT]) + len(self._unused[Worth.TAIL])
+        return len(self._unused[Priority.CHECKPOINT]) + len(self._unused[Priority.TAIL])
 
     def counts(self) -> dict[str, int]:
         return {"size": self.size, "free": len(self._free), "evictable": sum(map(len, self._unused))}
@@ -119,7 +119,7 @@ class WindowPool:
         self._free.append(page)
 
     def acquire(self, node: Node) -> int:
-        self._unused[node.worth].pop(node, None)
+        self._unused[node.priority].pop(node, None)
         node.window_users += 1
         return node.window_page
 
@@ -128,19 +128,19 @@ class WindowPool:
         if not node.window_page:
             node.window_page, node.window_users = page, 1
 
-    def release(self, node: Node, page: int, worth: Worth) -> None:
+    def release(self, node: Node, page: int, priority: Priority) -> None:
         """Gives up a request's page for this node, and marks whichever page the node has as just used."""
         self.offer(node, page)
         if node.window_page == page:
             node.window_users -= 1
         else:
             self.free(page)
-        self._unused[node.worth].pop(node, None)
-        node.worth = max(node.worth, worth)
+        self._unused[node.priority].pop(node, None)
+        node.priority = max(node.priority, priority)
         if not node.window_users:
-            self._unused[node.worth][node] = None
+            self._unused[node.priority][node] = None
 
     def evict(self, node: Node) -> None:
-        del self._unused[node.worth][node]
+        del self._unused[node.priority][node]
         self.free(node.window_page)
-        node.window_page, node.worth = 0, Worth.ORDINARY
+        node.window_page, node.priority = 0, Priority.ORDINARY

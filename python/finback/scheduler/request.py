@@ -2,11 +2,11 @@
 
 import time
 from array import array
-from hashlib import sha256
 
 from finback.config import Config
 from finback.messages.plans import FORBIDDEN_ID
 from finback.messages.requests import Finish, Generate, Output, Score
+from finback.scheduler.hashes import PageHashes
 
 NOT_FINITE = Finish("abort", "the model produced logits that are not finite", 500)
 DEAD_END = Finish("abort", "the grammar allows no further token, or became too complex to follow; simplify it", 400)
@@ -21,8 +21,8 @@ class Request:
         self.sampling = message.sampling
         self.scoring = message.scoring
         self.routing_key = message.routing_key
-        self.salt_digest = sha256(message.cache_salt.encode()).digest()
         self.tokens = array("i", message.input_ids)  # the prompt, then the confirmed output
+        self.page_hash = PageHashes(config, self.tokens, message.cache_salt, message.extra_keys).of_page
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + self.sampling.max_new_tokens
         self.stop_ids = frozenset(self.sampling.stop_token_ids)

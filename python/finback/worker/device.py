@@ -10,7 +10,9 @@ import torch
 from finback.config import Config
 from finback.config.device import why_no_gpu
 from finback.config.layout import Place
+from finback.config.window import Pool
 from finback.errors import StartupError
+from finback.models.kv_cache import KVCache
 from finback.models.model import Model
 from finback.worker.sizing import Memory, PageBytes
 from finback_kernels.op import tensors_in
@@ -63,12 +65,8 @@ def storage_bytes(tree: Any, device_type: str) -> int:
 
 
 def measure_pages(model: Model, page_size: int) -> PageBytes:
-    def pool_bytes(num_pages: int, num_window_pages: int) -> int:
-        cache = model.allocate_cache(num_pages * page_size, num_window_pages * page_size, torch.device("meta"))
-        return storage_bytes(cache, "meta")
-
-    base = pool_bytes(1, 1)
-    return PageBytes(main=pool_bytes(2, 1) - base, window=pool_bytes(1, 2) - base)
+    cache = KVCache.describe(model.declare_cache, page_size)
+    return PageBytes(main=cache.page_bytes(Pool.MAIN), window=cache.page_bytes(Pool.WINDOW))
 
 
 def available_bytes(device: torch.device) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from finback.config import Config
 from finback.messages.plans import Admit, Capacity, Plan
+from finback.models.kv_cache import KVCache
 from finback.models.model import Model
 from finback.models.step import EagerHost
 from finback.parallel.groups import Ranks
@@ -42,8 +43,9 @@ class Replayable(Protocol):
 class Runner:
     """A stage whose bucket has no graph runs eagerly at the bucket's shape."""
 
-    def __init__(self, stages: Stages, capacity: Capacity) -> None:
+    def __init__(self, stages: Stages, capacity: Capacity, kv_cache: KVCache) -> None:
         self.stages = stages
+        self.kv_cache = kv_cache
         self.capacity = capacity
         self.device = stages.tables.buffer.device
         self.context_limit = context_limit(stages.config, capacity)
@@ -88,8 +90,7 @@ class Runner:
 
     def reset(self) -> None:
         """Forgets every request, and all that was written to the pools."""
-        for pool in tensors_in(self.stages.cache):
-            pool.zero_()
+        self.kv_cache.zero()
         self.stages.tables.clear()
         self._scored.clear()
         self.step_counts.clear()
@@ -160,6 +161,6 @@ def _nothing_drawn() -> SamplerOutput:
 
 def make_runner(config: Config, model: Model, capacity: Capacity, device: torch.device, ranks: Ranks) -> Runner:
     """Allocates the pools and tables."""
-    window_slots = (capacity.num_window_pages + 1) * config.page_size if config.model.window else 0
-    cache = model.allocate_cache((capacity.num_pages + 1) * config.page_size, window_slots, device)
-    return Runner(Stages.create(config, model, cache, Tables(config, capacity, device), ranks), capacity)
+    num_window_pages = capacity.num_window_pages + 1 if config.model.window else 0
+    cache = KVCache.allocate(model.declare_cache, config.page_size, capacity.num_pages + 1, num_window_pages, device)
+    return Runner(Stages.create(config, model, cache.tensors, Tables(config, capacity, device), ranks), capacity, cache)

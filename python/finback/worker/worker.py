@@ -145,7 +145,7 @@ class Worker:
 
     def _memory_usage(self) -> dict[str, float]:
         stages = self.runner.stages
-        cache_bytes = storage_bytes(stages.cache, self.device.type)
+        cache_bytes = self.runner.kv_cache.nbytes
         return {
             "weight": round(self._weight_bytes / GIB, 2),
             "kvcache": round(cache_bytes / GIB, 2),

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from finback.config import resolve_config
 from finback.errors import StartupError
 from finback.models import gqa
+from finback.models.kv_cache import KVCache
 from finback.models.step import EagerHost, Step
 from finback.worker.checkpoint import open_weights
 from finback_kernels.op import tensors_in
@@ -70,7 +71,7 @@ def make_step(segments):
 
 def run_steps(model):
     """Each sequence's logits."""
-    cache = model.allocate_cache(9 * PAGE_SIZE, 0, CPU)
+    cache = KVCache.allocate(model.declare_cache, PAGE_SIZE, 9, 0, CPU).tensors
     parts = {row: [] for row in SEQUENCES}
     for step in map(make_step, STEPS):
         logits = model.logits(model.tail(step, cache, model.body(step, cache)))

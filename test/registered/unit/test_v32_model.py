@@ -12,8 +12,8 @@ from finback.messages.requests import Scoring
 from finback.models import deepseek_v32
 from finback.models.deepseek_v32.geometry import read_geometry
 from finback.worker.checkpoint import open_weights
+from finback.worker.device import measure_pages
 from finback_kernels.formats import Format
-from finback_kernels.op import tensors_in
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import DEVICES, Driver, tiny_config
 from support.v32 import CASES, FOLDER, MODEL, RULES, assert_within
@@ -93,8 +93,8 @@ def test_lossy_rule_in_prefill_and_in_forced_decode_steps(device):
 
 
 def test_a_token_takes_770_bytes_of_cache_in_each_layer():
-    cache = load(tiny_config(**MODEL, dtype="bfloat16", load_format="dummy")).allocate_cache(1, 0, CPU)
-    assert sum(pool.nbytes for pool in tensors_in(cache)) == 770 * SETTINGS["num_hidden_layers"]
+    model = load(tiny_config(**MODEL, dtype="bfloat16", load_format="dummy"))
+    assert measure_pages(model, 1).main == 770 * SETTINGS["num_hidden_layers"]
 
 
 def write_checkpoint(model, folder):

@@ -11,9 +11,9 @@ from finback.bench.presets import PRESETS
 from finback.errors import StartupError
 from finback.models.deepseek_v41.geometry import read_geometry
 from finback.models.deepseek_v41.ngrams import make_hasher, read_classes
+from finback.worker.device import measure_pages
 from finback.worker.worker import load_model
 from finback_kernels.engram.ngrams import hash_rows
-from finback_kernels.op import tensors_in
 from support.register import register_cpu_ci, run_tests
 from support.runner import TINY, tiny_config
 
@@ -81,7 +81,7 @@ def test_the_released_schedule_caches_890_bytes_a_token():
     settings = {key: PRESETS["v41-slice"].settings[key] for key in (*schedule, "candidate_source_layer_id")}
     model = load_model(tiny_config(dtype="bfloat16", load_format="dummy", json_model_override_args=settings))
     assert len(model.layers) == 40
-    assert sum(pool.nbytes for pool in tensors_in(model.allocate_cache(64, 0, torch.device("meta")))) == 890 * 64
+    assert measure_pages(model, 64).main == 890 * 64
 
 
 if __name__ == "__main__":

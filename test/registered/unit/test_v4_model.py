@@ -22,6 +22,7 @@ from finback.tokenizer.chat import load_chat_encoder
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import Chat, Turn
 from finback.worker.checkpoint import open_checkpoint
+from finback.worker.device import measure_pages
 from finback.worker.dummy import DummyWeights
 from finback.worker.worker import load_model
 from finback_kernels.formats import Format, from_e2m1, from_e4m3, from_e8m0
@@ -103,7 +104,7 @@ def test_the_most_tokens_that_may_be_withdrawn_leave_no_trace(start):
     driver.launch((sequence, count))
     driver.collect()
     request, sequence.prompt_scores = sequence.request, []
-    request.lease.request.tokens, request.length = array("i", ids), start
+    request.running.request.tokens, request.length = array("i", ids), start
     plan = driver.batch.plan([(request, len(ids) - start)])
     admit = msgspec.structs.replace(first.admits[0], length=start)
     driver.launch_plan([sequence], msgspec.structs.replace(plan, admits=[admit]))
@@ -195,13 +196,9 @@ def test_cache_sizes_at_the_real_widths():
     settings = PRESETS["v4-slice"].settings | {"hidden_size": 32, "n_routed_experts": 6, "moe_intermediate_size": 32}
     small = {"vocab_size": 8, "num_attention_heads": 1, "o_groups": 1, "q_lora_rank": 32, "o_lora_rank": 32}
     model = load_model(v4_config(dtype="bfloat16", load_format="dummy", json_model_override_args=settings | small))
-
-    def pool_bytes(*num_slots):
-        leaves = torch.utils._pytree.tree_leaves(model.allocate_cache(*num_slots, torch.device("meta")))
-        return sum(leaf.nbytes for leaf in leaves)
-
-    assert pool_bytes(128, 0) / 128 == 21 * (528 + 68) / 4 + 20 * 528 / 128 == 3211.5
-    assert pool_bytes(0, 128) == 43 * 128 * 528 + 16 * (21 * 10_240 + 20 * 4096)
+    page_bytes = measure_pages(model, 128)
+    assert page_bytes.main / 128 == 21 * (528 + 68) / 4 + 20 * 528 / 128 == 3211.5
+    assert page_bytes.window == 43 * 128 * 528 + 16 * (21 * 10_240 + 20 * 4096)
 
 
 @pytest.mark.slow

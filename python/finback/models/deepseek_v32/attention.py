@@ -8,6 +8,7 @@ from torch import Tensor
 
 from finback.models.deepseek_v32.checkpoint import Fp8Reader, read_gain
 from finback.models.deepseek_v32.geometry import Geometry
+from finback.models.kv_cache import LayerPool
 from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.models.weights import Stored
@@ -118,13 +119,11 @@ class Attention:
             quantize=quantize,
         )
 
-    def allocate_cache(self, num_slots: int, device: torch.device) -> Cache:
+    def declare_cache(self, pool: LayerPool) -> Cache:
         geometry, dtype = self.geometry, self.up.keys.dtype
-        latents = Format.Q8R.allocate(num_slots, geometry.kv_lora_rank, dtype, device)
-        rotary = torch.zeros(num_slots, geometry.qk_rope_head_dim, dtype=dtype, device=device)
-        return Cache(
-            LatentCache(latents, rotary), Format.Q8R.allocate(num_slots, geometry.index_head_dim, dtype, device)
-        )
+        latents = pool.records(Format.Q8R, geometry.kv_lora_rank, dtype)
+        rotary = pool.tensor(pool.page_size, geometry.qk_rope_head_dim, dtype=dtype)
+        return Cache(LatentCache(latents, rotary), pool.records(Format.Q8R, geometry.index_head_dim, dtype))
 
     def store(self, rows: Rows, step: Step, rope: Tensor, cache: Cache) -> Rows:
         """Writes each row's latent and index key, and returns the query latent."""

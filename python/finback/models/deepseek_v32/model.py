@@ -12,6 +12,7 @@ from finback.models.deepseek_v32.checkpoint import read_gain
 from finback.models.deepseek_v32.drafter import NextLayer, load_drafter
 from finback.models.deepseek_v32.geometry import Geometry, read_geometry
 from finback.models.deepseek_v32.layer import Layer, finish_residual, start_residual
+from finback.models.kv_cache import Pools
 from finback.models.mtp import Mtp
 from finback.models.step import Step
 from finback.models.tensors import Tensors
@@ -31,9 +32,9 @@ class DeepseekV32:
     frequencies: Tensor
     drafter: Mtp[NextLayer] | None
 
-    def allocate_cache(self, num_slots: int, num_window_slots: int, device: torch.device) -> tuple[Cache, ...]:
+    def declare_cache(self, pools: Pools) -> tuple[Cache, ...]:
         layers = (*self.layers, self.drafter.layer.layer) if self.drafter else self.layers
-        return tuple(layer.attention.allocate_cache(num_slots, device) for layer in layers)
+        return tuple(layer.attention.declare_cache(pools.main(index)) for index, layer in enumerate(layers))
 
     def body(self, step: Step, cache: tuple[Cache, ...]) -> Tensor:
         rope = rope_table(step.positions, self.frequencies)

@@ -10,6 +10,7 @@ from finback.config.model import V4_RING
 from finback.models.deepseek_v4.geometry import SPARSE_RATIO, Geometry
 from finback.models.hyper.connections import Input
 from finback.models.hyper.heads import Heads, Lookups
+from finback.models.kv_cache import Pools
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.tensors import Tensors
@@ -19,15 +20,6 @@ from finback_kernels.formats import Matrix, Records, hadamard
 from finback_kernels.gemm.linear import linear, plain_linear
 from finback_kernels.indexer.entries import Queries, select_entries
 from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling, store_blocks
-
-
-class Pools(NamedTuple):
-    """The size and place of a cache."""
-
-    num_slots: int
-    num_window_slots: int
-    page_size: int
-    device: torch.device
 
 
 class LayerCache(NamedTuple):
@@ -65,15 +57,15 @@ class Compressors:
             weights.append(tensors.values("indexer.weights_proj.weight", geometry.index_n_heads, hidden))
         return cls(torch.cat(weights), tuple(poolings), quantize)
 
-    def allocate_cache(self, pools: Pools) -> tuple[Blocks, ...]:
-        def allocate(pooling: Pooling) -> Blocks:
+    def declare_cache(self, pools: Pools, layer: int) -> tuple[Blocks, ...]:
+        def declare(pooling: Pooling) -> Blocks:
             (ratio, columns), norm = pooling.gate_bias.shape, pooling.norm
             return Blocks(
-                pooling.format.allocate(pools.num_slots // ratio, len(norm), norm.dtype, pools.device),
-                torch.zeros(pools.num_window_slots // pools.page_size, V4_RING, 2 * columns, device=pools.device),
+                pools.main(layer).records(pooling.format, len(norm), norm.dtype, ratio=ratio),
+                pools.window(layer).tensor(1, V4_RING, 2 * columns, dtype=torch.float32),
             )
 
-        return tuple(map(allocate, self.poolings))
+        return tuple(map(declare, self.poolings))
 
     def store(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """Returns the indexer's head weights [T, Hi], of which there may be none."""
@@ -107,9 +99,9 @@ class Attention:
             ratio=ratio,
         )
 
-    def allocate_cache(self, pools: Pools) -> LayerCache:
-        window = self.heads.allocate_window(pools.num_window_slots, pools.device)
-        return LayerCache(window, self.compressors.allocate_cache(pools) if self.compressors else ())
+    def declare_cache(self, pools: Pools, layer: int) -> LayerCache:
+        window = self.heads.declare_window(pools.window(layer))
+        return LayerCache(window, self.compressors.declare_cache(pools, layer) if self.compressors else ())
 
     def prepare(self, start: Input, lookups: Lookups, cache: LayerCache, side: SideStream) -> tuple[Tensor, Entries]:
         """Writes the caches. Returns the queries [T, H, Dh] before RoPE, and the entries that they see."""

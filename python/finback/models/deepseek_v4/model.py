@@ -8,12 +8,13 @@ from torch import Tensor
 
 from finback.config import Config
 from finback.models.common import Common, make_common
-from finback.models.deepseek_v4.attention import Cache, LayerCache, Pools
+from finback.models.deepseek_v4.attention import Cache, LayerCache
 from finback.models.deepseek_v4.drafter import Drafter, load_drafter, stages_of
 from finback.models.deepseek_v4.geometry import FP8_BLOCK, Geometry, read_geometry
 from finback.models.deepseek_v4.layer import Layer, OwnConnection, load_merge
 from finback.models.hyper.dspark import Dspark, stream_mean
 from finback.models.hyper.shell import Shell
+from finback.models.kv_cache import Pools
 from finback.models.mtp import Mtp
 from finback.models.step import Step
 from finback.models.tensors import Tensors
@@ -33,14 +34,11 @@ class DeepseekV4:
     layers: tuple[Layer, ...]
     merge: OwnConnection
     drafter: Drafter | None
-    page_size: int
 
-    def allocate_cache(self, num_slots: int, num_window_slots: int, device: torch.device) -> Cache:
-        pools = Pools(num_slots, num_window_slots, self.page_size, device)
-        drafts = (
-            LayerCache(stage.heads.allocate_window(num_window_slots, device), ()) for stage in stages_of(self.drafter)
-        )
-        return *(layer.attention.allocate_cache(pools) for layer in self.layers), *drafts
+    def declare_cache(self, pools: Pools) -> Cache:
+        stages = enumerate(stages_of(self.drafter), len(self.layers))
+        drafts = (LayerCache(stage.heads.declare_window(pools.window(index)), ()) for index, stage in stages)
+        return *(layer.attention.declare_cache(pools, index) for index, layer in enumerate(self.layers)), *drafts
 
     def body(self, step: Step, cache: Cache) -> Carried:
         """DSpark reads the streams that leave its target layers, as the next reader writes them. MTP reads the last."""
@@ -80,4 +78,4 @@ def load(config: Config, weights: Weights, device: torch.device, ranks: Ranks = 
     common, shell = make_common(geometry, root), Shell.load(root, geometry, computes_pre=True)
     drafter, indices = load_drafter(config, root, common, shell), range(geometry.num_hidden_layers)
     layers = tuple(Layer.load(root.below(f"layers.{index}"), geometry.role(index), common) for index in indices)
-    return DeepseekV4(common, shell, layers, load_merge(root, geometry), drafter, config.page_size)
+    return DeepseekV4(common, shell, layers, load_merge(root, geometry), drafter)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from finback.models.deepseek_v41.geometry import Geometry, Role
 from finback.models.hyper.heads import Heads, Lookups
+from finback.models.kv_cache import Pools
 from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback_kernels.attention.sparse_attention import Keys
@@ -52,12 +53,13 @@ class Compressor:
         )
         return cls(projection, weights, quantize)
 
-    def allocate_cache(self, num_slots: int, num_window_slots: int, device: torch.device) -> CompressedCache:
+    def declare_cache(self, pools: Pools, layer: int) -> CompressedCache:
         ratio, dtype, (key_width, width) = self.weights.ratio, self.projection.dtype, self.weights.key_projection.shape
+        num_groups = pools.page_size // 2 if ratio == 2 else 0
         return CompressedCache(
-            entries=Format.Q4C.allocate(num_slots // ratio, width, dtype, device),
-            keys=Format.Q4I.allocate(num_slots // ratio, key_width, dtype, device),
-            open_groups=torch.zeros(num_window_slots // 2 if ratio == 2 else 0, 2 * width, device=device),
+            entries=pools.main(layer).records(Format.Q4C, width, dtype, ratio=ratio),
+            keys=pools.main(layer).records(Format.Q4I, key_width, dtype, ratio=ratio),
+            open_groups=pools.window(layer).tensor(num_groups, 2 * width, dtype=torch.float32),
         )
 
     def store(self, x: Tensor, step: Step, cache: CompressedCache) -> None:

@@ -16,6 +16,7 @@ from finback.models.deepseek_v41.layer import Layer, Merge
 from finback.models.deepseek_v41.ngrams import read_classes
 from finback.models.hyper.dspark import Dspark, stream_mean
 from finback.models.hyper.shell import Shell
+from finback.models.kv_cache import Pools
 from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.models.weights import Weights
@@ -40,13 +41,13 @@ class DeepseekV41:
     merge: Merge
     drafter: Dspark | None
 
-    def allocate_cache(self, num_slots: int, num_window_slots: int, device: torch.device) -> Cache:
+    def declare_cache(self, pools: Pools) -> Cache:
         heads = [layer.attention.heads for layer in self.layers]
         heads += [stage.heads for stage in self.drafter.stages] if self.drafter else []
         return Cache(
-            windows=tuple(each.allocate_window(num_window_slots, device) for each in heads),
+            windows=tuple(each.declare_window(pools.window(index)) for index, each in enumerate(heads)),
             compressed={
-                index: layer.compressor.allocate_cache(num_slots, num_window_slots, device)
+                index: layer.compressor.declare_cache(pools, index)
                 for index, layer in enumerate(self.layers)
                 if layer.compressor is not None
             },

@@ -1,13 +1,14 @@
 """The forward pass. No launch depends on a context length, so a graph holds all of it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from finback.models.gqa.geometry import Geometry
 from finback.models.gqa.rope import Rope
+from finback.models.kv_cache import Pools
 from finback.models.step import Step
 from finback.models.vocabulary import Vocabulary
 from finback.parallel.collectives import all_reduce
@@ -105,9 +106,9 @@ class Decoder:
     head: Vocabulary
     num_kv_heads: int  # on this rank
 
-    def allocate_cache(self, num_slots: int, num_window_slots: int, device: Any) -> tuple[Tensor, ...]:
-        shape = (num_slots, 2, self.num_kv_heads, self.geometry.head_size)
-        return tuple(torch.zeros(shape, dtype=self.dtype, device=device) for _ in self.layers)
+    def declare_cache(self, pools: Pools) -> tuple[Tensor, ...]:
+        page = (pools.page_size, 2, self.num_kv_heads, self.geometry.head_size)
+        return tuple(pools.main(index).tensor(*page, dtype=self.dtype) for index in range(len(self.layers)))
 
     def body(self, step: Step, cache: tuple[Tensor, ...]) -> Carried:
         eps, residual_scale = self.geometry.rms_norm_eps, self.geometry.residual_multiplier

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from finback.models.hyper.geometry import BaseGeometry
+from finback.models.kv_cache import LayerPool
 from finback.models.step import Step
 from finback.models.tensors import Tensors
 from finback.parallel.collectives import all_reduce
@@ -101,8 +102,8 @@ class Heads:
             quantize=quantize,
         )
 
-    def allocate_window(self, num_slots: int, device: torch.device) -> Records:
-        return Format.Q8.allocate(num_slots, len(self.kv_norm), self.kv_norm.dtype, device)
+    def declare_window(self, pool: LayerPool) -> Records:
+        return pool.records(Format.Q8, len(self.kv_norm), self.kv_norm.dtype)
 
     def store(self, x: Rows, step: Step, rope: Tensor, window: Records) -> Rows:
         """Stores the window rows, and returns the query latent."""

@@ -2,6 +2,8 @@
 
 import pytest
 
+from finback.config.speculation import Speculation
+from finback.messages.requests import ExtraKey
 from support.register import register_cpu_ci, run_tests
 from support.simulation import Simulation, ints, prompt
 
@@ -59,6 +61,18 @@ def test_salts_flushes_and_the_disabled_cache():
     assert hit(simulation, ids) == 0
     simulation = Simulation(disable_radix_cache=True)
     assert [hit(simulation, ids), hit(simulation, ids)] == [0, 0]
+
+
+@pytest.mark.parametrize(("speculation", "before"), [(None, 32), (Speculation(drafter="mtp", num_drafts=1), 16)])
+def test_equal_ids_part_where_their_extra_keys_do(speculation, before):
+    """An MTP row at position 31 has read position 32."""
+    simulation, ids = Simulation(window=0, speculation=speculation), prompt(0, 100)
+    one, other, longer = ExtraKey(32, 50, b"one"), ExtraKey(32, 50, b"other"), ExtraKey(32, 51, b"one")
+    keys = [(one,), (), (other,), (longer,), (one,), (one, ExtraKey(70, 75, b"one"))]
+    assert [hit(simulation, ids, extra_keys=each) for each in keys] == [0, before, before, before, 96, 64]
+    together = [simulation.submit(prompt(1, 100), extra_keys=(key,)) for key in (one, one, other)]
+    simulation.drain()
+    assert [client.last.cached_tokens for client in together] == [0, 96, before]
 
 
 def test_eviction_is_least_recently_used_and_from_the_end():

@@ -13,9 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from finback.config.speculation import Speculation
 from finback.config.window import WindowShape
 from finback.scheduler.group import Group
-from finback.scheduler.memory import Memory
+from finback.scheduler.hashes import PageHashes
+from finback.scheduler.kv_cache import KVCacheManager
 from finback.scheduler.radix import WindowPool
-from finback.scheduler.request import Request
 from support.register import register_cpu_ci, run_tests
 from support.simulation import POISON, Simulation, make_config, prompt
 
@@ -167,23 +167,22 @@ def test_traffic():
     assert all(seen[drafter, event] for drafter in (None, "dspark", "mtp") for event in events), seen
 
 
-def leak_a_page(release, memory, lease):
-    del lease.pages[len(lease.path) + 1 :]
-    release(memory, lease)
+def leak_a_page(release, kv_cache, running):
+    del running.pages[len(running.path) + 1 :]
+    release(kv_cache, running)
 
 
-def share_across_salts(init, request, *arguments):
-    init(request, *arguments)
-    request.salt_digest = b""
+def share_across_salts(init, hashes, config, tokens, salt, extra_keys):
+    init(hashes, config, tokens, "", extra_keys)
 
 
 def hit_another_window(acquire, pool, node):
     return acquire(pool, node) % pool.size + 1
 
 
-def share_mtp_pages_whatever_follows(init, memory, *arguments):
-    init(memory, *arguments)
-    memory._lookahead = 0
+def share_mtp_pages_whatever_follows(init, hashes, config, *arguments):
+    init(hashes, config, *arguments)
+    hashes._span = config.page_size
 
 
 def end_twice(abort, group, keys):
@@ -199,10 +198,10 @@ def lose_a_retracted_request(retract, group):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "words"),
     [
-        (Memory, "release", leak_a_page, None),
-        (Request, "__init__", share_across_salts, "another sequence"),
+        (KVCacheManager, "release", leak_a_page, None),
+        (PageHashes, "__init__", share_across_salts, "another sequence"),
         (WindowPool, "acquire", hit_another_window, "another sequence"),
-        (Memory, "__init__", share_mtp_pages_whatever_follows, "draft position"),
+        (PageHashes, "__init__", share_mtp_pages_whatever_follows, "draft position"),
         (Group, "abort", end_twice, "after the end"),
         (Group, "_retract", lose_a_retracted_request, None),
     ],

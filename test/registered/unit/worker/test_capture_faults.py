@@ -27,8 +27,8 @@ class Planted:
     def tail(self, step, cache, carried):
         return self.model.tail(step, cache, carried)
 
-    def allocate_cache(self, *args):
-        return self.model.allocate_cache(*args)
+    def declare_cache(self, pools):
+        return self.model.declare_cache(pools)
 
     def logits(self, hidden):
         return self.model.logits(hidden)

@@ -48,7 +48,7 @@ def test_the_end_of_thinking_is_met_at_every_draft_position(plain):
     plain.decode(candidates, 11)
     plain.finish(*candidates)
     baseline = next(each for each in candidates if STOP in each.token_ids and each.token_ids.index(THINK_END) > G)
-    output, sampling = [*until_stop(baseline), STOP], baseline.lease.request.sampling
+    output, sampling = [*until_stop(baseline), STOP], baseline.running.request.sampling
     end = output.index(THINK_END)
     assert json.loads(CODEC.decode(output[end + 1 : -1])) == {} and output[end + 1] == BRACE
 
@@ -91,7 +91,7 @@ def test_a_grammar_starts_after_a_thought_that_its_budget_ends(plain):
 
 def test_a_matcher_that_fails_gives_no_token(plain):
     sequence = plain.start(PROMPT, sampling=constrained({"regex": DIGITS}))
-    sequence.lease.request.tokens.append(LETTER)  # as if generated before a retraction
+    sequence.running.request.tokens.append(LETTER)  # as if generated before a retraction
     plain.prefill([sequence])
     plain.finish(sequence)
     assert sequence.token_ids == [FORBIDDEN_ID]

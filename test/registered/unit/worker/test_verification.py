@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from finback.messages.requests import Sampling, Scoring
+from finback.models.kv_cache import KVCache
 from finback.models.step import Step
 from finback.worker import stages
 from finback_kernels.op import tensors_in
@@ -65,8 +66,11 @@ def assert_all_follow(sequences, expected):
 
 def main_pool_rows(driver, sequence, length):
     """What each main pool holds of the sequence's first `length` tokens."""
-    model, size, pages = driver.worker.model, driver.config.page_size, sequence.lease.pages
-    sized = (tensors_in(model.allocate_cache(count * size, size, torch.device("meta"))) for count in (1, 2))
+    model, size, pages = driver.worker.model, driver.config.page_size, sequence.running.pages
+    sized = (
+        tensors_in(KVCache.allocate(model.declare_cache, size, count, 1, torch.device("meta")).tensors)
+        for count in (1, 2)
+    )
     found = []
     for pool, one, two in zip(tensors_in(driver.runner.stages.cache), *sized, strict=True):
         if per_page := len(two) - len(one):
@@ -178,7 +182,7 @@ def test_a_cut_runs_fewer_rows_and_keeps_the_likeliest_drafts(plain, driver, mon
     nan = float("nan")
     confidences = [[-9, 9, 9, 9, 9], [9, 9, 9, 9, 9], [9, 9, 0, -9, 9], [nan, 9, 9, 9, 9]]
     for sequence, values in zip(decoding, confidences, strict=True):
-        driver.target.confidences[sequence.lease.row] = torch.tensor(values)
+        driver.target.confidences[sequence.running.row] = torch.tensor(values)
     driver.prefill(decoding)
     steps = []
     monkeypatch.setattr(stages, "Step", lambda **fields: steps.append(Step(**fields)) or steps[-1])

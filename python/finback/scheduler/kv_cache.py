@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from finback.config import Config
 from finback.config.window import WindowShape, pages_for
 from finback.messages.plans import Capacity
-from finback.scheduler.radix import MainPool, Node, WindowPool, Worth
+from finback.scheduler.radix import MainPool, Node, Priority, WindowPool
 from finback.scheduler.request import Request
 
 # Checkpoints are at least this many windows apart, however large the window pool.
@@ -17,7 +17,7 @@ MIN_PROTECTED_PAGES = 32
 
 
 @dataclass(frozen=True)
-class Match:
+class PrefixMatch:
     path: list[Node]  # the cached pages that a request can resume after
     num_shared: int  # the cached main pages within its limit; more than `path` where window pages are missing
 
@@ -28,7 +28,7 @@ class Match:
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class RunningRequest:
     """A request's row and pages, from admission until it ends or is retracted."""
 
     request: Request
@@ -46,11 +46,11 @@ class Lease:
         return self.window_start + len(self.window_pages)
 
 
-class Memory:
+class KVCacheManager:
     """One attention group's pools.
 
-    Main pages can run out, which the caller meets by retracting. Window pages cannot: each lease is entitled to
-    `pages_per_request`, which is enough to decode, and chunks borrow only what no lease is entitled to.
+    Main pages can run out, which the caller meets by retracting. Window pages cannot: each request is entitled to
+    `pages_per_request`, which is enough to decode, and chunks borrow only what no request is entitled to.
     """
 
     def __init__(self, config: Config, capacity: Capacity) -> None:
@@ -62,56 +62,47 @@ class Memory:
         self._lookahead = config.speculation.lookahead if config.speculation else 0
         self._rebuilt_tokens = config.model.window if config.enable_encoder_swa_bounded_replay else 0
         self._entitlement = self.shape.pages_per_request if config.model.window else 0
-        self._num_leases = 0
+        self._num_running = 0
         self._num_borrowed = 0
         # Spaced so that the checkpoints of a full main pool fit in half of the window pool.
         spacing = pages_for(2 * self.main.size, max(1, self.window.size))
         self.checkpoint_pages = self.shape.reach_pages * max(spacing, MIN_CHECKPOINT_WINDOWS)
 
     def has_window_room(self) -> bool:
-        """Whether one more lease can have its entitlement."""
-        return (self._num_leases + 1) * self._entitlement + self._num_borrowed <= self.window.size
+        """Whether one more request can have its entitlement."""
+        return (self._num_running + 1) * self._entitlement + self._num_borrowed <= self.window.size
 
-    def next_page(self, request: Request, path: list[Node]) -> tuple[Node, bytes]:
-        """The parent and the key of the request's page after `path`. The key is every id that its rows depend on."""
-        start = len(path) * self.page_size
-        key = request.tokens[start : start + self.page_size + self._lookahead].tobytes()
-        return (path[-1], key) if path else (self.main.root, request.salt_digest + key)
-
-    def can_hit_further(self, request: Request, match: Match) -> bool:
+    def can_hit_further(self, request: Request, match: PrefixMatch) -> bool:
         return self._caching and len(match.path) < request.hit_limit // self.page_size
 
-    def matches_alike(self, request: Request, other: Request, match: Match) -> bool:
+    def matches_alike(self, request: Request, other: Request, match: PrefixMatch) -> bool:
         """Whether `request` is sure to have the `match` and the next page of `other`. Far quicker than matching."""
         num_pages = match.num_shared + 1
-        stop = num_pages * self.page_size + self._lookahead
         limits = {min(each.hit_limit // self.page_size, num_pages) for each in (request, other)}
-        is_same_space = request.salt_digest == other.salt_digest
-        return len(limits) == 1 and is_same_space and request.tokens[:stop] == other.tokens[:stop]
+        return len(limits) == 1 and request.page_hash(match.num_shared) == other.page_hash(match.num_shared) != b""
 
-    def match(self, request: Request) -> Match:
+    def match(self, request: Request) -> PrefixMatch:
         path: list[Node] = []
         usable = run = 0
         for index in range(request.hit_limit // self.page_size):
-            parent, key = self.next_page(request, path)
-            if (node := parent.children.get(key)) is None:
+            if (node := self._parent(path).children.get(request.page_hash(index))) is None:
                 break
             path.append(node)
             run = run + 1 if node.window_page else 0
             if not self.shape.cached or run >= min(self.shape.reach_pages, index + 1):
                 usable = index + 1
-        return Match(path[:usable], len(path))
+        return PrefixMatch(path[:usable], len(path))
 
-    def find_fork(self, request: Request, match: Match) -> tuple[int, int]:
+    def find_fork(self, request: Request, match: PrefixMatch) -> tuple[int, int]:
         """The position at which the request leaves the cached sequences, and how many of them go on from there."""
         path = list(match.path)
         while True:
-            parent, key = self.next_page(request, path)
-            if (node := parent.children.get(key)) is None:
+            parent = self._parent(path)
+            if (node := parent.children.get(request.page_hash(len(path)))) is None:
                 return len(path) * self.page_size, len(parent.children)
             path.append(node)
 
-    def lease(self, request: Request, row: int, match: Match) -> Lease:
+    def admit(self, request: Request, row: int, match: PrefixMatch) -> RunningRequest:
         """Takes the matched pages, and main pages for every other known token."""
         for node in match.path:
             self.main.acquire(node)
@@ -119,64 +110,69 @@ class Memory:
         start = max(0, hit - self._rebuilt_tokens)
         pages = [node.page for node in match.path]
         tails = self._tails(request, match)
-        lease = Lease(request, row, hit, start, list(match.path), pages, tails, start // self.page_size)
+        running = RunningRequest(request, row, hit, start, list(match.path), pages, tails, start // self.page_size)
         if self.shape.cached:
-            lease.window_start = max(0, len(pages) - self.shape.reach_pages)
-            lease.window_pages.extend(self.window.acquire(node) for node in match.path[lease.window_start :])
-        self._num_leases += 1
-        self._extend_main(lease, len(request.tokens))
-        return lease
+            running.window_start = max(0, len(pages) - self.shape.reach_pages)
+            running.window_pages.extend(self.window.acquire(node) for node in match.path[running.window_start :])
+        self._num_running += 1
+        self._extend_main(running, len(request.tokens))
+        return running
 
-    def reachable(self, lease: Lease, wanted: int) -> int:
+    def reachable(self, running: RunningRequest, wanted: int) -> int:
         """The length, at most `wanted`, to which the window pool lets a prefill run now."""
         if not self._entitlement:
             return wanted
-        spare = self.window.size - self._num_leases * self._entitlement
+        spare = self.window.size - self._num_running * self._entitlement
         protected = min(self.window.num_kept, max(spare // 2, MIN_PROTECTED_PAGES))
         lendable = max(0, spare - protected - self._num_borrowed)
-        num_pages = max(len(lease.window_pages), self._entitlement) + lendable
-        return min(wanted, (lease.window_start + num_pages) * self.page_size)
+        num_pages = max(len(running.window_pages), self._entitlement) + lendable
+        return min(wanted, (running.window_start + num_pages) * self.page_size)
 
-    def extend(self, lease: Lease, length: int, window_length: int) -> None:
-        """Gives the lease main and window pages for the positions below these lengths."""
-        self._extend_main(lease, length)
-        while self._entitlement and lease.window_stop * self.page_size < window_length:
-            self._num_borrowed += len(lease.window_pages) >= self._entitlement
-            lease.window_pages.append(self.window.allocate())
+    def extend(self, running: RunningRequest, length: int, window_length: int) -> None:
+        """Gives the request main and window pages for the positions below these lengths."""
+        self._extend_main(running, length)
+        while self._entitlement and running.window_stop * self.page_size < window_length:
+            self._num_borrowed += len(running.window_pages) >= self._entitlement
+            running.window_pages.append(self.window.allocate())
 
-    def covered(self, lease: Lease) -> int:
-        """The length up to which the lease has pages in both pools."""
-        return (min(len(lease.pages), lease.window_stop) if self._entitlement else len(lease.pages)) * self.page_size
+    def covered(self, running: RunningRequest) -> int:
+        """The length up to which the request has pages in both pools."""
+        num_pages = len(running.pages)
+        return (min(num_pages, running.window_stop) if self._entitlement else num_pages) * self.page_size
 
-    def confirm(self, lease: Lease, length: int) -> int:
+    def confirm(self, running: RunningRequest, length: int) -> int:
         """Caches the full pages below `length` and frees the window behind it. Returns the next length that matters."""
         # Rows that depend on tokens after their own are completed by the next step.
         settled = length - self._lookahead
-        for index in range(len(lease.path), settled // self.page_size if self._caching else 0):
-            lease.path.append(self.main.insert(*self.next_page(lease.request, lease.path), lease.pages[index]))
+        for index in range(len(running.path), settled // self.page_size if self._caching else 0):
+            node = self.main.insert(self._parent(running.path), running.request.page_hash(index), running.pages[index])
+            running.path.append(node)
             if self.shape.cached:
-                self.window.offer(lease.path[-1], lease.window_pages[index - lease.window_start])
+                self.window.offer(node, running.window_pages[index - running.window_start])
         first_needed = self.shape.first_needed(settled)
-        while lease.window_pages and lease.window_start < first_needed:
-            self._release_window_page(lease, self._worth(lease, lease.window_start))
+        while running.window_pages and running.window_start < first_needed:
+            self._release_window_page(running, self._priority(running, running.window_start))
         return length + self.page_size - max(settled % self.page_size, (settled - self.shape.lag) % self.page_size)
 
-    def release(self, lease: Lease) -> None:
-        """Ends a lease with no step in flight. The window pages that it still has are the sequence's tail."""
-        while lease.window_pages:
-            self._release_window_page(lease, Worth.TAIL)
-        for index, page in enumerate(lease.pages):
-            if index >= len(lease.path) or lease.path[index].page != page:
+    def release(self, running: RunningRequest) -> None:
+        """Ends a request with no step in flight. The window pages that it still has are the sequence's tail."""
+        while running.window_pages:
+            self._release_window_page(running, Priority.TAIL)
+        for index, page in enumerate(running.pages):
+            if index >= len(running.path) or running.path[index].page != page:
                 self.main.free(page)
-        for node in reversed(lease.path):
+        for node in reversed(running.path):
             self.main.release(node)
-        self._num_leases -= 1
+        self._num_running -= 1
 
-    def _extend_main(self, lease: Lease, length: int) -> None:
-        while len(lease.pages) * self.page_size < length:
-            lease.pages.append(self.main.allocate())
+    def _parent(self, path: list[Node]) -> Node:
+        return path[-1] if path else self.main.root
 
-    def _tails(self, request: Request, match: Match) -> tuple[range, range]:
+    def _extend_main(self, running: RunningRequest, length: int) -> None:
+        while len(running.pages) * self.page_size < length:
+            running.pages.append(self.main.allocate())
+
+    def _tails(self, request: Request, match: PrefixMatch) -> tuple[range, range]:
         """Where this prompt left the cached ones, and where a repeat or an extension of it would resume."""
         last_boundary = (request.prompt_length - max(1, self.shape.lag)) // self.page_size
         return (
@@ -184,18 +180,18 @@ class Memory:
             range(last_boundary - self.shape.reach_pages, request.prompt_length // self.page_size),
         )
 
-    def _worth(self, lease: Lease, index: int) -> Worth:
-        fork, prompt_end = lease.tails
+    def _priority(self, running: RunningRequest, index: int) -> Priority:
+        fork, prompt_end = running.tails
         if index in fork or index in prompt_end:
-            return Worth.TAIL
+            return Priority.TAIL
         below_checkpoint = index % self.checkpoint_pages >= self.checkpoint_pages - self.shape.reach_pages
-        return Worth.CHECKPOINT if below_checkpoint else Worth.ORDINARY
+        return Priority.CHECKPOINT if below_checkpoint else Priority.ORDINARY
 
-    def _release_window_page(self, lease: Lease, worth: Worth) -> None:
-        self._num_borrowed -= len(lease.window_pages) > self._entitlement
-        page = lease.window_pages.popleft()
-        if self.shape.cached and lease.window_start < len(lease.path):
-            self.window.release(lease.path[lease.window_start], page, worth)
+    def _release_window_page(self, running: RunningRequest, priority: Priority) -> None:
+        self._num_borrowed -= len(running.window_pages) > self._entitlement
+        page = running.window_pages.popleft()
+        if self.shape.cached and running.window_start < len(running.path):
+            self.window.release(running.path[running.window_start], page, priority)
         else:
             self.window.free(page)
-        lease.window_start += 1
+        running.window_start += 1

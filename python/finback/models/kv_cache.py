@@ -1,0 +1,135 @@
+"""The KV cache, as families declare it: which tensors each pool has, what a page takes of each, and whose they are.
+
+A family's `declare_cache` asks `Pools` for every tensor, and arranges them as its layers want them. Everything else
+(sizing, planning, zeroing, copying pages) works from the declarations, and knows no family.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finback.config.window import Pool
+from finback_kernels.formats import Format, Records
+from finback_kernels.op import tensors_in
+
+META = torch.device("meta")
+
+
+class PagedTensor(NamedTuple):
+    pool: Pool
+    layer: int  # the one that writes it; a drafter's are numbered after the target's
+    pages: Tensor  # uint8 [pages, bytes of a page], on the memory of the tensor that kernels see
+
+
+@dataclass(frozen=True)
+class LayerPool:
+    """One layer's part of one pool. Its tensors start zeroed, and each page has a run of their first axis."""
+
+    pools: "Pools"
+    pool: Pool
+    layer: int
+
+    @property
+    def page_size(self) -> int:
+        return self.pools.page_size
+
+    def tensor(self, rows_per_page: int, *row_shape: int, dtype: torch.dtype) -> Tensor:
+        return self._declare(torch.zeros(self._num_pages * rows_per_page, *row_shape, dtype=dtype, device=self._device))
+
+    def records(self, format: Format, width: int, dtype: torch.dtype, *, ratio: int = 1) -> Records:
+        """A record for every `ratio` tokens."""
+        assert self.page_size % ratio == 0, f"a record of {ratio} tokens would straddle pages of {self.page_size}"
+        records = format.allocate(self._num_pages * self.page_size // ratio, width, dtype, self._device)
+        return Records(*map(self._declare, records))
+
+    @property
+    def _num_pages(self) -> int:
+        return self.pools.num_pages[self.pool]
+
+    @property
+    def _device(self) -> torch.device:
+        return self.pools.device
+
+    def _declare(self, tensor: Tensor) -> Tensor:
+        if tensor.numel():
+            pages = tensor.view(self._num_pages, -1).view(torch.uint8)
+            self.pools.declared.append(PagedTensor(self.pool, self.layer, pages))
+        return tensor
+
+
+class Pools:
+    """Takes a family's declarations."""
+
+    def __init__(self, page_size: int, num_pages: dict[Pool, int], device: torch.device) -> None:
+        self.page_size = page_size
+        self.num_pages = num_pages
+        self.device = device
+        self.declared: list[PagedTensor] = []
+
+    def main(self, layer: int) -> LayerPool:
+        return LayerPool(self, Pool.MAIN, layer)
+
+    def window(self, layer: int) -> LayerPool:
+        return LayerPool(self, Pool.WINDOW, layer)
+
+
+Declare = Callable[[Pools], Any]  # a model's `declare_cache`
+
+
+@dataclass(frozen=True)
+class KVCache:
+    tensors: Any  # what `declare_cache` returned, which the model's stages take as `cache`
+    declared: tuple[PagedTensor, ...]
+
+    @classmethod
+    def allocate(
+        cls, declare: Declare, page_size: int, num_pages: int, num_window_pages: int, device: torch.device
+    ) -> "KVCache":
+        """The counts include any page for padding."""
+        pools = Pools(page_size, {Pool.MAIN: num_pages, Pool.WINDOW: num_window_pages}, device)
+        cache = cls(declare(pools), tuple(pools.declared))
+        storages = {paged.pages.untyped_storage()._cdata for paged in cache.declared}
+        for tensor in tensors_in(cache.tensors):
+            if tensor.numel() and tensor.untyped_storage()._cdata not in storages:
+                raise TypeError(f"the KV cache has a tensor of shape {tuple(tensor.shape)} that is in no pool")
+        return cache
+
+    @classmethod
+    def describe(cls, declare: Declare, page_size: int) -> "KVCache":
+        """The declarations alone, with no memory behind them."""
+        return cls.allocate(declare, page_size, 1, 1, META)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(paged.pages.nbytes for paged in self.declared)
+
+    def page_bytes(self, pool: Pool) -> int:
+        return sum(pages.shape[1] for pages in self._pages(pool))
+
+    def zero(self) -> None:
+        for paged in self.declared:
+            paged.pages.zero_()
+
+    def read_pages(self, pool: Pool, page_ids: Tensor, out: Tensor) -> None:
+        """Packs pages into uint8 `out` [pages, `page_bytes`]: a page's tensors side by side, in declared order."""
+        word = self._word(pool)
+        torch.cat([pages.view(word).index_select(0, page_ids) for pages in self._pages(pool)], 1, out=out.view(word))
+
+    def write_pages(self, pool: Pool, page_ids: Tensor, packed: Tensor) -> None:
+        """The inverse of `read_pages`. The ids are int64 and distinct."""
+        word = self._word(pool)
+        targets = [pages.view(word) for pages in self._pages(pool)]
+        for target, part in zip(targets, packed.view(word).split([t.shape[1] for t in targets], 1), strict=True):
+            target.index_copy_(0, page_ids, part)
+
+    def _pages(self, pool: Pool) -> list[Tensor]:
+        return [paged.pages for paged in self.declared if paged.pool == pool]
+
+    def _word(self, pool: Pool) -> torch.dtype:
+        """The widest integer that divides every tensor's page, since torch's index kernels move an element a thread."""
+        sizes = {pages.shape[1] for pages in self._pages(pool)}
+        words = (torch.int64, torch.int32, torch.int16, torch.uint8)
+        return next(word for word in words if not any(size % word.itemsize for size in sizes))
