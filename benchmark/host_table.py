@@ -16,10 +16,9 @@ from pathlib import Path
 import torch
 
 from finback.bench.presets import PRESETS
-from finback.models.deepseek_v41.engram import pin
 from finback.models.deepseek_v41.geometry import read_geometry
 from finback.parallel.groups import Group
-from finback.parallel.host_memory import huge_page_share, shared_bytes
+from finback.parallel.host_memory import huge_page_share, pin, shared_bytes
 from finback_kernels.engram.ngrams import Hasher, engram_gather
 from finback_kernels.formats import SCALE_BLOCK, Records
 

@@ -6,17 +6,20 @@ reads a wrong, missing or overwritten page fails an assertion.
 
 from collections import deque
 from dataclasses import dataclass, field
+from random import Random
 
 import numpy as np
 
 from finback.config import Config, ModelConfig
-from finback.messages.plans import Admit, Capacity, Kind, Runs, StepResult
+from finback.config.window import Pool
+from finback.messages.plans import Admit, Capacity, Direction, Kind, Runs, StepResult
 from finback.messages.requests import Decoded, Generate, Sampling, Score, Scoring
 from finback.scheduler.core import Scheduler
 
 VOCAB = 1000
 POISON = VOCAB  # a prompt that ends in this id has logits that are not finite
 HISTORY = 3
+NOTHING = None, 0  # in a slot that was never written
 
 
 def advance(state, token):
@@ -77,16 +80,52 @@ class Client:
         return ids, hashes
 
 
+class CopyStream:
+    """Runs each copy as early or as late as its plan allows. It reports as a lead that may be ahead of it would."""
+
+    def __init__(self, page_size, capacity, stores):
+        self.page_size, self.stores, self.host = page_size, stores, {name: {} for name in stores}
+        self.sizes = {Pool.MAIN: capacity.num_host_pages, Pool.WINDOW: capacity.num_host_window_pages}
+        self.queue, self.num_launched, self.num_reported = deque(), 0, 0
+        self.random = Random(0)
+        self.progress = lambda low, high: self.random.choice([low, low, high, self.random.randint(low, high)])
+
+    def launch(self, copies):
+        for copy in copies.copies if copies else ():
+            self.num_launched += 1
+            assert copy.number == self.num_launched
+            self.queue.append(copy)
+        last = self.progress(copies.wait_for if copies else 0, self.num_launched) if self.queue else 0
+        while self.queue and self.queue[0].number <= last:
+            self._run(self.queue.popleft())
+
+    def report(self):
+        self.num_reported = self.progress(self.num_reported, self.num_launched)
+        return self.num_reported
+
+    def _run(self, copy):
+        sides = [(self.stores, ints(copy.device_pages)), (self.host, ints(copy.host_pages))]
+        assert all(1 <= page <= self.sizes[copy.pool] for page in ints(copy.host_pages))
+        (source, sources), (target, targets) = sides if copy.direction == Direction.STORE else sides[::-1]
+        assert len(set(targets)) == len(targets)
+        for name in ("main", "draft") if copy.pool == Pool.MAIN else ("body", "tail"):
+            for old, new in zip(sources, targets, strict=True):
+                for offset in range(self.page_size):
+                    target[name][new, offset] = source[name].get((old, offset), NOTHING)
+
+
 class Worker:
     def __init__(self, config, capacity, clients):
         self.config, self.capacity, self.clients = config, capacity, clients
         self.rows = {}
         self.stores = {"main": {}, "body": {}, "tail": {}, "draft": {}}
+        self.copy_stream = CopyStream(config.page_size, capacity, self.stores)
         self.num_writes = 0
         self.num_right = lambda state: state // 7 % (config.verify_width + 2)  # how many of a step's drafts are right
         self.confidence = lambda state, offset: state // 11 % 9 - 2 - offset
 
     def run(self, plan):
+        self.copy_stream.launch(plan.copies)
         self._apply(plan)
         segments = list(zip(*map(ints, (plan.rows, plan.kinds, plan.counts, plan.tail_counts)), strict=True))
         assert len({row for row, *_ in segments}) == len(segments)
@@ -120,7 +159,10 @@ class Worker:
             )
             assert row.length - len(hashes) + asked.stop in row.tokens
             prompt_scores.append([Score(value, [], [], []) for value in hashes[asked.start : asked.stop]])
-        return StepResult(packed(token_ids), scores, prompt_scores, self._report(runs) if runs else None)
+        num_copies_done = self.copy_stream.report() if plan.copies else 0
+        return StepResult(
+            packed(token_ids), scores, prompt_scores, self._report(runs) if runs else None, num_copies_done
+        )
 
     def _cut(self, caps, num_cut):
         """Any drafts may be the ones left out."""
@@ -223,7 +265,7 @@ class Worker:
             if position >= write_from:
                 self.num_writes += 1
                 store[slot] = values[position], self.num_writes
-            value, write = store[slot]
+            value, write = store.get(slot, NOTHING)
             assert value == values[position], f"{name} position {position} holds another sequence's state"
             assert row.seen.setdefault((name, position), write) == write, f"{name} position {position} was rewritten"
 
@@ -267,9 +309,9 @@ def check_agreement(config, plans):
 
 
 class Simulation:
-    def __init__(self, rows=8, pages=256, window_pages=128, **fields):
+    def __init__(self, rows=8, pages=256, window_pages=128, host_pages=(0, 0), **fields):
         self.config = make_config(**fields)
-        capacity = Capacity(rows, pages, window_pages if self.config.model.window else 0)
+        capacity = Capacity(rows, pages, window_pages if self.config.model.window else 0, *host_pages)
         self.scheduler = Scheduler(self.config, capacity)
         self.clients = []
         self.workers = [Worker(self.config, capacity, self.clients) for _ in self.scheduler.groups]
@@ -330,6 +372,8 @@ class Simulation:
         assert all(client.finish for client in self.clients)
         for group in self.scheduler.groups:
             assert all(pool["free"] + pool["evictable"] == pool["size"] for pool in group.state()["pools"].values())
+            host_pools = group.state().get("host_pools", {})
+            assert all(pool["free"] + pool["cached"] == pool["size"] for pool in host_pools.values())
 
     def run(self, *args, **kwargs):
         client = self.submit(*args, **kwargs)

@@ -31,7 +31,7 @@ _HARMLESS = (
     prefill_decode_interval* enable_prefill_delayer prefill_delayer_* min_free_slots_delay= enable_dynamic_chunking
     shortest_prefill_aging_factor= uniboost_gamma= enable_uniboost_gamma_ada retraction_policy= scheduler_recv_interval=
     num_continuous_decode_steps= radix_eviction_policy* radix_cache_backend= strip_thinking_cache c128_page_size=
-    disable_hybrid_swa_memory enable_page_major_kv_layout enable_unified_memory""",
+    disable_hybrid_swa_memory enable_page_major_kv_layout enable_unified_memory hicache_*""",
     # They tune SGLang's drafting, which changes no output.
     """speculative_attention_mode= speculative_draft_attention_backend= speculative_moe_* speculative_dsa_topk_backend=
     speculative_dspark_sps_table_path= speculative_dspark_confidence_sts_path= speculative_dspark_lm_head_dtype=
@@ -49,7 +49,7 @@ _HARMLESS = (
     hybrid_cache_* inkling2_* enable_scattered_sconv qsa_* asr_* disable_normalize_embedding moe_ascend_* dllm_fdfo
     enable_precise_embedding_interpolation""",
     # They tune a feature that one of the flags below would have to turn on.
-    """hicache_* hisparse_config= hi_engram_config= lmcache_* flexkv_* unified_cache_* enable_linker_* disaggregation_*
+    """hisparse_config= hi_engram_config= lmcache_* flexkv_* unified_cache_* enable_linker_* disaggregation_*
     num_reserved_decode_tokens= optimistic_prefill_attempts= encoder_bootstrap_port= encoder_transfer_backend=
     lora_backend= lora_target_modules= lora_eviction_policy= lora_use_virtual_experts lora_strict_loading
     lora_drain_wait_threshold= max_lora* max_loaded_loras= max_host_loras= max_device_loras= device_lora_*
@@ -77,8 +77,8 @@ _LACKING = {
     "LoRA": "enable_lora lora_paths uno_lora_path",
     "disaggregated serving": "disaggregation_mode enable_pd_role_switch decoupled_spec_*",
     "KV cache events": "kv_events_config load_publish_endpoint",
-    "cache outside the GPU": """enable_hierarchical_cache enable_hicache enable_lmcache enable_flexkv enable_hisparse
-        enable_unified_cache_external_linker""",
+    "cache outside the GPU but that of --enable-hierarchical-cache": """hicache_storage_backend enable_lmcache
+        enable_flexkv enable_hisparse enable_unified_cache_external_linker""",
     "weight offloading": "cpu_offload_gb offload_group_size=-1 enable_paged_experts kt_weight_path enable_hi_engram",
     "expert rebalancing": """enable_eplb ep_num_redundant_experts init_expert_location=trivial
         expert_distribution_recorder_mode expert_balancedness_report_mode""",

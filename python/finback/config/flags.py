@@ -151,6 +151,13 @@ class Flags(Struct, frozen=True, kw_only=True):
         about("tokens per step of a replica; -1 fits any prompt; default 8192 on CUDA, 2048 on CPU"),
     ] = None
     disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
+    enable_hierarchical_cache: Annotated[
+        bool, about("keep evicted KV cache pages in host memory", "enable_hicache")
+    ] = False
+    hicache_ratio: Annotated[float, Meta(gt=0, le=1e6), about("the host KV cache's size over the device's")] = 2.0
+    hicache_size: Annotated[
+        float, Meta(ge=0, le=1e6), about("the host KV cache's GB for each rank, in place of the ratio")
+    ] = 0.0
     disable_overlap_schedule: Annotated[bool, about("keep one step in flight, not two")] = False
     enable_decoder_swa_bounded_replay: Annotated[
         bool | None, about("late layers prefill only the prompt's last window; approximate; default on for V4.1")

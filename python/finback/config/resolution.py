@@ -58,6 +58,10 @@ def settle_flags(flags: Flags) -> Config:
     folder = locate("--model-path", flags.model_path, SETTINGS_FILES, flags)
     model = read_model_config(folder, flags.json_model_override_args or {})
     _check_formats(flags, model)
+    if flags.enable_hierarchical_cache and flags.disable_radix_cache:
+        raise StartupError(
+            "--enable-hierarchical-cache extends the prefix cache, which --disable-radix-cache turns off; remove one"
+        )
     on_cuda = flags.device == "cuda" or (flags.device == "auto" and has_cuda())
     context_length = _context_length(flags, model)
     sizes = resolve_sizes(flags, model)

@@ -50,6 +50,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     max_queued_requests: int | None = None
     chunked_prefill_size: int = 2048  # the most token rows in one step, decode rows included
     disable_radix_cache: bool = False
+    enable_hierarchical_cache: bool = False
+    hicache_ratio: float = 2.0
+    hicache_size: float = 0.0  # GB of each rank; 0 leaves the size to the ratio
     disable_overlap_schedule: bool = False
     enable_decoder_swa_bounded_replay: bool = False
     enable_encoder_swa_bounded_replay: bool = False

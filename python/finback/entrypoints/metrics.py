@@ -41,6 +41,8 @@ GAUGES = {
     "swa_token_usage": "The held share of the window pool.",
     "kv_available_tokens": "Free tokens of the main pool.",
     "kv_evictable_tokens": "Cached tokens that no request holds.",
+    "hicache_host_total_tokens": "The size of the host tier's main pool in tokens; 0 without one.",
+    "hicache_host_used_tokens": "The tokens that it holds.",
     "cache_hit_rate": "The cached share of recent prompts' tokens.",
     "gen_throughput": "Output tokens per second; 0 when idle.",
     "num_retracted_reqs": "Retractions since start-up.",
@@ -193,6 +195,7 @@ class _Scrape(Collector):
     def _gauges(self, state: Json) -> dict[str, float]:
         page_size, main, window = self.config.page_size, state["pools"]["main"], state["pools"]["window"]
         main_usage, window_usage = (_held_pages(pool) / max(pool["size"], 1) for pool in (main, window))
+        host = state["host_pools"]["main"] if "host_pools" in state else {"size": 0, "cached": 0}
         num_accepted, num_verify_steps = state.get("spec_num_correct_drafts", 0), state.get("spec_verify_ct", 0)
         return {
             "num_running_reqs": state["num_running_reqs"],
@@ -204,6 +207,8 @@ class _Scrape(Collector):
             "swa_token_usage": window_usage,
             "kv_available_tokens": main["free"] * page_size,
             "kv_evictable_tokens": main["evictable"] * page_size,
+            "hicache_host_total_tokens": host["size"] * page_size,
+            "hicache_host_used_tokens": host["cached"] * page_size,
             "cache_hit_rate": self.meter.hit_rate(state["dp_rank"]),
             "gen_throughput": state["last_gen_throughput"] if state["num_running_reqs"] else 0,
             "num_retracted_reqs": state["num_retractions"],

@@ -15,6 +15,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from finback.config.window import Pool
 from finback.messages.requests import Compile, Failed, Sampling, Score, Scoring, StartProfile, StopProfile
 
 FORBIDDEN_ID = -2  # stands for a sampled token if the request's grammar left none
@@ -35,6 +36,8 @@ class Capacity(Struct, frozen=True, tag=True):
     num_rows: int
     num_pages: int
     num_window_pages: int  # 0 if the model has no window pool
+    num_host_pages: int = 0  # 0 without a host tier
+    num_host_window_pages: int = 0
 
 
 class Admit(Struct, frozen=True, array_like=True):
@@ -67,6 +70,28 @@ class PromptScores(Struct, frozen=True, array_like=True):
     stop: int
 
 
+class Direction(IntEnum):
+    STORE = 0  # from the device to the host
+    LOAD = 1
+
+
+class Copy(Struct, frozen=True, array_like=True):
+    """Copies whole pages of one pool, with every layer's tensors. No page is written twice."""
+
+    number: int  # one more than the copy before it, from 1
+    pool: Pool
+    direction: Direction
+    device_pages: bytes
+    host_pages: bytes
+
+
+class Copies(Struct, frozen=True, array_like=True):
+    """A plan's copies run after all earlier copies and steps, in order, and beside this step and later ones."""
+
+    copies: list[Copy]
+    wait_for: int  # this step starts only once the copy of this number is done; 0 for none
+
+
 class Plan(Struct, frozen=True, tag=True, kw_only=True):
     """One step. It carries the changes to the device tables, and the segments to run once they are applied."""
 
@@ -82,6 +107,7 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     prompt_scores: list[PromptScores]
     max_context: int  # an upper bound on every segment's end position; 1 or more
     num_cut_drafts: int = 0  # how many of the drafts within `counts` are not run; the device drops the least likely
+    copies: Copies | None = None
 
     # The rest is the same for all the attention groups of a replica. The tuples have an entry for each group.
     group_tokens: tuple[int, ...] = ()  # the sum of its `counts`, less its cut drafts
@@ -114,6 +140,7 @@ class StepResult(Struct, frozen=True, tag=True):
     scores: dict[int, Score]  # by segment, for the sampling segments of requests with a `Scoring`
     prompt_scores: list[list[Score]]  # for each of the plan's `prompt_scores`
     runs: Runs | None = None  # under speculation, the tokens and scores of the DECODE segments, if there are any
+    num_copies_done: int = 0  # on the lead, since start-up; only if the plan had `copies`
 
 
 class GetWorkerState(Struct, frozen=True, tag=True):

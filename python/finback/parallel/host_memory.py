@@ -7,12 +7,14 @@ import ctypes
 import mmap
 import os
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from finback.errors import StartupError
 from finback.parallel.collectives import share_integers, wait_for_all
 from finback.parallel.groups import Group
 
@@ -52,6 +54,16 @@ def shared_bytes(shape: tuple[int, int], node: Group) -> Tensor:
         _advise(run, _MADV_COLLAPSE)
     wait_for_all(node)
     return memory[:size].view(shape)
+
+
+def pin(table: Tensor, purpose: str = "a table", remedy: str = "use less") -> Tensor:
+    """Registers memory of the exact size: torch's pinned allocator would round a 100 GB table up to a power of two."""
+    runtime = torch.cuda.cudart()
+    if int(runtime.cudaHostRegister(table.data_ptr(), table.nbytes, 0)):
+        size = f"{table.nbytes / 1e9:.1f} GB"
+        raise StartupError(f"cannot pin {size} of host memory for {purpose}; free some, or {remedy}")
+    weakref.finalize(table, runtime.cudaHostUnregister, table.data_ptr()).atexit = False
+    return table
 
 
 def huge_page_share(table: Tensor) -> float:

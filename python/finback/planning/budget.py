@@ -3,7 +3,6 @@
 import msgspec
 
 from finback.config import Config
-from finback.errors import StartupError
 from finback.planning.outline import META, Outline
 from finback.scheduler.core import usable_rows
 from finback.worker import sizing
@@ -28,6 +27,7 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True):
     graph_bytes: int
     working_bytes: int
     cache_bytes: int = 0
+    host_cache_bytes: int = 0  # for each node
     token_capacity: int = 0  # of each attention group, as is the next
     max_running_requests: int = 0
     max_request_tokens: int = 0
@@ -58,13 +58,14 @@ def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
     memory = Memory(gpu_bytes, free_bytes - round(LOADING_GAPS * outline.weight_bytes))
     try:
         capacity = sizing.size_pools(config, memory, outline.page_bytes)
-    except StartupError:
+    except sizing.NoRoomError:
         return msgspec.structs.replace(budget, problem="no memory is left for the cache")
     pages = outline.page_bytes  # each pool has a page for padding
     budget = msgspec.structs.replace(
         budget,
         cache_bytes=(capacity.num_pages + 1) * pages.main + (capacity.num_window_pages + 1) * pages.window,
-        working_bytes=working_bytes + Tables(config, capacity, META).buffer.nbytes,
+        host_cache_bytes=sizing.host_cache_bytes(config, capacity, pages),
+        working_bytes=working_bytes + sizing.staging_bytes(config) + Tables(config, capacity, META).buffer.nbytes,
         token_capacity=capacity.num_pages * config.page_size,
         max_running_requests=usable_rows(config, capacity),
         max_request_tokens=sizing.context_limit(config, capacity),

@@ -62,6 +62,8 @@ def _describe(config: Config, budget: "Budget") -> list[str]:
     lines += [f"  {name:<26}{num_bytes / GIB:>8.2f}" for name, num_bytes in rows.items()]
     if budget.host_engram_bytes:
         lines.append(f"Each node also pins {budget.host_engram_bytes / GIB:.1f} GiB of host memory for Engram.")
+    if budget.host_cache_bytes:
+        lines.append(f"Each node also pins {budget.host_cache_bytes / GIB:.1f} GiB of host memory for the KV cache.")
     if budget.token_capacity:
         lines.append(
             f"Each attention group holds {budget.token_capacity:,} tokens and runs up to "

@@ -195,8 +195,11 @@ class Batch:
 
     def _add_chunks(self, outline: Outline, budget: int) -> None:
         """Half of the budget is the oldest prefill's, so that it ends; the rest goes to the shortest first."""
-        remaining = {each: len(each.request.tokens) - self._planned.item(each.row) for each in self.prefilling}
-        oldest = self.prefilling[0]
+        ready = [running for running in self.prefilling if not self._kv_cache.is_loading(running)]
+        if not ready:
+            return
+        remaining = {running: len(running.request.tokens) - self._planned.item(running.row) for running in ready}
+        oldest = ready[0]
         reserved = min(remaining[oldest], (budget + self._num_steps % 2) // 2)
         budget -= reserved
         for running in sorted(remaining, key=lambda running: min([remaining[running], *self.awaited.get(running, ())])):

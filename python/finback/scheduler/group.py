@@ -36,6 +36,7 @@ class Group:
         self.num_rows = limits.max_running_requests
         self.num_steps = 0  # that have come back, and had rows of this group
         self._kv_cache = KVCacheManager(config, capacity)
+        self.host_cache = self._kv_cache.host
         self._batch = Batch(config, self._kv_cache, limits)
         self._waiting: dict[int, Request] = {}  # by key; retracted requests first, then in order of arrival
         self._outputs = outbox
@@ -67,14 +68,14 @@ class Group:
     def look_up(self, request: Request) -> tuple[int, int]:
         """The tokens that the cache has for a request, and how many other sequences branch off where it does."""
         match, page_size = self._kv_cache.match(request), self._config.page_size
-        if not match.path:
+        if not match.num_pages:
             return 0, 0
         fork, num_cached = self._kv_cache.find_fork(request, match)
         newest = islice(reversed(self._waiting.values()), MAX_SIBLINGS)
         coming = (*newest, *(running.request for running in self._batch.prefilling))
         last_page = request.tokens[fork - page_size : fork]
         num_coming = sum(other.tokens[fork - page_size : fork] == last_page for other in coming)
-        return len(match.path) * page_size, num_cached + num_coming
+        return match.num_pages * page_size, num_cached + num_coming
 
     def submit(self, request: Request) -> None:
         self._waiting[request.key] = request
@@ -119,7 +120,7 @@ class Group:
         self._may_admit |= self._batch.release_retired() or bool(outline.tokens or self._batch.awaited)
 
     def flush_cache(self) -> None:
-        self._kv_cache.main.flush()
+        self._kv_cache.flush()
         if self._batch.verifier:
             self._batch.verifier.restart_average()
 
@@ -144,6 +145,7 @@ class Group:
             "queue_times": self._queue_times.state(),
             "effective_max_running_requests_per_dp": self.num_rows,
             "window_checkpoint_tokens": kv_cache.checkpoint_pages * kv_cache.page_size if kv_cache.shape.cached else 0,
+            **({"host_pools": self.host_cache.state()} if self.host_cache else {}),
             **(self._batch.verifier.state() if self._batch.verifier else {}),
         }
 
@@ -166,9 +168,9 @@ class Group:
             if not (batch.free_rows and kv_cache.has_window_room()):
                 break
             match = passed[1] if passed and kv_cache.matches_alike(request, *passed) else kv_cache.match(request)
-            next_page = request.page_hash(len(match.path))
+            next_page = request.page_hash(match.num_pages)
             if next_page in coming and kv_cache.can_hit_further(request, match):
-                num_tokens = len(request.tokens) - len(match.path) * self._config.page_size
+                num_tokens = len(request.tokens) - match.num_pages * self._config.page_size
                 batch.awaited.setdefault(coming[next_page], []).append(num_tokens)
                 passed = request, match
                 continue
@@ -179,7 +181,7 @@ class Group:
             if not request.num_retractions:
                 self._queue_times.add(time.monotonic() - request.arrived)
             coming[next_page], passed = batch.admit(request, match), None
-            self._num_hit += len(match.path) * self._config.page_size
+            self._num_hit += match.num_pages * self._config.page_size
             admitted.append(request.key)
         for key in admitted:
             del self._waiting[key]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from finback.config import Config
 from finback.config.window import WindowShape, pages_for
 from finback.messages.plans import Capacity
+from finback.scheduler.host_cache import HostCache
 from finback.scheduler.radix import MainPool, Node, Priority, WindowPool
 from finback.scheduler.request import Request
 
@@ -18,8 +19,9 @@ MIN_PROTECTED_PAGES = 32
 
 @dataclass(frozen=True)
 class PrefixMatch:
-    path: list[Node]  # the cached pages that a request can resume after
-    num_shared: int  # the cached main pages within its limit; more than `path` where window pages are missing
+    num_pages: int  # the cached pages that a request can resume after
+    path: list[Node]  # those of them that are on the device; the rest are in the host tier
+    num_shared: int  # the cached main pages within its limit; more than `num_pages` where window pages are missing
 
     @property
     def num_unused(self) -> int:
@@ -40,6 +42,7 @@ class RunningRequest:
     tails: tuple[range, range]  # indices of the window pages that later prompts are likely to resume from
     window_start: int  # the index of `window_pages[0]` in the sequence
     window_pages: deque[int] = field(default_factory=deque)
+    last_copy: int = 0  # the last that touches the pages of its hit
 
     @property
     def window_stop(self) -> int:
@@ -56,8 +59,9 @@ class KVCacheManager:
     def __init__(self, config: Config, capacity: Capacity) -> None:
         self.page_size = config.page_size
         self.shape = WindowShape.of(config)
-        self.window = WindowPool(capacity.num_window_pages)
-        self.main = MainPool(capacity.num_pages, self.window)
+        self.host = HostCache(capacity, config.page_size) if capacity.num_host_pages else None
+        self.window = WindowPool(capacity.num_window_pages, self.host)
+        self.main = MainPool(capacity.num_pages, self.window, self.host)
         self._caching = not config.disable_radix_cache
         self._lookahead = config.speculation.lookahead if config.speculation else 0
         self._rebuilt_tokens = config.model.window if config.enable_encoder_swa_bounded_replay else 0
@@ -73,7 +77,7 @@ class KVCacheManager:
         return (self._num_running + 1) * self._entitlement + self._num_borrowed <= self.window.size
 
     def can_hit_further(self, request: Request, match: PrefixMatch) -> bool:
-        return self._caching and len(match.path) < request.hit_limit // self.page_size
+        return self._caching and match.num_pages < request.hit_limit // self.page_size
 
     def matches_alike(self, request: Request, other: Request, match: PrefixMatch) -> bool:
         """Whether `request` is sure to have the `match` and the next page of `other`. Far quicker than matching."""
@@ -83,19 +87,26 @@ class KVCacheManager:
 
     def match(self, request: Request) -> PrefixMatch:
         path: list[Node] = []
-        usable = run = 0
+        node: Node | None = self.main.root
+        usable = run = num_shared = 0
         for index in range(request.hit_limit // self.page_size):
-            if (node := self._parent(path).children.get(request.page_hash(index))) is None:
+            page_hash = request.page_hash(index)
+            if node := node and node.children.get(page_hash):
+                path.append(node)
+            elif self.host is None or page_hash not in self.host.main:
                 break
-            path.append(node)
-            run = run + 1 if node.window_page else 0
-            if not self.shape.cached or run >= min(self.shape.reach_pages, index + 1):
-                usable = index + 1
-        return PrefixMatch(path[:usable], len(path))
+            num_shared += 1
+            has_window = (node and node.window_page) or (self.host is not None and page_hash in self.host.window)
+            run = run + 1 if has_window else 0
+            if not self.shape.cached or run >= min(self.shape.reach_pages, num_shared):
+                usable = num_shared
+        return PrefixMatch(usable, path[:usable], num_shared)
 
     def find_fork(self, request: Request, match: PrefixMatch) -> tuple[int, int]:
         """The position at which the request leaves the cached sequences, and how many of them go on from there."""
         path = list(match.path)
+        if len(path) < match.num_pages:  # the host tier does not know how its sequences branch
+            return match.num_shared * self.page_size, 0
         while True:
             parent = self._parent(path)
             if (node := parent.children.get(request.page_hash(len(path)))) is None:
@@ -106,17 +117,31 @@ class KVCacheManager:
         """Takes the matched pages, and main pages for every other known token."""
         for node in match.path:
             self.main.acquire(node)
-        hit = len(match.path) * self.page_size
+        hit = match.num_pages * self.page_size
         start = max(0, hit - self._rebuilt_tokens)
         pages = [node.page for node in match.path]
         tails = self._tails(request, match)
         running = RunningRequest(request, row, hit, start, list(match.path), pages, tails, start // self.page_size)
         if self.shape.cached:
-            running.window_start = max(0, len(pages) - self.shape.reach_pages)
-            running.window_pages.extend(self.window.acquire(node) for node in match.path[running.window_start :])
+            running.window_start = max(0, match.num_pages - self.shape.reach_pages)
+            # 0 for those that are in the host tier.
+            on_device = (node.window_page and self.window.acquire(node) for node in match.path[running.window_start :])
+            running.window_pages.extend(on_device)
+            running.window_pages.extend([0] * (match.num_pages - running.window_stop))
+        if self.host is not None:
+            self._load(running, match.num_pages, self.host)
         self._num_running += 1
         self._extend_main(running, len(request.tokens))
         return running
+
+    def is_loading(self, running: RunningRequest) -> bool:
+        """Whether a step that ran the request would have to wait for its hit, and hold up the others."""
+        return self.host is not None and running.last_copy > self.host.num_done
+
+    def flush(self) -> None:
+        self.main.flush()
+        if self.host is not None:
+            self.host.flush()
 
     def reachable(self, running: RunningRequest, wanted: int) -> int:
         """The length, at most `wanted`, to which the window pool lets a prefill run now."""
@@ -164,6 +189,28 @@ class KVCacheManager:
         for node in reversed(running.path):
             self.main.release(node)
         self._num_running -= 1
+
+    def _load(self, running: RunningRequest, num_pages: int, host: HostCache) -> None:
+        """Brings back what the device lacks of a hit. The pages that it evicts are all stored first, in one copy."""
+        page_hash, path, start = running.request.page_hash, running.path, running.window_start
+        claimed = [host.main.claim(page_hash(index)) for index in range(len(path), num_pages)]
+        missing = (index for index, page in enumerate(running.window_pages, start) if not page)
+        claimed_windows = {index: host.window.claim(page_hash(index)) for index in missing}
+        if claimed:
+            # The first victims were stored ahead. They are left free for the decoding requests, which then do not wait.
+            num_missing = pages_for(len(running.request.tokens), self.page_size) - len(path)
+            self.main.make_room(num_missing + host.main.write_ahead)
+        for index, host_page in enumerate(claimed, len(path)):
+            running.pages.append(page := self.main.allocate())
+            path.append(self.main.insert(self._parent(path), page_hash(index), page))
+            host.main.load(page_hash(index), host_page, page)
+        for index in claimed_windows:
+            running.window_pages[index - start] = self.window.allocate()
+        for index, host_page in claimed_windows.items():
+            self.window.offer(path[index], page := running.window_pages[index - start])
+            path[index].priority = Priority.CHECKPOINT
+            host.window.load(page_hash(index), host_page, page)
+        running.last_copy = host.last_copy(running.pages, running.window_pages)
 
     def _parent(self, path: list[Node]) -> Node:
         return path[-1] if path else self.main.root

@@ -2,6 +2,9 @@
 
 from collections import OrderedDict
 from enum import IntEnum
+from itertools import islice
+
+from finback.scheduler.host_cache import HostCache
 
 # Tails may push checkpoints out until there are this many of them for each checkpoint.
 TAILS_PER_CHECKPOINT = 3
@@ -34,11 +37,12 @@ class Node:
 class MainPool:
     """Pages 1 to `size`. Each is free, private to a request, or a node's; a node with no users is evictable."""
 
-    def __init__(self, size: int, window: "WindowPool") -> None:
+    def __init__(self, size: int, window: "WindowPool", host: HostCache | None) -> None:
         self.size = size
         self.root = Node(None, b"", 0)
         self.num_evicted = 0  # pages, to make room
         self._window = window
+        self._host = host
         self._free = list(range(size, 0, -1))
         # Paths are released from the leaf up, so the oldest node here never has children.
         self._unused: OrderedDict[Node, None] = OrderedDict()
@@ -52,9 +56,18 @@ class MainPool:
 
     def allocate(self) -> int:
         if not self._free:
+            self.make_room(1)
+        return self._free.pop()
+
+    def make_room(self, count: int) -> None:
+        """Evicts until this many pages are free, if it can. Those that were evicted last are allocated first."""
+        while len(self._free) < count and self._unused:
+            if self._host is not None:
+                for node in islice(self._unused, 1 + self._host.main.note_eviction()):
+                    self._host.main.store(node.hash, node.page)
+                    self._window.store(node)
             self._evict()
             self.num_evicted += 1
-        return self._free.pop()
 
     def free(self, page: int) -> None:
         self._free.append(page)
@@ -76,6 +89,8 @@ class MainPool:
         elif not node.users:
             self.free(node.page)
             node.page = page
+        if self._host is not None and node.page == page:
+            self._host.main.discard(page_hash)
         self.acquire(node)
         return node
 
@@ -95,8 +110,9 @@ class MainPool:
 class WindowPool:
     """Window pages 1 to `size`. A node's window page is evicted apart from its main page."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, host: HostCache | None) -> None:
         self.size = size
+        self._host = host
         self._free = list(range(size, 0, -1))
         self._unused: tuple[OrderedDict[Node, None], ...] = tuple(OrderedDict() for _ in Priority)
 
@@ -109,9 +125,12 @@ class WindowPool:
         return {"size": self.size, "free": len(self._free), "evictable": sum(map(len, self._unused))}
 
     def allocate(self) -> int:
-        if not self._free:
-            ordinary, checkpoints, tails = self._unused
+        ordinary, checkpoints, tails = self._unused
+        if not self._free or (ordinary and self._is_being_copied(self._free[-1])):
             queue = ordinary or (checkpoints if len(checkpoints) * TAILS_PER_CHECKPOINT >= len(tails) else tails)
+            if self._host is not None and queue is not ordinary:
+                for node in islice(queue, 1 + self._host.window.note_eviction()):
+                    self.store(node)
             self.evict(next(iter(queue)))
         return self._free.pop()
 
@@ -127,6 +146,8 @@ class WindowPool:
         """Shares a request's computed page through its node, unless the node has one."""
         if not node.window_page:
             node.window_page, node.window_users = page, 1
+            if self._host is not None and self._host.window.discard(node.hash):
+                node.priority = Priority.CHECKPOINT
 
     def release(self, node: Node, page: int, priority: Priority) -> None:
         """Gives up a request's page for this node, and marks whichever page the node has as just used."""
@@ -140,7 +161,15 @@ class WindowPool:
         if not node.window_users:
             self._unused[node.priority][node] = None
 
+    def store(self, node: Node) -> None:
+        """Puts the node's window page in the host tier, if it has one that is kept on purpose."""
+        if self._host is not None and node.priority > Priority.ORDINARY:
+            self._host.window.store(node.hash, node.window_page)
+
     def evict(self, node: Node) -> None:
         del self._unused[node.priority][node]
         self.free(node.window_page)
         node.window_page, node.priority = 0, Priority.ORDINARY
+
+    def _is_being_copied(self, page: int) -> bool:
+        return self._host is not None and self._host.window.last_copy[page] > self._host.num_done

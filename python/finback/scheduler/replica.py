@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import deque
 
 import numpy as np
+from msgspec.structs import replace
 
 from finback.config import Config
 from finback.config.window import STEPS_IN_FLIGHT
@@ -16,6 +17,7 @@ class Replica:
     def __init__(self, config: Config, groups: list[Group]) -> None:
         self._config = config
         self.groups = groups
+        self._host_caches = [group.host_cache for group in groups if group.host_cache]  # of all, or none
         self._max_in_flight = 1 if config.disable_overlap_schedule else STEPS_IN_FLIGHT
         self._idle = Outline(config, np.empty(0, np.int32), max_context=1)
         self._unanswered: list[deque[Outline]] = [deque() for _ in groups]
@@ -27,11 +29,17 @@ class Replica:
             return []
         outlines = [group.outline() or self._idle for group in self.groups]
         if all(outline is self._idle for outline in outlines):
-            return []
+            # With nothing else to run, a step may as well wait on the device for pages that are on their way.
+            hurried = [] if self.num_in_flight else [cache.stop_waiting() for cache in self._host_caches]
+            return self.plan() if any(hurried) else []
         for unanswered, outline in zip(self._unanswered, outlines, strict=True):
             unanswered.append(outline)
         self.num_in_flight += 1
-        return make_plans(self._config, outlines)
+        plans = make_plans(self._config, outlines)
+        for index, cache in enumerate(self._host_caches):
+            if copies := cache.plan(outlines[index].pages[2::3], outlines[index].window_pages[2::3]):
+                plans[index] = replace(plans[index], copies=copies)
+        return plans
 
     def stragglers(self) -> list[int]:
         """The groups that owe a result which another group has given."""
@@ -41,6 +49,8 @@ class Replica:
     def absorb(self, attn_dp_rank: int, result: StepResult) -> bool:
         """Takes a group's next result. Returns whether that completes a step."""
         outline = self._unanswered[attn_dp_rank].popleft()
+        if result.num_copies_done:
+            self._host_caches[attn_dp_rank].report(result.num_copies_done)
         if outline is not self._idle:
             self.groups[attn_dp_rank].absorb(outline, result)
         before, self.num_in_flight = self.num_in_flight, max(map(len, self._unanswered))

@@ -1,6 +1,7 @@
 """Opens the worker's device and measures its memory."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,15 @@ def measure_pages(model: Model, page_size: int) -> PageBytes:
 def available_bytes(device: torch.device) -> int:
     """As it is now, with torch's cache counted as taken."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def available_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Within a container's limit, where it has one."""
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):  # no cgroup v2, or a limit of "max"
+        used = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
+        return min(available, int((cgroup / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    return available
 
 
 def settled_free_bytes() -> int:

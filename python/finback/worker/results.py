@@ -8,6 +8,7 @@ from torch import Tensor
 
 from finback.messages.plans import Runs, StepResult
 from finback.messages.requests import Score
+from finback.worker.host_cache import PendingCopies
 from finback.worker.scoring import PendingScores
 from finback_kernels.step.speculation import NUM_ACCEPTED, NUM_VERIFIED, TOKENS
 
@@ -58,6 +59,7 @@ class Launched:
     prompt_scores: list[PendingScores]
     runs: PendingRuns | None
     done: torch.cuda.Event | None
+    copies: PendingCopies | None
 
     def sampled_tokens(self) -> list[list[int]]:
         """What each sampling segment adds to its request."""
@@ -75,4 +77,7 @@ class Launched:
         scored = list(zip(self.scored_segments, self.scores.read(), strict=True))
         runs = None if self.runs is None else self.runs.read(scored)
         scores = {segment: score for segment, score in scored if runs is None or segment not in runs.scores}
-        return StepResult(token_ids.tobytes(), scores, [pending.read() for pending in self.prompt_scores], runs)
+        prompt_scores = [pending.read() for pending in self.prompt_scores]
+        return StepResult(
+            token_ids.tobytes(), scores, prompt_scores, runs, self.copies.num_done() if self.copies else 0
+        )

@@ -17,6 +17,7 @@ from finback.parallel.groups import Ranks
 from finback.worker.constraints import Constraints
 from finback.worker.draws import score_draws
 from finback.worker.graphs.calls import map_tensors
+from finback.worker.host_cache import HostCache, PendingCopies
 from finback.worker.layout import Layout, Shape, Stage, StageLayout, lay_out
 from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, StageOutput, TokenInfo
 from finback.worker.results import Launched, PendingRuns, mark_progress, to_host
@@ -48,6 +49,7 @@ class Runner:
         self.kv_cache = kv_cache
         self.capacity = capacity
         self.device = stages.tables.buffer.device
+        self.host_cache = HostCache(kv_cache, capacity, self.device) if capacity.num_host_pages else None
         self.context_limit = context_limit(stages.config, capacity)
         self.graphs: dict[Shape, Replayable] = {}
         self.step_counts: Counter[str] = Counter()
@@ -55,6 +57,7 @@ class Runner:
         self._scored: dict[int, Admit] = {}  # the requests that want logprobs, by row
 
     def launch(self, plan: Plan) -> Launched:
+        copies = self.host_cache.launch(plan.copies) if self.host_cache and plan.copies else None
         layout = lay_out(plan, self.stages.config, self.capacity.num_rows)
         self._admit(plan)
         constrained = self.constraints.apply_to(layout)
@@ -83,13 +86,15 @@ class Runner:
         else:
             self.step_counts["tail_skipped"] += 1
             draws = _nothing_drawn()
-        launched = self._report(layout, prompt_scores, draws)
+        launched = self._report(layout, prompt_scores, draws, copies)
         if constrained:
             self.constraints.follow(layout, launched)
         return launched
 
     def reset(self) -> None:
         """Forgets every request, and all that was written to the pools."""
+        if self.host_cache:
+            self.host_cache.reset()
         self.kv_cache.zero()
         self.stages.tables.clear()
         self._scored.clear()
@@ -128,7 +133,9 @@ class Runner:
         logits = self.stages.model.logits(hidden)
         return self.stages.sample(segments, logits, tokens, None if masking is None else masking(logits))
 
-    def _report(self, layout: Layout, prompt_scores: list[PendingScores], draws: SamplerOutput) -> Launched:
+    def _report(
+        self, layout: Layout, prompt_scores: list[PendingScores], draws: SamplerOutput, copies: PendingCopies | None
+    ) -> Launched:
         """Queues the copies to the host."""
         sampling, num_decodes, pending_runs = layout.sampling_segments, len(layout.caps), None
         scored, scores = score_draws(draws, layout, self._scored, self.stages)
@@ -139,7 +146,9 @@ class Runner:
             pending_runs = PendingRuns(on_host[:num_decodes], proposals, speculator.has_confidences)
         first_ids = on_host if runs is None else on_host[:, TOKENS]
         done = mark_progress(self.device)
-        return Launched(len(layout.rows), sampling, first_ids, scored, scores, prompt_scores, pending_runs, done)
+        return Launched(
+            len(layout.rows), sampling, first_ids, scored, scores, prompt_scores, pending_runs, done, copies
+        )
 
     def _score_prompts(self, plan: Plan, layout: Layout, output: ModelOutput) -> list[PendingScores]:
         pending = []

@@ -25,6 +25,12 @@ ACTIVATION_BYTES_PER_CHANNEL = 80  # for each token and hidden channel; V4.1's l
 GATHERED_BYTES_PER_CHANNEL = 4  # the same for each expert that a token of another attention group chooses
 LOGIT_BYTES = 12  # for each decode row and vocabulary entry: logits, a copy of the scored rows and their logprobs
 SAMPLER_BYTES = 8  # for each request and vocabulary entry: penalty counts and biases
+STAGING_BYTES = 128 * 2**20  # the host tier's buffer on the device; gathering into it takes as much again
+MAX_HOST_SHARE = 0.9  # of a node's available memory, for the host tiers of all its ranks
+
+
+class NoRoomError(StartupError):
+    """The device has no memory left for the pools."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,8 @@ class PageBytes:
 
 
 def size_pools(config: Config, memory: Memory, page_bytes: PageBytes) -> Capacity:
-    budget = _pool_budget(config, memory) - page_bytes.main - page_bytes.window  # less the two padding pages
+    padding_bytes = page_bytes.main + page_bytes.window
+    budget = _pool_budget(config, memory) - padding_bytes - staging_bytes(config)
     wanted = _wanted_pages(config)
     num_rows = min(config.max_running_requests, max(wanted, 1))
 
@@ -62,7 +69,27 @@ def size_pools(config: Config, memory: Memory, page_bytes: PageBytes) -> Capacit
             num_pages * config.page_size,
             config.max_total_tokens,
         )
-    return Capacity(min(num_rows, num_pages), num_pages, num_window_pages)
+    host_pages = _host_pages(config, page_bytes, num_pages, num_window_pages)
+    return Capacity(min(num_rows, num_pages), num_pages, num_window_pages, *host_pages)
+
+
+def host_cache_bytes(config: Config, capacity: Capacity, page_bytes: PageBytes) -> int:
+    """What the host tiers of a node's ranks take together."""
+    own = capacity.num_host_pages * page_bytes.main + capacity.num_host_window_pages * page_bytes.window
+    return own * config.ranks_per_node
+
+
+def check_host_memory(config: Config, needed_bytes: int, available_bytes: int) -> None:
+    """Pinned memory cannot be swapped, and a host that it filled would kill some process without a word."""
+    if needed_bytes > (most := MAX_HOST_SHARE * available_bytes):
+        raise StartupError(
+            f"the host KV cache needs {needed_bytes / 1e9:.1f} GB on this node, which has {available_bytes / 1e9:.1f} "
+            f"GB available; pass a --hicache-size below {most / config.ranks_per_node / 1e9:.1f} (GB for each rank)"
+        )
+
+
+def staging_bytes(config: Config) -> int:
+    return 2 * STAGING_BYTES if config.enable_hierarchical_cache and config.device == "cuda" else 0
 
 
 def context_limit(config: Config, capacity: Capacity) -> int:
@@ -123,6 +150,21 @@ def _window_pages(config: Config, num_rows: int, num_main_pages: int, num_afford
     return working + kept
 
 
+def _host_pages(config: Config, page_bytes: PageBytes, num_pages: int, num_window_pages: int) -> tuple[int, int]:
+    """Each host pool is the same multiple of its device pool."""
+    if not config.enable_hierarchical_cache:
+        return 0, 0
+    shape = WindowShape.of(config)
+    num_window_pages *= shape.cached
+    device_bytes = num_pages * page_bytes.main + num_window_pages * page_bytes.window
+    ratio = config.hicache_size * 1e9 / device_bytes or config.hicache_ratio
+    counts = int(ratio * num_pages), int(ratio * num_window_pages)
+    if counts[0] < 1 or counts[1] < shape.reach_pages * shape.cached:
+        flag = f"--hicache-size {config.hicache_size:g}" if config.hicache_size else f"--hicache-ratio {ratio:g}"
+        raise StartupError(f"{flag} leaves the host KV cache too small for one prefix hit; raise it")
+    return counts
+
+
 def _check(config: Config, memory: Memory, num_pages: int) -> None:
     if config.max_total_tokens is not None and config.max_total_tokens < config.page_size:
         raise StartupError(
@@ -132,7 +174,7 @@ def _check(config: Config, memory: Memory, num_pages: int) -> None:
     if num_pages < 1:
         verb = "set" if config.mem_fraction_static is None else "raise"
         tails = f", --swa-prefix-tails ({config.swa_prefix_tails})" if config.swa_prefix_tails else ""
-        raise StartupError(
+        raise NoRoomError(
             f"too little memory for the cache: {max(memory.free_bytes, 0) / GIB:.1f} of {memory.total_bytes / GIB:.1f} "
             f"GiB is free after the weights; {verb} --mem-fraction-static, or lower --max-running-requests "
             f"({config.max_running_requests}){tails} or --chunked-prefill-size ({config.chunked_prefill_size})"

@@ -22,6 +22,7 @@ from finback.parallel.rendezvous import join_ranks
 from finback.worker.checkpoint import open_weights
 from finback.worker.device import (
     available_bytes,
+    available_host_bytes,
     device_name,
     is_out_of_memory,
     measure_memory,
@@ -36,7 +37,7 @@ from finback.worker.providers import providers_by_op, slow_matrices, with_workin
 from finback.worker.runner import make_runner
 from finback.worker.self_test.start_up import agree_on_providers, pass_self_test, summarize
 from finback.worker.self_test.verdicts import Verdict
-from finback.worker.sizing import GIB, size_pools
+from finback.worker.sizing import GIB, check_host_memory, host_cache_bytes, size_pools
 from finback.worker.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
@@ -135,7 +136,10 @@ class Worker:
             settled_free_bytes()
         wait_for_all(self.ranks.server)  # ranks that share a device measure it once all have loaded
         memory = measure_memory(self.device, self.ranks.per_device)
-        own = size_pools(config, memory, measure_pages(self.model, config.page_size))
+        page_bytes = measure_pages(self.model, config.page_size)
+        own = size_pools(config, memory, page_bytes)
+        if own.num_host_pages:
+            check_host_memory(config, host_cache_bytes(config, own, page_bytes), available_host_bytes())
         offers = share_integers(msgspec.structs.astuple(own), self.ranks.server)
         return Capacity(*map(min, zip(*offers, strict=True)))
 
@@ -154,6 +158,7 @@ class Worker:
             "weight_bytes": self._weight_bytes,
             "host_weight_bytes": storage_bytes(self.model, "cpu") if self.device.type == "cuda" else 0,
             "kvcache_bytes": cache_bytes,
+            "host_kvcache_bytes": self.runner.host_cache.nbytes if self.runner.host_cache else 0,
             "graph_bytes": self.captured.memory_bytes,
             "free_bytes_at_start": self._free_bytes,
             "eager_peak_bytes": self._eager_peak_bytes,
@@ -167,6 +172,8 @@ class Worker:
         logger.info("Kernels: %s", "; ".join(f"{op} by {provider}" for op, provider in self._providers.items()))
         if self._kernels and self.ranks.node.rank == 0:
             logger.info("Ops: %s", "; ".join(f"{op} by {', '.join(names)}" for op, names in self._kernels.items()))
+        if num_tokens := self.capacity.num_host_pages * self.runner.stages.config.page_size:
+            logger.info("Host KV cache: %.2f GiB for %d tokens", usage["host_kvcache_bytes"] / GIB, num_tokens)
         if self._slow_matrices:
             names = "; ".join(self._slow_matrices)
             logger.warning("These matrices are not in tiles, so the slower block_gemm serves them: %s", names)

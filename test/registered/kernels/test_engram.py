@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from finback.models.deepseek_v41.engram import pin
+from finback.parallel.host_memory import pin
 from finback_kernels.engram.ngrams import Hasher, engram_gather, engram_update
 from finback_kernels.formats import Format, Records
 from support.far import far_pools, first_far_row

@@ -117,7 +117,8 @@ def test_all_refused_flags_are_named_at_once(tmp_path):
 
 def test_flags_that_are_harmless_or_say_off(caplog):
     caplog.set_level(logging.INFO, "finback")
-    line = """--nccl-port 29500 --cpu-offload-gb 0 --pp 1 --attn-cp-size 1 --disaggregation-mode null --hicache-size 0
+    line = """--nccl-port 29500 --cpu-offload-gb 0 --pp 1 --attn-cp-size 1 --disaggregation-mode null
+        --hicache-io-backend direct
         --ep-num-redundant-experts 0 --init-expert-location trivial --offload-group-size -1 --numa-node 0 1"""
     assert flags(line) == flags("")
     assert len(caplog.messages) == line.count("--")
@@ -198,7 +199,7 @@ def test_the_cookbooks_lines(model, layout):
 @pytest.mark.parametrize(
     ("line", "feature"),
     [
-        ("--enable-hierarchical-cache --hicache-ratio 2 --hicache-io-backend direct", "cache outside the GPU"),
+        ("--hicache-storage-backend mooncake --enable-hierarchical-cache --hicache-ratio 2", "cache outside the GPU"),
         ("--enable-unified-cache-external-linker --unified-cache-external-linker-backend mooncake", "cache outside"),
         ("--disaggregation-mode decode --disaggregation-transfer-backend nixl", "disaggregated serving"),
         ("--enable-prefill-cp --cp-strategy interleave", "context parallelism"),

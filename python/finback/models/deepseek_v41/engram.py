@@ -5,13 +5,10 @@ and the results are summed. In host memory every rank reads the node's one copy,
 """
 
 import logging
-import weakref
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from finback.errors import StartupError
 from finback.models.deepseek_v41.geometry import Geometry
 from finback.models.deepseek_v41.ngrams import make_hasher
 from finback.models.step import Step
@@ -19,7 +16,7 @@ from finback.models.tensors import Tensors
 from finback.models.weights import Stored
 from finback.parallel.collectives import all_reduce, gather_together, reduce_rows, wait_for_all
 from finback.parallel.groups import ALONE, Ranks
-from finback.parallel.host_memory import huge_page_share, shared_bytes
+from finback.parallel.host_memory import huge_page_share, pin, shared_bytes
 from finback_kernels.engram.ngrams import Hasher, engram_gather, engram_update
 from finback_kernels.formats import SCALE_BLOCK, Matrix, Records
 from finback_kernels.gemm.linear import linear, quantize_rows
@@ -28,18 +25,7 @@ logger = logging.getLogger(__name__)
 
 _SCALE = 1 / 200  # of a dummy table
 _ENOUGH_HUGE_PAGES = 0.9
-
-
-def pin(table: Tensor) -> Tensor:
-    """Registers memory of the exact size: torch's pinned allocator would round a 100 GB table up to a power of two."""
-    runtime = torch.cuda.cudart()
-    if int(runtime.cudaHostRegister(table.data_ptr(), table.nbytes, 0)):
-        raise StartupError(
-            f"cannot pin {table.nbytes / 1e9:.1f} GB of host memory for an Engram table; free some, "
-            """or pass --engram-config '{"placement": "gpu"}'"""
-        )
-    weakref.finalize(table, runtime.cudaHostUnregister, table.data_ptr()).atexit = False
-    return table
+_PIN_REMEDY = """pass --engram-config '{"placement": "gpu"}'"""
 
 
 def _log_pages(name: str, table: Tensor) -> None:
@@ -66,7 +52,7 @@ def _read_to_host(tensors: Tensors, name: str, shape: tuple[int, int], stored: S
         _log_pages(name, table)
     tensors.weights.read_into(table[part], name, shape, stored, _SCALE, part)
     wait_for_all(node)
-    return pin(table) if tensors.device.type == "cuda" else table
+    return pin(table, "an Engram table", _PIN_REMEDY) if tensors.device.type == "cuda" else table
 
 
 def _read_to_device(tensors: Tensors, name: str, shape: tuple[int, int], stored: Stored) -> Tensor:

@@ -1,19 +1,24 @@
 """Random arrivals, aborts, flushes and steps on small pools. The simulation checks pages, outputs and endings."""
 
+import math
 import sys
 from collections import Counter
 from functools import partial
+from itertools import product
 from random import Random
 
+import hypothesis
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from msgspec.structs import replace
 
 from finback.config.speculation import Speculation
 from finback.config.window import WindowShape
 from finback.scheduler.group import Group
 from finback.scheduler.hashes import PageHashes
+from finback.scheduler.host_cache import CopyQueue, HostCache
 from finback.scheduler.kv_cache import KVCacheManager
 from finback.scheduler.radix import WindowPool
 from support.register import register_cpu_ci, run_tests
@@ -80,7 +85,10 @@ class Traffic(RuleBasedStateMachine):
             cuda_graph_bs_tail=(2, 8),
         )
         window_pages = window_requests * WindowShape.of(make_config(**fields)).pages_per_request + spare_window_pages
-        self.simulation = Simulation(5, pool_tokens // page_size, window_pages, **fields)
+        self.simulation = self.simulate(pool_tokens // page_size, window_pages, fields)
+
+    def simulate(self, pages, window_pages, fields):
+        return Simulation(5, pages, window_pages, **fields)
 
     @rule(
         parent=st.integers(0, 50),
@@ -145,9 +153,37 @@ class Traffic(RuleBasedStateMachine):
             self.note(hits=sum(client.last.cached_tokens > 0 for client in self.simulation.clients))
             for state in map(Group.state, self.simulation.scheduler.groups):
                 self.note(retractions=state["num_retractions"], evictions=state["num_evicted_tokens"] > 0)
+                self.note(**{f"{name}_loads": pool["num_loaded"] for name, pool in state.get("host_pools", {}).items()})
             assert self.simulation.scheduler.flush_cache()
             for group in self.simulation.scheduler.groups:
-                assert all(pool["free"] == pool["size"] for pool in group.state()["pools"].values())
+                pools = [*group.state()["pools"].values(), *group.state().get("host_pools", {}).values()]
+                assert all(pool["free"] == pool["size"] for pool in pools)
+
+
+class TieredTraffic(Traffic):
+    """With a host tier of this many times the device's pools, whose copies end as early or as late as they may."""
+
+    def __init__(self, seen, ratio=2, speculation=None):
+        super().__init__(seen)
+        self.ratio, self.speculation = ratio, speculation
+
+    def simulate(self, pages, window_pages, fields):
+        fields |= {"disable_radix_cache": False, "speculation": self.speculation}
+        window_pages = max(window_pages, WindowShape.of(make_config(**fields)).pages_per_request)
+        host_pages = [math.ceil(count * self.ratio) for count in (pages, window_pages)]
+        return Simulation(5, pages, window_pages, host_pages, **fields)
+
+    @rule(seed=st.integers(0, 1000))
+    def come_back(self, seed):
+        """Conversations that push each other off the device, and go on beside a decoding request."""
+        random, simulation = Random(seed), self.simulation
+        turns = [simulation.submit(prompt(seed + n, random.randint(20, 40)), 2, dp_rank=0) for n in range(4)]
+        self.step(random.choice([5, 30, 60]), send=False)
+        simulation.submit(prompt(seed, 1), 12)
+        for turn in turns:
+            simulation.submit([*turn.message.input_ids, *turn.token_ids, *prompt(seed, 12)], 2)
+            self.step(random.randint(0, 3), send=False)
+        self.abort(random.randint(0, 5))
 
 
 SETTINGS = settings(
@@ -160,11 +196,30 @@ SETTINGS = settings(
 )
 
 
-def test_traffic():
+def explore(machines, num_examples, wanted):
+    """Hypothesis's examples come in clumps, so this goes on with new seeds until every wanted event has been seen."""
     seen = Counter()
-    run_state_machine_as_test(partial(Traffic, seen), settings=SETTINGS)
+    for number in range(8):
+        for machine in machines:
+            seeded = hypothesis.seed(number)(partial(machine, seen))
+            run_state_machine_as_test(seeded, settings=settings(SETTINGS, max_examples=num_examples))
+        if all(seen[event] for event in wanted):
+            return
+    pytest.fail(f"some of {wanted} never happened: {seen}")
+
+
+def test_traffic():
     events = ("aborts_before_a_token", "aborts_after_a_token", "hits", "retractions", "evictions")
-    assert all(seen[drafter, event] for drafter in (None, "dspark", "mtp") for event in events), seen
+    explore([Traffic], 100, list(product((None, "dspark", "mtp"), events)))
+
+
+@pytest.mark.parametrize("num_examples", [4, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("speculation", SPECULATIONS[:3], ids=["plain", "dspark", "mtp"])
+def test_traffic_with_a_host_tier(speculation, num_examples):
+    machines = [partial(TieredTraffic, ratio=ratio, speculation=speculation) for ratio in (0.3, 3)]
+    explore(
+        machines, num_examples, list(product([speculation and speculation.drafter], ("main_loads", "window_loads")))
+    )
 
 
 def leak_a_page(release, kv_cache, running):
@@ -185,6 +240,16 @@ def share_mtp_pages_whatever_follows(init, hashes, config, *arguments):
     hashes._span = config.page_size
 
 
+def wait_for_no_copy(plan, cache, *pages):
+    return plan(cache, (), ())
+
+
+def load_before_storing(take, queue):
+    copies = take(queue)
+    loads_first = sorted(copies, key=lambda copy: -copy.direction)
+    return [replace(copy, number=place.number) for copy, place in zip(loads_first, copies, strict=True)]
+
+
 def end_twice(abort, group, keys):
     abort(group, keys)
     group._outputs += group._outputs[-1:]
@@ -202,6 +267,8 @@ def lose_a_retracted_request(retract, group):
         (PageHashes, "__init__", share_across_salts, "another sequence"),
         (WindowPool, "acquire", hit_another_window, "another sequence"),
         (PageHashes, "__init__", share_mtp_pages_whatever_follows, "draft position"),
+        (HostCache, "plan", wait_for_no_copy, "position"),
+        (CopyQueue, "take", load_before_storing, "position"),
         (Group, "abort", end_twice, "after the end"),
         (Group, "_retract", lose_a_retracted_request, None),
     ],
@@ -209,9 +276,10 @@ def lose_a_retracted_request(retract, group):
 def test_a_planted_fault_is_found(monkeypatch, owner, name, fault, words):
     right = vars(owner)[name]
     monkeypatch.setattr(owner, name, lambda *arguments: fault(right, *arguments))
+    traffic = TieredTraffic if owner in (HostCache, CopyQueue) else Traffic
     unshrunk = settings(SETTINGS, max_examples=500, phases=[Phase.generate], report_multiple_bugs=False)
     with pytest.raises(AssertionError, match=words):
-        run_state_machine_as_test(partial(Traffic, Counter()), settings=unshrunk)
+        run_state_machine_as_test(partial(traffic, Counter()), settings=unshrunk)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,18 @@ from msgspec.structs import replace
 
 from finback.config.window import WindowShape
 from finback.errors import StartupError
-from finback.worker.sizing import CPU_POOL_BYTES, GIB, Memory, PageBytes, activation_bytes, size_pools
+from finback.worker.device import available_host_bytes
+from finback.worker.sizing import (
+    CPU_POOL_BYTES,
+    GIB,
+    STAGING_BYTES,
+    Memory,
+    PageBytes,
+    activation_bytes,
+    host_cache_bytes,
+    size_pools,
+)
+from finback.worker.worker import Worker
 from support.register import register_cpu_ci, run_tests
 from support.runner import tiny_config
 
@@ -39,6 +50,34 @@ def test_the_fraction_covers_weights_and_pools(changes):
     capacity = size_pools(real_config(mem_fraction_static=0.8, **changes), H100_WITH_SLICE, REAL_PAGES)
     used = H100_WITH_SLICE.total_bytes - H100_WITH_SLICE.free_bytes + pool_bytes(capacity)
     assert 0.79 < used / H100_WITH_SLICE.total_bytes <= 0.8
+
+
+def test_the_host_tier_is_a_multiple_of_the_pools_or_has_a_size():
+    def sized(**changes):
+        return size_pools(real_config(enable_hierarchical_cache=True, **changes), H100_WITH_SLICE, REAL_PAGES)
+
+    off, on = size_pools(real_config(hicache_size=50), H100_WITH_SLICE, REAL_PAGES), sized()
+    assert off.num_host_pages == off.num_host_window_pages == 0
+    assert (on.num_host_pages, on.num_host_window_pages) == (2 * on.num_pages, 2 * on.num_window_pages)
+    assert pool_bytes(off) - pool_bytes(on) == pytest.approx(2 * STAGING_BYTES, abs=REAL_PAGES.window)
+    for replay in (False, True):
+        capacity = sized(hicache_size=50, hicache_ratio=9, enable_encoder_swa_bounded_replay=replay)
+        assert 99.99e9 < host_cache_bytes(real_config(tp_size=2), capacity, REAL_PAGES) <= 100e9
+        assert bool(capacity.num_host_window_pages) != replay
+    with pytest.raises(StartupError, match=r"--hicache-size 0\.001 leaves the host KV cache too small"):
+        sized(hicache_size=0.001)
+
+
+def test_a_host_tier_beyond_the_containers_memory_is_refused(tmp_path):
+    (tmp_path / "memory.stat").write_text("anon 1000\nfile 5000\nshmem 500\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert available_host_bytes(tmp_path) > 10**8 and available_host_bytes(tmp_path / "absent") > 10**8
+    (tmp_path / "memory.max").write_text("9000\n")
+    assert available_host_bytes(tmp_path) == 7500
+    with pytest.raises(StartupError, match=r"needs \d+\.\d GB on this node.*pass a --hicache-size below"):
+        Worker(tiny_config(enable_hierarchical_cache=True, hicache_size=100_000))
+    with pytest.raises(StartupError, match="which --disable-radix-cache turns off"):
+        tiny_config(enable_hicache=True, disable_radix_cache=True)
 
 
 def test_a_token_count_is_met_or_lowered_with_a_warning(caplog):

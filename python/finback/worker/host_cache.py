@@ -1,0 +1,113 @@
+"""The host tier's memory, and the stream that copies pages to and from it.
+
+A host page holds all the tensors of a device page side by side, so neighbouring host pages cross the bus in one DMA.
+A staging buffer on the device gathers and scatters them. Nothing here waits for the device, except `reset`.
+"""
+
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from finback.config.window import Pool
+from finback.messages.plans import Capacity, Copies, Copy, Direction
+from finback.models.kv_cache import KVCache
+from finback.parallel.groups import Group
+from finback.parallel.host_memory import pin, shared_bytes
+from finback.worker.layout import int32s
+from finback.worker.sampler import upload
+from finback.worker.sizing import STAGING_BYTES
+
+
+@dataclass(frozen=True)
+class PendingCopies:
+    num_launched: int
+    unfinished: tuple[tuple[int, torch.cuda.Event], ...]  # by number, as they were when the step was launched
+
+    def num_done(self) -> int:
+        return next((number - 1 for number, event in self.unfinished if not event.query()), self.num_launched)
+
+
+class HostCache:
+    """On the CPU a copy is done at once."""
+
+    def __init__(self, kv_cache: KVCache, capacity: Capacity, device: torch.device) -> None:
+        self._kv_cache = kv_cache
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._unfinished: deque[tuple[int, torch.cuda.Event]] = deque()
+        self._num_launched = 0
+        counts = {Pool.MAIN: capacity.num_host_pages, Pool.WINDOW: capacity.num_host_window_pages}
+        self._pools = {
+            pool: shared_bytes((count, kv_cache.page_bytes(pool)), Group()) for pool, count in counts.items() if count
+        }
+        if self._stream is not None:
+            for pages in self._pools.values():
+                pin(pages, "the host KV cache", "lower --hicache-ratio or --hicache-size")
+        sizes = (
+            min(len(pages), max(STAGING_BYTES // pages.shape[1], 1)) * pages.shape[1] for pages in self._pools.values()
+        )
+        self._staging = torch.empty(max(sizes), dtype=torch.uint8, device=device)
+        self._warm_up()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(pages.nbytes for pages in self._pools.values())
+
+    def launch(self, copies: Copies) -> PendingCopies:
+        """Queues a plan's copies behind the steps so far, and holds the next step back for those that it needs."""
+        while self._unfinished and self._unfinished[0][1].query():
+            self._unfinished.popleft()
+        if self._stream is not None and copies.copies:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        for copy in copies.copies:
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+                self._run(copy)
+            self._num_launched = copy.number
+            if self._stream is not None:
+                self._unfinished.append((copy.number, self._stream.record_event()))
+        for number, event in self._unfinished:
+            if number == copies.wait_for:
+                torch.cuda.current_stream().wait_event(event)
+        return PendingCopies(self._num_launched, tuple(self._unfinished))
+
+    def reset(self) -> None:
+        """Copies are numbered from 1 again."""
+        if self._stream is not None:
+            self._stream.synchronize()
+        self._unfinished.clear()
+        self._num_launched = 0
+
+    def _warm_up(self) -> None:
+        """Takes each pool's padding page there and back, so that no request pays for loading the kernels."""
+        padding, first = np.int32(0).tobytes(), np.int32(1).tobytes()
+        self.launch(Copies([Copy(1, pool, way, padding, first) for pool in self._pools for way in Direction], 0))
+        self.reset()
+
+    def _run(self, copy: Copy) -> None:
+        host = self._pools[copy.pool]
+        order = int32s(copy.host_pages).argsort()
+        rows = int32s(copy.host_pages)[order] - 1
+        page_ids = upload(int32s(copy.device_pages)[order].astype(np.int64), self._staging.device)
+        page_bytes = host.shape[1]
+        at_once = len(self._staging) // page_bytes
+        for first in range(0, len(rows), at_once):
+            piece = slice(first, first + at_once)
+            staged = self._staging[: len(rows[piece]) * page_bytes].view(-1, page_bytes)
+            runs = [(staged[start:stop], host[row : row + stop - start]) for start, stop, row in _runs(rows[piece])]
+            if copy.direction == Direction.STORE:
+                self._kv_cache.read_pages(copy.pool, page_ids[piece], staged)
+                for on_device, on_host in runs:
+                    on_host.copy_(on_device, non_blocking=True)
+            else:
+                for on_device, on_host in runs:
+                    on_device.copy_(on_host, non_blocking=True)
+                self._kv_cache.write_pages(copy.pool, page_ids[piece], staged)
+
+
+def _runs(rows: np.ndarray) -> list[tuple[int, int, int]]:
+    """The start, the stop and the first value of each run of consecutive values."""
+    bounds = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+    return [(start, stop, rows.item(start)) for start, stop in pairwise(bounds)]
