@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import c_type, to_c
@@ -56,6 +57,8 @@ def _checks(own, theirs, path):
 def layout_fault(file, constants, text):
     """The compiler's complaints, if it has any."""
     program = nvrtc._Program(file, constants)
+    for name in re.findall(rb"^namespace (\w+)", program._source, re.MULTILINE):  # the kernel may be in one
+        program._source += b"using namespace %s;\n" % name
     program._source += text.encode()
     program._options.append("--fdevice-syntax-only")
     try:
