@@ -16,13 +16,13 @@ import torch.distributed as dist
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from finback.config.memory import activation_bytes
 from finback.messages.plans import Capacity
 from finback.models.kv_cache import KVCache
 from finback.parallel.groups import Group, Ranks
 from finback.planning.outline import META, Shapes
 from finback.worker.layout import Shape, Stage
 from finback.worker.runner import Runner
-from finback.worker.sizing import activation_bytes
 from finback.worker.stages import Stages
 from finback.worker.tables import Tables
 from finback.worker.warm_up import passes, run_padding

@@ -13,7 +13,7 @@ import msgspec
 # Run apart, because a process that has initialised CUDA passes a broken driver state to its forks.
 PROBE = """
 import json
-from ctypes import CDLL, byref, c_char_p, c_int, create_string_buffer
+from ctypes import CDLL, byref, c_char_p, c_int, c_size_t, create_string_buffer
 driver = CDLL("libcuda.so.1")
 def ask(function, *arguments):
     value = c_int()
@@ -22,7 +22,9 @@ def ask(function, *arguments):
 def card(gpu):
     driver.cuDeviceGetName(name := create_string_buffer(256), 256, gpu)
     major, minor, shared_bytes = (ask(driver.cuDeviceGetAttribute, number, gpu) for number in (75, 76, 97))
-    return {"name": name.value.decode(), "capability": [major, minor], "shared_bytes": shared_bytes}
+    driver.cuDeviceTotalMem_v2(byref(memory := c_size_t()), gpu)
+    sizes = {"shared_bytes": shared_bytes, "memory_bytes": memory.value}
+    return {"name": name.value.decode(), "capability": [major, minor], **sizes}
 error = c_char_p(b"")
 if status := driver.cuInit(0):
     driver.cuGetErrorName(status, byref(error))
@@ -40,6 +42,7 @@ class Card(msgspec.Struct, frozen=True):
     name: str
     capability: tuple[int, int]
     shared_bytes: int  # the most for one block
+    memory_bytes: int
 
 
 class Driver(msgspec.Struct, frozen=True):

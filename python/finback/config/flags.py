@@ -148,7 +148,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     max_queued_requests: Annotated[Count | None, about("waiting requests beyond this get 503")] = None
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1, lt=2**31)] | None,
-        about("tokens per step of a replica; -1 fits any prompt; default 8192 on CUDA, 2048 on CPU"),
+        about("tokens per step of a replica; -1 fits any prompt; default 8192 on CUDA or less to fit, 2048 on CPU"),
     ] = None
     disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
     enable_hierarchical_cache: Annotated[

@@ -42,14 +42,20 @@ def _has_nvidia_card() -> bool:
     )
 
 
-def _cards_problem(config: Config) -> str:
+def gpu_bytes(config: Config) -> int:
+    """The memory of the smallest GPU that this node's ranks use, or 0 if there is none."""
+    return min((card.memory_bytes for card in _used_cards(config).values()), default=0)
+
+
+def _used_cards(config: Config) -> dict[int, Card]:
     used = {Place.of(config, rank).gpu for rank in node_ranks(config, config.node_rank)}
     cards = driver.cards if (driver := find_driver()) else ()
-    unfit = (
-        f"GPU {gpu} ({card.name}) {why}"
-        for gpu, card in enumerate(cards)
-        if (why := _unfit(card, config)) and gpu in used
-    )
+    return {gpu: card for gpu, card in enumerate(cards) if gpu in used}
+
+
+def _cards_problem(config: Config) -> str:
+    cards = _used_cards(config)
+    unfit = (f"GPU {gpu} ({card.name}) {why}" for gpu, card in cards.items() if (why := _unfit(card, config)))
     return next(unfit, "")
 
 

@@ -3,23 +3,32 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from finback.config.files import ANY_SHARD
+from finback.config.memory import GIB, reserved_bytes, step_bytes, system_bytes
 from finback.config.server import Config
 from finback.errors import StartupError
 
 MIN_TABLE_BYTES = 2 * 2**30  # of a rank; smaller Engram tables are never what keeps a model from fitting
+# Generous bounds, for `may_overflow`.
+REPLICATED_SHARE, MAX_REPLICATED_BYTES = 0.06, 32 * GIB  # of a checkpoint: what every attention group holds
+WEIGHT_GROWTH = 1.04  # by loading
+TABLES_BYTES = GIB // 2  # the device's page tables
+SLACK_BYTES = 3 * GIB  # the smallest cache, and the weights that no rank splits
 
 
 class Question(msgspec.Struct):
-    config: Config
+    choices: list[Config]  # by falling chunk size
     places_engram: bool
 
 
 class Answer(msgspec.Struct):
-    engram_placement: Literal["gpu", "cpu"]
+    engram_placement: Literal["gpu", "cpu"] = "gpu"
+    chunked_prefill_size: int = 0
     problem: str | None = None
 
 
@@ -28,19 +37,36 @@ class _Tables(msgspec.Struct):
     engram_head_dim: int = 0
 
 
-def has_large_tables(config: Config) -> bool:
+def _engram_bytes(config: Config) -> int:
     try:
         tables = msgspec.convert(config.model.settings, _Tables)
     except msgspec.ValidationError:  # the model says what is wrong
-        return False
-    return sum(tables.engram_num_embeddings) * tables.engram_head_dim >= MIN_TABLE_BYTES * config.tp_size
+        return 0
+    return sum(tables.engram_num_embeddings) * tables.engram_head_dim
 
 
-def preflight(config: Config, *, places_engram: bool) -> Config:
+def has_large_tables(config: Config) -> bool:
+    return _engram_bytes(config) >= MIN_TABLE_BYTES * config.tp_size
+
+
+def may_overflow(config: Config, gpu_bytes: int) -> bool:
+    """Whether a launch is near enough to its GPUs' limit to be worth the question, which takes seconds."""
+    reserved = reserved_bytes(config, gpu_bytes)
+    if sum(step_bytes(config)) + TABLES_BYTES > reserved:
+        return True
+    stored = sum(path.stat().st_size for path in Path(config.model.folder).rglob(ANY_SHARD) if path.exists())
+    engram = min(_engram_bytes(config), stored)
+    replicated = min(REPLICATED_SHARE * (stored - engram), MAX_REPLICATED_BYTES)
+    split = stored - replicated - (engram if config.engram_placement == "cpu" else 0)
+    held = replicated / config.attn_tp_size + split / config.tp_size
+    return held * WEIGHT_GROWTH + SLACK_BYTES + system_bytes(config) + reserved > gpu_bytes
+
+
+def preflight(choices: list[Config], *, places_engram: bool) -> Config:
     """Raises `StartupError` if the model cannot be served. The process is `finback.planning.preflight`."""
     run = subprocess.run(
         [sys.executable, "-P", "-m", "finback.planning.preflight"],
-        input=msgspec.json.encode(Question(config, places_engram)),
+        input=msgspec.json.encode(Question(choices, places_engram)),
         capture_output=True,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
     )
@@ -50,4 +76,5 @@ def preflight(config: Config, *, places_engram: bool) -> Config:
     answer = msgspec.json.decode(run.stdout.splitlines()[-1], type=Answer)
     if answer.problem:
         raise StartupError(answer.problem)
-    return msgspec.structs.replace(config, engram_placement=answer.engram_placement)
+    chosen = next(config for config in choices if config.chunked_prefill_size == answer.chunked_prefill_size)
+    return msgspec.structs.replace(chosen, engram_placement=answer.engram_placement)

@@ -13,17 +13,19 @@ from finback.config.files import SETTINGS_FILES, absent_shards, fetch_shards, lo
 from finback.config.flags import EngramFlags, Flags
 from finback.config.graphs import with_graph_buckets
 from finback.config.keys import resolve_keys
-from finback.config.machine import check_machine
+from finback.config.machine import check_machine, gpu_bytes
 from finback.config.model import ModelConfig, read_model_config
 from finback.config.parsing import parse_flags
-from finback.config.preflight import has_large_tables, preflight
+from finback.config.preflight import has_large_tables, may_overflow, preflight
 from finback.config.server import Config
 from finback.config.splits import resolve_sizes
+from finback.config.weight_formats import check_weight_format
 from finback.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 MIN_PAGE_SIZE = 16
+SMALLER_CHUNKS = (4096, 2048)  # of a replica, for GPUs that the default does not fit
 
 
 def resolve_config(**flags: Any) -> Config:
@@ -38,8 +40,12 @@ def resolve_flags(flags: Flags) -> Config:
     check_machine(config, flags.device)
     shards = () if config.load_format == "dummy" else absent_shards(flags)
     places_engram = leaves_engram_open(flags, config) and has_cuda()
-    if shards or places_engram:
-        config = preflight(config, places_engram=places_engram)
+    choices = chunk_choices(flags, config)
+    is_tight = len(choices) > 1 and (size := gpu_bytes(config)) and may_overflow(config, size)
+    if shards or places_engram or is_tight:
+        config = preflight(choices, places_engram=places_engram)
+    if note := chunk_note(choices[0], config):
+        logger.info(note)
     if places_engram and config.engram_placement == "cpu":
         logger.info("Engram's tables do not fit on the GPUs beside the weights, so they go to host memory")
     if shards:  # last, so that a launch that is refused costs no download
@@ -50,6 +56,22 @@ def resolve_flags(flags: Flags) -> Config:
 def leaves_engram_open(flags: Flags, config: Config) -> bool:
     """Whether the tables' place depends on the GPUs' memory. `config` has them on the GPUs until that is known."""
     return not (flags.engram_config or EngramFlags()).placement and config.device == "cuda" and has_large_tables(config)
+
+
+def chunk_choices(flags: Flags, config: Config) -> list[Config]:
+    """`config`, and the same with each smaller chunk that the flags leave open."""
+    if flags.chunked_prefill_size is not None or config.device != "cuda" or not config.gpu_id_step:
+        return [config]
+    sizes = (max(1, size // config.attn_dp_size) for size in SMALLER_CHUNKS)
+    smaller = (msgspec.structs.replace(config, chunked_prefill_size=size) for size in sizes)
+    return [config, *(with_graph_buckets(each, flags) for each in smaller)]
+
+
+def chunk_note(default: Config, chosen: Config) -> str:
+    before, after = (config.chunked_prefill_size * config.attn_dp_size for config in (default, chosen))
+    if before == after:
+        return ""
+    return f"Chunks of {before} tokens do not fit on these GPUs, so --chunked-prefill-size is {after}"
 
 
 def settle_flags(flags: Flags) -> Config:
@@ -101,6 +123,7 @@ def _check_formats(flags: Flags, model: ModelConfig) -> None:
     stored = model.settings.get("quantization_config")
     if flags.quantization == "fp8" and not (isinstance(stored, dict) and stored.get("quant_method") == "fp8"):
         raise StartupError("finback does not support --quantization fp8 for weights not stored so; remove the flag")
+    check_weight_format(model.settings, model.family)
     own = ("bfloat16", "bf16") if model.family == "gqa" else ("fp8_e4m3",)
     if flags.kv_cache_dtype != "auto" and (flags.kv_cache_dtype not in own or flags.dtype in ("float32", "float")):
         raise StartupError(
@@ -113,7 +136,7 @@ def _context_length(flags: Flags, model: ModelConfig) -> int:
     if flags.context_length and flags.context_length > model.max_positions:
         raise StartupError(
             f"--context-length {flags.context_length} is beyond the model's {model.max_positions} positions; "
-            "lower it, or raise max_position_embeddings with --json-model-override-args"
+            "lower it, unless the model's card gives the RoPE scaling for more (see docs/models.md)"
         )
     return flags.context_length or model.max_positions
 

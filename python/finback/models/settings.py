@@ -9,6 +9,8 @@ from finback.errors import StartupError
 Schema = TypeVar("Schema")
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Width = Annotated[int, msgspec.Meta(gt=0, multiple_of=32)]  # whole quantiser blocks
+# Weights compute the right thing only under their own settings, so no error advises changing one.
+REMEDY = "use a checkpoint that finback supports (see docs/models.md), with the config.json that it was released with"
 
 
 class Fp8(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -36,6 +38,5 @@ def read_settings(settings: dict[str, Any], schema: type[Schema], family: str) -
         return msgspec.convert(settings, schema)
     except msgspec.ValidationError as error:
         raise StartupError(
-            f"config.json does not describe a {family} model that can be served: {error}; "
-            "correct it, or override the key with --json-model-override-args"
+            f"config.json does not describe a {family} model that can be served: {error}; {REMEDY}"
         ) from None

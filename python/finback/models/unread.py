@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from finback.errors import StartupError
+from finback.models.settings import REMEDY
 
 # About files, training, generation's defaults, or how another library runs the same model.
 _HARMLESS = re.compile(
@@ -46,18 +47,17 @@ _IMPLIED: dict[str, list[Any]] = {
 def refuse_unread(settings: dict[str, Any], read: Iterable[str], implied: dict[str, list[Any]]) -> None:
     """`implied` gives the values of a key, or of its entry for each layer, that say what the model does anyway."""
     known, implied = set(read), _IMPLIED | implied
-    faults = {}
+    faults = []
     for key, value in settings.items():
         if value is None or key in known or _HARMLESS.fullmatch(key):
             continue
         if key in implied:
             if any(each not in implied[key] for each in (value if isinstance(value, list) else [value])):
-                faults[key] = f"{key} can only be {' or '.join(map(json.dumps, implied[key]))}"
+                faults.append(f"{key} can only be {' or '.join(map(json.dumps, implied[key]))}")
         elif not isinstance(value, str) or _MODEL_WORDS.search(key):
-            faults[key] = f"{key} is unknown"
+            faults.append(f"{key} is unknown")
     if faults:
         raise StartupError(
             f"config.json has settings that finback does not implement for {settings['architectures'][0]}, and that "
-            f"may change the results: {', '.join(faults.values())}. If they change nothing, pass "
-            f"--json-model-override-args '{json.dumps(dict.fromkeys(faults))}'"
+            f"may change the results: {', '.join(faults)}; {REMEDY}"
         )

@@ -1,20 +1,19 @@
 """One GPU's memory under a launch. The pools are sized by the server's own code, and the rest is estimated."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from finback.config import Config
+from finback.config.memory import step_bytes, system_bytes
 from finback.planning.outline import META, Outline
 from finback.scheduler.core import usable_rows
 from finback.worker import sizing
-from finback.worker.sizing import GIB, Memory
+from finback.worker.sizing import Memory
 from finback.worker.tables import Tables
 
-# Allowances for what the driver keeps and CUDA's context, and for NCCL's buffers.
-DRIVER_BYTES, NCCL_BYTES = 5 * GIB // 4, GIB
 # Of the weights: what torch's allocator rounds them up by once they are packed. `test_packing.py` checks it.
 LOADING_GAPS = 0.005
-EXECUTABLE_BYTES = 8_000_000  # the driver's copy of a graph: on an H100 the slice's 41 took 0.32 GB more than 1
-OWN_LOGIT_BYTES = 4  # of `sizing.LOGIT_BYTES`, what a graph holds; logprobs are eager
 USEFUL_TOKENS = 32_768  # a launch should have room for a request this long, if the model can take one
 
 
@@ -38,17 +37,21 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True):
         held = self.weight_bytes + self.engram_bytes + self.cache_bytes
         return held + self.graph_bytes + self.working_bytes + self.system_bytes
 
+    @property
+    def overflows(self) -> bool:
+        """Unlike a cache that is only smaller than was asked for, this ends a launch or a step."""
+        return not self.token_capacity or self.total_bytes > self.gpu_bytes
+
 
 def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
     on_host = config.engram_placement == "cpu"
-    graph_bytes, working_bytes = _step_bytes(config)
-    communication_bytes = NCCL_BYTES + _recv_buffer_bytes(config) if config.tp_size > 1 else 0
+    graph_bytes, working_bytes = step_bytes(config)
     budget = Budget(
         gpu_bytes=gpu_bytes,
         weight_bytes=outline.weight_bytes + outline.spread_bytes,
         engram_bytes=0 if on_host else outline.engram_bytes,
         host_engram_bytes=outline.engram_bytes if on_host else 0,
-        system_bytes=DRIVER_BYTES + communication_bytes,
+        system_bytes=system_bytes(config),
         graph_bytes=graph_bytes,
         working_bytes=working_bytes,
     )
@@ -79,29 +82,16 @@ def has_room(config: Config, budget: Budget) -> bool:
     return budget.token_capacity + config.page_size > wanted and budget.token_capacity > 0
 
 
-def _step_bytes(config: Config) -> tuple[int, int]:
-    """The graphs' pool, and what eager steps and the sampler take beside it."""
-    activations, cells = sizing.activation_bytes(config), config.max_running_requests * config.model.vocab_size
-    largest_bucket = max((0, *config.cuda_graph_bs_prefill, *config.decode_buckets))
-    graph_logits = max(config.decode_buckets, default=0) * config.model.vocab_size * OWN_LOGIT_BYTES
-    eager_logits = cells * config.verify_width * (sizing.LOGIT_BYTES - OWN_LOGIT_BYTES)
-    graph_bytes = activations * largest_bucket // config.max_step_tokens + graph_logits
-    graph_bytes += _num_graphs(config) * EXECUTABLE_BYTES
-    return graph_bytes, activations + eager_logits + cells * sizing.SAMPLER_BYTES
-
-
-def _num_graphs(config: Config) -> int:
-    """The drafter's, which are a few layers deep, are left out."""
-    prefill = config.cuda_graph_bs_prefill
-    return len(prefill) + len(config.cuda_graph_bs_tail if prefill else ()) + len(config.decode_buckets)
-
-
-def _recv_buffer_bytes(config: Config) -> int:
-    """MegaMoE's symmetric buffer: every rank's rows in FP8, and a BF16 result for each choice of this rank's."""
-    if config.moe_a2a_backend != "megamoe":
-        return 0
-    settings, num_rows = config.model.settings, config.max_step_tokens // config.attn_tp_size
-    return num_rows * settings["hidden_size"] * (config.tp_size + 2 * (settings.get("num_experts_per_tok") or 0))
+def fit(choices: list[Config], budget: Callable[[Config], Budget], *, places_engram: bool) -> Config:
+    """Settles what the flags leave to the GPUs' memory. `choices` have ever smaller chunks, after the default."""
+    if places_engram and not has_room(choices[0], budget(choices[0])):
+        choices = [msgspec.structs.replace(config, engram_placement="cpu") for config in choices]
+    default, *smaller = choices
+    if not smaller or not budget(default).overflows:
+        return default
+    fitting = [config for config in smaller if not budget(config).overflows]
+    roomy = [config for config in fitting if has_room(config, budget(config))]
+    return (roomy or fitting[-1:] or [default])[0]
 
 
 def _problem(config: Config, budget: Budget) -> str | None:

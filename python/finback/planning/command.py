@@ -11,9 +11,9 @@ import msgspec
 
 from finback.config import Config
 from finback.config.environment import report_environment
+from finback.config.memory import GIB
 from finback.config.parsing import parse_flags, spelling
 from finback.entrypoints.command_line import read_command_line
-from finback.worker.sizing import GIB
 
 if TYPE_CHECKING:
     from finback.planning.budget import Budget
@@ -32,11 +32,12 @@ def main(argv: list[str]) -> int:
     planner = Planner(flags, GPU_MEBIBYTES[options.gpu] * 2**20 if options.gpu else options.gpu_memory_gib)
     budget = planner.budget(planner.config)
     if not options.json:
-        print("\n".join(_describe(planner.config, budget)), flush=True)
+        print("\n".join(_describe(planner.config, budget, planner.notes)), flush=True)
     remedy = planner.remedy() if budget.problem else None
     if options.json:
         verdict = {"total_bytes": budget.total_bytes, "fits": not budget.problem, "remedy": remedy and remedy[0]}
-        print(json.dumps(msgspec.structs.asdict(budget) | verdict, indent=2))
+        chunk = {"chunked_prefill_size": planner.config.chunked_prefill_size * planner.config.attn_dp_size}
+        print(json.dumps(msgspec.structs.asdict(budget) | chunk | verdict, indent=2))
     elif remedy:
         change, capacity = remedy[0], remedy[1].token_capacity
         nodes = " Ranks on several machines also need --nnodes." if change.get("tp_size", 0) > GPUS_PER_NODE else ""
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> int:
     return DOES_NOT_FIT if budget.problem else 0
 
 
-def _describe(config: Config, budget: "Budget") -> list[str]:
+def _describe(config: Config, budget: "Budget", notes: list[str]) -> list[str]:
     rows = {
         "weights": budget.weight_bytes,
         "Engram tables": budget.engram_bytes,
@@ -64,6 +65,7 @@ def _describe(config: Config, budget: "Budget") -> list[str]:
         lines.append(f"Each node also pins {budget.host_engram_bytes / GIB:.1f} GiB of host memory for Engram.")
     if budget.host_cache_bytes:
         lines.append(f"Each node also pins {budget.host_cache_bytes / GIB:.1f} GiB of host memory for the KV cache.")
+    lines += [f"{note}." for note in notes]
     if budget.token_capacity:
         lines.append(
             f"Each attention group holds {budget.token_capacity:,} tokens and runs up to "

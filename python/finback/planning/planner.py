@@ -9,9 +9,9 @@ import msgspec
 from finback.config import Config
 from finback.config.flags import Flags
 from finback.config.parsing import parse_flags
-from finback.config.resolution import leaves_engram_open, settle_flags
+from finback.config.resolution import chunk_choices, chunk_note, leaves_engram_open, settle_flags
 from finback.errors import StartupError
-from finback.planning.budget import Budget, draw_up, has_room
+from finback.planning.budget import Budget, draw_up, fit, has_room
 from finback.planning.outline import Outline, Shapes, outline_rank
 
 Change = dict[str, Any]  # flags by name; `None` removes one
@@ -30,7 +30,9 @@ class Planner:
         self._flags = msgspec.structs.replace(flags, device="cuda", load_format="dummy", nnodes=1, node_rank=0)
         self._gpu_bytes = gpu_bytes
         self._outlines: dict[tuple[object, ...], Outline] = {}
-        self.config = self._configure(self._flags)
+        default = settle_flags(self._flags)
+        self.config = self._fit(self._flags, default)
+        self.notes = [note] if (note := chunk_note(default, self.config)) else []
 
     def budget(self, config: Config) -> Budget:
         key = (config.tp_size, config.attn_dp_size, config.ep_size, config.engram_placement)
@@ -49,17 +51,15 @@ class Planner:
                         return change, budget
         return None
 
-    def _configure(self, flags: Flags) -> Config:
-        """Places Engram as a launch would."""
-        config = settle_flags(flags)
-        if leaves_engram_open(flags, config) and not has_room(config, self.budget(config)):
-            return msgspec.structs.replace(config, engram_placement="cpu")
-        return config
+    def _fit(self, flags: Flags, config: Config) -> Config:
+        """Places Engram and sizes the chunk as a launch would."""
+        return fit(chunk_choices(flags, config), self.budget, places_engram=leaves_engram_open(flags, config))
 
     def _fitting(self, change: Change) -> Budget | None:
         parsed = msgspec.structs.asdict(parse_flags(change))
+        flags = msgspec.structs.replace(self._flags, **{name: parsed[name] for name in change})
         try:
-            config = self._configure(msgspec.structs.replace(self._flags, **{name: parsed[name] for name in change}))
+            config = self._fit(flags, settle_flags(flags))
             budget = self.budget(config)
         except StartupError:  # a layout that does not divide the model
             return None

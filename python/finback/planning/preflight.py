@@ -11,29 +11,28 @@ import torch
 
 from finback.config import Config
 from finback.config.files import read_index
+from finback.config.memory import GIB
 from finback.config.preflight import Answer, Question
 from finback.errors import StartupError
-from finback.planning.budget import draw_up, has_room
+from finback.planning.budget import draw_up, fit
 from finback.planning.outline import Shapes, outline_rank
 from finback.worker.device import open_device
-from finback.worker.sizing import GIB
 
 
-def examine(config: Config, gpu_bytes: int | None, *, places_engram: bool) -> Answer:
+def examine(choices: list[Config], gpu_bytes: int | None, *, places_engram: bool) -> Config:
     """`gpu_bytes` is one rank's, or `None` on the CPU."""
+    config = choices[0]
     names = None if config.load_format == "dummy" else read_index(Path(config.model.folder))
     # As a dummy, the model asks for no tokenizer and looks at no values.
     outline = outline_rank(msgspec.structs.replace(config, load_format="dummy"), Shapes(names))
     if gpu_bytes is None:
-        return Answer(config.engram_placement)
+        return config
     if outline.weight_bytes >= gpu_bytes:
         raise StartupError(
             f"a rank's weights take {outline.weight_bytes / GIB:.1f} GiB, and it has {gpu_bytes / GIB:.1f} GiB of GPU "
             "memory; `finback plan` with the same flags says what would fit"
         )
-    if places_engram and not has_room(config, draw_up(config, outline, gpu_bytes)):
-        return Answer("cpu")
-    return Answer(config.engram_placement)
+    return fit(choices, lambda choice: draw_up(choice, outline, gpu_bytes), places_engram=places_engram)
 
 
 def _gpu_bytes(config: Config) -> int | None:
@@ -46,9 +45,10 @@ def _gpu_bytes(config: Config) -> int | None:
 def main() -> None:
     question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
     try:
-        answer = examine(question.config, _gpu_bytes(question.config), places_engram=question.places_engram)
+        config = examine(question.choices, _gpu_bytes(question.choices[0]), places_engram=question.places_engram)
+        answer = Answer(config.engram_placement, config.chunked_prefill_size)
     except StartupError as error:
-        answer = Answer(question.config.engram_placement, str(error))
+        answer = Answer(problem=str(error))
     print(msgspec.json.encode(answer).decode())
 
 

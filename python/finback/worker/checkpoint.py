@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from finback.config import Config
 from finback.config.model import read_model_config
+from finback.config.weight_formats import lacking
 from finback.errors import StartupError
 from finback.models.skipped import unexpected_names
 from finback.models.weights import FIXED_DTYPES, Item, Result, Stored, Weights, part_shape
@@ -44,9 +45,16 @@ def open_weights(config: Config, node: Group = ALONE.node, *, quiet: bool = Fals
     if names := unexpected_names(config, checkpoint.entries, {name for name, _ in checkpoint.reads}):
         listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
         problem = f"{config.model.folder} holds tensors that {config.model.architecture} does not use: {listed}"
-        if config.model.settings == read_model_config(Path(config.model.folder), {}).settings:
+        if not _is_cut_down(config):
             raise StartupError(f"{problem}; check that config.json describes these weights")
         logger.warning("%s. They are left out, since --json-model-override-args changed the model", problem)
+
+
+def _is_cut_down(config: Config) -> bool:
+    """Whether an override may leave tensors out on purpose. A longer context, or a key that is dropped, does not."""
+    stored = read_model_config(Path(config.model.folder), {}).settings
+    changed = [key for key, value in config.model.settings.items() if value not in (None, stored.get(key))]
+    return any("rope" not in key and "position" not in key for key in changed)
 
 
 @contextmanager
@@ -150,9 +158,12 @@ class Checkpoint(Weights):
             raise StartupError(f"tensor {name} is missing from {self._folder}; {remedy}, or download them again")
         types = (stored.value,) if stored in FIXED_DTYPES else _FLOAT_TYPES
         if entry.dtype not in types:
+            remedy = "use the checkpoint in its released format, not a converted or requantised copy"
+            if types == ("I8",):  # MXFP4 codes. Not every converter says in config.json what it has done.
+                is_nvfp4 = f"{name}_scale_2" in self.entries
+                remedy = lacking(f"{'NVFP4' if is_nvfp4 else entry.dtype.replace('F8_', 'FP8 ')} routed experts")
             raise StartupError(
-                f"tensor {name} in {self._folder} has type {entry.dtype}, not {' or '.join(types)}; "
-                "use the checkpoint in its released format, not a converted or requantised copy"
+                f"tensor {name} in {self._folder} has type {entry.dtype}, not {' or '.join(types)}; {remedy}"
             )
         if entry.shape != tuple(shape):
             raise StartupError(

@@ -4,13 +4,13 @@ import logging
 from dataclasses import dataclass
 
 from finback.config import Config
+from finback.config.memory import GIB, reserved_bytes
 from finback.config.window import WindowShape, pages_for
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
 
 logger = logging.getLogger(__name__)
 
-GIB = 2**30
 MAX_SLOTS = 2**30  # slots are int32
 CPU_POOL_BYTES, CPU_POOL_TOKENS = GIB, 32_768
 # Unless a flag asks for more, the main pool holds every request at full length this many times over.
@@ -19,12 +19,6 @@ DEFAULT_TAILS_PER_REQUEST = 4
 # The most of the pools' memory that cached windows, and all windows, take by default.
 DEFAULT_TAILS_SHARE, MAX_WINDOW_SHARE = 0.25, 0.75
 
-# The room left beside the pools on a GPU. Activations count twice: in the graphs' pool and for eager steps.
-FIXED_RESERVE_BYTES = 3 * GIB  # graph executables, kernel code, library workspaces and the indexer's scratch
-ACTIVATION_BYTES_PER_CHANNEL = 80  # for each token and hidden channel; V4.1's live tensors peak at 76
-GATHERED_BYTES_PER_CHANNEL = 4  # the same for each expert that a token of another attention group chooses
-LOGIT_BYTES = 12  # for each decode row and vocabulary entry: logits, a copy of the scored rows and their logprobs
-SAMPLER_BYTES = 8  # for each request and vocabulary entry: penalty counts and biases
 STAGING_BYTES = 128 * 2**20  # the host tier's buffer on the device; gathering into it takes as much again
 MAX_HOST_SHARE = 0.9  # of a node's available memory, for the host tiers of all its ranks
 
@@ -97,26 +91,15 @@ def context_limit(config: Config, capacity: Capacity) -> int:
     return min(config.context_length, capacity.num_pages * config.page_size)
 
 
-def activation_bytes(config: Config) -> int:
-    """What a full chunk may allocate, at any context length."""
-    settings = config.model.settings
-    num_foreign_pairs = (config.attn_dp_size - 1) * (settings.get("num_experts_per_tok") or 0)
-    per_channel = ACTIVATION_BYTES_PER_CHANNEL + num_foreign_pairs * GATHERED_BYTES_PER_CHANNEL
-    return config.max_step_tokens * settings["hidden_size"] * per_channel
-
-
 def _pool_budget(config: Config, memory: Memory) -> int:
-    cells = config.max_running_requests * config.model.vocab_size
     # Pools are zeroed, and a host that they filled would kill some process without a word.
     most = memory.free_bytes if config.device == "cuda" else max(memory.free_bytes // 2, CPU_POOL_BYTES)
     if config.mem_fraction_static is not None:
-        kept_free = int((1 - config.mem_fraction_static) * memory.total_bytes)
-        return min(memory.free_bytes - kept_free - cells * SAMPLER_BYTES, most)
+        return min(memory.free_bytes - reserved_bytes(config, memory.total_bytes), most)
     if config.device == "cpu":
         # The modest default does not depend on the weights, which may have left little.
         return CPU_POOL_BYTES if config.max_total_tokens is None else most
-    reserve = FIXED_RESERVE_BYTES + 2 * activation_bytes(config)
-    return memory.free_bytes - reserve - cells * (LOGIT_BYTES * config.verify_width + SAMPLER_BYTES)
+    return memory.free_bytes - reserved_bytes(config, memory.total_bytes)
 
 
 def _wanted_pages(config: Config) -> int:

@@ -12,6 +12,7 @@ import torch
 
 from finback.config import Config
 from finback.config.layout import Place
+from finback.config.memory import GIB
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
 from finback.models.model import Model
@@ -37,7 +38,7 @@ from finback.worker.providers import providers_by_op, slow_matrices, with_workin
 from finback.worker.runner import make_runner
 from finback.worker.self_test.start_up import agree_on_providers, pass_self_test, summarize
 from finback.worker.self_test.verdicts import Verdict
-from finback.worker.sizing import GIB, check_host_memory, host_cache_bytes, size_pools
+from finback.worker.sizing import check_host_memory, host_cache_bytes, size_pools
 from finback.worker.warm_up import warm_up
 
 logger = logging.getLogger(__name__)

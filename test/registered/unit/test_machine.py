@@ -27,6 +27,7 @@ int cuInit(int flags) { return number("STATUS"); }
 int cuDriverGetVersion(int* out) { *out = number("VERSION"); return 0; }
 int cuDeviceGetCount(int* out) { if (cuInit(0)) return 3; *out = strlen(getenv("CARDS")) / 4; return 0; }
 int cuDeviceGetName(char* out, int size, int gpu) { snprintf(out, size, "Card %d", card(gpu)); return 0; }
+int cuDeviceTotalMem_v2(size_t* out, int gpu) { *out = (size_t)card(gpu) << 30; return 0; }
 int cuGetErrorName(int status, const char** out) {
   *out = status == 100 ? "CUDA_ERROR_NO_DEVICE" : status == 802 ? "CUDA_ERROR_SYSTEM_NOT_READY" : NULL;
   return !*out;
@@ -86,6 +87,11 @@ def launch(asked="auto", **flags):
 def test_a_fit_machine_serves_on_its_gpu(install, settings):
     install(**settings)
     assert launch() == "cuda"
+
+
+def test_the_smallest_gpu_in_use_bounds_the_memory(install):
+    install(cards=[90, 103, 100])  # the stand-in has as many GiB
+    assert machine.gpu_bytes(tiny_config("cuda", tp_size=2, base_gpu_id=1)) == 100 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -173,7 +179,8 @@ def test_missing_headers_are_named(install, tmp_path):
 @pytest.mark.gpu
 def test_the_probe_agrees_with_torch():
     card, known = device.find_driver().cards[0], torch.cuda.get_device_properties(0)
-    assert card == device.Card(known.name, (known.major, known.minor), known.shared_memory_per_block_optin)
+    sizes = known.shared_memory_per_block_optin, known.total_memory
+    assert card == device.Card(known.name, (known.major, known.minor), *sizes)
     assert launch() == "cuda"
 
 

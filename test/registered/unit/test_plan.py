@@ -122,7 +122,7 @@ def test_a_dense_model_takes_two_bytes_a_value(tmp_path, plan):
     ("line", "problem", "remedy"),
     [
         ("--gpu h100 --mem-fraction-static 0.99", "too little for graphs", "without --mem-fraction-static"),
-        ("--gpu-memory-gib 53", "no memory is left", "with --chunked-prefill-size 2048"),
+        ("--gpu-memory-gib 53 --chunked-prefill-size 8192", "no memory is left", "with --chunked-prefill-size 2048"),
         ("--gpu-memory-gib 40", "weights alone", "with --tp-size 2"),
     ],
 )
@@ -132,6 +132,15 @@ def test_a_launch_that_does_not_fit_gets_a_remedy_that_does(preset, capsys, line
     assert problem in verdict and advice.startswith(f"It would fit {remedy},")
     if remedy.startswith("with "):
         assert main(["--model", str(preset), *line.split(), *remedy.split()[1:]]) == 0
+
+
+def test_a_chunk_that_is_not_given_shrinks_to_fit(preset, plan, capsys):
+    chosen = plan(preset, "--gpu-memory-gib 53")
+    assert chosen["fits"] and chosen == plan(preset, "--gpu-memory-gib 53 --chunked-prefill-size 4096")
+    main(["--model", str(preset), "--gpu-memory-gib", "53"])
+    assert (
+        "Chunks of 8192 tokens do not fit on these GPUs, so --chunked-prefill-size is 4096." in capsys.readouterr().out
+    )
 
 
 @pytest.mark.slow

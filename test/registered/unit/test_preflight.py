@@ -3,10 +3,10 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
-import msgspec
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
@@ -59,11 +59,7 @@ def hub(tmp_path, monkeypatch):
 def ask_here(monkeypatch, gpu_bytes=None):
     """Spares the subprocess its import of torch."""
 
-    def preflight(config, places_engram):
-        answer = examine(config, gpu_bytes, places_engram=places_engram)
-        return msgspec.structs.replace(config, engram_placement=answer.engram_placement)
-
-    monkeypatch.setattr(resolution, "preflight", preflight)
+    monkeypatch.setattr(resolution, "preflight", partial(examine, gpu_bytes=gpu_bytes))
 
 
 def launch(**flags):
@@ -71,8 +67,8 @@ def launch(**flags):
 
 
 def test_another_process_refuses_a_model_before_its_shards_are_fetched(hub):
-    hub.edit("config.json", lambda settings: settings | {"expert_dtype": "fp8"})
-    with pytest.raises(StartupError, match='expert_dtype can only be "fp4"'):
+    hub.edit("config.json", lambda settings: settings | {"mlp_bias": True})
+    with pytest.raises(StartupError, match="mlp_bias can only be false"):
         launch()
     assert not hub.fetched_shards()
 
@@ -142,6 +138,32 @@ def test_a_launch_places_engram_by_the_gpus_memory(tmp_path, monkeypatch, gibiby
     ask_here(monkeypatch, gibibytes * GIB)
     config = launch(model_path=str(tmp_path), device="cuda", engram_config={"placement": asked})
     assert config.engram_placement == placement
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "flags", "chunk"),
+    [
+        (80, {}, None),
+        (80, {"mem_fraction_static": 0.85}, None),
+        (80, {"mem_fraction_static": 0.99, "chunked_prefill_size": 8192}, None),
+        (80, {"mem_fraction_static": 0.94}, 4096),
+        (80, {"mem_fraction_static": 0.999}, 8192),
+        (53, {}, 4096),
+        (52, {}, 2048),
+    ],
+)
+def test_a_launch_takes_a_smaller_chunk_only_if_it_must(tmp_path, monkeypatch, caplog, gibibytes, flags, chunk):
+    """Without a `chunk`, it does not even spend the time to ask."""
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["v41-slice"].settings))
+    with (tmp_path / "model.safetensors").open("wb") as weights:
+        weights.truncate(47 * 10**9)
+    monkeypatch.setattr(resolution, "gpu_bytes", lambda config: gibibytes * GIB)
+    ask_here(monkeypatch, gibibytes * GIB) if chunk else monkeypatch.delattr(resolution, "preflight")
+    caplog.set_level("INFO", "finback")
+    flags = {"model_path": str(tmp_path), "device": "cuda", "engram_config": {"placement": "gpu"}} | flags
+    config = launch(**flags, random_seed=0)
+    assert config == launch(**flags | {"chunked_prefill_size": chunk or 8192}, random_seed=0)
+    assert (f"so --chunked-prefill-size is {chunk}" in caplog.text) == (chunk in (2048, 4096))
 
 
 def test_small_tables_cost_no_second_process():

@@ -2,20 +2,22 @@
 
 import importlib
 import json
-import re
 import shutil
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from finback.config import resolve_config
 from finback.config.model import read_model_config
 from finback.errors import StartupError
 from finback.messages.requests import Scoring
 from finback.planning.outline import Shapes, outline_rank
+from finback.worker.worker import load_model
 from support.gqa import FEATURES, SIZES
 from support.register import register_cpu_ci, run_tests
 from support.releases import MANIFESTS
@@ -112,8 +114,9 @@ def test_an_edit_in_the_new_spelling_takes_effect(tmp_path, name):
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, name, change, words):
-    with pytest.raises(StartupError, match=words):
+    with pytest.raises(StartupError, match=words) as refusal:
         describe(edited(TINY[name], tmp_path, change))
+    assert "override" not in str(refusal.value)  # the weights would load, and give other results
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -123,13 +126,53 @@ def test_notes_and_settings_for_training_are_accepted(tmp_path, name):
 
 
 @pytest.mark.parametrize("architecture", FEATURES)
-def test_the_other_families_refuse_too_and_the_advice_works(tmp_path, architecture):
+def test_the_other_families_refuse_too_unless_the_key_is_dropped(tmp_path, architecture):
     settings = SIZES | FEATURES[architecture] | {"architectures": [f"{architecture}ForCausalLM"]}
     getattr(transformers, f"{architecture}Config")(**settings, clip_qkv=8.0).save_pretrained(tmp_path)
-    with pytest.raises(StartupError, match=r"results: clip_qkv is unknown\.") as caught:
+    with pytest.raises(StartupError, match="results: clip_qkv is unknown; use a checkpoint"):
         build(tmp_path)
-    advice = json.loads(re.search("--json-model-override-args '(.*)'", str(caught.value))[1])
-    assert build(tmp_path, json_model_override_args=advice).weight_bytes
+    assert build(tmp_path, json_model_override_args={"clip_qkv": None}).weight_bytes
+
+
+NVFP4 = {"quant_method": "fp8", "moe_quant_algo": "NVFP4", "quant_algo": "MIXED_PRECISION", "group_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        *((name, {"quantization_config": NVFP4}, "NVFP4 weights") for name in ("v4", "v41")),
+        ("v32", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4 weights"),
+        ("v32", {"quantization_config": {"quant_method": "awq"}}, "AWQ weights"),
+        ("v32", {"quantization_config": None}, "DeepSeek's models in BF16"),
+        ("v4", {"expert_dtype": "fp8"}, "FP8 routed experts"),
+        ("v41", {"quantization_config": {"expert_dtype": "bf16"}}, "BF16 routed experts"),
+        ("v41", {"quantization_config": {"engram_embed_quant": "mxfp4"}}, "MXFP4 Engram tables"),
+    ],
+)
+def test_a_format_that_is_lacking_is_named(tmp_path, name, change, words):
+    with pytest.raises(StartupError, match=f"^finback does not support {words}.*; serve DeepSeek's own release"):
+        build(edited(TINY[name], tmp_path, change))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "extra", "words"),
+    [(torch.float8_e4m3fn, "", "FP8 E4M3"), (torch.bfloat16, "", "BF16"), (torch.uint8, "_scale_2", "NVFP4")],
+)
+def test_experts_of_another_format_are_named_though_the_config_is_silent(tmp_path, dtype, extra, words):
+    tensors = {name: tensor for path in TINY["v4"].glob("*.safetensors") for name, tensor in load_file(path).items()}
+    for name in [name for name, tensor in tensors.items() if tensor.dtype == torch.int8]:
+        tensors |= {key: torch.zeros(tensors[name].shape, dtype=dtype) for key in (name, name + extra)}
+    save_file(tensors, edited(TINY["v4"], tmp_path, {}) / "model.safetensors")
+    with pytest.raises(StartupError, match=f"finback does not support {words} routed experts"):
+        load_model(tiny_config(model_path=str(tmp_path), page_size=128))
+
+
+@pytest.mark.parametrize("override", [{"max_position_embeddings": 9999}, {"my_key": None}])
+def test_an_override_that_leaves_nothing_out_excuses_no_unused_tensor(tmp_path, override):
+    tensors = {name: tensor for path in TINY["v4"].glob("*.safetensors") for name, tensor in load_file(path).items()}
+    save_file(tensors | {"head.bias": torch.ones(3)}, edited(TINY["v4"], tmp_path, {}) / "model.safetensors")
+    with pytest.raises(StartupError, match=r"does not use: head\.bias"):
+        load_model(tiny_config(model_path=str(tmp_path), page_size=128, json_model_override_args=override))
 
 
 if __name__ == "__main__":

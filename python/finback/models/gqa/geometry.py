@@ -7,13 +7,12 @@ from msgspec import Meta, Struct
 
 from finback.config import Config
 from finback.errors import StartupError
+from finback.models.settings import REMEDY
 from finback.models.unread import refuse_unread
 
 Size = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0)]
 Parsed = TypeVar("Parsed")
-
-REMEDY = "correct config.json or override it with --json-model-override-args"
 
 _SHARED_KEYS = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim "

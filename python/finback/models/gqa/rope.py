@@ -9,7 +9,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from finback.errors import StartupError
-from finback.models.gqa.geometry import REMEDY, Geometry, Positive, parse
+from finback.models.gqa.geometry import Geometry, Positive, parse
+from finback.models.settings import REMEDY
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 import pytest
 from msgspec.structs import replace
 
+from finback.config.memory import GIB, activation_bytes
 from finback.config.window import WindowShape
 from finback.errors import StartupError
 from finback.worker.device import available_host_bytes
 from finback.worker.sizing import (
     CPU_POOL_BYTES,
-    GIB,
     STAGING_BYTES,
     Memory,
     PageBytes,
-    activation_bytes,
     host_cache_bytes,
     size_pools,
 )
