@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from finback.entrypoints.chat import BILLING_HEADER, Content, ContentPart, as_chat, text_of
+from finback.entrypoints.chat import Content, ContentPart, as_chat, system_text, text_of
 from finback.entrypoints.replies import Json
 from finback.errors import RequestError
 from finback.tokenizer.conversation import SEPARATOR, reminder
@@ -97,7 +97,7 @@ def read_messages(body: Json, family: str) -> Json:
     history = History({tool.name: tool for tool in tools} if family == V41 else {}, family)
     last_question = max((at for at, message in enumerate(fields.messages) if message.role == "user"), default=0)
     kept = [m for at, m in enumerate(fields.messages) if m.clear_at != "next_user_message" or at >= last_question]
-    head = [{"role": "system", "content": system}] if (system := _system_text(fields.system)) else []
+    head = [{"role": "system", "content": system}] if (system := system_text("system", fields.system)) else []
     efforts = [own.effort for message in kept if (own := message.output_config) and own.effort is not None]
     return as_chat(body) | {
         "messages": head + [turn for message in kept for turn in history.turns(message)],
@@ -110,11 +110,6 @@ def read_messages(body: Json, family: str) -> Json:
         "response_format": output.format and {"type": output.format.get("type"), "json_schema": output.format},
         "stop": body.get("stop_sequences"),
     }
-
-
-def _system_text(system: Content) -> str:
-    texts = [system] if isinstance(system, str) else [text_of("system", [part]) for part in system]
-    return SEPARATOR.join(rest for text in texts if (rest := BILLING_HEADER.sub("", text)) or not text)
 
 
 def _choice(choice: ToolChoice, tools: list[Tool]) -> str | Json:

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -40,9 +39,10 @@ from finback.tokenizer.service import Service
 from finback.tokenizer.thinking import template_variables
 
 FIELD_NAMES = RENAMED | {"top_logprobs_num": "top_logprobs"}
-TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal", "tool_reference")
 UNSTREAMED = ("return_token_ids", "return_prompt_token_ids", "return_meta_info")
 THOUGHT_TYPES = ("thinking", "reasoning")
+ROLES = {"developer": "system", "function": "tool"}
 ABORTED = 499  # not a status that clients retry
 OVERFLOW_CODE = "context_length_exceeded"
 # Claude Code opens its system prompt with a line for Anthropic's accounts, which changes from request to request.
@@ -51,7 +51,8 @@ BILLING_HEADER = re.compile(r"\A(?i:x-anthropic-billing-header).*?(?=\n|You are|
 
 class ContentPart(Struct, frozen=True):
     type: str
-    text: str = ""
+    text: str | None = None
+    name: str | None = None  # of the tool that it refers to
     thinking: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
@@ -89,9 +90,14 @@ class Message(Struct, frozen=True):
     reasoning_content: str | None = None
     reasoning: Any = None  # vLLM's name for it
     tool_calls: list[ToolCall] | None = None
+    function_call: FunctionCall | None = None  # the older form of one call
     tool_call_id: str | None = None
     tools: list[Tool] | None = None
     prefix: bool | None = None  # DeepSeek's way to ask for `continue_final_message`
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
 
 
 class ToolName(Struct, frozen=True):
@@ -99,8 +105,8 @@ class ToolName(Struct, frozen=True):
 
 
 class NamedChoice(Struct, frozen=True):
-    type: Literal["function"]
     function: ToolName
+    type: Literal["function"] = "function"
 
 
 class ChatFields(Struct, frozen=True, kw_only=True):
@@ -243,29 +249,28 @@ def _continues(fields: ChatFields) -> bool:
     if any(message.prefix for message in earlier) or (last.prefix and not is_assistants):
         raise RequestError("messages", "only the last can be a prefix, and only if it is the assistant's")
     continues = bool(last.prefix) or (fields.continue_final_message and is_assistants)
-    if continues and last.tool_calls:
+    if continues and last.calls:
         raise RequestError("messages", "the last one has tool calls, so it cannot be continued; add their results")
     return continues
 
 
 def _turn(message: Message) -> Turn:
-    role = read_value("messages", "system" if message.role.lower() == "developer" else message.role.lower(), Role)
+    role = read_value("messages", ROLES.get(message.role.lower(), message.role.lower()), Role)
     if message.content is None and role == "user":
         raise RequestError("messages", "a user message needs content")
-    if message.tool_calls and role != "assistant":
+    if message.calls and role != "assistant":
         raise RequestError("messages", f"a {message.role} message cannot have tool calls")
     if message.tools and role != "system":
         raise RequestError("messages", f"a {message.role} message cannot declare tools")
     given, thought = message.content or "", message.reasoning if isinstance(message.reasoning, str) else ""
     if role == "assistant" and isinstance(given, list):
-        thought = thought or SEPARATOR.join(part.thinking or part.text for part in given if part.type in THOUGHT_TYPES)
+        thought = thought or SEPARATOR.join(p.thinking or p.text or "" for p in given if p.type in THOUGHT_TYPES)
         given = [part for part in given if part.type not in THOUGHT_TYPES]
-    content = text_of("messages", given)
     return Turn(
         role=role,
-        content=BILLING_HEADER.sub("", content, count=1) if role == "system" else content,
+        content=system_text("messages", given) if role == "system" else text_of("messages", given),
         reasoning=message.reasoning_content or thought,
-        calls=tuple(map(_call, message.tool_calls or ())),
+        calls=tuple(map(_call, message.calls)),
         call_id=message.tool_call_id or "",
         name=message.name or "",
         tools=tuple(map(_function, message.tools or ())),
@@ -281,8 +286,11 @@ def _call(call: ToolCall) -> Call:
 def _function(tool: Tool) -> Json:
     if tool.type != "function":
         raise RequestError("tools", f"finback does not support {tool.type} tools, only functions")
-    strict = read_value("tools", tool.function, Function).strict
-    return tool.function if strict is None else tool.function | {"strict": strict}
+    function = tool.function
+    if function.get("parameters") in (True, []):  # the schema of anything, and PHP's empty object
+        function = function | {"parameters": {}}
+    strict = read_value("tools", function, Function).strict
+    return function if strict is None else function | {"strict": strict}
 
 
 def _place_tools(fields: ChatFields, turns: list[Turn], called: str) -> tuple[dict[str, Json], list[Turn]]:
@@ -295,9 +303,10 @@ def _place_tools(fields: ChatFields, turns: list[Turn], called: str) -> tuple[di
         return {tool["name"]: tool for tool in tools if fields.tool_choice != "none" and called in ("", tool["name"])}
 
     functions = [_function(tool) for tool in fields.tools]
-    for name, count in Counter(function["name"] for function in functions).items():
-        if count > 1:
-            raise RequestError("tools", f"two are named {name}")
+    latest = {function["name"]: function for function in functions}  # agents merge the lists of several MCP servers
+    for function in functions:
+        if function.get("strict") and function != latest[function["name"]]:
+            raise RequestError("tools", f"two are named {function['name']}, and one is strict")
     head, placed, is_leading = offered(functions), [], True
     for turn in turns:
         is_leading &= turn.role == "system"
@@ -313,7 +322,12 @@ def text_of(field: str, content: Content) -> str:
         return content
     if others := [part.type for part in content if part.type not in TEXT_TYPES]:
         raise RequestError(field, f"finback does not support {others[0]} content, only text")
-    return SEPARATOR.join(part.text or part.refusal or "" for part in content)
+    return SEPARATOR.join(part.text or part.refusal or part.name or "" for part in content)
+
+
+def system_text(field: str, content: Content) -> str:
+    texts = [content] if isinstance(content, str) else [text_of(field, [part]) for part in content]
+    return SEPARATOR.join(rest for text in texts if (rest := BILLING_HEADER.sub("", text)) or not text)
 
 
 def as_chat(body: Json) -> Json:

@@ -137,7 +137,8 @@ def _renaming(names: dict[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        error.field = names.get(error.field, error.field)
+        name = names.get(error.field, error.field)
+        error.field, error.problem = name, error.problem.replace(f" at {error.field}[", f" at {name}[")
         raise
 
 

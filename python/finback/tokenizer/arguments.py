@@ -57,7 +57,7 @@ class Arguments:
 
     def close(self) -> str:
         ending, text = self.close_value(), "".join(self._outside).strip()
-        if (members := _members(text.removeprefix("```json").strip("`"))) is not None:
+        if (members := _members(text)) is not None:
             ending += self._spread(members)
         elif text and self._separator == "{":
             name = next(iter(self._properties)) if len(self._properties) == 1 else WRAPPERS[0]
@@ -75,8 +75,10 @@ class Arguments:
         return f"{separator}{_dump(name)}: {value}"
 
     def _spread(self, members: dict[str, str]) -> str:
-        if len(members) == 1 and self._is_wrapper(name := next(iter(members))):
-            members = _members(members[name]) or members
+        # Some write the whole call, name and all, as other models' formats have it.
+        own = [name for name in members if name != "name" or name in self._properties]
+        if len(own) == 1 and self._is_wrapper(own[0]) and (inner := _members(members[own[0]])) is not None:
+            members = inner
         return "".join(self._member(name, value) for name, value in members.items())
 
     def _is_wrapper(self, name: str) -> bool:
@@ -87,8 +89,11 @@ class Arguments:
         if (written := _as_json(text)) is None:
             return _dump(text)
         types, kind = self._types(name), _type_of(msgspec.json.decode(written))
-        if kind != "string" and (kind in types or (kind == "integer" and "number" in types)):
+        if kind != "string" and _fits(kind, types):
             return written
+        inner = _as_json(msgspec.json.decode(written)) if kind == "string" and "string" not in types else None
+        if inner and _fits(_type_of(msgspec.json.decode(inner)), types):  # it was encoded twice
+            return inner
         return _dump(text) if is_marked_string or ("string" in types and kind not in ("string", "null")) else written
 
     def _types(self, name: str) -> set[str]:
@@ -119,9 +124,15 @@ def _type_of(value: Any) -> str:
     return JSON_TYPES.get(type(value), "object")
 
 
+def _fits(kind: str, types: set[str]) -> bool:
+    return kind in types or (kind == "integer" and "number" in types)
+
+
 def _members(text: str) -> dict[str, str] | None:
     """The names and JSON texts in an object, or nothing for any other text."""
-    if not (written := _as_json(text) or "").startswith("{"):
+    if (written := _as_json(text) or "").startswith('"'):  # it may have been encoded twice
+        written = _as_json(msgspec.json.decode(written)) or ""
+    if not written.startswith("{"):
         return None
     members = msgspec.json.decode(written, type=dict[str, msgspec.Raw])
     return {name: bytes(value).decode() for name, value in members.items()}
@@ -129,9 +140,12 @@ def _members(text: str) -> dict[str, str] | None:
 
 def _as_json(text: str) -> str | None:
     """The text itself if it is JSON, the JSON that it nearly is, or nothing."""
+    text = text.strip()
+    if text.startswith("```") and (fenced := text.strip("`").removeprefix("json").strip()).startswith(("[", "{")):
+        text = fenced
     for mend in (str, _with_raw_newlines, _from_python):
         try:
-            msgspec.json.decode(written := mend(text.strip()))
+            msgspec.json.decode(written := mend(text))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         return written

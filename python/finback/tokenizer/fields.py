@@ -41,6 +41,8 @@ def read_value(field: str, value: Any, kind: Any) -> Any:
         if (mended := _mend(value, str(error))) is not None:
             return read_value(field, mended, kind)
         inner, problem = explain(error)
+        if field and inner and f" at {inner}" not in problem:  # say which part of the field it is
+            problem = f"{inner} {problem}" if problem == "is required" else f"{problem} at {inner}"
         raise RequestError(field or inner, problem) from None
     except UnicodeEncodeError:
         raise RequestError(field, SURROGATE) from None

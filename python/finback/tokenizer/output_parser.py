@@ -96,13 +96,15 @@ class OutputParser:
         self._held = ""
 
     def _end_thought(self, written: str) -> None:
-        """In a value it is text, and a second one in the answer is dropped."""
+        """In a value or amid the answer it is text. One that only repeats the end of the thought is dropped."""
         if self._call and self._call.is_in_value:
             self._add_text(written)
         elif self._is_reasoning:
             self._close_call()
             self._is_in_block = self._is_loose = False
             self._is_reasoning, self._strips_newlines = False, True
+        elif self._has_text and not self._call and not self._is_in_block:
+            self._add_text(written)
         else:
             self._add_text(written[: len(written) - len(written.lstrip("\n"))])
 

@@ -64,8 +64,8 @@ def _own_variables(fields: ThinkingFields) -> Json:
 
 def read_effort(field: str, given: Any) -> str | int:
     """A level, or a number from 1 to 100. As in SGLang, a fraction stands for that share of 100."""
-    if given in (*get_args(Level), *NO_EFFORT):
-        return "none" if given in NO_EFFORT else given
+    if given in (*get_args(Level), *NO_EFFORT, "ultra"):  # DeepSeek's API takes that for `max`
+        return "none" if given in NO_EFFORT else "max" if given == "ultra" else given
     try:
         number = -1.0 if isinstance(given, bool) else read_value(field, given, float)
     except RequestError:

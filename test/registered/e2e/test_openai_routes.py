@@ -142,7 +142,7 @@ CHAT = [
     {"tools": [{"type": "function"}]},
     {"tool_choice": "required"},
     {"tools": [{"type": "custom", "custom": {"name": "f"}}]},
-    {"tools": [{"function": {"name": "f"}}] * 2},
+    {"tools": [{"function": {"name": "f", "strict": True}}, {"function": {"name": "f"}}]},
     {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"type": "array"}}}]},
     {"tools": [{"function": {"name": "f", "parameters": {"maximum": float("nan")}}}]},
     {"functions": [{"name": "f"}]},

@@ -115,6 +115,12 @@ def test_markup_that_is_spelled_out_is_text(quoted):
     assert json.loads(first.text) == ARGUMENTS[0] | {"command": f"{quoted} 2>&1"}
 
 
+def test_an_answer_keeps_the_token_that_ends_a_thought():
+    answer = 's.split("</think>")'
+    for closing in ("</think>", "</think>\n</think>"):
+        assert parts(run(ids_of(f"Hm{closing}{answer}{EOS}"))) == [("reasoning", "Hm"), ("text", answer)]
+
+
 def test_a_model_without_the_tokens_spells_its_markup(tmp_path):
     stored = json.loads(Path(TINY_V41, "tokenizer.json").read_text())
     stored["added_tokens"] = stored["added_tokens"][:3]
@@ -141,6 +147,13 @@ WEATHER = replace(THINKING, schemas={"f": {"properties": PROPERTIES, "$defs": {"
         ('```json\n{"arguments": {"city": "<b>\n"}}\n```', {"city": "<b>\n"}),
         (parameter("days", "false", "2") + '{"city": "Oslo"}', {"days": 2, "city": "Oslo"}),
         ("Oslo", {"arguments": "Oslo"}),
+        ('{"name": "f", "arguments": {"city": "Oslo"}}', {"city": "Oslo"}),
+        (json.dumps({"name": "f", "arguments": '{"city": "Oslo"}'}), {"city": "Oslo"}),
+        ('{"name": "Ann", "city": "Oslo"}', {"name": "Ann", "city": "Oslo"}),
+        (parameter("arguments", "false", json.dumps('{"city": "Oslo"}')), {"city": "Oslo"}),
+        (parameter("days", "false", '"5"') + parameter("any", "false", '"5"'), {"days": 5, "any": "5"}),
+        (parameter("any", "false", "```json\n[1]\n```"), {"any": [1]}),
+        (parameter("city", "false", '```json\n"a"\n```'), {"city": '```json\n"a"\n```'}),
         (parameter("city", "false", "Oslo"), {"city": "Oslo"}),
         (parameter("city", "false", '"Oslo"'), {"city": "Oslo"}),
         (parameter("city", "false", "90210"), {"city": "90210"}),

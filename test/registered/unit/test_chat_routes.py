@@ -161,6 +161,56 @@ def test_an_effort_that_the_model_lacks_is_refused(family, effort):
         text_of(family, "chat", messages=ASK, reasoning_effort=effort)
 
 
+def declared(**function):
+    return {"type": "function", "function": {"name": "f", **function}}
+
+
+def answered(call, **result):
+    return [*ASK, {"role": "assistant", **call}, {"role": "tool", "content": "f"} | result]
+
+
+CALL = {"name": "f", "arguments": '{"a": 1}'}
+CALLED = {"tool_calls": [{"function": CALL}]}
+BILLED = [{"type": "text", "text": text} for text in ("Be brief", "x-anthropic-billing-header: cch=1f;")]
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+@pytest.mark.parametrize(
+    ("loose", "plain"),
+    [
+        ({"reasoning_effort": "ultra"}, {"reasoning_effort": "max"}),
+        ({"tools": [declared(), declared(description="New")]}, {"tools": [declared(description="New")]}),
+        *(({"tools": [declared(parameters=empty)]}, {"tools": [declared(parameters={})]}) for empty in (True, [])),
+        ({"tools": [declared()], "tool_choice": {"function": {"name": "f"}}}, {"tools": [declared()]}),
+        ({"messages": answered({"function_call": CALL}, role="function")}, {"messages": answered(CALLED)}),
+        (
+            {"messages": answered(CALLED, content=[{"type": "tool_reference", "name": "f", "text": None}])},
+            {"messages": answered(CALLED)},
+        ),
+        (
+            {"messages": [{"role": "system", "content": BILLED}, *ASK]},
+            {"messages": [{"role": "system", "content": "Be brief"}, *ASK]},
+        ),
+    ],
+)
+def test_other_spellings_give_the_same_prompt(family, loose, plain):
+    first, second = (text_of(family, "chat", **{"messages": ASK} | body) for body in (loose, plain))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"tools": [declared(strict=True), declared()]}, "tools: two are named f"),
+        ({"tools": [declared(description=5)]}, "tools: .* at description"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "n"}}}, "format: schema is required"),
+    ],
+)
+def test_a_refusal_names_the_part_at_fault(body, words):
+    with pytest.raises(RequestError, match=words):
+        text_of("v41", "chat", messages=ASK, **body)
+
+
 def test_a_later_message_can_change_the_effort_or_last_one_turn():
     note = {"role": "system", "content": "Once", "clear_at": "next_user_message"}
     change = {"role": "system", "content": [], "output_config": {"effort": "max"}}
