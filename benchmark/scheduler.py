@@ -17,7 +17,7 @@ import numpy as np
 import zmq
 
 from finback.config import Config, ModelConfig
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.messages.child import spawn_child, write_config
 from finback.messages.links import Link, frontend_address, worker_address
 from finback.messages.plans import Capacity, FromWorker, Kind, Plan, Runs, StepResult, ToWorker
@@ -52,7 +52,9 @@ def make_config(num_ranks: int, num_requests: int, page_size: int, num_drafts: i
         chunked_prefill_size=16_384,
         enable_decoder_swa_bounded_replay=True,
         cuda_graph_bs_decode=(1, 8, 64, num_requests),
-        speculation=Speculation(drafter="dspark", num_drafts=num_drafts, full_verify_rows=128) if num_drafts else None,
+        speculation=SpeculativeConfig(drafter="dspark", num_drafts=num_drafts, full_verify_rows=128)
+        if num_drafts
+        else None,
         log_level="error",
     )
     num_tokens = num_requests * (4096 + 2048 * num_drafts)

@@ -9,7 +9,7 @@ from array import array
 
 import zmq
 
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.messages.child import start_worker
 from finback.messages.links import Link, worker_address
 from finback.messages.plans import Capacity, Compiled, Plan, StepResult, ToWorker, WorkerState
@@ -44,7 +44,7 @@ def _work():
                 continue
             num_steps += 1
             time.sleep(STEP_SECONDS)
-            if Place.of(config, rank).is_lead:
+            if RankInfo.of(config, rank).is_lead:
                 token_ids = array("i", [FIRST_TOKEN + rank]) * len(memoryview(message.rows).cast("i"))
                 link.send(StepResult(token_ids.tobytes(), {}, []))
 

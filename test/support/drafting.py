@@ -5,8 +5,8 @@ import itertools
 import msgspec
 import torch
 
-from finback.config.layout import Place
-from finback.config.speculation import Speculation
+from finback.config.layout import RankInfo
+from finback.config.speculation import SpeculativeConfig
 from finback.models.kv_cache import KVCache
 from finback.models.step import EagerHost, Step
 from finback.parallel.collectives import wait_for_all
@@ -22,7 +22,7 @@ DATA = GOLDEN_FOLDER.parent
 def speculating(name, drafter, num_drafts, device="cpu", **flags):
     """The config of the tiny checkpoint `name` with a drafter."""
     config = tiny_config(device, model_path=str(DATA / name / "model"), page_size=128, **flags)
-    return msgspec.structs.replace(config, speculation=Speculation(drafter=drafter, num_drafts=num_drafts))
+    return msgspec.structs.replace(config, speculation=SpeculativeConfig(drafter=drafter, num_drafts=num_drafts))
 
 
 class Sequences:
@@ -110,7 +110,7 @@ class Greedy:
 def compare_with_one_rank(rank, pairs, folder):
     """One rank's process. Each pair is a config with the layout and one without. Each group drafts its own prompts."""
     torch.set_num_threads(1)
-    place = Place.of(pairs[0][0], rank)
+    place = RankInfo.of(pairs[0][0], rank)
     ranks = join_ranks(pairs[0][0], folder, place, torch.device("cpu"))
     prompts = torch.randint(500, (2, 41), generator=torch.Generator().manual_seed(place.attn_dp_rank)).tolist()
     for split, whole in pairs:

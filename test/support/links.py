@@ -21,7 +21,7 @@ import torch
 from cuda.bindings import driver
 from msgspec.structs import replace
 
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.errors import StartupError
 from finback.parallel import collectives, link_checks, link_choice, mapping, rendezvous, symmetric
 from finback.parallel.links import Links
@@ -55,7 +55,7 @@ def _run_rank(rank, config, folder, cases):
     torch.set_num_threads(1)
     device, patch, joined = open_device(config, rank), pytest.MonkeyPatch(), []
     patch.setattr(rendezvous, "choose_links", lambda *arguments: joined.extend(arguments))
-    rendezvous.join_ranks(config, folder, Place.of(config, rank), device)
+    rendezvous.join_ranks(config, folder, RankInfo.of(config, rank), device)
     ranks, _, *groups = joined
     late_bytes = _late_bytes(ranks, device) if device.type == "cuda" else 0
     if device.type == "cpu":

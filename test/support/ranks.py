@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.messages.requests import Sampling, Scoring
 from finback.parallel import collectives
 from finback.scheduler.manual import GREEDY, ManualBatch
@@ -50,7 +50,7 @@ class Prompt:
 class Report:
     """One rank's. The lists have an entry for each step."""
 
-    place: Place
+    place: RankInfo
     capacity: object = None
     bytes_read: Counter = field(default_factory=Counter)  # by tensor name
     file_bytes: int = 0  # that the system gave it
@@ -106,7 +106,7 @@ def assert_equal_collectives(reports):
 
 def _run_rank(rank, config, folder, steps, plant, num_cut_drafts):
     torch.set_num_threads(1)
-    report = Report(Place.of(config, rank))
+    report = Report(RankInfo.of(config, rank))
     _count_reads(report)
     if plant is not None:
         plant(report.place)

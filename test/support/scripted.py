@@ -6,14 +6,16 @@ import msgspec
 import torch
 from torch import Tensor
 
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.models.drafter import Drafts
 from finback.worker.worker import load_model
 from support.runner import Driver
 
 
 def with_drafter(config, num_drafts, drafter="dspark", **settings):
-    return msgspec.structs.replace(config, speculation=Speculation(drafter=drafter, num_drafts=num_drafts, **settings))
+    return msgspec.structs.replace(
+        config, speculation=SpeculativeConfig(drafter=drafter, num_drafts=num_drafts, **settings)
+    )
 
 
 @dataclass(frozen=True)

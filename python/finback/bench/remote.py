@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import aiohttp
 import orjson
 
-from finback.config.flags import Flags
+from finback.config.flags import ServerArgs
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
@@ -98,7 +98,7 @@ async def map_concurrently(
 
 
 def add_address(parser: argparse.ArgumentParser) -> None:
-    default = f"http://{Flags().host}:{Flags().port}"
+    default = f"http://{ServerArgs().host}:{ServerArgs().port}"
     parser.add_argument("--base-url", default=default, metavar="URL", help=f"the server (default: {default})")
     parser.add_argument("--api-key", type=str.strip, metavar="KEY", help="the server's, if it has one")
 

@@ -141,7 +141,7 @@ SUBSTITUTES = {
 }
 
 
-class Foreign(NamedTuple):
+class SglangFlag(NamedTuple):
     """One entry of the tables above."""
 
     pattern: str
@@ -150,16 +150,16 @@ class Foreign(NamedTuple):
     off_value: str = ""
 
 
-FOREIGN = (
+SGLANG_FLAGS = (
     *(
-        Foreign(word.partition("=")[0], lacking=feature, off_value=word.partition("=")[2])
+        SglangFlag(word.partition("=")[0], lacking=feature, off_value=word.partition("=")[2])
         for feature, words in _LACKING.items()
         for word in words.split()
     ),
-    *(Foreign(word.rstrip("="), word[-1] not in "=*") for words in _HARMLESS for word in words.split()),
+    *(SglangFlag(word.rstrip("="), word[-1] not in "=*") for words in _HARMLESS for word in words.split()),
 )
 
 
-def find_foreign(name: str) -> Foreign | None:
+def find_sglang_flag(name: str) -> SglangFlag | None:
     """A flag that asks for something outranks a pattern that would pass over it."""
-    return next((entry for entry in FOREIGN if fnmatchcase(name, entry.pattern)), None)
+    return next((entry for entry in SGLANG_FLAGS if fnmatchcase(name, entry.pattern)), None)

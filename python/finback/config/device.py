@@ -38,7 +38,7 @@ FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 NO_DEVICE = "CUDA_ERROR_NO_DEVICE"  # also when CUDA_VISIBLE_DEVICES hides them all
 
 
-class Card(msgspec.Struct, frozen=True):
+class DeviceProperties(msgspec.Struct, frozen=True):
     name: str
     capability: tuple[int, int]
     shared_bytes: int  # the most for one block
@@ -48,7 +48,7 @@ class Card(msgspec.Struct, frozen=True):
 class Driver(msgspec.Struct, frozen=True):
     cuda_version: tuple[int, int]  # the newest that it runs
     error: str
-    cards: tuple[Card, ...]
+    cards: tuple[DeviceProperties, ...]
 
 
 def find_driver() -> Driver | None:

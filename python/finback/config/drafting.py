@@ -1,4 +1,4 @@
-"""Turns SGLang's speculation flags into a `Speculation`, and back."""
+"""Turns SGLang's speculation flags into a `SpeculativeConfig`, and back."""
 
 import logging
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from finback.config.flags import Flags
+from finback.config.flags import ServerArgs
 from finback.config.model import ModelConfig
 from finback.config.names import spelling
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ SHAPE_FLAGS = (
 )
 
 
-def resolve_speculation(flags: Flags, model: ModelConfig) -> Speculation | None:
+def resolve_speculation(flags: ServerArgs, model: ModelConfig) -> SpeculativeConfig | None:
     if flags.speculative_algorithm is None:
         if given := [spelling(name) for name, value in _shape(flags).items() if value is not None]:
             logger.warning("without --speculative-algorithm nothing is drafted, despite %s", ", ".join(given))
@@ -35,14 +35,14 @@ def resolve_speculation(flags: Flags, model: ModelConfig) -> Speculation | None:
     _check_supported(flags, model)
     graphed = not flags.disable_draft_cuda_graph
     if flags.speculative_algorithm != "dspark":
-        return Speculation(drafter="mtp", num_drafts=_mtp_drafts(flags, model), graphed=graphed)
+        return SpeculativeConfig(drafter="mtp", num_drafts=_mtp_drafts(flags, model), graphed=graphed)
     rows = flags.speculative_dspark_full_verify_rows
     full_rows = DEFAULT_FULL_VERIFY_ROWS if rows is None else rows or None
     num_drafts = _dspark_drafts(flags, model)
-    return Speculation(drafter="dspark", num_drafts=num_drafts, graphed=graphed, full_verify_rows=full_rows)
+    return SpeculativeConfig(drafter="dspark", num_drafts=num_drafts, graphed=graphed, full_verify_rows=full_rows)
 
 
-def speculation_flags(speculation: Speculation | None, model_path: str) -> dict[str, Any]:
+def speculation_flags(speculation: SpeculativeConfig | None, model_path: str) -> dict[str, Any]:
     """The resolved flags, as `/server_info` reports them."""
     if speculation is None:
         return dict.fromkeys(("speculative_algorithm", *SHAPE_FLAGS)) | {"disable_draft_cuda_graph": False}
@@ -59,11 +59,11 @@ def speculation_flags(speculation: Speculation | None, model_path: str) -> dict[
     }
 
 
-def _shape(flags: Flags) -> dict[str, Any]:
+def _shape(flags: ServerArgs) -> dict[str, Any]:
     return {name: value for name, value in asdict(flags).items() if name in SHAPE_FLAGS}
 
 
-def _check_supported(flags: Flags, model: ModelConfig) -> None:
+def _check_supported(flags: ServerArgs, model: ModelConfig) -> None:
     algorithm = str(flags.speculative_algorithm).upper()
     if model.drafter != ("dspark" if algorithm == "DSPARK" else "mtp"):
         has, advice = {
@@ -83,7 +83,7 @@ def _check_supported(flags: Flags, model: ModelConfig) -> None:
         )
 
 
-def _dspark_drafts(flags: Flags, model: ModelConfig) -> int:
+def _dspark_drafts(flags: ServerArgs, model: ModelConfig) -> int:
     if flags.speculative_num_steps not in (None, 1):
         raise StartupError(
             f"--speculative-num-steps cannot be {flags.speculative_num_steps} with DSPARK, which drafts a block in one "
@@ -93,14 +93,14 @@ def _dspark_drafts(flags: Flags, model: ModelConfig) -> int:
     return _num_drafts(flags, model, "--speculative-dspark-block-size", given, model.dspark_block_size)
 
 
-def _mtp_drafts(flags: Flags, model: ModelConfig) -> int:
+def _mtp_drafts(flags: ServerArgs, model: ModelConfig) -> int:
     for name, value in _shape(flags).items():
         if "dspark" in name and value is not None:
             raise StartupError(f"{spelling(name)} needs --speculative-algorithm DSPARK; remove the flag")
     return _num_drafts(flags, model, "--speculative-num-steps", flags.speculative_num_steps, DEFAULT_MTP_STEPS)
 
 
-def _num_drafts(flags: Flags, model: ModelConfig, flag: str, given: int | None, default: int) -> int:
+def _num_drafts(flags: ServerArgs, model: ModelConfig, flag: str, given: int | None, default: int) -> int:
     num_tokens = flags.speculative_num_draft_tokens  # counts the token before the drafts too
     num_drafts = given or (num_tokens - 1 if num_tokens else default)
     if num_tokens and num_tokens != num_drafts + 1:

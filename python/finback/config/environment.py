@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from finback.config.flags import Flags
+from finback.config.flags import ServerArgs
 
 logger = logging.getLogger(__name__)
 
@@ -14,11 +14,11 @@ _OFF = ("", "0", "false", "no", "n")
 
 class _Advice(NamedTuple):
     text: str
-    is_met: Callable[[Flags], object] = lambda _: False  # by the flags as they are
+    is_met: Callable[[ServerArgs], object] = lambda _: False  # by the flags as they are
     idle_values: tuple[str, ...] = _OFF  # those that ask for what finback does anyway
 
 
-def _template_sets(*names: str) -> Callable[[Flags], bool]:
+def _template_sets(*names: str) -> Callable[[ServerArgs], bool]:
     return lambda flags: any(name in (flags.default_chat_template_kwargs or {}) for name in names)
 
 
@@ -81,7 +81,7 @@ ADVICE = {
 }
 
 
-def report_environment(flags: Flags) -> None:
+def report_environment(flags: ServerArgs) -> None:
     """No value is shown, since it may be a key."""
     others = []
     for name in sorted(name for name in os.environ if name.startswith("SGLANG_")):

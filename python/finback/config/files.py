@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from finback.config.flags import Flags
+from finback.config.flags import ServerArgs
 from finback.config.values import parse_json
 from finback.errors import StartupError
 
@@ -26,7 +26,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def locate(flag: str, source: str, files: tuple[str, ...], flags: Flags) -> Path:
+def locate(flag: str, source: str, files: tuple[str, ...], flags: ServerArgs) -> Path:
     """Returns a local folder for a path or a hub id. Of a hub model it fetches only `files`."""
     folder = Path(source).expanduser()
     if folder.is_dir():
@@ -45,7 +45,7 @@ def locate(flag: str, source: str, files: tuple[str, ...], flags: Flags) -> Path
         ) from error
 
 
-def absent_shards(flags: Flags) -> tuple[str, ...]:
+def absent_shards(flags: ServerArgs) -> tuple[str, ...]:
     """Patterns for the weights of a hub model that are not in the cache yet. It fetches the index to find them."""
     if Path(flags.model_path).expanduser().is_dir():
         return ()
@@ -55,7 +55,7 @@ def absent_shards(flags: Flags) -> tuple[str, ...]:
     return tuple(glob.escape(name) for name in sorted(set(index.values())) if not (folder / name).exists())
 
 
-def fetch_shards(patterns: tuple[str, ...], flags: Flags) -> None:
+def fetch_shards(patterns: tuple[str, ...], flags: ServerArgs) -> None:
     folder = locate("--model-path", flags.model_path, SETTINGS_FILES + patterns, flags)
     if not (folder / INDEX).exists() and not (folder / SINGLE_SHARD).exists():
         locate("--model-path", flags.model_path, (*SETTINGS_FILES, ANY_SHARD), flags)
@@ -71,7 +71,7 @@ def read_index(folder: Path) -> dict[str, str] | None:
         raise StartupError(f"{folder / INDEX} is not JSON with a weight_map ({error}); download it again") from error
 
 
-def _snapshot(model_id: str, files: tuple[str, ...], flags: Flags) -> Path:
+def _snapshot(model_id: str, files: tuple[str, ...], flags: ServerArgs) -> Path:
     """The client falls back on its cache when the hub cannot be reached."""
     from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
 

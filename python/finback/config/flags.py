@@ -38,7 +38,7 @@ class GraphFlags(Struct, frozen=True, forbid_unknown_fields=True):
     prefill: GraphStageFlags = GraphStageFlags()
 
 
-class Flags(Struct, frozen=True, kw_only=True):
+class ServerArgs(Struct, frozen=True, kw_only=True):
     """The flags as given. `None` leaves the choice to `resolve_config`."""
 
     model_path: Annotated[str, about("a folder or a Hugging Face id", "model", group="model")] = DEFAULT_MODEL

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from finback.config.flags import Flags, GraphFlags, GraphStageFlags
+from finback.config.flags import GraphFlags, GraphStageFlags, ServerArgs
 from finback.config.server import Config
 from finback.errors import StartupError
 
@@ -12,7 +12,7 @@ MAX_TAIL_BUCKET = 2048
 DEFAULT_PREFILL_BUCKET = {"cuda": 8192, "cpu": 512}
 
 
-def with_graph_buckets(config: Config, flags: Flags) -> Config:
+def with_graph_buckets(config: Config, flags: ServerArgs) -> Config:
     decode, prefill = _stages(flags)
     chunk_size = config.chunked_prefill_size
     decode_buckets: tuple[int, ...] = ()
@@ -39,7 +39,7 @@ def with_graph_buckets(config: Config, flags: Flags) -> Config:
     )
 
 
-def _stages(flags: Flags) -> tuple[GraphStageFlags, GraphStageFlags]:
+def _stages(flags: ServerArgs) -> tuple[GraphStageFlags, GraphStageFlags]:
     """The decode and prefill settings. The JSON outranks a backend flag, which outranks the switches."""
     json = flags.cuda_graph_config or GraphFlags()
     no_decode = flags.disable_cuda_graph or flags.disable_decode_cuda_graph

@@ -7,7 +7,7 @@ import shlex
 
 from msgspec import Struct
 
-from finback.config.flags import SECRETS, Flags
+from finback.config.flags import SECRETS, ServerArgs
 from finback.config.names import spelling
 from finback.errors import StartupError
 
@@ -27,7 +27,7 @@ class Keys(Struct, frozen=True):
     admin: Key | None = None
 
 
-def resolve_keys(flags: Flags) -> Keys:
+def resolve_keys(flags: ServerArgs) -> Keys:
     return Keys(_key("--api-key", flags.api_key), _key("--admin-api-key", flags.admin_api_key))
 
 

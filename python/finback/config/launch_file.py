@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from finback.config.compatibility import find_foreign
+from finback.config.compatibility import find_sglang_flag
 from finback.config.names import declarations, is_switch, look_up, spelling
 from finback.config.parsing import read_truth
 from finback.config.values import decode_text
@@ -53,7 +53,7 @@ def read_launch_file(path: str) -> dict[str, Any]:
 
 
 def _read_value(entry: Entry, name: str, is_negated: bool) -> Any:
-    value, own, foreign = entry.value, declarations().get(name), find_foreign(name)
+    value, own, foreign = entry.value, declarations().get(name), find_sglang_flag(name)
     # A key alone could mean on, as a switch alone does, or the default, as `null` does. So it is refused.
     if entry.is_bare and (is_switch(name) or (foreign and foreign.lacking and name.startswith("enable_"))):
         raise StartupError(f"{entry.key} must be true or false")

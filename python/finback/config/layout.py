@@ -6,7 +6,7 @@ from finback.config.server import Config
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """A replica's `tp_size` ranks form attention groups of consecutive ranks, and expert groups likewise."""
 
     rank: int
@@ -21,7 +21,7 @@ class Place:
     gpu: int
 
     @classmethod
-    def of(cls, config: Config, rank: int) -> "Place":
+    def of(cls, config: Config, rank: int) -> "RankInfo":
         replica, tp_rank = divmod(rank, config.tp_size)
         attn_dp_rank, attn_tp_rank = divmod(tp_rank, config.attn_tp_size)
         ep_rank, moe_tp_rank = divmod(tp_rank, config.moe_tp_size)

@@ -8,8 +8,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from finback.config.device import Card, driver_problem, find_driver, has_cuda
-from finback.config.layout import Place, node_ranks
+from finback.config.device import DeviceProperties, driver_problem, find_driver, has_cuda
+from finback.config.layout import RankInfo, node_ranks
 from finback.config.server import Config
 from finback.errors import StartupError
 
@@ -47,8 +47,8 @@ def gpu_bytes(config: Config) -> int:
     return min((card.memory_bytes for card in _used_cards(config).values()), default=0)
 
 
-def _used_cards(config: Config) -> dict[int, Card]:
-    used = {Place.of(config, rank).gpu for rank in node_ranks(config, config.node_rank)}
+def _used_cards(config: Config) -> dict[int, DeviceProperties]:
+    used = {RankInfo.of(config, rank).gpu for rank in node_ranks(config, config.node_rank)}
     cards = driver.cards if (driver := find_driver()) else ()
     return {gpu: card for gpu, card in enumerate(cards) if gpu in used}
 
@@ -59,7 +59,7 @@ def _cards_problem(config: Config) -> str:
     return next(unfit, "")
 
 
-def _unfit(card: Card, config: Config) -> str:
+def _unfit(card: DeviceProperties, config: Config) -> str:
     if card.capability < MIN_CAPABILITY:
         major, minor = card.capability
         return f"has compute capability {major}.{minor}, and finback's kernels need 9.0 or later; use a Hopper GPU"

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from msgspec import inspect
 
-from finback.config.compatibility import FOREIGN, OTHER_SPELLINGS, find_foreign
-from finback.config.flags import Flags
+from finback.config.compatibility import OTHER_SPELLINGS, SGLANG_FLAGS, find_sglang_flag
+from finback.config.flags import ServerArgs
 from finback.errors import StartupError
 
 MIN_TYPO_LETTERS = 3  # shorter words are one letter from others: tp, dp, cp
 
 
 class Declaration(NamedTuple):
-    """One field of `Flags`, taken apart."""
+    """One field of `ServerArgs`, taken apart."""
 
     name: str
     aliases: tuple[str, ...]
@@ -41,7 +41,7 @@ class Declaration(NamedTuple):
 
 @cache
 def declarations() -> dict[str, Declaration]:
-    struct = inspect.type_info(Flags)
+    struct = inspect.type_info(ServerArgs)
     assert isinstance(struct, inspect.StructType)
     return {field.name: _declaration(field) for field in struct.fields}
 
@@ -64,7 +64,7 @@ def names_by_spelling() -> dict[str, str]:
 
 
 def is_switch(name: str) -> bool:
-    flag = declarations().get(name) or find_foreign(name)
+    flag = declarations().get(name) or find_sglang_flag(name)
     return flag is not None and flag.is_switch
 
 
@@ -73,13 +73,13 @@ def look_up(spelled: str) -> tuple[str, bool]:
     own = names_by_spelling()
     own |= {f"no_{alias}": f"no_{name}" for alias, name in own.items() if declarations()[name].is_switch}
     name = own.get(spelled) or OTHER_SPELLINGS.get(spelled, spelled)
-    if name not in own and name not in _foreign_names():
+    if name not in own and name not in _sglang_names():
         # finback's own flags come first, so that the long list of SGLang's makes none of their prefixes ambiguous.
         matches = {full for alias, full in own.items() if alias.startswith(name)}
-        matches = matches or {full for full in _foreign_names() if full.startswith(name)}
+        matches = matches or {full for full in _sglang_names() if full.startswith(name)}
         if len(matches) > 1:
             raise StartupError(f"{spelling(name)} could be {', '.join(map(spelling, sorted(matches)))}; spell it out")
-        if not matches and not find_foreign(name.removeprefix("no_")):
+        if not matches and not find_sglang_flag(name.removeprefix("no_")):
             raise unknown_flag(spelling(name))
         name = matches.pop() if matches else name
     return name.removeprefix("no_"), name.startswith("no_")
@@ -93,8 +93,8 @@ def unknown_flag(typed: str) -> StartupError:
     return StartupError(f"finback does not know {typed}; {advice}")
 
 
-def _foreign_names() -> list[str]:
-    return [entry.pattern for entry in FOREIGN if not entry.pattern.endswith("*")]
+def _sglang_names() -> list[str]:
+    return [entry.pattern for entry in SGLANG_FLAGS if not entry.pattern.endswith("*")]
 
 
 def _is_typo(typed: str, flag: str) -> bool:

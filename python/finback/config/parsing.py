@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from finback.config.compatibility import OTHER_SPELLINGS, SUBSTITUTES, find_foreign
-from finback.config.flags import SECRETS, Flags
+from finback.config.compatibility import OTHER_SPELLINGS, SUBSTITUTES, find_sglang_flag
+from finback.config.flags import SECRETS, ServerArgs
 from finback.config.names import Declaration, declarations, names_by_spelling, spelling, unknown_flag
 from finback.config.values import explain, parse_json, to_plain
 from finback.errors import StartupError
@@ -24,7 +24,7 @@ ONLY_ONE = {
 }
 
 
-def parse_flags(given: dict[str, Any]) -> Flags:
+def parse_flags(given: dict[str, Any]) -> ServerArgs:
     """Takes snake-case names, with values as typed or as Python objects, and names all that it refuses at once.
 
     `None` stands for the default. A `StartupError` in place of a value is a refusal that a reader has already found.
@@ -49,7 +49,7 @@ def parse_flags(given: dict[str, Any]) -> Flags:
         raise StartupError(problems[0] if len(problems) == 1 else f"{len(problems)} flags are refused: {listed}")
     if values.get("enable_deepep_moe"):
         values["moe_a2a_backend"] = _read_value(declarations()["moe_a2a_backend"], "deepep")
-    return Flags(**values)
+    return ServerArgs(**values)
 
 
 def read_truth(name: str, value: Any) -> bool:
@@ -64,7 +64,7 @@ def _unsupported(name: str, value: Any, remedy: str) -> str:
 
 def _pass_over(name: str, value: Any) -> None:
     """Raises unless it is a flag of SGLang's that is harmless or says "off"."""
-    if (flag := find_foreign(name)) is None:
+    if (flag := find_sglang_flag(name)) is None:
         raise unknown_flag(spelling(name))
     if value is False:
         return
@@ -84,7 +84,7 @@ def _read_value(flag: Declaration, value: Any) -> Any:
         return _read_choice(flag, value)
     try:
         plain = parse_json(value) if flag.takes_json and isinstance(value, str) else to_plain(value)
-        return getattr(msgspec.convert({flag.name: plain}, Flags, strict=False), flag.name)
+        return getattr(msgspec.convert({flag.name: plain}, ServerArgs, strict=False), flag.name)
     except msgspec.ValidationError as error:
         raise StartupError(f"{spelling(flag.name)} cannot be {value}: {explain(error)[1]}") from None
     except (ValueError, TypeError) as error:

@@ -21,12 +21,12 @@ TABLES_BYTES = GIB // 2  # the device's page tables
 SLACK_BYTES = 3 * GIB  # the smallest cache, and the weights that no rank splits
 
 
-class Question(msgspec.Struct):
+class PreflightRequest(msgspec.Struct):
     choices: list[Config]  # by falling chunk size
     places_engram: bool
 
 
-class Answer(msgspec.Struct):
+class PreflightResult(msgspec.Struct):
     engram_placement: Literal["gpu", "cpu"] = "gpu"
     chunked_prefill_size: int = 0
     problem: str | None = None
@@ -66,14 +66,14 @@ def preflight(choices: list[Config], *, places_engram: bool) -> Config:
     """Raises `StartupError` if the model cannot be served. The process is `finback.planning.preflight`."""
     run = subprocess.run(
         [sys.executable, "-P", "-m", "finback.planning.preflight"],
-        input=msgspec.json.encode(Question(choices, places_engram)),
+        input=msgspec.json.encode(PreflightRequest(choices, places_engram)),
         capture_output=True,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
     )
     if run.returncode:
         cause = run.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {run.returncode}"
         raise StartupError(f"the model could not be built from its config.json ({cause})")
-    answer = msgspec.json.decode(run.stdout.splitlines()[-1], type=Answer)
+    answer = msgspec.json.decode(run.stdout.splitlines()[-1], type=PreflightResult)
     if answer.problem:
         raise StartupError(answer.problem)
     chosen = next(config for config in choices if config.chunked_prefill_size == answer.chunked_prefill_size)

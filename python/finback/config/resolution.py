@@ -10,7 +10,7 @@ from finback.config.device import has_cuda
 from finback.config.drafting import resolve_speculation
 from finback.config.environment import report_environment
 from finback.config.files import SETTINGS_FILES, absent_shards, fetch_shards, locate
-from finback.config.flags import EngramFlags, Flags
+from finback.config.flags import EngramFlags, ServerArgs
 from finback.config.graphs import with_graph_buckets
 from finback.config.keys import resolve_keys
 from finback.config.machine import check_machine, gpu_bytes
@@ -33,7 +33,7 @@ def resolve_config(**flags: Any) -> Config:
     return resolve_flags(parse_flags(flags))
 
 
-def resolve_flags(flags: Flags) -> Config:
+def resolve_flags(flags: ServerArgs) -> Config:
     """The config of a launch on this machine, with the model's weights in its folder."""
     report_environment(flags)
     config = settle_flags(flags)
@@ -53,12 +53,12 @@ def resolve_flags(flags: Flags) -> Config:
     return config
 
 
-def leaves_engram_open(flags: Flags, config: Config) -> bool:
+def leaves_engram_open(flags: ServerArgs, config: Config) -> bool:
     """Whether the tables' place depends on the GPUs' memory. `config` has them on the GPUs until that is known."""
     return not (flags.engram_config or EngramFlags()).placement and config.device == "cuda" and has_large_tables(config)
 
 
-def chunk_choices(flags: Flags, config: Config) -> list[Config]:
+def chunk_choices(flags: ServerArgs, config: Config) -> list[Config]:
     """`config`, and the same with each smaller chunk that the flags leave open."""
     if flags.chunked_prefill_size is not None or config.device != "cuda" or not config.gpu_id_step:
         return [config]
@@ -74,7 +74,7 @@ def chunk_note(default: Config, chosen: Config) -> str:
     return f"Chunks of {before} tokens do not fit on these GPUs, so --chunked-prefill-size is {after}"
 
 
-def settle_flags(flags: Flags) -> Config:
+def settle_flags(flags: ServerArgs) -> Config:
     """What follows from the flags and `config.json` alone."""
     keys = resolve_keys(flags)
     folder = locate("--model-path", flags.model_path, SETTINGS_FILES, flags)
@@ -118,7 +118,7 @@ def settle_flags(flags: Flags) -> Config:
     return with_graph_buckets(Config(**given | resolved), flags)
 
 
-def _check_formats(flags: Flags, model: ModelConfig) -> None:
+def _check_formats(flags: ServerArgs, model: ModelConfig) -> None:
     """Recipes spell out the formats that a checkpoint has anyway. finback converts to no others."""
     stored = model.settings.get("quantization_config")
     if flags.quantization == "fp8" and not (isinstance(stored, dict) and stored.get("quant_method") == "fp8"):
@@ -132,7 +132,7 @@ def _check_formats(flags: Flags, model: ModelConfig) -> None:
         )
 
 
-def _context_length(flags: Flags, model: ModelConfig) -> int:
+def _context_length(flags: ServerArgs, model: ModelConfig) -> int:
     if flags.context_length and flags.context_length > model.max_positions:
         raise StartupError(
             f"--context-length {flags.context_length} is beyond the model's {model.max_positions} positions; "
@@ -141,7 +141,7 @@ def _context_length(flags: Flags, model: ModelConfig) -> int:
     return flags.context_length or model.max_positions
 
 
-def _page_size(flags: Flags, model: ModelConfig) -> int:
+def _page_size(flags: ServerArgs, model: ModelConfig) -> int:
     size = flags.page_size or max(64 if model.family == "deepseek_v41" else MIN_PAGE_SIZE, model.min_page_size)
     if size < model.min_page_size:
         raise StartupError(
@@ -155,7 +155,9 @@ def _page_size(flags: Flags, model: ModelConfig) -> int:
     return size
 
 
-def _chunk_size(flags: Flags, on_cuda: bool, context_length: int, max_running_requests: int, num_groups: int) -> int:
+def _chunk_size(
+    flags: ServerArgs, on_cuda: bool, context_length: int, max_running_requests: int, num_groups: int
+) -> int:
     if flags.chunked_prefill_size == 0:
         raise StartupError("--chunked-prefill-size cannot be 0; use a number of tokens, or -1 for no chunking")
     if flags.chunked_prefill_size == -1:  # the longest prompt, beside a decode row of every other request
@@ -163,7 +165,7 @@ def _chunk_size(flags: Flags, on_cuda: bool, context_length: int, max_running_re
     return max(1, (flags.chunked_prefill_size or (8192 if on_cuda else 2048)) // num_groups)
 
 
-def _decoder_replay(flags: Flags, model: ModelConfig) -> bool:
+def _decoder_replay(flags: ServerArgs, model: ModelConfig) -> bool:
     if flags.enable_decoder_swa_bounded_replay and not model.allows_decoder_replay:
         raise StartupError(
             "--enable-decoder-swa-bounded-replay needs DeepSeek-V4.1's late layers, which write no shared cache and "
@@ -172,7 +174,7 @@ def _decoder_replay(flags: Flags, model: ModelConfig) -> bool:
     return model.allows_decoder_replay and flags.enable_decoder_swa_bounded_replay is not False
 
 
-def _encoder_replay(flags: Flags, model: ModelConfig) -> bool:
+def _encoder_replay(flags: ServerArgs, model: ModelConfig) -> bool:
     if flags.enable_encoder_swa_bounded_replay and not model.allows_encoder_replay:
         raise StartupError(
             "--enable-encoder-swa-bounded-replay needs DeepSeek-V4.1's sliding-window cache, which a replay can "

@@ -6,7 +6,7 @@ import msgspec
 
 from finback.config.keys import Keys
 from finback.config.model import ModelConfig
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,7 +56,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     disable_overlap_schedule: bool = False
     enable_decoder_swa_bounded_replay: bool = False
     enable_encoder_swa_bounded_replay: bool = False
-    speculation: Speculation | None = None
+    speculation: SpeculativeConfig | None = None
 
     # Ascending bucket sizes; empty when that kind of step runs eagerly.
     cuda_graph_bs_decode: tuple[int, ...] = ()  # requests

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 
-class Speculation(msgspec.Struct, frozen=True, kw_only=True):
+class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
     drafter: Literal["dspark", "mtp"]
     num_drafts: int  # for each request and step
     graphed: bool = True  # drafting replays graphs, if decoding does

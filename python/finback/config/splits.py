@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from finback.config.flags import Flags
+from finback.config.flags import ServerArgs
 from finback.config.model import ModelConfig
 from finback.errors import StartupError
 
@@ -37,7 +37,7 @@ class Splits(NamedTuple):
         return None
 
 
-def resolve_sizes(flags: Flags, model: ModelConfig) -> Sizes:
+def resolve_sizes(flags: ServerArgs, model: ModelConfig) -> Sizes:
     sizes = _read_sizes(flags)
     for flag, size in (("--attn-dp-size", sizes.attn_dp_size), ("--ep-size", sizes.ep_size)):
         if sizes.tp_size % size:
@@ -55,7 +55,7 @@ def resolve_sizes(flags: Flags, model: ModelConfig) -> Sizes:
     return sizes
 
 
-def _read_sizes(flags: Flags) -> Sizes:
+def _read_sizes(flags: ServerArgs) -> Sizes:
     attn_dp_size, dp_size = flags.attn_dp_size, flags.dp_size
     if flags.enable_dp_attention and dp_size > 1:
         if attn_dp_size not in (1, dp_size):
@@ -68,11 +68,11 @@ def _read_sizes(flags: Flags) -> Sizes:
     return Sizes(flags.tp_size, attn_dp_size, ep_size, dp_size)
 
 
-def _ep_follows_tp(flags: Flags) -> bool:
+def _ep_follows_tp(flags: ServerArgs) -> bool:
     return flags.moe_a2a_backend == "megamoe" or flags.enable_ep_moe
 
 
-def _check_nodes(flags: Flags, num_ranks: int) -> None:
+def _check_nodes(flags: ServerArgs, num_ranks: int) -> None:
     if flags.node_rank >= flags.nnodes:
         raise StartupError(f"--node-rank {flags.node_rank} is not below --nnodes {flags.nnodes}; nodes count from 0")
     if num_ranks % flags.nnodes:

@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from finback.config import Config
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.doctor.findings import REQUEST_FILE, Findings, Request
 from finback.doctor.layers import compare_layers
 from finback.doctor.prompts import Prompts, with_room_for_prompts
@@ -41,7 +41,7 @@ def examine_rank(config: Config, folder: str, rank: int) -> None:
         found.save(folder, rank)
 
         config = with_room_for_prompts(with_working_providers(config, device))
-        ranks = join_ranks(config, folder, Place.of(config, rank), device)
+        ranks = join_ranks(config, folder, RankInfo.of(config, rank), device)
         config, found.links = agree_on_providers(config, found.verdict, ranks.server, device), ranks.links
         found.save(folder, rank)
 

@@ -6,8 +6,8 @@ from finback.entrypoints.chat import as_object, refuse_abort
 from finback.entrypoints.replies import Json
 from finback.errors import ContextOverflowError, KnownRefusalError
 from finback.tokenizer.conversation import Part
-from finback.tokenizer.sequence import Order, Update
-from finback.tokenizer.service import Service
+from finback.tokenizer.manager import TokenizerManager
+from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -29,15 +29,15 @@ def overflow(error: ContextOverflowError) -> KnownRefusalError:
 
 
 class MessagesRenderer:
-    def __init__(self, service: Service, model: str, order: Order) -> None:
-        self._reports_cache = service.config.enable_cache_report
-        self._num_prompt_tokens = len(order.message.input_ids)
+    def __init__(self, manager: TokenizerManager, model: str, req: TokenizedRequest) -> None:
+        self._reports_cache = manager.config.enable_cache_report
+        self._num_prompt_tokens = len(req.message.input_ids)
         self._id = f"msg_{uuid.uuid4().hex}"
         self._head = {"id": self._id, "type": "message", "role": "assistant", "model": model}
         self._has_begun = False
         self._kinds: list[str] = []  # of the blocks so far; the last is open
 
-    def reply(self, finals: list[Update]) -> Json:
+    def reply(self, finals: list[RequestOutput]) -> Json:
         (update,) = finals
         content: list[Json] = []
         for part in update.reply_parts():
@@ -47,7 +47,7 @@ class MessagesRenderer:
                 content.append(self._block(part))
         return self._head | {"content": content, **_stop(update), "usage": self._usage(update)}
 
-    def events(self, update: Update) -> list[Json]:
+    def events(self, update: RequestOutput) -> list[Json]:
         events: list[Json] = []
         if not self._has_begun:
             self._has_begun = True
@@ -55,7 +55,7 @@ class MessagesRenderer:
             events.append({"type": "message_start", "message": self._head | empty})
         for part in update.reply_parts():
             events += self._part_events(part)
-        if update.ending:
+        if update.finish_reason:
             last = {"type": "message_delta", "delta": _stop(update), "usage": self._usage(update)}
             events += [*self._close_block(), last]
         return events
@@ -95,7 +95,7 @@ class MessagesRenderer:
             return {"type": "thinking", "thinking": text, "signature": signature}
         return {"type": "text", "text": text}
 
-    def _usage(self, update: Update) -> Json:
+    def _usage(self, update: RequestOutput) -> Json:
         """Unlike OpenAI's count of the input, this one leaves out what the cache served."""
         cached = update.cached_tokens if self._reports_cache else 0
         return {
@@ -106,9 +106,9 @@ class MessagesRenderer:
         }
 
 
-def _stop(update: Update) -> Json:
-    ending = refuse_abort(update)
-    if isinstance(ending.matched, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": ending.matched}
-    reason = "max_tokens" if ending.kind == "length" else "tool_use" if ending.has_calls else "end_turn"
+def _stop(update: RequestOutput) -> Json:
+    finish_reason = refuse_abort(update)
+    if isinstance(finish_reason.matched, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": finish_reason.matched}
+    reason = "max_tokens" if finish_reason.kind == "length" else "tool_use" if finish_reason.has_calls else "end_turn"
     return {"stop_reason": reason, "stop_sequence": None}

@@ -8,7 +8,7 @@ import msgspec
 from starlette.requests import Request
 
 from finback.errors import RequestError, ServingError
-from finback.tokenizer.limits import SERVER_BYTES, Place
+from finback.tokenizer.limits import SERVER_BYTES, Reservation
 
 MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 128
@@ -19,12 +19,12 @@ NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
 
 
-async def receive_body(http: Request, place: Place) -> bytes:
+async def receive_body(http: Request, reservation: Reservation) -> bytes:
     _check_size(int(http.headers.get("content-length", 0)), MAX_BYTES, "bytes")
     body = bytearray()
     async for chunk in http.stream():
         _check_size(len(body) + len(chunk), MAX_BYTES, "bytes")
-        place.take(SERVER_BYTES, len(chunk))
+        reservation.take(SERVER_BYTES, len(chunk))
         body += chunk
     return bytes(body)
 

@@ -22,20 +22,20 @@ from finback.tokenizer.conversation import (
     THINK_START,
     Call,
     Chat,
+    ParserConfig,
     Prompt,
-    Reading,
     Role,
     Turn,
-    reading_of,
+    parser_config_of,
     start_of,
 )
 from finback.tokenizer.fields import read_fields, read_value
 from finback.tokenizer.grammars import Constraint, read_constraint, read_format
-from finback.tokenizer.limits import Allowance
+from finback.tokenizer.limits import Quota
 from finback.tokenizer.loose_tools import loosened
+from finback.tokenizer.manager import TokenizerManager
 from finback.tokenizer.reply_grammar import constrain_reply
-from finback.tokenizer.sequence import Ending, Update
-from finback.tokenizer.service import Service
+from finback.tokenizer.sequence import FinishReason, RequestOutput
 from finback.tokenizer.thinking import template_variables
 
 FIELD_NAMES = RENAMED | {"top_logprobs_num": "top_logprobs"}
@@ -132,64 +132,68 @@ class ReplyFields(Struct, frozen=True, kw_only=True):
     return_meta_info: bool = False
 
 
-async def read_chat(body: Json, service: Service) -> tuple[ReplyFields, Json, Reading | None, Constraint | None]:
+async def read_chat(
+    body: Json, manager: TokenizerManager
+) -> tuple[ReplyFields, Json, ParserConfig | None, Constraint | None]:
     """The second value is the request as `/generate`'s fields."""
     fields = read_fields(body, ReplyFields)
     for name, value in msgspec.structs.asdict(fields).items():
         if value and name in UNSTREAMED and read_common(body).stream:
             raise RequestError(name, "needs a reply that is not streamed; set stream to false")
-    chat, prompt = await _encode(body, service)
-    constraint = await _constrain(body, chat, prompt.reading, service)
+    chat, prompt = await _encode(body, manager)
+    constraint = await _constrain(body, chat, prompt.parser_config, manager)
     if fields.max_completion_tokens is not None:
         body = body | {"max_tokens": fields.max_completion_tokens}
-    defaults = service.config.model.sampling_defaults if service.config.sampling_defaults == "model" else {}
+    defaults = manager.config.model.sampling_defaults if manager.config.sampling_defaults == "model" else {}
     own = {"input_ids": prompt.input_ids, "return_logprob": fields.logprobs, "top_logprobs_num": fields.top_logprobs}
-    own |= {"return_text_in_logprobs": fields.return_meta_info} | thinking_budget(body, prompt.reading)
-    return fields, generate_fields(body, defaults | {"max_new_tokens": None}) | own, prompt.reading, constraint
+    own |= {"return_text_in_logprobs": fields.return_meta_info} | thinking_budget(body, prompt.parser_config)
+    return fields, generate_fields(body, defaults | {"max_new_tokens": None}) | own, prompt.parser_config, constraint
 
 
-async def _constrain(body: Json, chat: Chat, reading: Reading | None, service: Service) -> Constraint | None:
+async def _constrain(
+    body: Json, chat: Chat, parser_config: ParserConfig | None, manager: TokenizerManager
+) -> Constraint | None:
     """The tightest grammar that can be enforced. The loosest is tried when the request is submitted."""
-    codec = service.desk.need_codec("messages")
+    codec = manager.processor.need_codec("messages")
 
     def constrain(version: Chat) -> Constraint | None:
-        return constrain_reply(read_constraint(body), version, reading, service.config, codec)
+        return constrain_reply(read_constraint(body), version, parser_config, manager.config, codec)
 
     *tighter, loosest = await asyncio.to_thread(list, loosened(chat)) if chat.must_call else [chat]
     for version in tighter:
         with suppress(RequestError):
             constraint = await asyncio.to_thread(constrain, version)
-            if constraint and not await service.grammar_problem(await asyncio.to_thread(constraint.encode)):
+            if constraint and not await manager.grammar_problem(await asyncio.to_thread(constraint.encode)):
                 return constraint
     return await asyncio.to_thread(constrain, loosest)
 
 
-async def encode_chat(body: Json, service: Service) -> Prompt:
-    return (await _encode(body, service))[1]
+async def encode_chat(body: Json, manager: TokenizerManager) -> Prompt:
+    return (await _encode(body, manager))[1]
 
 
-async def _encode(body: Json, service: Service) -> tuple[Chat, Prompt]:
-    codec, encoder = service.desk.need_codec("messages"), service.chat_encoder
+async def _encode(body: Json, manager: TokenizerManager) -> tuple[Chat, Prompt]:
+    codec, encoder = manager.processor.need_codec("messages"), manager.chat_encoder
 
     def encode() -> tuple[Chat, Prompt]:
-        chat = to_chat(body, service.config.default_chat_template_kwargs)
+        chat = to_chat(body, manager.config.default_chat_template_kwargs)
         if body.get("input_ids") is not None:
-            return chat, _given_prompt(read_value("input_ids", body["input_ids"], list[int]), chat, service)
+            return chat, _given_prompt(read_value("input_ids", body["input_ids"], list[int]), chat, manager)
         if encoder is None:
             raise RequestError("messages", "the model has no chat template; use /v1/completions or --chat-template")
-        Allowance(is_limited=True).check_texts("messages", [msgspec.json.encode(chat).decode()], codec)
+        Quota(is_limited=True).check_texts("messages", [msgspec.json.encode(chat).decode()], codec)
         return chat, encoder.encode(chat)
 
     return await asyncio.to_thread(encode)
 
 
-def _given_prompt(input_ids: list[int], chat: Chat, service: Service) -> Prompt:
-    codec, encoder = service.desk.need_codec("input_ids"), service.chat_encoder
+def _given_prompt(input_ids: list[int], chat: Chat, manager: TokenizerManager) -> Prompt:
+    codec, encoder = manager.processor.need_codec("input_ids"), manager.chat_encoder
     if chat.tools and not (encoder and encoder.reads_calls):
         raise RequestError("tools", UNREAD_CALLS)
     marks = [*map(codec.tokenizer.token_to_id, (THINK_START, THINK_END)), codec.eos_token_id()]
     start = start_of(input_ids, chat, marks) if encoder and encoder.reads_reasoning else "answer"
-    return Prompt(input_ids, reading_of(chat, start))
+    return Prompt(input_ids, parser_config_of(chat, start))
 
 
 def field_names(body: Json) -> dict[str, str]:
@@ -343,9 +347,9 @@ def as_object(arguments: str) -> Json | orjson.Fragment:
     return orjson.Fragment(arguments) if values and values != {"arguments": arguments} else values
 
 
-def refuse_abort(update: Update) -> Ending:
+def refuse_abort(update: RequestOutput) -> FinishReason:
     """For the APIs that have no finish reason for it."""
-    assert update.ending
-    if update.ending.kind == "abort":
+    assert update.finish_reason
+    if update.finish_reason.kind == "abort":
         raise ServingError("the request was aborted", ABORTED)
-    return update.ending
+    return update.finish_reason

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from finback.entrypoints.chat import ReplyFields
 from finback.entrypoints.replies import GenerateRenderer, Json
 from finback.tokenizer.conversation import THINK_END, Part, join_parts
-from finback.tokenizer.sequence import Order, Update
-from finback.tokenizer.service import Service
+from finback.tokenizer.manager import TokenizerManager
+from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
 IMPOSSIBLE_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
@@ -17,17 +17,17 @@ class ChatChoices:
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, orders: list[Order], fields: ReplyFields) -> None:
-        self._codec = service.desk.need_codec("messages")
-        self._orders = orders
-        self._native = GenerateRenderer(service, orders, is_batch=True)
+    def __init__(self, manager: TokenizerManager, reqs: list[TokenizedRequest], fields: ReplyFields) -> None:
+        self._codec = manager.processor.need_codec("messages")
+        self._reqs = reqs
+        self._native = GenerateRenderer(manager, reqs, is_batch=True)
         self._fields = fields
         self._begun: set[int] = set()
         self._thinking: set[int] = set()  # the choices whose content ends in reasoning
         self._held: defaultdict[int, list[Part]] = defaultdict(list)
         self._num_calls: Counter[int] = Counter()
 
-    def choice(self, update: Update) -> Json:
+    def choice(self, update: RequestOutput) -> Json:
         texts = {"text": "", "reasoning": ""}
         calls: list[Json] = []
         for kind, text in self._parts(update):
@@ -45,17 +45,17 @@ class ChatChoices:
         }
         return {"message": message, "logprobs": self._logprobs(update)} | self._extras(update)
 
-    def _extras(self, update: Update) -> Json:
+    def _extras(self, update: RequestOutput) -> Json:
         extras: Json = {}
         if self._fields.return_token_ids or self._fields.return_prompt_token_ids:
-            extras["prompt_token_ids"] = self._orders[update.index].message.input_ids
+            extras["prompt_token_ids"] = self._reqs[update.index].message.input_ids
         if self._fields.return_token_ids:  # under SGLang's name and vLLM's
             extras |= dict.fromkeys(("response_token_ids", "token_ids"), update.token_ids)
         if self._fields.return_meta_info:
             extras["meta_info"] = self._native.meta_info(update)
         return extras
 
-    def deltas(self, update: Update) -> list[Json]:
+    def deltas(self, update: RequestOutput) -> list[Json]:
         deltas: list[Json] = [{"delta": self._delta(update.index, part)} for part in self._parts(update)]
         if update.scores:
             deltas = deltas or [{"delta": {"content": ""}}]
@@ -63,7 +63,7 @@ class ChatChoices:
         if update.index not in self._begun:
             self._begun.add(update.index)
             deltas.insert(0, {"delta": {"role": "assistant", "content": ""}})
-        if update.ending:
+        if update.finish_reason:
             deltas.append({"delta": {}})
         for delta in deltas:  # OpenAI's client has the attribute only if the key is there
             delta["delta"].setdefault("reasoning_content", None)
@@ -76,7 +76,7 @@ class ChatChoices:
         call = _call(part.text) if part.kind == "call" else {"function": {"arguments": part.text}}
         return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}
 
-    def _parts(self, update: Update) -> list[Part]:
+    def _parts(self, update: RequestOutput) -> list[Part]:
         if self._fields.separate_reasoning:
             return update.reply_parts() if self._fields.stream_reasoning else self._whole_thought(update)
         parts = []
@@ -89,14 +89,14 @@ class ChatChoices:
             parts.append(Part("text", part.text) if part.kind == "reasoning" else part)
         return parts
 
-    def _whole_thought(self, update: Update) -> list[Part]:
+    def _whole_thought(self, update: RequestOutput) -> list[Part]:
         """Holds the reasoning back until something follows it."""
         parts = update.reply_parts()
         self._held[update.index] += parts
-        is_over = update.ending or any(part.kind != "reasoning" for part in parts)
+        is_over = update.finish_reason or any(part.kind != "reasoning" for part in parts)
         return join_parts(self._held.pop(update.index)) if is_over else []
 
-    def _logprobs(self, update: Update) -> Json | None:
+    def _logprobs(self, update: RequestOutput) -> Json | None:
         if not self._fields.logprobs:
             return None
         content = [

@@ -9,7 +9,7 @@ import socket
 import sys
 
 from finback import __version__
-from finback.config.flags import Flags
+from finback.config.flags import ServerArgs
 from finback.config.parsing import parse_flags
 from finback.config.resolution import resolve_flags
 from finback.entrypoints.command_line import read_command_line
@@ -89,7 +89,7 @@ def serve(argv: list[str]) -> int:
     return 1 if failure else 0
 
 
-def _run(flags: Flags) -> str | None:
+def _run(flags: ServerArgs) -> str | None:
     # Each connection is a file, and the usual soft limit is 1024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

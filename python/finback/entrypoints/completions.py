@@ -12,7 +12,7 @@ from finback.errors import ContextOverflowError
 from finback.messages.requests import Score
 from finback.tokenizer.codec import Codec, Detokenizer
 from finback.tokenizer.fields import read_fields
-from finback.tokenizer.sequence import Order, Update
+from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
 DEFAULT_MAX_TOKENS = 16
 FIELD_NAMES = RENAMED | {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs"}
@@ -56,28 +56,30 @@ def wording_overflow() -> Iterator[None]:
 class CompletionChoices:
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, fields: CompletionFields, common: CommonFields, orders: list[Order], codec: Codec) -> None:
+    def __init__(
+        self, fields: CompletionFields, common: CommonFields, reqs: list[TokenizedRequest], codec: Codec
+    ) -> None:
         self._fields = fields
         self._n = common.n
-        self._orders = orders
+        self._reqs = reqs
         self._codec = codec
         self._cursors: dict[int, TextCursor] = {}
 
-    def deltas(self, update: Update) -> list[Json]:
+    def deltas(self, update: RequestOutput) -> list[Json]:
         return [self.choice(update)]
 
-    def choice(self, update: Update) -> Json:
-        order, is_first = self._orders[update.index], update.index not in self._cursors
+    def choice(self, update: RequestOutput) -> Json:
+        req, is_first = self._reqs[update.index], update.index not in self._cursors
         if is_first:
-            self._cursors[update.index] = TextCursor(self._codec, skip_special_tokens=order.skip_special_tokens)
+            self._cursors[update.index] = TextCursor(self._codec, skip_special_tokens=req.skip_special_tokens)
         cursor = self._cursors[update.index]
-        echo = self._prompt_text(order, update.index) if is_first and self._fields.echo else ""
+        echo = self._prompt_text(req, update.index) if is_first and self._fields.echo else ""
         choice: Json = {"text": echo + update.text}
         if self._fields.return_token_ids:
-            choice |= {"token_ids": update.token_ids, "prompt_token_ids": order.message.input_ids if is_first else None}
+            choice |= {"token_ids": update.token_ids, "prompt_token_ids": req.message.input_ids if is_first else None}
         if self._fields.logprobs is None:
             return choice
-        prompt_ids, prompt_scores = prompt_part(order, update) if is_first else ([], [])
+        prompt_ids, prompt_scores = prompt_part(req, update) if is_first else ([], [])
         offsets = self._prompt_offsets(prompt_ids, echo)
         cursor.offset += len(echo)
         scores = [*prompt_scores, *update.scores]
@@ -89,10 +91,10 @@ class CompletionChoices:
         }
         return choice | {"logprobs": logprobs}
 
-    def _prompt_text(self, order: Order, index: int) -> str:
+    def _prompt_text(self, req: TokenizedRequest, index: int) -> str:
         given = self._fields.prompt
         prompt = given if isinstance(given, str) else given[0 if isinstance(given[0], int) else index // self._n]
-        return prompt if isinstance(prompt, str) else self._codec.decode(order.message.input_ids)
+        return prompt if isinstance(prompt, str) else self._codec.decode(req.message.input_ids)
 
     def _prompt_offsets(self, prompt_ids: list[int], echo: str) -> list[int]:
         """Counts back from the end, since the tokenizer may have put a token or a space before the text."""

@@ -13,16 +13,16 @@ from tqdm import tqdm
 
 from finback.config import resolve_config
 from finback.config.values import to_plain
+from finback.entrypoints.manager_thread import ManagerThread
 from finback.entrypoints.replies import GenerateRenderer, Json
-from finback.entrypoints.service_thread import ServiceThread
 from finback.errors import RequestError, StartupError
 from finback.messages.log import log_unless_configured
 from finback.tokenizer.client import Job
 from finback.tokenizer.field_table import ROWS, Api
 from finback.tokenizer.fields import refuse_unknown
-from finback.tokenizer.orders import GenerateRequest, read_request
+from finback.tokenizer.input_processor import GenerateRequest, read_request
 from finback.tokenizer.profiling import start_profile, stop_profile
-from finback.tokenizer.sequence import Update
+from finback.tokenizer.sequence import RequestOutput
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Engine:
         config = resolve_config(**{"log_level": "error", **flags})
         if config.node_rank:
             raise StartupError("an Engine is node 0; start the other nodes with `finback serve --node-rank N`")
-        self._thread = ServiceThread(config)
-        self._service = self._thread.service
+        self._thread = ManagerThread(config)
+        self._manager = self._thread.manager
         self._finalizer = weakref.finalize(self, self._thread.stop)
 
     def __enter__(self) -> Self:
@@ -63,7 +63,7 @@ class Engine:
         request = _read(prompt, sampling_params, input_ids, fields)
         with self._submitting(request) as submission:
             job = submission.result()
-        renderer = GenerateRenderer(self._service, job.orders, is_batch=request.is_batch)
+        renderer = GenerateRenderer(self._manager, job.reqs, is_batch=request.is_batch)
         if request.stream:
             return self._events(job, renderer)
         with self._cancelling(job):
@@ -76,7 +76,7 @@ class Engine:
         request = _read(prompt, sampling_params, input_ids, fields)
         with self._submitting(request) as submission:
             job = await asyncio.shield(asyncio.wrap_future(submission))
-        renderer = GenerateRenderer(self._service, job.orders, is_batch=request.is_batch)
+        renderer = GenerateRenderer(self._manager, job.reqs, is_batch=request.is_batch)
         if request.stream:
             return self._async_events(job, renderer)
         with self._cancelling(job):
@@ -84,22 +84,22 @@ class Engine:
 
     def flush_cache(self) -> FlushResult:
         """Empties the prefix cache. The result is false if requests are running."""
-        return FlushResult(self._thread.run(self._service.flush_cache()).result())
+        return FlushResult(self._thread.run(self._manager.flush_cache()).result())
 
     def get_server_info(self) -> Json:
-        return self._thread.run(self._service.server_info()).result()
+        return self._thread.run(self._manager.server_info()).result()
 
     def get_model_info(self) -> Json:
-        return self._service.model_info()
+        return self._manager.model_info()
 
     def start_profile(self, output_dir: str | PathLike[str] | None = None, **fields: Any) -> None:
         """Has every rank record its steps. Takes the fields of `/start_profile`."""
         fields = _plain({"output_dir": output_dir, **fields})
-        self._thread.run(start_profile(self._service.client, fields)).result()
+        self._thread.run(start_profile(self._manager.client, fields)).result()
 
     def stop_profile(self) -> list[str]:
         """Returns the path of each rank's Chrome trace."""
-        return self._thread.run(stop_profile(self._service.client)).result()
+        return self._thread.run(stop_profile(self._manager.client)).result()
 
     def _events(self, job: Job, renderer: GenerateRenderer) -> Iterator[Json]:
         with self._cancelling(job):
@@ -117,7 +117,7 @@ class Engine:
     @contextmanager
     def _submitting(self, request: GenerateRequest) -> Iterator[Future[Job]]:
         """A caller that is interrupted while its prompts are being encoded must not leave them running."""
-        submission = self._thread.run(self._service.submit(request))
+        submission = self._thread.run(self._manager.submit(request))
         try:
             yield submission
         except BaseException:
@@ -151,12 +151,12 @@ def _plain(fields: Json) -> Json:
     return plain
 
 
-async def _collect(job: Job) -> list[Update]:
+async def _collect(job: Job) -> list[RequestOutput]:
     """Each sequence's only update, in order. A batch shows its progress."""
-    if len(job.orders) == 1:
+    if len(job.reqs) == 1:
         return await job.take()
-    finals: list[Update] = []
-    with tqdm(total=len(job.orders), desc="Generating", unit="seq", dynamic_ncols=True) as bar:
+    finals: list[RequestOutput] = []
+    with tqdm(total=len(job.reqs), desc="Generating", unit="seq", dynamic_ncols=True) as bar:
         while updates := await job.take():
             finals += updates
             bar.update(len(updates))

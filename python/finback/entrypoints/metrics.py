@@ -13,11 +13,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from finback.config import Config
-from finback.config.layout import Place, group_ranks
-from finback.entrypoints.visits import HttpCounts
+from finback.config.layout import RankInfo, group_ranks
+from finback.entrypoints.tracking import HttpCounts
 from finback.messages.tally import BOUNDS_SECONDS
-from finback.tokenizer.meter import Meter
-from finback.tokenizer.service import Service
+from finback.tokenizer.manager import TokenizerManager
+from finback.tokenizer.metrics_collector import MetricsCollector
 
 Json = dict[str, Any]
 Series = Mapping[tuple[str, ...], float]  # by the values of its labels
@@ -64,27 +64,27 @@ GRAPH_PHASES = ("prefill", "decode", "target_verify", "draft_prefill", "draft_de
 KEY_BOUNDS = (1, 2, 3, 5, 7, 10, 20, 50, 100, 200)  # of the requests that share a routing key
 
 
-def render_metrics(service: Service, counts: HttpCounts, state: Json) -> bytes:
+def render_metrics(manager: TokenizerManager, counts: HttpCounts, state: Json) -> bytes:
     """`state` is the answer to `GetState`."""
-    return generate_latest(_Scrape(service, counts, state))
+    return generate_latest(_Scrape(manager, counts, state))
 
 
 @dataclass(frozen=True)
 class _Scrape(Collector):
-    service: Service
+    manager: TokenizerManager
     counts: HttpCounts
     state: Json
 
     @property
     def config(self) -> Config:
-        return self.service.config
+        return self.manager.config
 
     @property
-    def meter(self) -> Meter:
-        return self.service.client.meter
+    def metrics(self) -> MetricsCollector:
+        return self.manager.client.metrics
 
     @property
-    def states(self) -> list[Json]:
+    def state_cache(self) -> list[Json]:
         return self.state["internal_states"]
 
     def collect(self) -> Iterator[Metric]:
@@ -109,12 +109,12 @@ class _Scrape(Collector):
     def _start_up(self) -> Iterator[Metric]:
         """The slowest group's."""
         model, names = self.config.served_model_name, ["model_name", "phase"]
-        phases = {phase: max(state[key] for state in self.states) for phase, key in WORKER_PHASES.items()}
+        phases = {phase: max(state[key] for state in self.state_cache) for phase, key in WORKER_PHASES.items()}
         phases["scheduler_e2e"] = self.state["scheduler"]["start_up_seconds"]
-        phases["tokenizer_e2e"] = self.service.start_up_seconds
+        phases["tokenizer_e2e"] = self.manager.start_up_seconds
         seconds: Series = {(model, phase): value for phase, value in phases.items()}
         yield _family(GaugeMetricFamily, "startup_time_seconds", "Start-up's phases.", names, seconds)
-        captures = [self._by_graph_phase(state, "seconds") for state in self.states]
+        captures = [self._by_graph_phase(state, "seconds") for state in self.state_cache]
         seconds = {(model, phase): max(each[phase] for each in captures) for phase in GRAPH_PHASES}
         yield _family(GaugeMetricFamily, "startup_cuda_graph_time_seconds", "Capturing graphs.", names, seconds)
 
@@ -127,15 +127,15 @@ class _Scrape(Collector):
         return totals
 
     def _requests(self) -> Iterator[Metric]:
-        meter, model = self.meter, [self.config.served_model_name]
+        metrics, model = self.metrics, [self.config.served_model_name]
         for name, description in REQUEST_COUNTERS.items():
             counter = CounterMetricFamily(PREFIX + name, description, labels=["model_name"])
-            counter.add_metric(model, meter.totals[name])
+            counter.add_metric(model, metrics.totals[name])
             yield counter
         for name, description, tally in (
-            ("time_to_first_token", "From a tokenized prompt to its first token.", meter.first_token),
-            ("inter_token_latency", "From one output token to the next.", meter.between_tokens),
-            ("e2e_request_latency", "From a tokenized prompt to its last token.", meter.whole),
+            ("time_to_first_token", "From a tokenized prompt to its first token.", metrics.first_token),
+            ("inter_token_latency", "From one output token to the next.", metrics.between_tokens),
+            ("e2e_request_latency", "From a tokenized prompt to its last token.", metrics.whole),
         ):
             histogram = HistogramMetricFamily(f"{PREFIX}{name}_seconds", description, labels=["model_name"])
             _add_tally(histogram, model, tally.state())
@@ -148,7 +148,7 @@ class _Scrape(Collector):
         verified = CounterMetricFamily(PREFIX + "spec_verify_calls", "Requests' verify steps.", labels=names)
         passes = CounterMetricFamily(PREFIX + "cuda_graph_passes", "Stages run, by mode.", labels=[*names, "mode"])
         queued = HistogramMetricFamily(PREFIX + "queue_time_seconds", "From arrival to admission.", labels=names)
-        for state in self.states:
+        for state in self.state_cache:
             labels = list(self._labels(state["dp_rank"]).values())
             for name, value in self._gauges(state).items():
                 gauges[name].add_metric(labels, value)
@@ -164,7 +164,7 @@ class _Scrape(Collector):
     def _group_series(self) -> Iterator[Metric]:
         """Those with further labels."""
         names = list(self._labels(0))
-        groups = {tuple(self._labels(state["dp_rank"]).values()): state for state in self.states}
+        groups = {tuple(self._labels(state["dp_rank"]).values()): state for state in self.state_cache}
         series: Series = {
             (*labels, mode): count for labels, state in groups.items() for mode, count in state["num_tokens"].items()
         }
@@ -186,7 +186,7 @@ class _Scrape(Collector):
 
     def _labels(self, dp_rank: int) -> dict[str, str]:
         """Those of the group's lead rank."""
-        lead = Place.of(self.config, group_ranks(self.config, dp_rank)[0])
+        lead = RankInfo.of(self.config, group_ranks(self.config, dp_rank)[0])
         ranks = {"tp_rank": lead.tp_rank, "pp_rank": 0, "moe_ep_rank": lead.ep_rank}
         ranks |= {"dp_rank": dp_rank} if self.config.num_groups > 1 else {}
         labels = {"model_name": self.config.served_model_name, "engine_type": "unified"}
@@ -209,12 +209,12 @@ class _Scrape(Collector):
             "kv_evictable_tokens": main["evictable"] * page_size,
             "hicache_host_total_tokens": host["size"] * page_size,
             "hicache_host_used_tokens": host["cached"] * page_size,
-            "cache_hit_rate": self.meter.hit_rate(state["dp_rank"]),
+            "cache_hit_rate": self.metrics.hit_rate(state["dp_rank"]),
             "gen_throughput": state["last_gen_throughput"] if state["num_running_reqs"] else 0,
             "num_retracted_reqs": state["num_retractions"],
             "spec_accept_length": 1 + num_accepted / num_verify_steps if num_verify_steps else 0,
             "spec_accept_rate": num_accepted / (state.get("spec_num_proposed_drafts") or 1),
-            "num_grammar_queue_reqs": 0 if state["dp_rank"] else self.meter.num_compiling,
+            "num_grammar_queue_reqs": 0 if state["dp_rank"] else self.metrics.num_compiling,
             "num_unique_running_routing_keys": len(state["routing_key_counts"]["running"]),
             "weight_memory_usage_gb": state["memory_usage"]["weight_bytes"] / GIB,
             "kv_cache_memory_usage_gb": state["memory_usage"]["kvcache_bytes"] / GIB,

@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 
 from finback.entrypoints.replies import Json
 from finback.errors import RequestError
-from finback.tokenizer.conversation import Reading
+from finback.tokenizer.conversation import ParserConfig
 from finback.tokenizer.fields import read_fields, read_value
+from finback.tokenizer.manager import TokenizerManager
 from finback.tokenizer.sampling import SamplingParams
-from finback.tokenizer.sequence import Order, Update
-from finback.tokenizer.service import Service
+from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
 # Sampling parameter -> its name on these routes, where that differs.
 RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
@@ -50,9 +50,9 @@ def generate_fields(body: Json, defaults: Json) -> Json:
     return {name: body.get(name) for name in SHARED_WITH_GENERATE} | {"sampling_params": params}
 
 
-def thinking_budget(body: Json, reading: Reading | None) -> Json:
+def thinking_budget(body: Json, parser_config: ParserConfig | None) -> Json:
     """A chat's, as the fields of `/generate`. Anthropic's `budget_tokens` is only a target, so it is never refused."""
-    start, budget = reading.start if reading else "answer", body.get("max_thinking_tokens")
+    start, budget = parser_config.start if parser_config else "answer", body.get("max_thinking_tokens")
     if start == "either" and budget not in (None, -1):
         raise RequestError("max_thinking_tokens", "needs a chat template that opens the thought")
     if budget is None and isinstance(thinking := body.get("thinking"), dict):
@@ -72,33 +72,35 @@ class Choices(Protocol):
     reply_object: str
     chunk_object: str
 
-    def choice(self, update: Update) -> Json:
+    def choice(self, update: RequestOutput) -> Json:
         """Without streaming."""
 
-    def deltas(self, update: Update) -> list[Json]:
+    def deltas(self, update: RequestOutput) -> list[Json]:
         """With streaming. The last one gets the finish reason."""
 
 
 class OpenAiRenderer:
-    def __init__(self, service: Service, common: CommonFields, orders: list[Order], wording: Choices) -> None:
-        self._reports_cache = service.config.enable_cache_report
+    def __init__(
+        self, manager: TokenizerManager, common: CommonFields, reqs: list[TokenizedRequest], wording: Choices
+    ) -> None:
+        self._reports_cache = manager.config.enable_cache_report
         self._common = common
-        self._orders = orders
+        self._reqs = reqs
         self._wording = wording
-        self._finals: list[Update] = []
+        self._finals: list[RequestOutput] = []
         self._head = {
-            "id": (*orders[0].parent_rids, orders[0].rid)[0],
+            "id": (*reqs[0].parent_rids, reqs[0].rid)[0],
             "object": wording.chunk_object,
             "created": int(time.time()),
-            "model": common.model or service.config.served_model_name,
+            "model": common.model or manager.config.served_model_name,
         }
 
-    def reply(self, finals: list[Update]) -> Json:
+    def reply(self, finals: list[RequestOutput]) -> Json:
         choices = [_choice(update, self._wording.choice(update), is_last=True) for update in finals]
         return self._head | {"object": self._wording.reply_object, "choices": choices, "usage": self._total(finals)}
 
-    def events(self, update: Update) -> list[Json]:
-        if update.ending:
+    def events(self, update: RequestOutput) -> list[Json]:
+        if update.finish_reason:
             self._finals.append(update)
         usage = self._usage([update], [update]) if self._common.stream_options.continuous_usage_stats else None
         deltas = self._wording.deltas(update)
@@ -115,12 +117,12 @@ class OpenAiRenderer:
             return []
         return [self._head | {"choices": [], "usage": self._total(self._finals)}]
 
-    def _total(self, finals: list[Update]) -> Json:
+    def _total(self, finals: list[RequestOutput]) -> Json:
         """A prompt counts once, however many samples it has."""
         return self._usage([update for update in finals if update.index % self._common.n == 0], finals)
 
-    def _usage(self, prompts: list[Update], outputs: list[Update]) -> Json:
-        num_prompt = sum(len(self._orders[update.index].message.input_ids) for update in prompts)
+    def _usage(self, prompts: list[RequestOutput], outputs: list[RequestOutput]) -> Json:
+        num_prompt = sum(len(self._reqs[update.index].message.input_ids) for update in prompts)
         num_output = sum(update.num_output_tokens for update in outputs)
         reasoning = {"reasoning_tokens": sum(update.num_reasoning_tokens for update in outputs)}
         cached = {"cached_tokens": sum(update.cached_tokens for update in prompts)}
@@ -134,12 +136,13 @@ class OpenAiRenderer:
         }
 
 
-def _choice(update: Update, content: Json, *, is_last: bool) -> Json:
-    ending = update.ending if is_last else None
+def _choice(update: RequestOutput, content: Json, *, is_last: bool) -> Json:
+    finish_reason = update.finish_reason if is_last else None
     return {
         "index": update.index,
         "logprobs": None,
         **content,
-        "finish_reason": ending and ("tool_calls" if ending.kind == "stop" and ending.has_calls else ending.kind),
-        "matched_stop": ending and ending.matched,
+        "finish_reason": finish_reason
+        and ("tool_calls" if finish_reason.kind == "stop" and finish_reason.has_calls else finish_reason.kind),
+        "matched_stop": finish_reason and finish_reason.matched,
     }

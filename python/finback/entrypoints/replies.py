@@ -4,8 +4,8 @@ from collections import defaultdict
 from typing import Any, Protocol
 
 from finback.messages.requests import Generate, Score
-from finback.tokenizer.sequence import Order, Update
-from finback.tokenizer.service import WEIGHT_VERSION, Service
+from finback.tokenizer.manager import WEIGHT_VERSION, TokenizerManager
+from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
 Json = dict[str, Any]
 
@@ -16,10 +16,10 @@ MAX_REPEATED_VALUES = 8192
 class Renderer(Protocol):
     """Gives one request's updates a route's shape."""
 
-    def reply(self, finals: list[Update]) -> Json | list[Json]:
+    def reply(self, finals: list[RequestOutput]) -> Json | list[Json]:
         """Without streaming: from each sequence's only update, in order."""
 
-    def events(self, update: Update) -> list[Json]: ...
+    def events(self, update: RequestOutput) -> list[Json]: ...
 
     def heartbeat(self) -> list[Json] | bytes:
         """The events, or else the bytes, that break a stream's silence and tell the client nothing new."""
@@ -56,27 +56,27 @@ class Transcript:
 
 
 class GenerateRenderer:
-    def __init__(self, service: Service, orders: list[Order], *, is_batch: bool) -> None:
-        self._service = service
-        self._orders = orders
-        self._is_list = is_batch or len(orders) > 1
+    def __init__(self, manager: TokenizerManager, reqs: list[TokenizedRequest], *, is_batch: bool) -> None:
+        self._manager = manager
+        self._reqs = reqs
+        self._is_list = is_batch or len(reqs) > 1
         self._transcripts: defaultdict[int, Transcript] = defaultdict(Transcript)  # of the open sequences
         self._ignored_stops: dict[int, Json] = {}
         self._thought_lengths: dict[int, int] = {}  # of the thoughts that have ended
         self._begun: set[int] = set()
 
-    def reply(self, finals: list[Update]) -> Json | list[Json]:
+    def reply(self, finals: list[RequestOutput]) -> Json | list[Json]:
         replies = [self._render(update) | self._prompt(update) for update in finals]
         return replies if self._is_list else replies[0]
 
-    def events(self, update: Update) -> list[Json]:
+    def events(self, update: RequestOutput) -> list[Json]:
         event = self._render(update)
-        if not self._service.config.incremental_streaming_output:
+        if not self._manager.config.incremental_streaming_output:
             transcript = self._transcripts[update.index]
             transcript.add(event)
-            if update.ending:
+            if update.finish_reason:
                 del self._transcripts[update.index]
-            elif not transcript.is_due(values_per_token(self._orders[update.index].message)):
+            elif not transcript.is_due(values_per_token(self._reqs[update.index].message)):
                 return []
             event = transcript.event(event["meta_info"])
         event |= self._prompt(update)
@@ -88,61 +88,61 @@ class GenerateRenderer:
     def closing_events(self) -> list[Json]:
         return []
 
-    def _render(self, update: Update) -> Json:
+    def _render(self, update: RequestOutput) -> Json:
         return {"text": update.text, "output_ids": update.token_ids, "meta_info": self.meta_info(update)}
 
-    def meta_info(self, update: Update) -> Json:
-        order = self._orders[update.index]
+    def meta_info(self, update: RequestOutput) -> Json:
+        req = self._reqs[update.index]
         meta: Json = {
-            "id": order.rid,
+            "id": req.rid,
             "finish_reason": self._finish_reason(update),
-            "prompt_tokens": len(order.message.input_ids),
+            "prompt_tokens": len(req.message.input_ids),
             "completion_tokens": update.num_output_tokens,
-            "reasoning_tokens": update.num_reasoning_tokens or self._thought_length(order, update),
+            "reasoning_tokens": update.num_reasoning_tokens or self._thought_length(req, update),
             "cached_tokens": update.cached_tokens,
             "num_retractions": update.num_retractions,
             "weight_version": WEIGHT_VERSION,
         }
-        if self._service.config.num_groups > 1:
+        if self._manager.config.num_groups > 1:
             meta["dp_rank"] = update.dp_rank
         if update.accept_histogram:
             meta |= self._speculation(update)
-        if order.message.scoring:
-            meta |= self._logprobs(order, update)
-        if update.ending:
+        if req.message.scoring:
+            meta |= self._logprobs(req, update)
+        if update.finish_reason:
             meta["e2e_latency"] = update.seconds
         return meta
 
-    def _prompt(self, update: Update) -> Json:
+    def _prompt(self, update: RequestOutput) -> Json:
         """Only in a sequence's last event, or a stream's cost would be quadratic."""
-        order = self._orders[update.index]
-        return {"prompt_token_ids": order.message.input_ids[:]} if order.returns_prompt and update.ending else {}
+        req = self._reqs[update.index]
+        return {"prompt_token_ids": req.message.input_ids[:]} if req.returns_prompt and update.finish_reason else {}
 
-    def _thought_length(self, order: Order, update: Update) -> int:
+    def _thought_length(self, req: TokenizedRequest, update: RequestOutput) -> int:
         """The token that ends it counts too."""
-        if (end_id := order.thought_end_id) is None:
+        if (end_id := req.thought_end_id) is None:
             return 0
         if end_id in update.token_ids:
             length = update.num_output_tokens - len(update.token_ids) + update.token_ids.index(end_id) + 1
             self._thought_lengths.setdefault(update.index, length)
         return self._thought_lengths.get(update.index, update.num_output_tokens)
 
-    def _finish_reason(self, update: Update) -> Json | None:
+    def _finish_reason(self, update: RequestOutput) -> Json | None:
         first_position = update.num_output_tokens - len(update.token_ids)
         for position, token_id in enumerate(update.token_ids, first_position):
-            if token_id in self._service.desk.eos_token_ids:
+            if token_id in self._manager.processor.eos_token_ids:
                 self._ignored_stops.setdefault(update.index, {"position": position})
-        if (ending := update.ending) is None:
+        if (finish_reason := update.finish_reason) is None:
             return None
-        if ending.kind == "stop":
-            return {"type": "stop", "matched": ending.matched}
-        if ending.kind == "length":
+        if finish_reason.kind == "stop":
+            return {"type": "stop", "matched": finish_reason.matched}
+        if finish_reason.kind == "length":
             ignored = self._ignored_stops.get(update.index)
             return {"type": "length", "length": update.num_output_tokens, "ignored_stop": ignored}
-        return {"type": "abort", "message": ending.message, "status_code": None, "err_type": None}
+        return {"type": "abort", "message": finish_reason.message, "status_code": None, "err_type": None}
 
-    def _speculation(self, update: Update) -> Json:
-        speculation, histogram = self._service.config.speculation, update.accept_histogram
+    def _speculation(self, update: RequestOutput) -> Json:
+        speculation, histogram = self._manager.config.speculation, update.accept_histogram
         assert speculation
         num_steps, num_correct = sum(histogram), sum(accepted * count for accepted, count in enumerate(histogram))
         return {
@@ -154,17 +154,19 @@ class GenerateRenderer:
             "spec_correct_drafts_histogram": histogram,
         }
 
-    def _logprobs(self, order: Order, update: Update) -> Json:
-        prompt_ids, prompt_scores = prompt_part(order, update) if update.index not in self._begun else ([], [])
+    def _logprobs(self, req: TokenizedRequest, update: RequestOutput) -> Json:
+        prompt_ids, prompt_scores = prompt_part(req, update) if update.index not in self._begun else ([], [])
         self._begun.add(update.index)
         return {
-            **self._logprob_fields("input", order, prompt_ids, prompt_scores),
-            **self._logprob_fields("output", order, update.token_ids, [*update.scores]),
+            **self._logprob_fields("input", req, prompt_ids, prompt_scores),
+            **self._logprob_fields("output", req, update.token_ids, [*update.scores]),
             "output_token_logprobs_length": update.num_output_tokens,
         }
 
-    def _logprob_fields(self, side: str, order: Order, token_ids: list[int], scores: list[Score | None]) -> Json:
-        scoring, codec = order.message.scoring, self._service.codec if order.wants_logprob_text else None
+    def _logprob_fields(
+        self, side: str, req: TokenizedRequest, token_ids: list[int], scores: list[Score | None]
+    ) -> Json:
+        scoring, codec = req.message.scoring, self._manager.codec if req.wants_logprob_text else None
         assert scoring
 
         def triples(logprobs: list[Any], ids: list[int] | tuple[int, ...]) -> list[list[Any]]:
@@ -184,9 +186,9 @@ def values_per_token(message: Generate) -> int:
     return 1 + 3 * (1 + message.scoring.num_top + len(message.scoring.token_ids)) if message.scoring else 1
 
 
-def prompt_part(order: Order, first: Update) -> tuple[list[int], list[Score | None]]:
+def prompt_part(req: TokenizedRequest, first: RequestOutput) -> tuple[list[int], list[Score | None]]:
     """The prompt's reported tokens and their scores. The first has none; an early abort leaves only that one."""
-    if order.logprob_start is None:
+    if req.logprob_start is None:
         return [], []
     scores = [None, *first.prompt_scores]
-    return order.message.input_ids[order.logprob_start : order.logprob_start + len(scores)], scores
+    return req.message.input_ids[req.logprob_start : req.logprob_start + len(scores)], scores

@@ -11,8 +11,8 @@ from finback.entrypoints.responses_tools import Target, Toolbox, custom_input
 from finback.errors import ContextOverflowError, KnownRefusalError, RequestError
 from finback.tokenizer.conversation import Part
 from finback.tokenizer.fields import read_value
-from finback.tokenizer.sequence import Order, Update
-from finback.tokenizer.service import Service
+from finback.tokenizer.manager import TokenizerManager
+from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
 ECHOED: Json = {"instructions": None, "max_output_tokens": None, "metadata": {}, "parallel_tool_calls": True}
 ECHOED |= {"reasoning": None, "temperature": None, "top_p": None, "tool_choice": "auto", "tools": []}
@@ -133,23 +133,25 @@ def _numbered(events: list[Json], first: int) -> list[Json]:
 
 
 class ResponsesRenderer:
-    def __init__(self, service: Service, model: str, order: Order, echoed: Json, toolbox: Toolbox) -> None:
-        self._reports_cache = service.config.enable_cache_report
-        self._num_prompt_tokens = len(order.message.input_ids)
+    def __init__(
+        self, manager: TokenizerManager, model: str, req: TokenizedRequest, echoed: Json, toolbox: Toolbox
+    ) -> None:
+        self._reports_cache = manager.config.enable_cache_report
+        self._num_prompt_tokens = len(req.message.input_ids)
         self._head = _head(model, echoed)
         self._toolbox = toolbox
         self._num_events = 0
         self._output: list[Json] = []
         self._open: OpenText | OpenCall | None = None
 
-    def reply(self, finals: list[Update]) -> Json:
+    def reply(self, finals: list[RequestOutput]) -> Json:
         return self.events(finals[0])[-1]["response"]
 
-    def events(self, update: Update) -> list[Json]:
+    def events(self, update: RequestOutput) -> list[Json]:
         events = [] if self._num_events else _opening_events(self._head)
         for part in update.reply_parts():
             events += self._part_events(part)
-        if update.ending:
+        if update.finish_reason:
             events += self._final_events(update)
         return self._counted(events)
 
@@ -189,7 +191,7 @@ class ResponsesRenderer:
         self._output.append(self._open.item(status))
         return [*self._open.closing_events(), done | {"item": self._output[-1]}]
 
-    def _final_events(self, update: Update) -> list[Json]:
+    def _final_events(self, update: RequestOutput) -> list[Json]:
         is_cut = chat.refuse_abort(update).kind == "length"
         status = "incomplete" if is_cut else "completed"
         events = self._close_item(status)

@@ -11,12 +11,12 @@ import uvicorn
 import uvloop
 
 from finback.config import Config
-from finback.entrypoints.gate import Gate
+from finback.entrypoints.dispatcher import Dispatcher
 from finback.entrypoints.routes import make_app
 from finback.errors import StartupError
-from finback.tokenizer.children import Children
+from finback.tokenizer.children import ChildProcesses
 from finback.tokenizer.client import SchedulerClient
-from finback.tokenizer.service import Service
+from finback.tokenizer.manager import TokenizerManager
 
 logger = logging.getLogger(__name__)
 
@@ -33,22 +33,22 @@ class QuietServer(uvicorn.Server):
 
 def run_server(config: Config, listener: socket.socket) -> str | None:
     """Returns why the server failed, or nothing if it was asked to stop."""
-    with contextlib.closing(Children(config)) as children:
+    with contextlib.closing(ChildProcesses(config)) as children:
         return uvloop.run(_serve(config, listener, children))
 
 
-async def _serve(config: Config, listener: socket.socket, children: Children) -> str | None:
+async def _serve(config: Config, listener: socket.socket, children: ChildProcesses) -> str | None:
     logger.info("Loading %s on %s in %s", config.model_path, config.device, config.dtype)
     loop = asyncio.get_running_loop()
-    client, gate = SchedulerClient(children, config.watchdog_timeout), Gate()
-    server = QuietServer(_settings(config, gate))
+    client, dispatcher = SchedulerClient(children, config.watchdog_timeout), Dispatcher()
+    server = QuietServer(_settings(config, dispatcher))
     terminated = asyncio.Event()
 
     def terminate() -> None:
-        if gate.service is None or terminated.is_set():
+        if dispatcher.manager is None or terminated.is_set():
             client.close()
         terminated.set()
-        gate.is_draining = True
+        dispatcher.is_draining = True
 
     def finish() -> None:
         is_unasked = children.leaving_node and not terminated.is_set()
@@ -57,14 +57,14 @@ async def _serve(config: Config, listener: socket.socket, children: Children) ->
     async def drain() -> None:
         while not (terminated.is_set() or children.leaving_node):
             await asyncio.sleep(POLL_SECONDS)
-        gate.is_draining = True
-        logger.info("Draining: %d open requests have %g s to finish", gate.num_working, config.shutdown_timeout)
+        dispatcher.is_draining = True
+        logger.info("Draining: %d open requests have %g s to finish", dispatcher.num_working, config.shutdown_timeout)
         deadline = loop.time() + config.shutdown_timeout
         while loop.time() < deadline:
-            server.should_exit |= not gate.num_working  # it ends once the last replies have left their sockets
+            server.should_exit |= not dispatcher.num_working  # it ends once the last replies have left their sockets
             await asyncio.sleep(POLL_SECONDS)
-        if gate.num_working:
-            logger.warning("--shutdown-timeout has passed, so %d open requests get an error", gate.num_working)
+        if dispatcher.num_working:
+            logger.warning("--shutdown-timeout has passed, so %d open requests get an error", dispatcher.num_working)
         finish()
 
     loop.add_signal_handler(signal.SIGTERM, terminate)
@@ -73,7 +73,7 @@ async def _serve(config: Config, listener: socket.socket, children: Children) ->
     serving, draining = asyncio.create_task(server.serve([listener])), asyncio.create_task(drain())
     serving.add_done_callback(lambda _: finish())
     try:
-        gate.service = await Service.start(config, client)
+        dispatcher.manager = await TokenizerManager.start(config, client)
         logger.info("Serving %s at %s", config.served_model_name, url)
         logger.info("The server is fired up and ready to roll!")
         await client.closed.wait()
@@ -84,15 +84,15 @@ async def _serve(config: Config, listener: socket.socket, children: Children) ->
     finally:
         client.close()
         draining.cancel()
-        gate.service, server.should_exit = None, True
+        dispatcher.manager, server.should_exit = None, True
         await asyncio.wait([serving], timeout=GOODBYE_SECONDS)
     return client.failure
 
 
-def _settings(config: Config, gate: Gate) -> uvicorn.Config:
+def _settings(config: Config, dispatcher: Dispatcher) -> uvicorn.Config:
     """Leaves nothing to "auto", which would go by the packages that happen to be installed."""
     return uvicorn.Config(
-        make_app(config, gate),
+        make_app(config, dispatcher),
         http="h11",
         ws="none",
         lifespan="off",

@@ -1,13 +1,13 @@
 """Refuses a drafter that the checkpoint lacks, before its layers are read."""
 
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.errors import StartupError
 from finback.models.weights import Weights
 
 _NAMES = {"dspark": ("DSpark", "DSPARK"), "mtp": ("MTP", "EAGLE")}  # the drafter's own, and the flag's value for it
 
 
-def require_drafter(speculation: Speculation, weights: Weights, **telltales: str) -> None:
+def require_drafter(speculation: SpeculativeConfig, weights: Weights, **telltales: str) -> None:
     """`telltales` names, for each kind of drafter that the family may have, a tensor that only that kind has."""
     wanted, held = speculation.drafter, [kind for kind, name in telltales.items() if name in weights]
     if wanted not in held:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from finback.config import Config
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.errors import StartupError
 from finback.parallel import link_checks
 from finback.parallel.collectives import CollectiveError, share_integers
@@ -80,7 +80,7 @@ def _unreachable(group: Group, server: Group, config: Config) -> str:
     from finback_kernels import providers  # needs CUDA's bindings
     from finback_kernels.gpu import nvrtc
 
-    own = Place.of(config, server.rank)
+    own = RankInfo.of(config, server.rank)
     nodes, gpus = zip(*share_integers([own.node, own.gpu], group), strict=True)
     if len(set(nodes)) > 1:
         problem = "the group spans several nodes"

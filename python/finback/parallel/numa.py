@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from finback.config import Config
-from finback.config.layout import Place, node_ranks
+from finback.config.layout import RankInfo, node_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -17,10 +17,10 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 MIN_CPUS_PER_RANK = 2  # one thread launches steps while another waits for their results
 
 
-def bind_to_numa_node(config: Config, place: Place) -> None:
+def bind_to_numa_node(config: Config, place: RankInfo) -> None:
     """Never widens the affinity that the process was given, and keeps it if too little would be left."""
     allowed, cpus = os.sched_getaffinity(0), _cpus_next_to(place.gpu)
-    neighbours = [_cpus_next_to(Place.of(config, rank).gpu) for rank in node_ranks(config, place.node)].count(cpus)
+    neighbours = [_cpus_next_to(RankInfo.of(config, rank).gpu) for rank in node_ranks(config, place.node)].count(cpus)
     cpus &= allowed
     if cpus == allowed or len(cpus) < MIN_CPUS_PER_RANK * neighbours:
         return

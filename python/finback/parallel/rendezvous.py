@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from finback.config import Config
-from finback.config.layout import Place, store_address
+from finback.config.layout import RankInfo, store_address
 from finback.errors import StartupError
 from finback.parallel import collectives
 from finback.parallel.environment import configure_libraries
@@ -25,7 +25,7 @@ LARGE_MESSAGE_BYTES = 16 * 2**20
 HOST = torch.device("cpu")
 
 
-def join_ranks(config: Config, folder: str, place: Place, device: torch.device) -> Ranks:
+def join_ranks(config: Config, folder: str, place: RankInfo, device: torch.device) -> Ranks:
     """Returns once every rank has called it. `folder` is private to the server, and common to a node's ranks."""
     if device.type == "cuda":
         bind_to_numa_node(config, place)
@@ -53,24 +53,24 @@ def join_ranks(config: Config, folder: str, place: Place, device: torch.device) 
     return choose_links(ranks, config, groups.by(_attention_group_of, HOST), groups.by(_replica_of, HOST), device)
 
 
-def _replica_of(place: Place) -> Hashable:
+def _replica_of(place: RankInfo) -> Hashable:
     return place.replica
 
 
-def _attention_group_of(place: Place) -> Hashable:
+def _attention_group_of(place: RankInfo) -> Hashable:
     return place.replica, place.attn_dp_rank
 
 
 class _Groups:
     """Makes each set of groups once. All ranks must ask for the same sets in the same order."""
 
-    def __init__(self, config: Config, place: Place, timeout: timedelta) -> None:
-        self._places = [Place.of(config, rank) for rank in range(config.num_ranks)]
+    def __init__(self, config: Config, place: RankInfo, timeout: timedelta) -> None:
+        self._places = [RankInfo.of(config, rank) for rank in range(config.num_ranks)]
         self._own = place
         self._timeout = timeout
         self._made: dict[Hashable, Group] = {}
 
-    def by(self, key: Callable[[Place], Hashable], device: torch.device) -> Group:
+    def by(self, key: Callable[[RankInfo], Hashable], device: torch.device) -> Group:
         """The ranks whose key equals this one's, for tensors on `device`."""
         members: dict[Hashable, list[int]] = {}
         for place in self._places:

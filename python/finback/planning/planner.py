@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from finback.config import Config
-from finback.config.flags import Flags
+from finback.config.flags import ServerArgs
 from finback.config.parsing import parse_flags
 from finback.config.resolution import chunk_choices, chunk_note, leaves_engram_open, settle_flags
 from finback.errors import StartupError
@@ -21,7 +21,7 @@ SMALL_CHUNK, FEW_REQUESTS = 2048, 32  # for each attention group
 
 
 class Planner:
-    def __init__(self, flags: Flags, gpu_bytes: int) -> None:
+    def __init__(self, flags: ServerArgs, gpu_bytes: int) -> None:
         if flags.device == "cpu":
             raise StartupError("finback plan is for GPUs; remove --device cpu")
         if flags.gpu_id_step == 0:
@@ -51,7 +51,7 @@ class Planner:
                         return change, budget
         return None
 
-    def _fit(self, flags: Flags, config: Config) -> Config:
+    def _fit(self, flags: ServerArgs, config: Config) -> Config:
         """Places Engram and sizes the chunk as a launch would."""
         return fit(chunk_choices(flags, config), self.budget, places_engram=leaves_engram_open(flags, config))
 

@@ -1,6 +1,6 @@
 """`python -m finback.planning.preflight`: builds the model without weights, before a launch fetches or loads any.
 
-It reads a `Question` on its input and prints the `Answer`; see `finback.config.preflight`.
+It reads a `PreflightRequest` on its input and prints the `PreflightResult`; see `finback.config.preflight`.
 """
 
 import sys
@@ -12,7 +12,7 @@ import torch
 from finback.config import Config
 from finback.config.files import read_index
 from finback.config.memory import GIB
-from finback.config.preflight import Answer, Question
+from finback.config.preflight import PreflightRequest, PreflightResult
 from finback.errors import StartupError
 from finback.planning.budget import draw_up, fit
 from finback.planning.outline import Shapes, outline_rank
@@ -43,12 +43,12 @@ def _gpu_bytes(config: Config) -> int | None:
 
 
 def main() -> None:
-    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
+    question = msgspec.json.decode(sys.stdin.buffer.read(), type=PreflightRequest)
     try:
         config = examine(question.choices, _gpu_bytes(question.choices[0]), places_engram=question.places_engram)
-        answer = Answer(config.engram_placement, config.chunked_prefill_size)
+        answer = PreflightResult(config.engram_placement, config.chunked_prefill_size)
     except StartupError as error:
-        answer = Answer(problem=str(error))
+        answer = PreflightResult(problem=str(error))
     print(msgspec.json.encode(answer).decode())
 
 

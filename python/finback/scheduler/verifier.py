@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.messages.plans import Runs
 
 
 class Verifier:
-    def __init__(self, speculation: Speculation) -> None:
+    def __init__(self, speculation: SpeculativeConfig) -> None:
         self._num_drafts = speculation.num_drafts
         self._full_rows = speculation.full_verify_rows
         self._confidences = b""  # the newest result's

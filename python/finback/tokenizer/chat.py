@@ -21,7 +21,7 @@ from finback.tokenizer.conversation import (
     Prompt,
     Start,
     Turn,
-    reading_of,
+    parser_config_of,
 )
 from finback.tokenizer.deepseek import ENCODINGS, DeepseekEncoder
 from finback.tokenizer.deepseek_v32 import V32Encoder
@@ -102,7 +102,7 @@ class TemplateEncoder:
         start: Start = "answer"
         if self.reads_reasoning and not chat.continues and not text.rstrip().endswith(THINK_END):
             start = "reasoning" if text.rstrip().endswith(THINK_START) else "either"
-        return Prompt(self._quoter.encode(text), reading_of(chat, start))
+        return Prompt(self._quoter.encode(text), parser_config_of(chat, start))
 
     def _render(self, chat: Chat) -> str:
         messages = [self._quoter.quote(_template_message(turn)) for turn in chat.turns]

@@ -17,7 +17,7 @@ MODULES = {"worker": "finback.worker", "scheduler": "finback.scheduler"}
 FAREWELL_SECONDS = 2.0  # for the hub to tell the other nodes why the server ends
 
 
-class Children:
+class ChildProcesses:
     """The processes, and the link to the scheduler."""
 
     def __init__(self, config: Config) -> None:

@@ -23,11 +23,11 @@ from finback.messages.requests import (
     Reply,
     ToScheduler,
 )
-from finback.tokenizer.children import Children
+from finback.tokenizer.children import ChildProcesses
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.meter import Meter
+from finback.tokenizer.metrics_collector import MetricsCollector
 from finback.tokenizer.request_log import RequestLog
-from finback.tokenizer.sequence import Order, Sequence, Update
+from finback.tokenizer.sequence import RequestOutput, Sequence, TokenizedRequest
 
 TICK_SECONDS = 0.1
 LAST_WORDS_SECONDS = 1.0  # a failing worker exits before its message has come through the scheduler
@@ -36,12 +36,12 @@ LAST_WORDS_SECONDS = 1.0  # a failing worker exits before its message has come t
 class Job:
     """The sequences of one request. Whoever submits it must `cancel` it when done with it."""
 
-    def __init__(self, orders: list[Order], log: RequestLog | None = None, *, is_probe: bool = False) -> None:
-        self.orders = orders
+    def __init__(self, reqs: list[TokenizedRequest], log: RequestLog | None = None, *, is_probe: bool = False) -> None:
+        self.reqs = reqs
         self.is_probe = is_probe  # a health check's, which no client is to notice
         self._log = log
-        self.num_open = len(orders)
-        self._updates: deque[Update] = deque()
+        self.num_open = len(reqs)
+        self._updates: deque[RequestOutput] = deque()
         self._error: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -49,11 +49,11 @@ class Job:
     def num_unread(self) -> int:
         return len(self._updates)
 
-    def add(self, update: Update) -> None:
-        self.num_open -= update.ending is not None
+    def add(self, update: RequestOutput) -> None:
+        self.num_open -= update.finish_reason is not None
         self._updates.append(update)
         if self._log:
-            self._log.hear(update)
+            self._log.observe(update)
         self._changed.set()
 
     def fail(self, error: Exception) -> None:
@@ -66,13 +66,13 @@ class Job:
         """Ends the wait of `poll`."""
         self._changed.set()
 
-    async def take(self) -> list[Update]:
+    async def take(self) -> list[RequestOutput]:
         """Waits for updates and returns all there are: none once every sequence has ended."""
         while not (updates := await self.poll()) and self.num_open:
             pass
         return updates
 
-    async def poll(self) -> list[Update]:
+    async def poll(self) -> list[RequestOutput]:
         """Like `take`, but may also return none when woken."""
         if not self._updates and self.num_open:
             if self._error:
@@ -87,10 +87,10 @@ class Job:
 class SchedulerClient:
     """Lives on one event loop. `closed` is set once the children are gone; `failure` then says why, if unasked."""
 
-    def __init__(self, children: Children, watchdog_seconds: float) -> None:
+    def __init__(self, children: ChildProcesses, watchdog_seconds: float) -> None:
         self.closed = asyncio.Event()
         self.failure: str | None = None
-        self.meter = Meter()
+        self.metrics = MetricsCollector()
         self._children = children
         self._watchdog_seconds = watchdog_seconds
         self._loop = asyncio.get_running_loop()
@@ -116,27 +116,32 @@ class SchedulerClient:
         return self._ready
 
     def submit(
-        self, orders: list[Order], codec: Codec | None, log: RequestLog | None = None, *, is_probe: bool = False
+        self,
+        reqs: list[TokenizedRequest],
+        codec: Codec | None,
+        log: RequestLog | None = None,
+        *,
+        is_probe: bool = False,
     ) -> Job:
         self._check_open()
-        rids = {order.rid for order in orders}
-        if len(rids) < len(orders) or not self._rids.isdisjoint(rids):
+        rids = {req.rid for req in reqs}
+        if len(rids) < len(reqs) or not self._rids.isdisjoint(rids):
             raise RequestError("rid", "must differ from that of every other open request")
         self._rids |= rids
-        job = Job(orders, log, is_probe=is_probe)
+        job = Job(reqs, log, is_probe=is_probe)
         if log:
             log.begin()
-        for index, order in enumerate(orders):
-            self._open[order.message.key] = Sequence(order, index, codec), job
+        for index, req in enumerate(reqs):
+            self._open[req.message.key] = Sequence(req, index, codec), job
             if not is_probe:
-                self.meter.start(order.message)
+                self.metrics.start(req.message)
         # Sent as one, so that a batch on an idle server always makes the same steps, and so the same bits.
-        self._send(*(order.message for order in orders))
+        self._send(*(req.message for req in reqs))
         return job
 
     def cancel(self, job: Job) -> None:
         """Stops what is left of a job that nobody will read."""
-        keys = [order.message.key for order in job.orders if order.message.key in self._open]
+        keys = [req.message.key for req in job.reqs if req.message.key in self._open]
         for key in keys:
             self._forget(key)
         if keys:
@@ -145,8 +150,8 @@ class SchedulerClient:
 
     def abort(self, rid: str | None) -> None:
         """Ends the sequences with this id, or all, with an `abort` finish that their readers see."""
-        orders = [sequence.order for sequence, job in self._open.values() if not job.is_probe]
-        if keys := [order.message.key for order in orders if rid in (None, order.rid, *order.parent_rids)]:
+        reqs = [sequence.req for sequence, job in self._open.values() if not job.is_probe]
+        if keys := [req.message.key for req in reqs if rid in (None, req.rid, *req.parent_rids)]:
             self._send(Abort(keys))
 
     async def call(self, kind: Callable[[int], Query | GetProgress | Compile]) -> dict[str, Any]:
@@ -220,7 +225,7 @@ class SchedulerClient:
         if output.key not in self._open:  # cancelled, or ended by a stop string
             return
         sequence, job = self._open[output.key]
-        self.meter.hear(output)
+        self.metrics.observe(output)
         try:
             update = sequence.absorb(output)
         except (RequestError, ServingError) as error:
@@ -229,15 +234,15 @@ class SchedulerClient:
             return
         if update:
             job.add(update)
-        if sequence.ending:
+        if sequence.finish_reason:
             self._forget(output.key)
             if not output.finish:
                 self._send(Abort([output.key]))
 
     def _forget(self, key: int) -> None:
         sequence, _ = self._open.pop(key)
-        self._rids.remove(sequence.order.rid)
-        self.meter.end(key, is_aborted=sequence.ending is None or sequence.ending.kind == "abort")
+        self._rids.remove(sequence.req.rid)
+        self.metrics.end(key, is_aborted=sequence.finish_reason is None or sequence.finish_reason.kind == "abort")
 
     async def _watch(self) -> None:
         """Counts ticks, not the clock, so that a suspended parent does not blame its children.

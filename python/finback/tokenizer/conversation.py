@@ -75,7 +75,7 @@ def split_head(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
     return head, [replace(t, content=reminder(t.text()), tools=()) if t.role == "system" else t for t in rest]
 
 
-class Reading(Struct, frozen=True, kw_only=True):
+class ParserConfig(Struct, frozen=True, kw_only=True):
     """How to find the reasoning and the tool calls in an output."""
 
     start: Start
@@ -84,7 +84,7 @@ class Reading(Struct, frozen=True, kw_only=True):
     schemas: dict[str, Any] = {}  # of each tool's parameters, by its name
 
 
-def reading_of(chat: Chat, start: Start | None = None) -> Reading | None:
+def parser_config_of(chat: Chat, start: Start | None = None) -> ParserConfig | None:
     """Nothing if the output is only an answer. `start` defaults to where DeepSeek's own prompts end."""
     if start is None:
         resumed: Start = "answer" if chat.turns[-1].content else "more_reasoning"
@@ -92,7 +92,7 @@ def reading_of(chat: Chat, start: Start | None = None) -> Reading | None:
     if start == "answer" and not chat.tools:
         return None
     schemas = {tool["name"]: tool.get("parameters") or {} for tool in chat.tools}
-    return Reading(start=start, has_tools=bool(chat.tools), single_call=chat.single_call, schemas=schemas)
+    return ParserConfig(start=start, has_tools=bool(chat.tools), single_call=chat.single_call, schemas=schemas)
 
 
 def start_of(input_ids: list[int], chat: Chat, marks: list[int | None]) -> Start:
@@ -105,7 +105,7 @@ def start_of(input_ids: list[int], chat: Chat, marks: list[int | None]) -> Start
 
 class Prompt(NamedTuple):
     input_ids: list[int]
-    reading: Reading | None
+    parser_config: ParserConfig | None
 
 
 class ChatEncoder(Protocol):

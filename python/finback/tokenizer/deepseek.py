@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from finback.errors import RequestError, ServingError
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.conversation import ANY_OBJECT, Chat, Prompt, Turn, reading_of, split_head
+from finback.tokenizer.conversation import ANY_OBJECT, Chat, Prompt, Turn, parser_config_of, split_head
 from finback.tokenizer.thinking import read_effort
 
 V41, V4 = "deepseek_v41", "deepseek_v4"
@@ -70,7 +70,7 @@ class DeepseekEncoder:
             raise RequestError("messages", f"DeepSeek's encoding refused them: {error}") from None
         if isinstance(effort, int) and chat.thinking:
             input_ids = self._with_effort(input_ids, effort)
-        return Prompt(input_ids, reading_of(chat))
+        return Prompt(input_ids, parser_config_of(chat))
 
     def _turns(self, chat: Chat) -> list[Turn]:
         if self._family == V41:

@@ -16,7 +16,7 @@ from finback.tokenizer.conversation import (
     Chat,
     Prompt,
     Turn,
-    reading_of,
+    parser_config_of,
     split_head,
 )
 from finback.tokenizer.quoting import Quoter
@@ -69,7 +69,7 @@ class V32Encoder:
 
     def encode(self, chat: Chat) -> Prompt:
         head, rest = split_head([replace(t, role="system") if t.role == "latest_reminder" else t for t in chat.turns])
-        return Prompt(self._quoter.encode(self._head(chat, head) + self._dialogue(chat, rest)), reading_of(chat))
+        return Prompt(self._quoter.encode(self._head(chat, head) + self._dialogue(chat, rest)), parser_config_of(chat))
 
     def _head(self, chat: Chat, turns: list[Turn]) -> str:
         head = BOS + self._joined(turns)

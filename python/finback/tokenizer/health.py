@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from finback.messages.requests import GetProgress
 from finback.tokenizer.client import Job, SchedulerClient
-from finback.tokenizer.orders import GenerateRequest
+from finback.tokenizer.input_processor import GenerateRequest
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ SERVER_TOKENS = Limit(2**28, "prompt tokens")
 SERVER_BYTES = Limit(2**31, "bytes")
 
 
-class Allowance:
+class Quota:
     """What one request has asked for so far."""
 
     def __init__(self, *, is_limited: bool) -> None:
@@ -53,7 +53,7 @@ class Allowance:
             self.check(TEXT_TOKENS, field, num_tokens)
 
 
-class Place:
+class Reservation:
     """One request's part of `held`, which is what all open requests hold. It belongs to the event loop."""
 
     def __init__(self, held: Counter[Limit]) -> None:

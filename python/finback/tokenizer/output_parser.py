@@ -10,7 +10,7 @@ import regex
 
 from finback.tokenizer.arguments import Arguments
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, Part, Reading
+from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, ParserConfig, Part
 
 MARKS = {THINK_END: "\ud800", DSML: "\ud801"}
 SPELLINGS = str.maketrans({mark: spelling for spelling, mark in MARKS.items()})
@@ -36,18 +36,20 @@ def _pattern(think_end: str, dsml: str | None, is_loose: bool) -> regex.Pattern:
 
 
 class OutputParser:
-    def __init__(self, reading: Reading, codec: Codec) -> None:
+    def __init__(self, parser_config: ParserConfig, codec: Codec) -> None:
         self.num_reasoning_tokens = 0  # the tags around the reasoning included
-        self._schemas = reading.schemas
+        self._schemas = parser_config.schemas
         ids = {spelling: codec.tokenizer.token_to_id(spelling) for spelling in (THINK_START, *MARKS)}
         self._spellings = {ids[spelling]: spelling for spelling in MARKS}
         # A model whose tokenizer lacks one of the tokens can only spell it.
         think_end, dsml = (spelling if ids[spelling] is None else mark for spelling, mark in MARKS.items())
         self._dsml = dsml
-        self._patterns = [_pattern(think_end, dsml if reading.has_tools else None, loose) for loose in (False, True)]
-        self._opening_id = ids[THINK_START] if reading.start == "either" else None
-        self._is_reasoning = reading.start in ("reasoning", "more_reasoning")
-        self._strips_newlines = reading.start == "reasoning"
+        self._patterns = [
+            _pattern(think_end, dsml if parser_config.has_tools else None, loose) for loose in (False, True)
+        ]
+        self._opening_id = ids[THINK_START] if parser_config.start == "either" else None
+        self._is_reasoning = parser_config.start in ("reasoning", "more_reasoning")
+        self._strips_newlines = parser_config.start == "reasoning"
         self._held = ""  # it may be the beginning of a tag
         self._gap: list[str] | None = None  # the white space since a tag, which counts only if text follows
         self._has_text = False

@@ -29,7 +29,7 @@ async def start_profile(client: SchedulerClient, given: dict[str, Any]) -> None:
     """Returns once every rank records. `given` holds `ProfileFields`; other fields are passed over."""
     refuse_unsupported(given, UNSUPPORTED)
     fields = read_fields(given, ProfileFields)
-    order = partial(
+    req = partial(
         StartProfile,
         folder=os.path.abspath(fields.output_dir),
         name=f"{fields.profile_prefix or 'finback'}-{datetime.now():%Y%m%d-%H%M%S-%f}",
@@ -37,7 +37,7 @@ async def start_profile(client: SchedulerClient, given: dict[str, Any]) -> None:
         with_stack=fields.with_stack,
         record_shapes=fields.record_shapes,
     )
-    answers = (await client.call(order))["ranks"]
+    answers = (await client.call(req))["ranks"]
     if len({bool(answer["problem"]) for answer in answers}) > 1:  # all ranks record, or none
         await client.call(StopProfile)
     _check(answers)

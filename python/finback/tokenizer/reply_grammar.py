@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from finback.config import Config
 from finback.errors import RequestError
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, Chat, Reading
+from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, Chat, ParserConfig
 from finback.tokenizer.grammars import MAX_GRAMMAR_CHARACTERS, Constraint, Grammar, json_grammar
 from finback.tokenizer.schemas import ANNOTATIONS, DEFINITIONS, Schema, normalise
 from finback.tokenizer.tool_schemas import argument_forms
@@ -37,10 +37,10 @@ TAGS = {
 
 
 def constrain_reply(
-    answer: Constraint | None, chat: Chat, reading: Reading | None, config: Config, codec: Codec
+    answer: Constraint | None, chat: Chat, parser_config: ParserConfig | None, config: Config, codec: Codec
 ) -> Constraint | None:
     holds_calls = chat.must_call or any(tool.get("strict") for tool in chat.tools)
-    if reading is None or not (answer or holds_calls):
+    if parser_config is None or not (answer or holds_calls):
         return answer
     if answer and chat.must_call:
         raise RequestError(answer.field, "cannot be combined with a tool_choice that forces a call")
@@ -49,7 +49,7 @@ def constrain_reply(
     if chat.tools:
         opening = '("\\n\\n<" | "<")' if answer or chat.must_call else "TEXT_THEN_OPEN"
         endings.append(f"{opening} {_Calls(rules, _tags(config)).block(chat)}")
-    return rules.finish(f"{_thought(rules, reading)} ({' | '.join(endings)})")
+    return rules.finish(f"{_thought(rules, parser_config)} ({' | '.join(endings)})")
 
 
 def _tags(config: Config) -> Tags:
@@ -58,11 +58,11 @@ def _tags(config: Config) -> Tags:
     return own or TAGS.get(config.tool_call_parser or "", TAGS["deepseekv4"])
 
 
-def _thought(rules: "_Rules", reading: Reading) -> str:
-    if reading.start == "answer":
+def _thought(rules: "_Rules", parser_config: ParserConfig) -> str:
+    if parser_config.start == "answer":
         return ""
     rest = f"TEXT? {rules.token(THINK_END)}"
-    return f"({rules.token(THINK_START)} {rest})?" if reading.start == "either" else rest
+    return f"({rules.token(THINK_START)} {rest})?" if parser_config.start == "either" else rest
 
 
 class _Rules:

@@ -11,7 +11,7 @@ import msgspec
 from finback.config import Config
 from finback.messages.log import BARE_LOGGER
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.sequence import Order, Update
+from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
 SAMPLING_LEVEL, TEXT_LEVEL, WHOLE_LEVEL = 1, 2, 3
 END_TOKENS = 256  # shown at each end of a text, below `WHOLE_LEVEL`
@@ -21,15 +21,17 @@ HEADS = {"request.received": "Receive", "request.finished": "Finish"}
 class RequestLog:
     """For the sequences of one request. Making it decodes their prompts, which may take a while."""
 
-    def __init__(self, config: Config, codec: Codec | None, orders: list[Order], request_id: str | None) -> None:
+    def __init__(
+        self, config: Config, codec: Codec | None, reqs: list[TokenizedRequest], request_id: str | None
+    ) -> None:
         self._level = config.log_requests_level
         self._is_json = config.log_requests_format == "json"
         self._logger = logging.getLogger(BARE_LOGGER if self._is_json else __name__)
         if self._logger.level != logging.INFO:
             self._logger.setLevel(logging.INFO)  # they were asked for, whatever --log-level says
         self._codec = codec
-        self._ids = [{"rid": order.rid, "request_id": request_id} for order in orders]
-        self._openings = list(map(self._describe, orders))
+        self._ids = [{"rid": req.rid, "request_id": request_id} for req in reqs]
+        self._openings = list(map(self._describe, reqs))
         self._outputs: dict[int, list[int]] = {}  # of the open sequences, by index
         self._started = time.monotonic()
 
@@ -39,11 +41,11 @@ class RequestLog:
             self._write("request.received", index, fields)
         self._openings.clear()
 
-    def hear(self, update: Update) -> None:
+    def observe(self, update: RequestOutput) -> None:
         self._outputs[update.index] += update.token_ids
-        if update.ending:
+        if update.finish_reason:
             fields = {
-                "finish_reason": update.ending.kind,
+                "finish_reason": update.finish_reason.kind,
                 "cached_tokens": update.cached_tokens,
                 "dp_rank": update.dp_rank,
                 "completion_tokens": update.num_output_tokens,
@@ -54,8 +56,8 @@ class RequestLog:
         for index in list(self._outputs):
             self._end(index, {"finish_reason": "abort", "error": str(error)})
 
-    def _describe(self, order: Order) -> dict[str, Any]:
-        prompt, sampling = order.message.input_ids, order.message.sampling
+    def _describe(self, req: TokenizedRequest) -> dict[str, Any]:
+        prompt, sampling = req.message.input_ids, req.message.sampling
         fields: dict[str, Any] = {"prompt_tokens": len(prompt)}
         if self._level >= SAMPLING_LEVEL:
             settings = msgspec.structs.asdict(sampling)

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from finback.errors import RequestError, ServingError, batch_place
 from finback.messages.requests import Generate, Output, Score
 from finback.tokenizer.codec import Codec, Detokenizer
-from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, Part, Reading, join_parts
+from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, ParserConfig, Part, join_parts
 from finback.tokenizer.fields import in_batch
 from finback.tokenizer.output_parser import OutputParser
 from finback.tokenizer.stops import StopMatcher, Stops
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class TokenizedRequest(Struct, frozen=True, kw_only=True):
     """A checked request for one sequence."""
 
     message: Generate
@@ -31,23 +31,23 @@ class Order(Struct, frozen=True, kw_only=True):
     grammar_field: str = ""  # where `Sampling.grammar` came from
     batch_index: int | None = None  # of its prompt, if the request is a batch
     thought_end_id: int | None = None  # if the request says that its output begins as a thought
-    reading: Reading | None = None  # for a chat whose output is more than an answer
+    parser_config: ParserConfig | None = None  # for a chat whose output is more than an answer
 
 
-class Ending(Struct, frozen=True):
+class FinishReason(Struct, frozen=True):
     kind: Literal["stop", "length", "abort"]
     matched: int | str | None = None
     message: str = ""
     has_calls: bool = False
 
 
-class Update(Struct, frozen=True, kw_only=True):
+class RequestOutput(Struct, frozen=True, kw_only=True):
     """What is new for one sequence since its last update."""
 
     index: int  # among the sequences of its request
     token_ids: list[int]
     text: str  # of a chat, only the answer
-    parts: list[Part]  # if the order has a `reading`: `text`, among the reasoning and the calls
+    parts: list[Part]  # if the request has a `parser_config`: `text`, among the reasoning and the calls
     scores: list[Score]
     prompt_scores: list[Score]  # all of them, in the first update
     num_output_tokens: int  # these included
@@ -56,7 +56,7 @@ class Update(Struct, frozen=True, kw_only=True):
     num_retractions: int
     dp_rank: int
     accept_histogram: list[int]  # its verify steps so far, by the number of their drafts that are in the output
-    ending: Ending | None
+    finish_reason: FinishReason | None
     seconds: float  # since the request arrived
 
     def reply_parts(self) -> list[Part]:
@@ -66,24 +66,24 @@ class Update(Struct, frozen=True, kw_only=True):
 class Sequence:
     """Turns the scheduler's outputs into updates. Ids, scores and counts end at the token that completes a stop."""
 
-    def __init__(self, order: Order, index: int, codec: Codec | None) -> None:
-        self.order = order
-        self.ending: Ending | None = None
+    def __init__(self, req: TokenizedRequest, index: int, codec: Codec | None) -> None:
+        self.req = req
+        self.finish_reason: FinishReason | None = None
         self._index = index
         self._started = time.monotonic()
-        markup = (THINK_START, THINK_END, DSML) if order.reading else ()
-        self._detokenizer = codec and Detokenizer(codec, skip_special_tokens=order.skip_special_tokens, kept=markup)
-        self._parser = OutputParser(order.reading, codec) if order.reading and codec else None
+        markup = (THINK_START, THINK_END, DSML) if req.parser_config else ()
+        self._detokenizer = codec and Detokenizer(codec, skip_special_tokens=req.skip_special_tokens, kept=markup)
+        self._parser = OutputParser(req.parser_config, codec) if req.parser_config and codec else None
         self._parts: list[Part] = []
         self._has_calls = False
-        self._matcher = StopMatcher(order.stops, keep_stop=order.keep_stop)
+        self._matcher = StopMatcher(req.stops, keep_stop=req.keep_stop)
         self._num_tokens = 0
         self._token_ids: list[int] = []
         self._pieces: list[str] = []
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
         self._accept_histogram: list[int] = []
-        self._last = Output(order.message.key, [], 0, 0)
+        self._last = Output(req.message.key, [], 0, 0)
 
     def plain_output(self, token_ids: list[int], num_accepted: int | None) -> Output:
         """The output that a key of `Decoded` stands for."""
@@ -97,24 +97,26 @@ class Sequence:
             num_accepted=num_accepted,
         )
 
-    def absorb(self, output: Output) -> Update | None:
+    def absorb(self, output: Output) -> RequestOutput | None:
         """Returns an update if one is due. Raises if the sequence has failed."""
         self._last, finish = output, output.finish
         if finish and finish.status_code:
-            raise ServingError(finish.message + batch_place(self.order.batch_index), finish.status_code)
+            raise ServingError(finish.message + batch_place(self.req.batch_index), finish.status_code)
         self._prompt_scores += output.prompt_scores or ()
         num_before = self._num_tokens
         try:
             self._add_tokens(output)
-            if finish and not self.ending:
-                self._end(Ending(finish.kind, self._token_ids[-1] if finish.kind == "stop" else None, finish.message))
+            if finish and not self.finish_reason:
+                self._end(
+                    FinishReason(finish.kind, self._token_ids[-1] if finish.kind == "stop" else None, finish.message)
+                )
         except TimeoutError:
-            with in_batch(self.order.batch_index):
+            with in_batch(self.req.batch_index):
                 raise RequestError("stop_regex", "a pattern took too long to match; simplify it") from None
         if output.num_accepted is not None:
             self._count_step(min(output.num_accepted, self._num_tokens - num_before))
-        interval = self.order.stream_interval
-        return self._take(output) if self.ending or (interval and len(self._token_ids) >= interval) else None
+        interval = self.req.stream_interval
+        return self._take(output) if self.finish_reason or (interval and len(self._token_ids) >= interval) else None
 
     def _add_tokens(self, output: Output) -> None:
         ends_with_stop_token = output.finish is not None and output.finish.kind == "stop"
@@ -124,13 +126,13 @@ class Sequence:
             if output.scores:
                 self._scores.append(output.scores[position])
             is_stop_token = ends_with_stop_token and position == len(output.token_ids) - 1
-            if self._detokenizer and (self.order.keep_stop or not is_stop_token):
+            if self._detokenizer and (self.req.keep_stop or not is_stop_token):
                 piece = self._detokenizer.add(token_id)
                 if self._parser:
                     self._add_parts(self._parser.add(token_id, piece))
                 else:
                     self._add_text(piece)
-            if self.ending:
+            if self.finish_reason:
                 return
 
     def _count_step(self, num_accepted: int) -> None:
@@ -139,44 +141,44 @@ class Sequence:
 
     def _add_parts(self, parts: list[Part]) -> None:
         """Stops apply to the answer alone: one in the reasoning or in a call's arguments would lose the reply."""
-        assert self.order.reading
+        assert self.req.parser_config
         for part in parts:
-            if self.ending:
+            if self.finish_reason:
                 return
             if part.kind == "text":
                 self._add_text(part.text)
                 continue
             self._release(self._matcher.flush())
-            if part.kind == "call" and self._has_calls and self.order.reading.single_call:
-                self.ending = Ending("stop")
+            if part.kind == "call" and self._has_calls and self.req.parser_config.single_call:
+                self.finish_reason = FinishReason("stop")
                 return
             self._has_calls |= part.kind == "call"
             self._parts.append(part)
 
     def _add_text(self, piece: str) -> None:
-        if self._num_tokens <= self.order.message.sampling.min_new_tokens:
+        if self._num_tokens <= self.req.message.sampling.min_new_tokens:
             self._release(self._matcher.let_through(piece))
             return
         self._release(self._matcher.add(piece))
         if self._matcher.matched is not None:
-            self.ending = Ending("stop", self._matcher.matched)
+            self.finish_reason = FinishReason("stop", self._matcher.matched)
 
     def _release(self, text: str) -> None:
         self._pieces.append(text)
         if self._parser:
             self._parts.append(Part("text", text))
 
-    def _end(self, ending: Ending) -> None:
+    def _end(self, finish_reason: FinishReason) -> None:
         rest = self._detokenizer.flush() if self._detokenizer else ""
         if self._parser:
-            self._add_parts(self._parser.finish(rest, is_cut=ending.kind != "stop"))
+            self._add_parts(self._parser.finish(rest, is_cut=finish_reason.kind != "stop"))
         else:
             self._add_text(rest)
         self._release(self._matcher.flush())
-        self.ending = self.ending or ending
+        self.finish_reason = self.finish_reason or finish_reason
 
-    def _take(self, output: Output) -> Update:
-        update = Update(
+    def _take(self, output: Output) -> RequestOutput:
+        update = RequestOutput(
             index=self._index,
             token_ids=self._token_ids,
             text="".join(self._pieces),
@@ -189,7 +191,7 @@ class Sequence:
             num_retractions=output.num_retractions,
             dp_rank=output.dp_rank,
             accept_histogram=self._accept_histogram.copy(),
-            ending=self.ending and replace(self.ending, has_calls=self._has_calls),
+            finish_reason=self.finish_reason and replace(self.finish_reason, has_calls=self._has_calls),
             seconds=time.monotonic() - self._started,
         )
         self._token_ids, self._pieces, self._scores, self._prompt_scores, self._parts = [], [], [], [], []

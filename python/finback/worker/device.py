@@ -10,7 +10,7 @@ import torch
 
 from finback.config import Config
 from finback.config.device import why_no_gpu
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.config.window import Pool
 from finback.errors import StartupError
 from finback.models.kv_cache import KVCache
@@ -25,10 +25,10 @@ def open_device(config: Config, rank: int = 0) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise StartupError(f"torch {torch.__version__} finds no CUDA device: {why_no_gpu()}, or pass --device cpu")
-    gpu, count = Place.of(config, rank).gpu, torch.cuda.device_count()
+    gpu, count = RankInfo.of(config, rank).gpu, torch.cuda.device_count()
     if config.base_gpu_id >= count:
         raise StartupError(f"--base-gpu-id {config.base_gpu_id} names no GPU; choose one below {count}")
-    if (last := Place.of(config, config.num_ranks - 1).gpu) >= count:
+    if (last := RankInfo.of(config, config.num_ranks - 1).gpu) >= count:
         raise StartupError(
             f"{config.ranks_per_node} ranks need GPUs up to number {last}, but this node has {count}; "
             "use fewer ranks, or let them share a GPU with --gpu-id-step 0"

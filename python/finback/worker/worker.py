@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from finback.config import Config
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.config.memory import GIB
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
@@ -196,7 +196,7 @@ def start_rank(config: Config, folder: str, rank: int) -> Worker:
     torch.set_num_threads(max(torch.get_num_threads() // config.ranks_per_node, 1))
     device = open_device(config, rank)
     verdict = pass_self_test(config, rank, device)
-    ranks = join_ranks(config, folder, Place.of(config, rank), device)
+    ranks = join_ranks(config, folder, RankInfo.of(config, rank), device)
     return Worker(agree_on_providers(config, verdict, ranks.server, device), ranks=ranks, verdict=verdict)
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from finback.config import resolve_config
 from finback.entrypoints import body as body_limits
-from finback.entrypoints import exchange
-from finback.entrypoints.gate import Gate
+from finback.entrypoints import serving_base
+from finback.entrypoints.dispatcher import Dispatcher
 from finback.entrypoints.routes import make_app
 from finback.errors import RequestError
-from finback.tokenizer import children, limits, service
+from finback.tokenizer import children, limits, manager
 from finback.tokenizer.client import SchedulerClient
 from support import parrot
 from support.chats import CODEC
@@ -191,10 +191,10 @@ def test_what_a_batch_or_n_multiplies_is_limited(server):
 def test_text_is_counted_in_tokens_before_it_is_encoded_whole(monkeypatch):
     monkeypatch.setattr(limits, "TEXT_TOKENS", limits.Limit(100, "tokens of text"))
     monkeypatch.setattr(limits, "SLICE_CHARACTERS", 70)
-    limits.Allowance(is_limited=True).check_texts("text", ["<think>" * 50] * 2, CODEC)
-    limits.Allowance(is_limited=False).check_texts("text", ["<think>" * 101], CODEC)
+    limits.Quota(is_limited=True).check_texts("text", ["<think>" * 50] * 2, CODEC)
+    limits.Quota(is_limited=False).check_texts("text", ["<think>" * 101], CODEC)
     with pytest.raises(RequestError, match="text: a request may hold 100 tokens"):
-        limits.Allowance(is_limited=True).check_texts("text", ["<think>" * 50, "<think>" * 51], CODEC)
+        limits.Quota(is_limited=True).check_texts("text", ["<think>" * 50, "<think>" * 51], CODEC)
 
 
 def test_reader_that_falls_behind_loses_only_its_request(server):
@@ -236,20 +236,20 @@ async def until(condition):
 
 @pytest.mark.parametrize(
     ("module", "name", "size"),
-    [(service, "SERVER_SEQUENCES", 1), (service, "SERVER_TOKENS", 1), (body_limits, "SERVER_BYTES", 200)],
+    [(manager, "SERVER_SEQUENCES", 1), (manager, "SERVER_TOKENS", 1), (body_limits, "SERVER_BYTES", 200)],
 )
 def test_stalled_reader_keeps_its_place_but_not_its_work(monkeypatch, module, name, size):
     """The limits are scaled down, so that one request fills the server."""
     monkeypatch.setattr(children, "MODULES", parrot.MODULES)
     monkeypatch.setattr(module, name, getattr(limits, name)._replace(size=size))
-    monkeypatch.setattr(exchange, "MAX_STALL_SECONDS", 0.05)
-    monkeypatch.setattr(exchange, "READER_CHECK_SECONDS", 0.01)
-    config, gate = resolve_config(model_path=TINY_V41), Gate()
-    app = make_app(config, gate)
+    monkeypatch.setattr(serving_base, "MAX_STALL_SECONDS", 0.05)
+    monkeypatch.setattr(serving_base, "READER_CHECK_SECONDS", 0.01)
+    config, dispatcher = resolve_config(model_path=TINY_V41), Dispatcher()
+    app = make_app(config, dispatcher)
 
     async def run():
-        with closing(SchedulerClient(children.Children(config), 300)) as client:
-            gate.service = await service.Service.start(config, client)
+        with closing(SchedulerClient(children.ChildProcesses(config), 300)) as client:
+            dispatcher.manager = await manager.TokenizerManager.start(config, client)
             stalled = Caller(app, request_to("/generate", 2900, {"stream": True}))
             await until(lambda: len(stalled.messages) == 2 and not client.is_busy)
             status, content = await Caller(app, request_to("/generate", 1)).read()

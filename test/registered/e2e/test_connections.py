@@ -17,7 +17,7 @@ import pytest
 import finback
 from finback.config import resolve_config
 from finback.config.parsing import parse_flags
-from finback.entrypoints.gate import Gate
+from finback.entrypoints.dispatcher import Dispatcher
 from finback.entrypoints.routes import make_app
 from finback.tokenizer import children
 from support import chats, parrot
@@ -194,11 +194,11 @@ def test_each_error_has_one_line_in_the_log(server, path, body, code):
 
 
 def test_a_crash_in_a_route_is_an_error_with_an_id(caplog):
-    config, gate = resolve_config(model_path=TINY_V41), Gate()
-    gate.service = SimpleNamespace(config=config)  # which lacks what the route needs
+    config, dispatcher = resolve_config(model_path=TINY_V41), Dispatcher()
+    dispatcher.manager = SimpleNamespace(config=config)  # which lacks what the route needs
 
     async def ask():
-        transport = httpx.ASGITransport(make_app(config, gate), raise_app_exceptions=False)
+        transport = httpx.ASGITransport(make_app(config, dispatcher), raise_app_exceptions=False)
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
             return await http.get("/model_info", headers={"x-request-id": "crash"})
 

@@ -11,8 +11,8 @@ import pytest
 from finback.config import resolve_config
 from finback.tokenizer import children, health
 from finback.tokenizer.client import SchedulerClient
-from finback.tokenizer.orders import GenerateRequest
-from finback.tokenizer.service import Service
+from finback.tokenizer.input_processor import GenerateRequest
+from finback.tokenizer.manager import TokenizerManager
 from support import counter, parrot
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41, launch_server, wait_until
@@ -95,19 +95,19 @@ def test_overflow_gets_one_503_and_aborted_clients_one_ending(server):
 
 
 def test_health_follows_each_groups_steps(monkeypatch):
-    async def check(service, frozen):
+    async def check(manager, frozen):
         async def is_healthy(seconds):
             monkeypatch.setattr(health, "HEALTH_SECONDS", seconds)
-            return await service.is_healthy()
+            return await manager.is_healthy()
 
         assert await is_healthy(20)
         # Every row prefills, so there is no token for half a minute, and no room for the probe.
         request = GenerateRequest(input_ids=[LONG_PROMPT] * 2, routed_dp_rank=[0, 1])
-        job = await service.submit(request)
+        job = await manager.submit(request)
         assert await is_healthy(20) and not job.num_unread
-        service.client.cancel(job)
+        manager.client.cancel(job)
 
-        await service.submit(GenerateRequest(input_ids=[[5]] * 2, sampling_params=ENDLESS, routed_dp_rank=[0, 1]))
+        await manager.submit(GenerateRequest(input_ids=[[5]] * 2, sampling_params=ENDLESS, routed_dp_rank=[0, 1]))
         frozen.suspend()
         await asyncio.sleep(0.3)  # for results that are on their way
         assert not await is_healthy(0.5)
@@ -117,10 +117,10 @@ def test_health_follows_each_groups_steps(monkeypatch):
     async def serve():
         config = resolve_config(model_path=TINY_V41, dp_size=2, max_running_requests=1, **FLAGS)
         before = set(psutil.Process().children())
-        with closing(SchedulerClient(children.Children(config), config.watchdog_timeout)) as client:
-            service = await Service.start(config, client)
+        with closing(SchedulerClient(children.ChildProcesses(config), config.watchdog_timeout)) as client:
+            manager = await TokenizerManager.start(config, client)
             (frozen,) = (child for child in set(psutil.Process().children()) - before if child.cmdline()[-1] == "1")
-            await check(service, frozen)
+            await check(manager, frozen)
 
     monkeypatch.setitem(children.MODULES, "worker", "support.counter")
     asyncio.run(serve())

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from finback.config import resolve_config
 from finback.messages.requests import Finish, Output
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.conversation import Reading, join_parts
-from finback.tokenizer.orders import OrderDesk, read_request
+from finback.tokenizer.conversation import ParserConfig, join_parts
+from finback.tokenizer.input_processor import InputProcessor, read_request
 from finback.tokenizer.output_parser import OutputParser
 from finback.tokenizer.sequence import Sequence
 from support.chats import ARGUMENTS, CALLING, CODEC, EOS, calls, ids_of, spelled
@@ -24,19 +24,19 @@ from support.server import TINY_V41
 
 register_cpu_ci(est_time=10)
 
-DESK = OrderDesk(resolve_config(model_path=TINY_V41), CODEC, 4096)
+PROCESSOR = InputProcessor(resolve_config(model_path=TINY_V41), CODEC, 4096)
 BYTE_IDS = {own[0]: id_ for id_ in range(1003) if len(own := CODEC.token_bytes(id_)) == 1}
-THINKING = Reading(start="reasoning", has_tools=True, single_call=False)
+THINKING = ParserConfig(start="reasoning", has_tools=True, single_call=False)
 FORMS = [(" calls", " "), ("tool_calls", ""), ("function_calls", ""), (None, " "), (None, "")]
 
 
-def run(token_ids, reading=THINKING, step=1, **params):
+def run(token_ids, parser_config=THINKING, step=1, **params):
     """The updates of a stream that gets `step` tokens at a time."""
-    (order,) = DESK.orders(read_request({"input_ids": [5], "stream": True, "sampling_params": params}))
-    sequence, updates = Sequence(replace(order, reading=reading), 0, CODEC), []
+    (req,) = PROCESSOR.process(read_request({"input_ids": [5], "stream": True, "sampling_params": params}))
+    sequence, updates = Sequence(replace(req, parser_config=parser_config), 0, CODEC), []
     finish = Finish("stop" if token_ids[-1] == 1 else "length")
     for at in range(0, len(token_ids), step):
-        if not sequence.ending:
+        if not sequence.finish_reason:
             is_last = at + step >= len(token_ids)
             updates.append(
                 sequence.absorb(Output(0, token_ids[at : at + step], 0, 0, finish=finish if is_last else None))
@@ -198,7 +198,9 @@ def test_every_block_of_calls_counts_and_so_does_the_text_between():
 
 def test_a_cut_call_finishes_with_length():
     token_ids = ids_of(CALLING)[:-1]
-    assert {run(token_ids[:count], step=1000)[-1].ending.kind for count in range(1, len(token_ids))} == {"length"}
+    assert {run(token_ids[:count], step=1000)[-1].finish_reason.kind for count in range(1, len(token_ids))} == {
+        "length"
+    }
 
 
 def test_arguments_arrive_as_they_are_written():
@@ -212,7 +214,7 @@ def test_arguments_arrive_as_they_are_written():
 def test_stops_apply_to_the_answer_alone(step, stop):
     token_ids = ids_of("a END b</think>c END d" + EOS)
     updates = run(token_ids, step=step, **stop)
-    assert (parts(updates), updates[-1].ending.kind) == ([("reasoning", "a END b"), ("text", "c ")], "stop")
+    assert (parts(updates), updates[-1].finish_reason.kind) == ([("reasoning", "a END b"), ("text", "c ")], "stop")
     assert updates[-1].num_reasoning_tokens == len(ids_of("a END b</think>"))
     assert parts(run(token_ids, None, step, **stop)) == [("text", "a ")]
 
@@ -225,7 +227,7 @@ def test_stops_leave_calls_whole():
 def test_a_single_call_ends_at_the_second():
     updates = run(ids_of(CALLING), replace(THINKING, single_call=True))
     assert parts(updates) == parts(run(ids_of(CALLING)))[:4]
-    assert updates[-1].ending.kind == "stop" and updates[-1].ending.has_calls
+    assert updates[-1].finish_reason.kind == "stop" and updates[-1].finish_reason.has_calls
 
 
 def test_the_model_may_open_its_own_thought():
@@ -240,18 +242,20 @@ def test_markup_is_read_even_if_its_tokens_are_special(monkeypatch):
     assert parts(run(ids_of(CALLING))) == whole
 
 
-@pytest.mark.parametrize("reading", [None, THINKING])
-def test_single_bytes_join_to_the_text(reading):
+@pytest.mark.parametrize("parser_config", [None, THINKING])
+def test_single_bytes_join_to_the_text(parser_config):
     text = "a漢😀 é字👍🏽z"
     for step in range(1, 7):
-        assert [part.text for part in parts(run([BYTE_IDS[byte] for byte in text.encode()], reading, step))] == [text]
+        assert [part.text for part in parts(run([BYTE_IDS[byte] for byte in text.encode()], parser_config, step))] == [
+            text
+        ]
 
 
-@pytest.mark.parametrize("reading", [None, THINKING])
+@pytest.mark.parametrize("parser_config", [None, THINKING])
 @pytest.mark.parametrize("byte", [0x80, 0xF0])
-def test_invalid_bytes_stream_in_linear_time(reading, byte):
+def test_invalid_bytes_stream_in_linear_time(parser_config, byte):
     started = time.process_time()
-    updates = run([BYTE_IDS[byte]] * 8000, reading)
+    updates = run([BYTE_IDS[byte]] * 8000, parser_config)
     assert time.process_time() - started < 2
     assert parts(updates)[0].text == "\ufffd" * 8000
     assert all(update.reply_parts() for update in updates[1:])

@@ -92,7 +92,7 @@ def test_a_continued_message_is_read_from_where_it_ends(family, last, ending, st
     messages = [*HELLO, {"role": "assistant", **last}]
     prompt = encode(ENCODERS[family], messages=messages, thinking=True, continue_final_message=True)
     assert CODEC.decode(prompt.input_ids).endswith(f"Hello<｜Assistant｜>{ending}")
-    assert (prompt.reading and prompt.reading.start) == start
+    assert (prompt.parser_config and prompt.parser_config.start) == start
 
 
 @pytest.mark.parametrize(
@@ -140,12 +140,12 @@ def test_a_template_is_read_as_its_text_suggests(tmp_path):
         (tmp_path / "mine").write_text("{% set _ = messages %}" + source)
         return load_chat_encoder(resolve_config(model_path=TINY_V41, chat_template=tmp_path / "mine"), CODEC)
 
-    assert encode(encoder("{# </think> #}<think>\n"), messages=HELLO).reading.start == "reasoning"
-    assert encode(encoder("{# </think> #}A:"), messages=HELLO).reading.start == "either"
-    assert encode(encoder("A:</think>"), messages=HELLO).reading is None
+    assert encode(encoder("{# </think> #}<think>\n"), messages=HELLO).parser_config.start == "reasoning"
+    assert encode(encoder("{# </think> #}A:"), messages=HELLO).parser_config.start == "either"
+    assert encode(encoder("A:</think>"), messages=HELLO).parser_config is None
     source = "{# ｜DSML｜ #}{{ tools[0].function.name }} {{ messages[4].tool_calls[0].function.arguments.command }}"
     prompt = encode(encoder(source), messages=history(), tools=TOOLS)
-    assert (CODEC.decode(prompt.input_ids), prompt.reading.has_tools) == ("shell make 2>&1", True)
+    assert (CODEC.decode(prompt.input_ids), prompt.parser_config.has_tools) == ("shell make 2>&1", True)
     with pytest.raises(RequestError, match="tool-call-parser"):
         encode(encoder("A:"), messages=HELLO, tools=TOOLS)
 

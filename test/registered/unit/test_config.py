@@ -12,7 +12,7 @@ import pytest
 from finback.config import Config, resolve_config
 from finback.config.drafting import speculation_flags
 from finback.config.names import names_by_spelling, spelling
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.entrypoints.command_line import read_command_line
 from finback.errors import StartupError
 from support.register import register_cpu_ci, run_tests
@@ -142,7 +142,7 @@ def test_refusals_are_one_line_that_names_the_flag(line, words):
 def test_speculation_flags_resolve_and_are_reported_as_they_could_be_given(name, line, fields):
     model = DATA / name / "model"
     config = launch(f"--speculative-algorithm {line}", model)
-    assert config.speculation == Speculation(**fields)
+    assert config.speculation == SpeculativeConfig(**fields)
     reported = speculation_flags(config.speculation, config.model_path)
     assert resolve_config(model_path=str(model), **reported).speculation == config.speculation
 

@@ -6,7 +6,7 @@ from dataclasses import astuple
 import pytest
 
 from finback.config import resolve_config
-from finback.config.layout import Place, group_ranks, node_ranks, store_address
+from finback.config.layout import RankInfo, group_ranks, node_ranks, store_address
 from finback.entrypoints.command_line import read_command_line
 from finback.errors import StartupError
 from support.register import register_cpu_ci, run_tests
@@ -60,9 +60,9 @@ def test_limits_are_divided_among_a_replicas_groups():
 def test_places():
     nodes = "--nnodes 4 --dist-init-addr [::1]:5000 --base-gpu-id 1 --gpu-id-step 2"
     config = launch(f"--tp 8 --attn-dp-size 2 --ep 4 --dp 2 {nodes}")
-    assert astuple(Place.of(config, 13)) == (13, 1, 5, 1, 1, 2, 1, 3, 1, 3)
+    assert astuple(RankInfo.of(config, 13)) == (13, 1, 5, 1, 1, 2, 1, 3, 1, 3)
     assert (group_ranks(config, 3), node_ranks(config, 1)) == (range(12, 16), range(4, 8))
-    assert [rank for rank in range(16) if Place.of(config, rank).is_lead] == [0, 4, 8, 12]
+    assert [rank for rank in range(16) if RankInfo.of(config, rank).is_lead] == [0, 4, 8, 12]
     assert store_address(config) == ("::1", 5000)
 
 

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import save_file
 
 from finback.config import resolve_config
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.errors import StartupError
 from finback.models.skipped import skipped_patterns
 from finback.parallel.groups import Group, Ranks, Share
@@ -57,7 +57,7 @@ def configure(folder, drafting=False, **flags):
 
 def load_rank(config, rank=0):
     """Returns the checkpoint, with its record of reads, and the model."""
-    place, everyone = Place.of(config, rank), Group(rank, config.tp_size)
+    place, everyone = RankInfo.of(config, rank), Group(rank, config.tp_size)
     groups = Group(place.attn_tp_rank, config.attn_tp_size), Group(place.attn_dp_rank, config.attn_dp_size)
     shares = Share(place.ep_rank, config.ep_size), Share(place.moe_tp_rank, config.moe_tp_size)
     family = importlib.import_module(f"finback.models.{config.model.family}")

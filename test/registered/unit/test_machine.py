@@ -180,7 +180,7 @@ def test_missing_headers_are_named(install, tmp_path):
 def test_the_probe_agrees_with_torch():
     card, known = device.find_driver().cards[0], torch.cuda.get_device_properties(0)
     sizes = known.shared_memory_per_block_optin, known.total_memory
-    assert card == device.Card(known.name, (known.major, known.minor), *sizes)
+    assert card == device.DeviceProperties(known.name, (known.major, known.minor), *sizes)
     assert launch() == "cuda"
 
 

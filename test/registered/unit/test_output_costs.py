@@ -20,8 +20,8 @@ from finback.entrypoints.responses import ResponsesRenderer
 from finback.errors import RequestError
 from finback.messages.requests import Finish, Output, Score
 from finback.tokenizer import stops
-from finback.tokenizer.conversation import Reading
-from finback.tokenizer.orders import OrderDesk, read_request
+from finback.tokenizer.conversation import ParserConfig
+from finback.tokenizer.input_processor import InputProcessor, read_request
 from finback.tokenizer.sequence import Sequence
 from support.chats import CODEC, calls, ids_of
 from support.register import register_cpu_ci, run_tests
@@ -30,18 +30,18 @@ from support.server import TINY_V41
 register_cpu_ci(est_time=5)
 
 CONFIG = resolve_config(model_path=TINY_V41)
-SERVICE = SimpleNamespace(config=CONFIG, codec=CODEC, desk=OrderDesk(CONFIG, CODEC, 4096))
+MANAGER = SimpleNamespace(config=CONFIG, codec=CODEC, processor=InputProcessor(CONFIG, CODEC, 4096))
 RENDERERS = {
-    "generate": lambda order: GenerateRenderer(SERVICE, [order], is_batch=False),
-    "completions": lambda order: OpenAiRenderer(
-        SERVICE,
+    "generate": lambda req: GenerateRenderer(MANAGER, [req], is_batch=False),
+    "completions": lambda req: OpenAiRenderer(
+        MANAGER,
         CommonFields(),
-        [order],
-        CompletionChoices(CompletionFields(prompt="a", logprobs=0), CommonFields(), [order], CODEC),
+        [req],
+        CompletionChoices(CompletionFields(prompt="a", logprobs=0), CommonFields(), [req], CODEC),
     ),
-    "chat": lambda order: OpenAiRenderer(SERVICE, CommonFields(), [order], ChatChoices(CODEC, ReplyFields())),
-    "messages": lambda order: MessagesRenderer(SERVICE, "m", order),
-    "responses": lambda order: ResponsesRenderer(SERVICE, "m", order, {}),
+    "chat": lambda req: OpenAiRenderer(MANAGER, CommonFields(), [req], ChatChoices(CODEC, ReplyFields())),
+    "messages": lambda req: MessagesRenderer(MANAGER, "m", req),
+    "responses": lambda req: ResponsesRenderer(MANAGER, "m", req, {}),
 }
 CALL = '</think><｜DSML｜ calls>\n<｜DSML｜ invoke name="shell">\n<｜DSML｜ parameter name="command" string='
 
@@ -49,10 +49,10 @@ CALL = '</think><｜DSML｜ calls>\n<｜DSML｜ invoke name="shell">\n<｜DSML�
 def events(route, length, opening="", repeated="a few words ", num_top=None, **params):
     """Streams `opening` and then `repeated` over and over, a token a step."""
     fields = {"return_logprob": num_top is not None, "top_logprobs_num": num_top, "sampling_params": params}
-    (order,) = SERVICE.desk.orders(read_request({"input_ids": [5], "stream": True, **fields}))
+    (req,) = MANAGER.processor.process(read_request({"input_ids": [5], "stream": True, **fields}))
     if route not in ("generate", "completions"):
-        order = replace(order, reading=Reading(start="reasoning", has_tools=True, single_call=False))
-    sequence, renderer = Sequence(order, 0, CODEC), RENDERERS[route](order)
+        req = replace(req, parser_config=ParserConfig(start="reasoning", has_tools=True, single_call=False))
+    sequence, renderer = Sequence(req, 0, CODEC), RENDERERS[route](req)
     scores = None if num_top is None else [Score(-1.0, [5] * num_top, [-1.0] * num_top, [])]
     token_ids = itertools.chain(ids_of(opening), itertools.cycle(ids_of(repeated)))
     for count, token_id in enumerate(itertools.islice(token_ids, length), 1):

@@ -18,7 +18,7 @@ from finback.errors import RequestError, StartupError
 from finback.messages.requests import Finish, Output, Score
 from finback.tokenizer.chat import load_chat_encoder
 from finback.tokenizer.codec import Codec, Detokenizer
-from finback.tokenizer.orders import OrderDesk, read_request
+from finback.tokenizer.input_processor import InputProcessor, read_request
 from finback.tokenizer.quoting import Quoter
 from finback.tokenizer.sequence import Sequence
 from finback.tokenizer.stops import Patterns, StopMatcher, compile_stops
@@ -109,10 +109,10 @@ def test_patterns_see_text_that_was_released():
 def run_step(text, finish=None, num_accepted=None, **params):
     """Feeds a sequence one step that holds a token for each character."""
     request = read_request({"input_ids": [5], "return_logprob": True, "sampling_params": params})
-    (order,) = OrderDesk(CONFIG, CODEC, 4096).orders(request)
+    (req,) = InputProcessor(CONFIG, CODEC, 4096).process(request)
     ids = [BYTE_IDS[byte] for byte in text.encode("latin-1")]
     scores = [Score(-1, [], [], [])] * len(ids)
-    return Sequence(order, 0, CODEC).absorb(Output(0, ids, 0, 0, scores, None, finish, num_accepted=num_accepted))
+    return Sequence(req, 0, CODEC).absorb(Output(0, ids, 0, 0, scores, None, finish, num_accepted=num_accepted))
 
 
 def test_drafts_after_a_stop_do_not_count_as_accepted():
@@ -123,7 +123,7 @@ def test_drafts_after_a_stop_do_not_count_as_accepted():
 
 def test_stop_inside_a_step_outranks_the_length():
     update = run_step("abcdef", Finish("length"), stop="bc")
-    assert (update.text, update.ending.kind, update.ending.matched) == ("a", "stop", "bc")
+    assert (update.text, update.finish_reason.kind, update.finish_reason.matched) == ("a", "stop", "bc")
     assert len(update.token_ids) == len(update.scores) == update.num_output_tokens == 3
 
 
@@ -138,7 +138,7 @@ def test_held_text_and_bytes_come_out_at_the_end():
 def test_seeded_samples_differ_and_repeat():
     def seeds(**params):
         request = read_request({"input_ids": [5], "sampling_params": {"n": 3, **params}})
-        return [order.message.sampling.seed for order in OrderDesk(CONFIG, None, 4096).orders(request)]
+        return [req.message.sampling.seed for req in InputProcessor(CONFIG, None, 4096).process(request)]
 
     largest = 2**63 - 1
     assert seeds(sampling_seed=largest) == seeds(sampling_seed=largest) and seeds(sampling_seed=7)[0] == 7

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from finback.config.layout import Place
+from finback.config.layout import RankInfo
 from finback.errors import StartupError
 from finback.parallel import collectives, numa
 from finback.parallel.environment import configure_libraries
@@ -94,7 +94,7 @@ def test_every_thread_is_bound_to_the_cpus_next_to_the_gpu(monkeypatch, tmp_path
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed))
     monkeypatch.setattr(os, "sched_setaffinity", bound.__setitem__)
-    binder = threading.Thread(target=numa.bind_to_numa_node, args=(config, Place.of(config, 3)))
+    binder = threading.Thread(target=numa.bind_to_numa_node, args=(config, RankInfo.of(config, 3)))
     binder.start()
     binder.join()
     assert bound.get(binder.native_id) == bound.get(os.getpid()) == expected

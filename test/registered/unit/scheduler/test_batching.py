@@ -2,7 +2,7 @@
 
 import pytest
 
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.errors import StartupError
 from finback.messages.plans import Kind
 from support.register import register_cpu_ci, run_tests
@@ -47,7 +47,7 @@ def test_a_request_for_no_tokens_scores_and_samples_nothing():
     assert {kind for plan in simulation.plans for kind in ints(plan.kinds)} == {Kind.CHUNK}
 
 
-@pytest.mark.parametrize("speculation", [None, Speculation(drafter="dspark", num_drafts=2)])
+@pytest.mark.parametrize("speculation", [None, SpeculativeConfig(drafter="dspark", num_drafts=2)])
 @pytest.mark.parametrize("steps", range(9))
 def test_abort_in_every_state(steps, speculation):
     simulation = Simulation(rows=2, chunk=16, speculation=speculation)

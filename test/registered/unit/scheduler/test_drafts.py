@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.messages.requests import Finish, Generate, Sampling, Score
 from finback.scheduler.request import NOT_FINITE, Request
 from support.register import register_cpu_ci, run_tests
@@ -12,8 +12,8 @@ from support.simulation import Simulation, ints, make_config, prompt
 
 register_cpu_ci(est_time=5)
 
-DSPARK = Speculation(drafter="dspark", num_drafts=5)
-MTP = Speculation(drafter="mtp", num_drafts=3)
+DSPARK = SpeculativeConfig(drafter="dspark", num_drafts=5)
+MTP = SpeculativeConfig(drafter="mtp", num_drafts=3)
 
 
 def accepting(num_right, speculation=DSPARK, **fields):
@@ -92,7 +92,7 @@ def test_an_mtp_page_is_shared_only_with_the_token_after_it():
 
 
 def verified_rows(num_requests, confidence):
-    speculation = Speculation(drafter="dspark", num_drafts=5, full_verify_rows=24)
+    speculation = SpeculativeConfig(drafter="dspark", num_drafts=5, full_verify_rows=24)
     simulation = accepting(1, speculation, rows=32, pages=512, window_pages=512, chunk=256)
     simulation.workers[0].confidence = lambda _, offset: confidence[offset]
     for _ in range(2):

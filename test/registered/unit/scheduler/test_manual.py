@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.messages.plans import Capacity
 from finback.scheduler.manual import ManualBatch
 from support.register import register_cpu_ci, run_tests
@@ -17,7 +17,7 @@ BUCKETS = {"cuda_graph_bs_decode": (2,), "cuda_graph_bs_prefill": (8, 32), "cuda
 @pytest.mark.parametrize("replay", [False, True])
 @pytest.mark.parametrize("drafter", [None, "dspark", "mtp"])
 def test_the_segments_of_served_steps_give_their_plans_and_results(replay, drafter):
-    speculation = drafter and Speculation(drafter=drafter, num_drafts=3)
+    speculation = drafter and SpeculativeConfig(drafter=drafter, num_drafts=3)
     flags = {"decoder_replay": replay, "speculation": speculation, "disable_overlap_schedule": True}
     served = Simulation(chunk=24, **flags, **BUCKETS)
     for seed, length in enumerate((150, 3, 70)):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.messages.requests import ExtraKey
 from support.register import register_cpu_ci, run_tests
 from support.simulation import Simulation, ints, prompt
@@ -63,7 +63,7 @@ def test_salts_flushes_and_the_disabled_cache():
     assert [hit(simulation, ids), hit(simulation, ids)] == [0, 0]
 
 
-@pytest.mark.parametrize(("speculation", "before"), [(None, 32), (Speculation(drafter="mtp", num_drafts=1), 16)])
+@pytest.mark.parametrize(("speculation", "before"), [(None, 32), (SpeculativeConfig(drafter="mtp", num_drafts=1), 16)])
 def test_equal_ids_part_where_their_extra_keys_do(speculation, before):
     """An MTP row at position 31 has read position 32."""
     simulation, ids = Simulation(window=0, speculation=speculation), prompt(0, 100)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from msgspec.structs import replace
 
-from finback.config.speculation import Speculation
+from finback.config.speculation import SpeculativeConfig
 from finback.config.window import WindowShape
 from finback.scheduler.group import Group
 from finback.scheduler.hashes import PageHashes
@@ -28,11 +28,11 @@ register_cpu_ci(est_time=15)
 
 SPECULATIONS = [
     None,
-    Speculation(drafter="dspark", num_drafts=5, full_verify_rows=7),
-    Speculation(drafter="mtp", num_drafts=3),
+    SpeculativeConfig(drafter="dspark", num_drafts=5, full_verify_rows=7),
+    SpeculativeConfig(drafter="mtp", num_drafts=3),
     None,
-    Speculation(drafter="mtp", num_drafts=1),
-    Speculation(drafter="dspark", num_drafts=2),
+    SpeculativeConfig(drafter="mtp", num_drafts=1),
+    SpeculativeConfig(drafter="dspark", num_drafts=2),
 ]
 
 

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 logger = logging.getLogger(__name__)
 
-SCOPE_KEY = "finback.visit"
+SCOPE_KEY = "finback.request"
 USABLE_ID = re.compile(r"[!-~]{1,256}")
 ROUTING_KEY_HEADER = "x-smg-routing-key"
 ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's clients look, and Anthropic's
@@ -21,14 +21,14 @@ OTHER = "other"  # stands for all unknown paths or methods, so that a client can
 
 
 @dataclass
-class Visit:
+class RequestMetadata:
     request_id: str
     routing_key: str  # by which a router keeps a session's requests together
     status_code: int = 500  # of the reply's head
     failure: tuple[int, str] | None = None  # the code and message of an error, which may come in mid-stream
 
 
-def visit_of(scope: Scope) -> Visit:
+def metadata_of(scope: Scope) -> RequestMetadata:
     return scope[SCOPE_KEY]
 
 
@@ -43,7 +43,7 @@ class HttpCounts:
 
 
 @dataclass(frozen=True)
-class Visits:
+class TrackingMiddleware:
     """The outermost ASGI application."""
 
     app: ASGIApp
@@ -53,29 +53,31 @@ class Visits:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, counts = Headers(scope=scope), self.counts
         given = headers.get(ID_HEADERS[0], "")
-        visit = Visit(given if USABLE_ID.fullmatch(given) else uuid.uuid4().hex, headers.get(ROUTING_KEY_HEADER, ""))
+        metadata = RequestMetadata(
+            given if USABLE_ID.fullmatch(given) else uuid.uuid4().hex, headers.get(ROUTING_KEY_HEADER, "")
+        )
         labels = self.name_endpoint(scope["path"]), scope["method"] if scope["method"] in METHODS else OTHER
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status_code = message["status"]
-                ids = [(name.encode(), visit.request_id.encode()) for name in ID_HEADERS]
+                metadata.status_code = message["status"]
+                ids = [(name.encode(), metadata.request_id.encode()) for name in ID_HEADERS]
                 message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         counts.requests[labels] += 1
         counts.active[labels] += 1
-        counts.routing_keys[visit.routing_key] += 1
+        counts.routing_keys[metadata.routing_key] += 1
         try:
-            await self.app({**scope, SCOPE_KEY: visit}, receive, send_with_id)
+            await self.app({**scope, SCOPE_KEY: metadata}, receive, send_with_id)
         finally:
             counts.active[labels] -= 1
-            counts.responses[*labels, str(visit.status_code)] += 1
-            counts.routing_keys[visit.routing_key] -= 1
-            if not counts.routing_keys[visit.routing_key]:
-                del counts.routing_keys[visit.routing_key]
-            if visit.failure:
-                _log_failure(scope, visit.request_id, *visit.failure)
+            counts.responses[*labels, str(metadata.status_code)] += 1
+            counts.routing_keys[metadata.routing_key] -= 1
+            if not counts.routing_keys[metadata.routing_key]:
+                del counts.routing_keys[metadata.routing_key]
+            if metadata.failure:
+                _log_failure(scope, metadata.request_id, *metadata.failure)
 
 
 def _log_failure(scope: Scope, request_id: str, code: int, message: str) -> None:

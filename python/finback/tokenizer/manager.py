@@ -17,15 +17,15 @@ from finback.messages.requests import Compile, FlushCache, Ready
 from finback.tokenizer.chat import load_chat_encoder
 from finback.tokenizer.client import Job, SchedulerClient
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.conversation import ChatEncoder, Reading
+from finback.tokenizer.conversation import ChatEncoder, ParserConfig
 from finback.tokenizer.fields import in_batch
+from finback.tokenizer.grammar_sandbox import GrammarSandbox
 from finback.tokenizer.grammars import Constraint
 from finback.tokenizer.health import PROBE, is_healthy
-from finback.tokenizer.limits import SERVER_SEQUENCES, SERVER_TOKENS, Place
-from finback.tokenizer.orders import GenerateRequest, OrderDesk
+from finback.tokenizer.input_processor import GenerateRequest, InputProcessor
+from finback.tokenizer.limits import SERVER_SEQUENCES, SERVER_TOKENS, Reservation
 from finback.tokenizer.request_log import RequestLog
-from finback.tokenizer.states import States
-from finback.tokenizer.trial import Trials
+from finback.tokenizer.state_cache import StateCache
 
 POLL_SECONDS = 0.01
 WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still have steps in flight
@@ -37,73 +37,73 @@ FIXED = {"pp_size": 1, "schedule_policy": "fcfs", "tokenizer_mode": "auto", "tok
 class Sender(NamedTuple):
     """What is known of a request that came over HTTP."""
 
-    place: Place
+    reservation: Reservation
     request_id: str
     routing_key: str
 
 
 @dataclass(frozen=True)
-class Service:
+class TokenizerManager:
     config: Config
     client: SchedulerClient
     limits: Ready
     codec: Codec | None
     chat_encoder: ChatEncoder | None
-    desk: OrderDesk
-    states: States
+    processor: InputProcessor
+    state_cache: StateCache
     start_up_seconds: float
-    trials: Trials = field(default_factory=Trials)
+    grammar_sandbox: GrammarSandbox = field(default_factory=GrammarSandbox)
     _flushing: asyncio.Lock = field(default_factory=asyncio.Lock)  # holds back health probes
 
     @classmethod
-    async def start(cls, config: Config, client: SchedulerClient) -> "Service":
+    async def start(cls, config: Config, client: SchedulerClient) -> "TokenizerManager":
         """Loads the tokenizer while the worker loads the model."""
         started = time.monotonic()
         codec = None if config.skip_tokenizer_init else await asyncio.to_thread(Codec, Path(config.tokenizer_folder))
         chat_encoder = await asyncio.to_thread(load_chat_encoder, config, codec) if codec else None
         limits = await client.ready()
-        desk, states = OrderDesk(config, codec, limits.max_request_tokens), States(client)
+        processor, state_cache = InputProcessor(config, codec, limits.max_request_tokens), StateCache(client)
         try:
-            await states.current()
+            await state_cache.current()
         except ServingError as error:
             raise StartupError(client.failure or str(error)) from None
-        return cls(config, client, limits, codec, chat_encoder, desk, states, time.monotonic() - started)
+        return cls(config, client, limits, codec, chat_encoder, processor, state_cache, time.monotonic() - started)
 
     async def submit(
         self,
         request: GenerateRequest,
         sender: Sender | None = None,
-        reading: Reading | None = None,
+        parser_config: ParserConfig | None = None,
         constraint: Constraint | None = None,
     ) -> Job:
         """A request with a `sender` is held to the limits."""
-        check = partial(self.desk.orders, request, constraint, is_limited=sender is not None)
-        orders = check() if request.is_small and not constraint else await asyncio.to_thread(check)
+        check = partial(self.processor.process, request, constraint, is_limited=sender is not None)
+        reqs = check() if request.is_small and not constraint else await asyncio.to_thread(check)
         if sender:
-            sender.place.take(SERVER_SEQUENCES, len(orders))
-            sender.place.take(SERVER_TOKENS, sum(len(order.message.input_ids) for order in orders))
-        for grammar, order in {order.message.sampling.grammar: order for order in reversed(orders)}.items():
+            sender.reservation.take(SERVER_SEQUENCES, len(reqs))
+            sender.reservation.take(SERVER_TOKENS, sum(len(req.message.input_ids) for req in reqs))
+        for grammar, req in {req.message.sampling.grammar: req for req in reversed(reqs)}.items():
             if grammar and (problem := await self.grammar_problem(grammar)):
-                with in_batch(order.batch_index if isinstance(request.sampling_params, list) else None):
-                    raise RequestError(order.grammar_field, f"cannot be enforced: {problem}")
-        if reading:
-            orders = [msgspec.structs.replace(order, reading=reading) for order in orders]
+                with in_batch(req.batch_index if isinstance(request.sampling_params, list) else None):
+                    raise RequestError(req.grammar_field, f"cannot be enforced: {problem}")
+        if parser_config:
+            reqs = [msgspec.structs.replace(req, parser_config=parser_config) for req in reqs]
         if sender and sender.routing_key:
-            keyed = (msgspec.structs.replace(order.message, routing_key=sender.routing_key) for order in orders)
-            orders = [msgspec.structs.replace(order, message=each) for order, each in zip(orders, keyed, strict=True)]
+            keyed = (msgspec.structs.replace(req.message, routing_key=sender.routing_key) for req in reqs)
+            reqs = [msgspec.structs.replace(req, message=each) for req, each in zip(reqs, keyed, strict=True)]
         log = None
         if self.config.log_requests:
-            log = await asyncio.to_thread(RequestLog, self.config, self.codec, orders, sender and sender.request_id)
-        return self.client.submit(orders, self.codec, log)
+            log = await asyncio.to_thread(RequestLog, self.config, self.codec, reqs, sender and sender.request_id)
+        return self.client.submit(reqs, self.codec, log)
 
     async def grammar_problem(self, grammar: str) -> str:
         """Empty if it can be enforced."""
-        self.client.meter.num_compiling += 1
+        self.client.metrics.num_compiling += 1
         try:
-            problem = await self.trials.problem(grammar)
+            problem = await self.grammar_sandbox.problem(grammar)
             return problem or (await self.client.call(partial(Compile, grammar=grammar)))["problem"]
         finally:
-            self.client.meter.num_compiling -= 1
+            self.client.metrics.num_compiling -= 1
 
     async def flush_cache(self, timeout_seconds: float = 0.0) -> bool:
         """False if requests are still running when the time is up."""
@@ -128,11 +128,11 @@ class Service:
 
     async def _submit_probe(self) -> Job:
         async with self._flushing:
-            return self.client.submit(self.desk.orders(PROBE), self.codec, is_probe=True)
+            return self.client.submit(self.processor.process(PROBE), self.codec, is_probe=True)
 
     async def server_info(self, *, waits: bool = True) -> dict[str, Any]:
         """Unless it `waits` for the workers, its figures may be the last known ones."""
-        state = await (self.states.current() if waits else self.states.last_known())
+        state = await (self.state_cache.current() if waits else self.state_cache.last_known())
         config, limits = self.config, self.limits
         flags = msgspec.structs.asdict(config)
         for internal in ("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "keys"):

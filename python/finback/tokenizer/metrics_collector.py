@@ -17,7 +17,7 @@ class _Clock:
     last_token: float | None = None
 
 
-class Meter:
+class MetricsCollector:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self.num_compiling = 0  # requests that wait for a grammar
@@ -28,7 +28,7 @@ class Meter:
     def start(self, request: Generate) -> None:
         self._clocks[request.key] = _Clock(len(request.input_ids), time.monotonic())
 
-    def hear(self, output: Output) -> None:
+    def observe(self, output: Output) -> None:
         if (clock := self._clocks.get(output.key)) is None or (output.finish and output.finish.kind == "abort"):
             return
         now, num_tokens = time.monotonic(), len(output.token_ids)

@@ -4,14 +4,14 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from finback.entrypoints.exchange import error_response
-from finback.entrypoints.visits import ID_HEADERS
+from finback.entrypoints.serving_base import error_response
+from finback.entrypoints.tracking import ID_HEADERS
 from finback.errors import ServingError
 
 LOOPBACK = r"https?://(([a-z0-9-]+\.)*localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?"
 
 
-class Origins:
+class OriginMiddleware:
     """CORS alone would only hide the reply: a browser sends a plain POST for any page. So others are refused."""
 
     def __init__(self, app: ASGIApp, allowed: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""One HTTP exchange: JSON in, and JSON or server-sent events out, for as long as the client stays."""
+"""What the routes share: JSON in, and JSON or server-sent events out, for as long as the client stays."""
 
 import asyncio
 import math
@@ -13,11 +13,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from finback.entrypoints.replies import Json, Renderer, values_per_token
-from finback.entrypoints.visits import HttpCounts, visit_of
+from finback.entrypoints.tracking import HttpCounts, metadata_of
 from finback.errors import KnownRefusalError, RequestError, ServingError
 from finback.tokenizer.client import Job
-from finback.tokenizer.sequence import Update
-from finback.tokenizer.service import Sender, Service
+from finback.tokenizer.manager import Sender, TokenizerManager
+from finback.tokenizer.sequence import RequestOutput
 
 Result = TypeVar("Result")
 
@@ -48,10 +48,10 @@ OTHER_ERROR_TYPES = ("InternalServerError", "api_error")
 
 
 @dataclass(frozen=True)
-class Exchange:
+class RequestContext:
     """What a route's handler works with."""
 
-    service: Service
+    manager: TokenizerManager
     http: Request
     body: Json
     num_bytes: int
@@ -76,7 +76,7 @@ def report(error: RequestError | ServingError, scope: Scope) -> dict[str, Any]:
     """Notes the error for the log, and describes it for the client."""
     code = error.status_code if isinstance(error, ServingError) else 400
     message = _presentable(str(error))
-    visit_of(scope).failure = code, message
+    metadata_of(scope).failure = code, message
     return {
         "message": message,
         "type": ERROR_TYPES.get(code, OTHER_ERROR_TYPES)[0],
@@ -111,18 +111,18 @@ def _named_error(details: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 class JobResponse(Response):
-    """Answers with a job's results, and cancels the job however the exchange ends.
+    """Answers with a job's results, and cancels the job however the request ends.
 
     With `names_events`, as in the Messages and Responses APIs, an event is named by its `type` and no `[DONE]` follows.
     """
 
     def __init__(
-        self, service: Service, job: Job, renderer: Renderer, *, stream: bool, names_events: bool = False
+        self, manager: TokenizerManager, job: Job, renderer: Renderer, *, stream: bool, names_events: bool = False
     ) -> None:
         super().__init__()
         self._names_events = names_events
-        self._client = service.client
-        self._heartbeat_seconds = service.config.heartbeat_interval or math.inf
+        self._client = manager.client
+        self._heartbeat_seconds = manager.config.heartbeat_interval or math.inf
         self._last_sent = time.monotonic()
         self._job = job
         self._renderer = renderer
@@ -198,7 +198,7 @@ class JobResponse(Response):
         body = b"".join(map(self._frame, last)) + (b"" if self._names_events else b"data: [DONE]\n\n")
         await send({"type": "http.response.body", "body": body})
 
-    async def _send_updates(self, updates: list[Update], send: Send) -> None:
+    async def _send_updates(self, updates: list[RequestOutput], send: Send) -> None:
         """A write costs as much as rendering an event, so a backlog goes out in one for each turn.
 
         `send` waits only while the socket is full, so it would not give the other streams their turns.
@@ -227,14 +227,14 @@ class JobResponse(Response):
         await send({"type": "http.response.body", "body": body, "more_body": True})
         self._sending_since = None
 
-    def _size(self, update: Update) -> int:
+    def _size(self, update: RequestOutput) -> int:
         """Roughly the values that rendering it handles. The prompt counts once, as it may be echoed."""
-        message = self._job.orders[update.index].message
+        message = self._job.reqs[update.index].message
         is_first = update.num_output_tokens == len(update.token_ids)
         num_positions = len(update.token_ids) + len(update.prompt_scores)
         return num_positions * values_per_token(message) + is_first * len(message.input_ids)
 
-    def _frames(self, update: Update) -> bytes:
+    def _frames(self, update: RequestOutput) -> bytes:
         return b"".join(map(self._frame, self._renderer.events(update)))
 
     def _frame(self, event: dict[str, Any]) -> bytes:

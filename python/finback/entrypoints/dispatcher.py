@@ -14,11 +14,11 @@ from starlette.types import Receive, Scope, Send
 
 from finback.entrypoints.access import Access, check_access
 from finback.entrypoints.body import parse_body, receive_body
-from finback.entrypoints.exchange import ANTHROPIC_PATH, Exchange, error_response, run_by_size
-from finback.entrypoints.visits import HttpCounts, visit_of
+from finback.entrypoints.serving_base import ANTHROPIC_PATH, RequestContext, error_response, run_by_size
+from finback.entrypoints.tracking import HttpCounts, metadata_of
 from finback.errors import RequestError, ServingError
-from finback.tokenizer.limits import Limit, Place
-from finback.tokenizer.service import Sender, Service
+from finback.tokenizer.limits import Limit, Reservation
+from finback.tokenizer.manager import Sender, TokenizerManager
 
 # Large bodies take turns, which bounds the tokenizer's memory and leaves threads for the small ones.
 LARGE_BYTES, NUM_LARGE_AT_ONCE = 2**20, 4
@@ -26,7 +26,7 @@ MAX_ROUTING_KEY = 256  # characters that are told apart
 
 
 class Route(NamedTuple):
-    handler: Callable[[Exchange], Awaitable[Response]]
+    handler: Callable[[RequestContext], Awaitable[Response]]
     methods: list[str]
     paths: list[str]
     access: Access = "user"
@@ -34,11 +34,11 @@ class Route(NamedTuple):
     is_work: bool = True  # which a draining server refuses, and waits for
 
 
-class Gate:
-    """Every route answers 503 while there is no `service`: before the model is loaded, and at the very end."""
+class Dispatcher:
+    """Every route answers 503 while there is no `manager`: before the model is loaded, and at the very end."""
 
     def __init__(self) -> None:
-        self.service: Service | None = None
+        self.manager: TokenizerManager | None = None
         self.is_draining = False
         self.num_working = 0  # open requests to routes that are work
         self.counts = HttpCounts()
@@ -46,36 +46,36 @@ class Gate:
         self._large = asyncio.Semaphore(NUM_LARGE_AT_ONCE)
 
     async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
-        """A request keeps its place until the whole reply has been sent."""
+        """A request keeps its reservation until the whole reply has been sent."""
         self.num_working += route.is_work
         try:
-            with closing(Place(self._held)) as place:
-                response = await self._answer(route, Request(scope, receive), place)
+            with closing(Reservation(self._held)) as reservation:
+                response = await self._answer(route, Request(scope, receive), reservation)
                 if self.is_draining and route.is_work:
                     response.headers["Connection"] = "close"  # so that the retry may reach another server
                 await response(scope, receive, send)
         finally:
             self.num_working -= route.is_work
 
-    async def _answer(self, route: Route, http: Request, place: Place) -> Response:
-        visit = visit_of(http.scope)
+    async def _answer(self, route: Route, http: Request, reservation: Reservation) -> Response:
+        metadata = metadata_of(http.scope)
         try:
-            service = self._admit(http, route.access)
+            manager = self._admit(http, route.access)
             if self.is_draining and route.is_work:
                 raise ServingError("the server is stopping, and takes no new requests")
-            data = await receive_body(http, place) if route.has_body else b""
+            data = await receive_body(http, reservation) if route.has_body else b""
             async with self._large if len(data) > LARGE_BYTES else nullcontext():
                 body = await run_by_size(len(data), parse_body, data)
-                routing_key = visit.routing_key or body.get("routing_key")
+                routing_key = metadata.routing_key or body.get("routing_key")
                 routing_key = (
                     ascii(routing_key[:MAX_ROUTING_KEY]) if routing_key and isinstance(routing_key, str) else ""
                 )
-                sender = Sender(place, visit.request_id, routing_key)
-                return await route.handler(Exchange(service, http, body, len(data), sender, self.counts))
+                sender = Sender(reservation, metadata.request_id, routing_key)
+                return await route.handler(RequestContext(manager, http, body, len(data), sender, self.counts))
         except (RequestError, ServingError) as error:
             response = error_response(error, http.scope)
             if route.access == "open" and response.status_code == 503:
-                visit.failure = None  # for a probe of a server that starts or stops, this is the answer
+                metadata.failure = None  # for a probe of a server that starts or stops, this is the answer
             return response
         except ClientDisconnect:
             return error_response(ServingError("the client left before its body had arrived", 400), http.scope)
@@ -95,20 +95,20 @@ class Gate:
     async def answer_crash(self, http: Request, crash: Exception) -> Response:
         return error_response(ServingError(f"{type(crash).__name__} in finback; its log has more", 500), http.scope)
 
-    def _admit(self, http: Request, access: Access) -> Service:
-        if self.service is None:
+    def _admit(self, http: Request, access: Access) -> TokenizerManager:
+        if self.manager is None:
             raise ServingError("the server is starting or stopping")
         is_anthropic = http.scope["path"].startswith(ANTHROPIC_PATH)
-        check_access(self.service.config.keys, access, http.headers, takes_x_api_key=is_anthropic)
-        return self.service
+        check_access(self.manager.config.keys, access, http.headers, takes_x_api_key=is_anthropic)
+        return self.manager
 
 
 @dataclass(frozen=True)
 class Endpoint:
     """A route as an ASGI application. Starlette would call a plain function with a request, and send its result."""
 
-    gate: Gate
+    dispatcher: Dispatcher
     route: Route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.gate.serve(self.route, scope, receive, send)
+        await self.dispatcher.serve(self.route, scope, receive, send)

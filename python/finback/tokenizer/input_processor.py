@@ -1,4 +1,4 @@
-"""Checks a `/generate` request, to which every route reduces, and splits it into one order per sequence."""
+"""Checks a `/generate` request, to which every route reduces, and splits it into tokenized ones, a sequence each."""
 
 import itertools
 import random
@@ -19,7 +19,7 @@ from finback.tokenizer.field_table import Api, check_fields
 from finback.tokenizer.fields import check_token_ids, in_batch, read_fields, read_value
 from finback.tokenizer.grammars import GRAMMAR_FIELDS, Constraint, read_constraint
 from finback.tokenizer.sampling import SamplingParams, read_sampling_params, to_sampling
-from finback.tokenizer.sequence import Order
+from finback.tokenizer.sequence import TokenizedRequest
 from finback.tokenizer.stops import Patterns, Stops, compile_stops
 
 # Beyond this many logprobs at a position, a sequence's total is limited too, or one request could exhaust memory.
@@ -96,7 +96,7 @@ class Settings(NamedTuple):
     thought_end_id: int | None
 
 
-class OrderDesk:
+class InputProcessor:
     """Holds what the checks need to know of the server. It may be called from any thread."""
 
     def __init__(self, config: Config, codec: Codec | None, max_request_tokens: int) -> None:
@@ -115,43 +115,43 @@ class OrderDesk:
             raise RequestError(field, "needs the tokenizer, and the server was started with --skip-tokenizer-init")
         return self._codec
 
-    def orders(
+    def process(
         self, request: GenerateRequest, constraint: Constraint | None = None, *, is_limited: bool = False
-    ) -> list[Order]:
+    ) -> list[TokenizedRequest]:
         """Prompt by prompt, with a prompt's `n` samples side by side.
 
         `constraint` outranks the request's own, and must itself leave room for a thought.
         """
-        field, allowance = "input_ids" if request.text is None else "text", limits.Allowance(is_limited=is_limited)
+        field, quota = "input_ids" if request.text is None else "text", limits.Quota(is_limited=is_limited)
         count = len(request.text or request.input_ids or ()) if request.is_batch else 1
         if not count:
             raise RequestError(field, "is an empty batch")
-        allowance.check(limits.SEQUENCES, field, count)
+        quota.check(limits.SEQUENCES, field, count)
         if request.return_text_in_logprobs:
             self.need_codec("return_text_in_logprobs")
         given, read = request.sampling_params, partial(self._settings, constraint, Patterns())
         shared = None if isinstance(given, list) else cache(partial(read, given))
-        orders: list[Order] = []
+        reqs: list[TokenizedRequest] = []
         grammars: set[str] = set()
         if shared:
             shared(None)  # so that no prompt is blamed for what all share
-        for index, prompt in enumerate(self._prompts(request, allowance)):
+        for index, prompt in enumerate(self._prompts(request, quota)):
             with in_batch(index if request.is_batch else None):
                 prompt = read_value(field, prompt, list[int])
                 end_id = self._thought_end(request, prompt)
                 own = (shared or partial(read, request.of_prompt("sampling_params", given, index, count)))(end_id)
-                order = self._order(request, self._fit(field, prompt, own.params), own, index, count)
+                req = self._tokenized(request, self._fit(field, prompt, own.params), own, index, count)
             if own.sampling.grammar:
                 grammars.add(own.sampling.grammar)
-                allowance.check(limits.GRAMMARS, own.grammar_field, len(grammars))
-            _charge(allowance, order, own.params.n, field)
-            orders += self._samples(order, own.params)
-        return orders
+                quota.check(limits.GRAMMARS, own.grammar_field, len(grammars))
+            _charge(quota, req, own.params.n, field)
+            reqs += self._samples(req, own.params)
+        return reqs
 
-    def _prompts(self, request: GenerateRequest, allowance: limits.Allowance) -> list[Any]:
+    def _prompts(self, request: GenerateRequest, quota: limits.Quota) -> list[Any]:
         if request.text is not None:
             codec, texts = self.need_codec("text"), _as_list(request.text)
-            allowance.check_texts("text", texts, codec)
+            quota.check_texts("text", texts, codec)
             return codec.encode(texts, add_special_tokens=request.add_special_tokens)
         return request.input_ids if request.input_ids and request.is_batch else [request.input_ids]
 
@@ -204,7 +204,9 @@ class OrderDesk:
             raise RequestError("min_new_tokens", f"is {minimum}, but at most {length} tokens can be generated")
         return length
 
-    def _order(self, request: GenerateRequest, prompt: list[int], settings: Settings, index: int, count: int) -> Order:
+    def _tokenized(
+        self, request: GenerateRequest, prompt: list[int], settings: Settings, index: int, count: int
+    ) -> TokenizedRequest:
         def own(field: str, value: Any) -> Any:
             return request.of_prompt(field, value, index, count)
 
@@ -224,7 +226,7 @@ class OrderDesk:
         sampling = replace(settings.sampling, max_new_tokens=length)
         if settings.thought_end_id is not None and 0 <= (budget := request.max_thinking_tokens) < length:
             sampling = replace(sampling, thought_end_id=settings.thought_end_id, max_thinking_tokens=budget)
-        return Order(
+        return TokenizedRequest(
             message=Generate(
                 key=0,
                 input_ids=prompt,
@@ -274,7 +276,7 @@ class OrderDesk:
             )
         return Scoring(prompt_from=prompt_from, num_top=num_top, token_ids=token_ids)
 
-    def _samples(self, order: Order, params: SamplingParams) -> list[Order]:
+    def _samples(self, req: TokenizedRequest, params: SamplingParams) -> list[TokenizedRequest]:
         samples = []
         for number in range(params.n):
             # Samples of one seeded request must differ from each other and from those of the next seed.
@@ -282,28 +284,28 @@ class OrderDesk:
                 seed = self._seeds.getrandbits(63)
             else:
                 seed = (params.sampling_seed + number * 0x9E3779B97F4A7C15 + 2**63) % 2**64 - 2**63
-            message = replace(order.message, key=next(self._keys), sampling=replace(order.message.sampling, seed=seed))
-            sample = replace(order, message=message)
+            message = replace(req.message, key=next(self._keys), sampling=replace(req.message.sampling, seed=seed))
+            sample = replace(req, message=message)
             if params.n > 1:
-                sample = replace(sample, rid=f"{order.rid}_{number}", parent_rids=(*order.parent_rids, order.rid))
+                sample = replace(sample, rid=f"{req.rid}_{number}", parent_rids=(*req.parent_rids, req.rid))
             samples.append(sample)
         return samples
 
 
-def _charge(allowance: limits.Allowance, order: Order, n: int, field: str) -> None:
+def _charge(quota: limits.Quota, req: TokenizedRequest, n: int, field: str) -> None:
     """Narrow logprobs of the output are free: the length is often the whole context, and they come one by one."""
-    message, sampling, scoring = order.message, order.message.sampling, order.message.scoring
+    message, sampling, scoring = req.message, req.message.sampling, req.message.scoring
     num_ids = len(message.input_ids) + len(sampling.logit_bias) + len(sampling.stop_token_ids)
-    allowance.charge(limits.SEQUENCES, "n" if n > 1 else field, n)
-    allowance.charge(limits.TOKEN_IDS, "n" if n > 1 else field, n * num_ids)
+    quota.charge(limits.SEQUENCES, "n" if n > 1 else field, n)
+    quota.charge(limits.TOKEN_IDS, "n" if n > 1 else field, n * num_ids)
     num_characters = len(sampling.grammar) + len(message.cache_salt)
-    allowance.charge(limits.CHARACTERS, order.grammar_field or "cache_salt", n * num_characters)
+    quota.charge(limits.CHARACTERS, req.grammar_field or "cache_salt", n * num_characters)
     if scoring:
-        allowance.charge(limits.TOKEN_IDS, "token_ids_logprob", n * len(scoring.token_ids))
+        quota.charge(limits.TOKEN_IDS, "token_ids_logprob", n * len(scoring.token_ids))
         width = scoring.num_top + len(scoring.token_ids)
         num_positions = len(message.input_ids) - scoring.prompt_from if scoring.prompt_from else 0
         num_positions += sampling.max_new_tokens if width > ALWAYS_ALLOWED_LOGPROBS else 0
-        allowance.charge(limits.LOGPROBS, "top_logprobs_num", n * (width + 1) * num_positions)
+        quota.charge(limits.LOGPROBS, "top_logprobs_num", n * (width + 1) * num_positions)
 
 
 def _as_list(value: str | list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs a `Service` on a thread and loop of its own, so that `Engine` works whatever its caller is running."""
+"""Runs a `TokenizerManager` on a thread and loop of its own, so that `Engine` works whatever its caller is running."""
 
 import asyncio
 import threading
@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 from finback.config import Config
 from finback.errors import ServingError
-from finback.tokenizer.children import Children
+from finback.tokenizer.children import ChildProcesses
 from finback.tokenizer.client import Job, SchedulerClient
-from finback.tokenizer.service import Service
-from finback.tokenizer.trial import Trials
+from finback.tokenizer.grammar_sandbox import GrammarSandbox
+from finback.tokenizer.manager import TokenizerManager
 
 Result = TypeVar("Result")
 
 
-class ServiceThread:
+class ManagerThread:
     def __init__(self, config: Config) -> None:
         """Returns once the model is ready."""
         self._loop = asyncio.new_event_loop()
@@ -25,11 +25,11 @@ class ServiceThread:
         self._lock = threading.RLock()  # the garbage collector may call `stop` from inside `run`
         self._is_stopped = False
         self._client: SchedulerClient | None = None
-        self._trials: Trials | None = None
+        self._trials: GrammarSandbox | None = None
         self._thread = threading.Thread(target=self._main, name="finback", daemon=True)
         self._thread.start()
         try:
-            self.service = self.run(self._start(config)).result()
+            self.manager = self.run(self._start(config)).result()
         except BaseException:
             self.stop()
             raise
@@ -44,7 +44,7 @@ class ServiceThread:
 
     def cancel(self, job: Job) -> None:
         with suppress(RuntimeError):  # the loop has closed, and the job ended with it
-            self._loop.call_soon_threadsafe(self.service.client.cancel, job)
+            self._loop.call_soon_threadsafe(self.manager.client.cancel, job)
 
     def stop(self) -> None:
         with self._lock:
@@ -57,11 +57,11 @@ class ServiceThread:
         with closing(self._loop):
             self._loop.run_until_complete(self._serve())
 
-    async def _start(self, config: Config) -> Service:
-        self._client = SchedulerClient(Children(config), config.watchdog_timeout)
-        service = await Service.start(config, self._client)
-        self._trials = service.trials
-        return service
+    async def _start(self, config: Config) -> TokenizerManager:
+        self._client = SchedulerClient(ChildProcesses(config), config.watchdog_timeout)
+        manager = await TokenizerManager.start(config, self._client)
+        self._trials = manager.grammar_sandbox
+        return manager
 
     async def _serve(self) -> None:
         await self._stopping.wait()

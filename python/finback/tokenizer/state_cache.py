@@ -13,7 +13,7 @@ WORKER_SECONDS = 1.0
 SCHEDULER_SECONDS = 0.5
 
 
-class States:
+class StateCache:
     def __init__(self, client: SchedulerClient) -> None:
         self._client = client
         self._last: dict[str, Any] = {}

@@ -20,9 +20,9 @@ STACK_BYTES = 2**20  # less than any thread of a worker has
 SPECIAL_TOKEN = "<[256]>"  # the library's byte tokenizer has one here
 
 
-class Trials:
+class GrammarSandbox:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(NUM_AT_ONCE, "trial")
+        self._threads = ThreadPoolExecutor(NUM_AT_ONCE, "grammar-sandbox")
         self._passed: set[bytes] = set()
 
     async def problem(self, grammar: str) -> str:
