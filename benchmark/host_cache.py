@@ -1,6 +1,6 @@
 """Times a long prefix's return from the host tier, and decoding beside it. Other flags go to the engine.
 
-Two prompts take turns in a device pool that holds one, so each hit stores one prefix and loads the other.
+The device pool holds one prompt, and a new one fills it before each host hit, which thus stores as much as it loads.
 """
 
 import argparse
@@ -31,13 +31,16 @@ class Measurer:
 
     def report(self) -> dict[str, float]:
         """`decode_time_ratio` compares the same decode steps around a host hit and around a device hit."""
-        prompts = [self._prompt(self._options.tokens + self._config.model.window + 1) for _ in range(2)]
-        samples = [{"prefill_ms": self._ttft(prompt, hit=0)} for prompt in prompts]
+        length = self._options.tokens + self._config.model.window + 1
+        prompt, samples = self._prompt(length), []
+        self._ttft(prompt, hit=0)
         for _ in range(self._options.samples):
+            samples.append({"prefill_ms": self._ttft(self._prompt(length), hit=0)})
             before = self._tokens_loaded()
-            samples.append({"host_hit_ms": self._ttft(prompts[0]), "tokens_from_host": self._tokens_loaded() - before})
-            samples.append({"device_hit_ms": self._ttft(prompts[0])})
-            (on_host, ttft), (on_device, _) = self._beside_decoding(prompts[1]), self._beside_decoding(prompts[1])
+            samples.append({"host_hit_ms": self._ttft(prompt), "tokens_from_host": self._tokens_loaded() - before})
+            samples.append({"device_hit_ms": self._ttft(prompt)})
+            self._ttft(self._prompt(length), hit=0)
+            (on_host, ttft), (on_device, _) = self._beside_decoding(prompt), self._beside_decoding(prompt)
             samples.append({"host_hit_beside_decode_ms": ttft, "decode_time_ratio": on_host / on_device})
             samples.append({"decode_ms": on_device, "decode_beside_host_hit_ms": on_host})
         names = dict.fromkeys(name for sample in samples for name in sample)
@@ -88,7 +91,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=131_072, help="of the prefix")
     parser.add_argument("--decoding", type=int, default=8, help="requests that decode beside the hit")
     parser.add_argument("--steps", type=int, default=20, help="decode steps to time; they must outlast the hit")
-    parser.add_argument("--samples", type=int, default=9)
+    parser.add_argument("--samples", type=int, default=7)
     options, others = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(PRESETS[options.preset].settings))

@@ -1,6 +1,6 @@
 """The host tier's memory, and the stream that copies pages to and from it.
 
-A host page holds all the tensors of a device page side by side, so neighbouring host pages cross the bus in one DMA.
+A host page holds all the tensors of a device page side by side, so neighbouring host pages cross the bus together.
 A staging buffer on the device gathers and scatters them. Nothing here waits for the device, except `reset`.
 """
 
@@ -20,6 +20,9 @@ from finback.parallel.host_memory import pin, shared_bytes
 from finback.worker.layout import int32s
 from finback.worker.sampler import upload
 from finback.worker.sizing import STAGING_BYTES
+
+# A step's own small transfers share the copy engines, and should not queue behind a long one.
+DMA_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,8 @@ class HostCache:
         if self._stream is not None:
             for pages in self._pools.values():
                 pin(pages, "the host KV cache", "lower --hicache-ratio or --hicache-size")
-        sizes = (
-            min(len(pages), max(STAGING_BYTES // pages.shape[1], 1)) * pages.shape[1] for pages in self._pools.values()
-        )
+        shapes = [pages.shape for pages in self._pools.values()]
+        sizes = [min(count, max(STAGING_BYTES // page_bytes, 1)) * page_bytes for count, page_bytes in shapes]
         self._staging = torch.empty(max(sizes), dtype=torch.uint8, device=device)
         self._warm_up()
 
@@ -56,21 +58,20 @@ class HostCache:
     def nbytes(self) -> int:
         return sum(pages.nbytes for pages in self._pools.values())
 
-    def launch(self, copies: Copies) -> PendingCopies:
-        """Queues a plan's copies behind the steps so far, and holds the next step back for those that it needs."""
+    def before_step(self, copies: Copies) -> None:
+        """Puts a plan's copies behind the steps so far, and its step behind the copies that it needs."""
         while self._unfinished and self._unfinished[0][1].query():
             self._unfinished.popleft()
         if self._stream is not None and copies.copies:
             self._stream.wait_stream(torch.cuda.current_stream())
-        for copy in copies.copies:
-            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-                self._run(copy)
-            self._num_launched = copy.number
-            if self._stream is not None:
-                self._unfinished.append((copy.number, self._stream.record_event()))
+        self._launch([copy for copy in copies.copies if copy.number <= copies.wait_for])
         for number, event in self._unfinished:
             if number == copies.wait_for:
                 torch.cuda.current_stream().wait_event(event)
+
+    def after_step(self, copies: Copies) -> PendingCopies:
+        """Launches the rest. They still run beside the step, which has not had to wait for their launches."""
+        self._launch([copy for copy in copies.copies if copy.number > copies.wait_for])
         return PendingCopies(self._num_launched, tuple(self._unfinished))
 
     def reset(self) -> None:
@@ -83,8 +84,16 @@ class HostCache:
     def _warm_up(self) -> None:
         """Takes each pool's padding page there and back, so that no request pays for loading the kernels."""
         padding, first = np.int32(0).tobytes(), np.int32(1).tobytes()
-        self.launch(Copies([Copy(1, pool, way, padding, first) for pool in self._pools for way in Direction], 0))
+        self.before_step(Copies([Copy(1, pool, way, padding, first) for pool in self._pools for way in Direction], 1))
         self.reset()
+
+    def _launch(self, copies: list[Copy]) -> None:
+        for copy in copies:
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+                self._run(copy)
+            self._num_launched = copy.number
+            if self._stream is not None:
+                self._unfinished.append((copy.number, self._stream.record_event()))
 
     def _run(self, copy: Copy) -> None:
         host = self._pools[copy.pool]
@@ -96,7 +105,8 @@ class HostCache:
         for first in range(0, len(rows), at_once):
             piece = slice(first, first + at_once)
             staged = self._staging[: len(rows[piece]) * page_bytes].view(-1, page_bytes)
-            runs = [(staged[start:stop], host[row : row + stop - start]) for start, stop, row in _runs(rows[piece])]
+            spans = _runs(rows[piece], max(DMA_BYTES // page_bytes, 1))
+            runs = [(staged[start:stop], host[row : row + stop - start]) for start, stop, row in spans]
             if copy.direction == Direction.STORE:
                 self._kv_cache.read_pages(copy.pool, page_ids[piece], staged)
                 for on_device, on_host in runs:
@@ -107,7 +117,8 @@ class HostCache:
                 self._kv_cache.write_pages(copy.pool, page_ids[piece], staged)
 
 
-def _runs(rows: np.ndarray) -> list[tuple[int, int, int]]:
+def _runs(rows: np.ndarray, longest: int) -> list[tuple[int, int, int]]:
     """The start, the stop and the first value of each run of consecutive values."""
-    bounds = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+    gaps = (np.flatnonzero(np.diff(rows) != 1) + 1).tolist()
+    bounds = sorted({*gaps, *range(0, len(rows), longest), len(rows)})
     return [(start, stop, rows.item(start)) for start, stop in pairwise(bounds)]

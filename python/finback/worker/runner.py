@@ -57,7 +57,8 @@ class Runner:
         self._scored: dict[int, Admit] = {}  # the requests that want logprobs, by row
 
     def launch(self, plan: Plan) -> Launched:
-        copies = self.host_cache.launch(plan.copies) if self.host_cache and plan.copies else None
+        if self.host_cache and plan.copies:
+            self.host_cache.before_step(plan.copies)
         layout = lay_out(plan, self.stages.config, self.capacity.num_rows)
         self._admit(plan)
         constrained = self.constraints.apply_to(layout)
@@ -86,6 +87,7 @@ class Runner:
         else:
             self.step_counts["tail_skipped"] += 1
             draws = _nothing_drawn()
+        copies = self.host_cache.after_step(plan.copies) if self.host_cache and plan.copies else None
         launched = self._report(layout, prompt_scores, draws, copies)
         if constrained:
             self.constraints.follow(layout, launched)

@@ -99,14 +99,21 @@ def copy(number, direction, device_pages=(1,), host_pages=(1,)):
     return Copy(number, Pool.MAIN, direction, packed(device_pages), packed(host_pages))
 
 
+def launch(host, copies, step=lambda: None):
+    host.before_step(copies)
+    step()
+    return host.after_step(copies)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_scattered_pages_cross_in_pieces_of_the_staging_buffer(device, monkeypatch):
     monkeypatch.setattr(host_cache, "STAGING_BYTES", 7 * 24)
+    monkeypatch.setattr(host_cache, "DMA_BYTES", 3 * 24)
     cache, host = small_cache(torch.device(device))
     before = [paged.pages.random_().clone() for paged in cache.declared]
     sources, places, targets = (np.random.default_rng(seed).permutation(40)[:30] + 1 for seed in range(3))
     copies = [copy(1, Direction.STORE, sources, places), copy(2, Direction.LOAD, targets, places)]
-    pending = host.launch(Copies(copies, wait_for=2))
+    pending = launch(host, Copies(copies, wait_for=2))
     for paged, expected in zip(cache.declared, before, strict=True):
         expected[targets] = expected[sources]
         assert torch.equal(paged.pages, expected)
@@ -142,13 +149,16 @@ def test_the_order_of_stream_operations(monkeypatch):
     host._stream = side
     monkeypatch.setattr(torch.cuda, "stream", on)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: steps)
-    pending = host.launch(Copies([copy(1, Direction.STORE), copy(2, Direction.LOAD)], wait_for=0))
-    assert log == [(side, "waits for", steps), side, side] and pending.num_done() == 0
+    pending = launch(
+        host, Copies([copy(1, Direction.STORE), copy(2, Direction.LOAD)], wait_for=1), lambda: log.append("step")
+    )
+    assert log == [(side, "waits for", steps), side, (steps, "waits for", events[0]), "step", side]
+    assert pending.num_done() == 0
     events[0].done = True
     log.clear()
-    assert host.launch(Copies([], wait_for=1)).num_done() == pending.num_done() == 1 and not log
-    pending = host.launch(Copies([copy(3, Direction.STORE)], wait_for=2))
-    assert log == [(side, "waits for", steps), side, (steps, "waits for", events[1])]
+    assert launch(host, Copies([], wait_for=1)).num_done() == pending.num_done() == 1 and not log
+    pending = launch(host, Copies([copy(3, Direction.STORE)], wait_for=2))
+    assert log == [(side, "waits for", steps), (steps, "waits for", events[1]), side]
     events[1].done = events[2].done = True
     assert pending.num_done() == 3
 
@@ -157,12 +167,13 @@ def test_the_order_of_stream_operations(monkeypatch):
 def test_a_load_waits_for_earlier_steps_and_its_step_for_the_load_without_the_host():
     cache, host = small_cache(torch.device("cuda"))
     pages = cache.declared[1].pages
+    pages[3].fill_(1).clone()  # loading a kernel may wait for the device
     torch.cuda.synchronize()
     torch.cuda.set_sync_debug_mode("error")
     try:
         torch.cuda._sleep(10**9)
         pages[1].fill_(7)
-        pending = host.launch(Copies([copy(1, Direction.STORE), copy(2, Direction.LOAD, [2])], wait_for=2))
+        pending = launch(host, Copies([copy(1, Direction.STORE), copy(2, Direction.LOAD, [2])], wait_for=2))
         seen = pages[2].clone()
         assert pending.num_done() == 0
     finally:
