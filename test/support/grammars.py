@@ -5,7 +5,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from finback.entrypoints.chat import to_chat
-from finback.tokenizer.conversation import reading_of
+from finback.tokenizer.conversation import parser_config_of
 from finback.tokenizer.grammars import read_constraint
 from finback.tokenizer.reply_grammar import constrain_reply
 from support.chats import CODEC, EOS, ids_of
@@ -23,7 +23,7 @@ def tools(parameters=SHELL, **fields):
 
 def grammar_of(body, config=CONFIG, start=None):
     chat = to_chat({"messages": [{"role": "user", "content": "hi"}], **body}, {})
-    return constrain_reply(read_constraint(body), chat, reading_of(chat, start), config, CODEC).encode()
+    return constrain_reply(read_constraint(body), chat, parser_config_of(chat, start), config, CODEC).encode()
 
 
 def problem(grammars, grammar):
