@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from finback.bench.presets import PRESETS
-from finback.models.deepseek_v41.geometry import read_geometry
+from finback.models.deepseek_v41.config import read_hf_config
 from finback.parallel.groups import Group
 from finback.parallel.host_memory import huge_page_share, pin, shared_bytes
 from finback_kernels.engram.ngrams import Hasher, engram_gather
@@ -36,13 +36,13 @@ def describe_host():
     print(f"  IOMMU groups: {len(list(Path('/sys/kernel/iommu_groups').glob('*')))}", flush=True)
 
 
-def even_hasher(geometry, num_rows):
+def even_hasher(hf_config, num_rows):
     """Each n-gram size and head has an equal run of the rows."""
-    shape = (geometry.engram_max_ngram_size - 1, geometry.engram_n_heads)
+    shape = (hf_config.engram_max_ngram_size - 1, hf_config.engram_n_heads)
     sizes = torch.full(shape, num_rows // (shape[0] * shape[1])) - torch.arange(shape[0] * shape[1]).view(shape)
     multipliers = 2 * torch.randint(2**44, (shape[0] + 1,)) + 1
     classes, offsets = (
-        torch.arange(geometry.vocab_size, dtype=torch.int32),
+        torch.arange(hf_config.vocab_size, dtype=torch.int32),
         sizes.flatten().cumsum(0).view(shape) - sizes,
     )
     return Hasher(classes.to(DEVICE), 0, multipliers.to(DEVICE), sizes.to(DEVICE), offsets.to(DEVICE))
@@ -61,9 +61,9 @@ def gather_milliseconds(hasher, table, num_tokens):
     return 1000 * seconds
 
 
-def measure(pages, geometry, num_rows, num_tokens):
+def measure(pages, hf_config, num_rows, num_tokens):
     ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (pages == "small", 0, 0, 0)))
-    began, width = time.perf_counter(), geometry.engram_head_dim
+    began, width = time.perf_counter(), hf_config.engram_head_dim
     table = Records(*(shared_bytes((num_rows, columns), Group()) for columns in (width, width // SCALE_BLOCK)))
     table.codes.fill_(E4M3_ONE)
     table.scales.fill_(E8M0_ONE)
@@ -74,7 +74,7 @@ def measure(pages, geometry, num_rows, num_tokens):
     if DEVICE.type == "cuda":
         table = Records(*map(pin, table))
         print(f"  pinned in {time.perf_counter() - filled:.1f} s", flush=True)
-    hasher = even_hasher(geometry, num_rows)
+    hasher = even_hasher(hf_config, num_rows)
     times = [gather_milliseconds(hasher, table, num_tokens) for _ in range(1 + REPEATS)][1:]  # the first compiles
     print(
         f"  gather of {num_tokens} tokens: median {statistics.median(times):.2f} ms, "
@@ -91,10 +91,10 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     describe_host()
-    geometry = read_geometry(PRESETS["v41-slice"].settings)
-    row_bytes = geometry.engram_head_dim + geometry.engram_head_dim // SCALE_BLOCK
+    hf_config = read_hf_config(PRESETS["v41-slice"].settings)
+    row_bytes = hf_config.engram_head_dim + hf_config.engram_head_dim // SCALE_BLOCK
     for pages in options.pages:
-        measure(pages, geometry, int(options.gigabytes * 1e9 / row_bytes), options.tokens)
+        measure(pages, hf_config, int(options.gigabytes * 1e9 / row_bytes), options.tokens)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from finback.config import Config, ModelConfig
 from finback.config.speculation import SpeculativeConfig
 from finback.messages.child import spawn_child, write_config
 from finback.messages.links import Link, frontend_address, worker_address
-from finback.messages.plans import Capacity, FromWorker, Kind, Plan, Runs, StepResult, ToWorker
+from finback.messages.plans import Capacity, FromWorker, Plan, SegmentKind, StepResult, ToWorker, VerifyResult
 from finback.messages.requests import Generate, Sampling, ToTokenizer
 from finback.scheduler.core import Scheduler
 
@@ -68,14 +68,14 @@ def make_requests(count: int, width: int) -> list[Generate]:
 
 
 def answer(plan: Plan, width: int, random: np.random.Generator) -> bytes:
-    token_ids = random.integers(2, VOCAB_SIZE, len(plan.rows) // 4, np.int32)
+    token_ids = random.integers(2, VOCAB_SIZE, len(plan.req_indices) // 4, np.int32)
     runs = None
-    if width > 1 and (count := np.count_nonzero(np.frombuffer(plan.kinds, np.int32) == Kind.DECODE)):
+    if width > 1 and (count := np.count_nonzero(np.frombuffer(plan.kinds, np.int32) == SegmentKind.DECODE)):
         num_accepted = random.integers(0, width, count, np.int32).tobytes()
         run_ids = random.integers(2, VOCAB_SIZE, (count, width), np.int32).tobytes()
         confidences = (1 + random.standard_normal((count, width - 1), np.float32)).tobytes()
         drafts = confidences  # of the right size; they are not read
-        runs = Runs(num_accepted, num_accepted, run_ids, {}, drafts, confidences)
+        runs = VerifyResult(num_accepted, num_accepted, run_ids, {}, drafts, confidences)
     return msgspec.msgpack.encode(StepResult(token_ids.tobytes(), {}, [], runs))
 
 
@@ -83,7 +83,7 @@ def time_scheduling(config: Config, capacity: Capacity) -> list[float]:
     """Returns each round's mean milliseconds of CPU a step."""
     scheduler, random = Scheduler(config, capacity), np.random.default_rng(1)
     encoder, decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(FromWorker)
-    for request in make_requests(config.num_groups * capacity.num_rows, config.verify_width):
+    for request in make_requests(config.num_groups * capacity.max_num_reqs, config.verify_width):
         scheduler.submit(request)
     (replica,) = scheduler.replicas
     in_flight = [replica.plan(), replica.plan()]
@@ -101,7 +101,7 @@ def time_scheduling(config: Config, capacity: Capacity) -> list[float]:
     while not in_flight[0][0].decoding:
         step()
     rounds = [1000 * statistics.fmean(step() for _ in range(STEPS_PER_ROUND)) for _ in range(NUM_ROUNDS)]
-    assert all(plan.decoding and len(plan.rows) // 4 == capacity.num_rows for plan in in_flight[-1])
+    assert all(plan.decoding and len(plan.req_indices) // 4 == capacity.max_num_reqs for plan in in_flight[-1])
     return rounds
 
 
@@ -125,7 +125,7 @@ def time_process(config: Config, capacity: Capacity) -> list[float]:
         with spawn_child("finback.scheduler", folder) as process:
             for worker in workers:
                 worker.send(capacity)
-            frontend.send(*make_requests(config.num_groups * capacity.num_rows, config.verify_width))
+            frontend.send(*make_requests(config.num_groups * capacity.max_num_reqs, config.verify_width))
             while not step().decoding:
                 pass
             totals = [cpu_seconds(process.pid)]

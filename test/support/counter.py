@@ -45,7 +45,7 @@ def _work():
             num_steps += 1
             time.sleep(STEP_SECONDS)
             if RankInfo.of(config, rank).is_lead:
-                token_ids = array("i", [FIRST_TOKEN + rank]) * len(memoryview(message.rows).cast("i"))
+                token_ids = array("i", [FIRST_TOKEN + rank]) * len(memoryview(message.req_indices).cast("i"))
                 link.send(StepResult(token_ids.tobytes(), {}, []))
 
 

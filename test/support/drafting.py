@@ -64,7 +64,7 @@ class Sequences:
             token_ids=self.int32s([token_at(*place) for place in places]),
             history=self.int32s([[token_at(row, position - back) for back in backs] for row, position in places]),
             positions=positions,
-            rows=rows,
+            req_indices=rows,
             floors=torch.zeros_like(rows),
             slots=slots,
             window_slots=slots,

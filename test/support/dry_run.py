@@ -21,8 +21,8 @@ from finback.messages.plans import Capacity
 from finback.models.kv_cache import KVCache
 from finback.parallel.groups import Group, Ranks
 from finback.planning.outline import META, Shapes
-from finback.worker.layout import Shape, Stage
-from finback.worker.runner import Runner
+from finback.worker.layout import Stage, StageShape
+from finback.worker.runner import ModelRunner
 from finback.worker.stages import Stages
 from finback.worker.tables import Tables
 from finback.worker.warm_up import passes, run_padding
@@ -86,12 +86,14 @@ def meta_runner(config, ranks=None):
     capacity = Capacity(config.max_running_requests, 2**20 // config.page_size, 1024)
     model = importlib.import_module(f"finback.models.{config.model.family}").load(config, Shapes(), META, ranks)
     cache = KVCache.allocate(model.declare_cache, config.page_size, capacity.num_pages, 1024, META)
-    return Runner(Stages.create(config, model, cache.tensors, Tables(config, capacity, META), ranks), capacity, cache)
+    return ModelRunner(
+        Stages.create(config, model, cache.tensors, Tables(config, capacity, META), ranks), capacity, cache
+    )
 
 
 def served_steps(runner, count):
     """Sizes, request counts and contexts that are spread evenly in their logarithms."""
-    random, num_rows, config = np.random.default_rng(0), runner.capacity.num_rows, runner.stages.config
+    random, max_num_reqs, config = np.random.default_rng(0), runner.capacity.max_num_reqs, runner.stages.config
 
     def draw(largest):
         return round(largest ** random.random())
@@ -100,14 +102,14 @@ def served_steps(runner, count):
         return (*(draw(largest) for _ in range(config.attn_dp_size - 1)), own)
 
     for _ in range(count):
-        size, batch = draw(config.chunked_prefill_size), draw(num_rows)
+        size, batch = draw(config.chunked_prefill_size), draw(max_num_reqs)
         counts = dp_counts(size, config.chunked_prefill_size)
-        yield Shape(Stage.PREFILL, size, draw(min(size, num_rows)), counts), draw(runner.context_limit)
-        rows = batch * draw(config.verify_width)
-        counts = dp_counts(rows, num_rows * config.verify_width)
-        yield Shape(Stage.DECODE, rows, batch, counts), draw(runner.context_limit)
+        yield StageShape(Stage.PREFILL, size, draw(min(size, max_num_reqs)), counts), draw(runner.context_limit)
+        num_tokens = batch * draw(config.verify_width)
+        counts = dp_counts(num_tokens, max_num_reqs * config.verify_width)
+        yield StageShape(Stage.DECODE, num_tokens, batch, counts), draw(runner.context_limit)
         if config.speculation:
-            yield Shape(Stage.DRAFT, batch, batch, dp_counts(batch, num_rows)), draw(runner.context_limit)
+            yield StageShape(Stage.DRAFT, batch, batch, dp_counts(batch, max_num_reqs)), draw(runner.context_limit)
 
 
 class PeakMemory(TorchDispatchMode):
@@ -133,7 +135,7 @@ class PeakMemory(TorchDispatchMode):
 def chunk_peak_bytes(runner, max_context):
     config = runner.stages.config
     with PeakMemory() as memory:
-        run_padding(runner, Shape.of_bucket(Stage.PREFILL, config.chunked_prefill_size, config, 1), max_context)
+        run_padding(runner, StageShape.of_bucket(Stage.PREFILL, config.chunked_prefill_size, config, 1), max_context)
     return memory.peak_bytes
 
 

@@ -141,7 +141,7 @@ def plant_here(faults, rank):
     from finback.worker import device
 
     if supervision.MODULE in sys.orig_argv:
-        own = json.loads(Path(sys.orig_argv[-1], supervision.ORDER_FILE).read_bytes())["rank"]
+        own = json.loads(Path(sys.orig_argv[-1], supervision.OPTIONS_FILE).read_bytes())["rank"]
     else:
         own = int(sys.orig_argv[-1])
     if rank is not None:

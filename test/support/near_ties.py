@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback_kernels.indexer import entries as indexer
 from finback_kernels.moe import router
 from support.runner import Driver, tiny_config
@@ -51,11 +51,11 @@ class SoloRuns:
         """The greedy ids and their logprobs, or None if some choice was nearly a tie."""
         driver, margins = self._driver, []
         driver.reset()
-        sequence = driver.start(prompt, Scoring(num_top=2))
+        sequence = driver.start(prompt, LogprobParams(num_top=2))
         with noting_margins(margins):
             driver.prefill([sequence])
             while min(margins) >= LEAST_MARGIN and len(sequence.token_ids) < num_tokens:
                 driver.decode([sequence], 1)
-        leads = [score.top_logprobs[0] - score.top_logprobs[1] for score in sequence.scores]
+        leads = [entry.top_logprobs[0] - entry.top_logprobs[1] for entry in sequence.output_logprobs]
         is_clear = min(margins) >= LEAST_MARGIN and min(leads) >= LEAST_TOKEN_MARGIN
         return (sequence.token_ids, sequence.logprobs) if is_clear else None

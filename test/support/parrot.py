@@ -38,25 +38,27 @@ def _script(request):
     return ast.literal_eval(salt.removeprefix("say ")) if salt else request.input_ids
 
 
-def _score(position, token_id, scoring):
-    top = [(token_id + rank) % 1000 for rank in range(scoring.num_top)]
-    top_logprobs = [logprob(position) - rank for rank in range(scoring.num_top)]
-    return requests.Score(logprob(position), top, top_logprobs, [-float(id_) for id_ in scoring.token_ids])
+def _compute_block(position, token_id, logprob_params):
+    top = [(token_id + rank) % 1000 for rank in range(logprob_params.num_top)]
+    top_logprobs = [logprob(position) - rank for rank in range(logprob_params.num_top)]
+    return requests.Logprobs(logprob(position), top, top_logprobs, [-float(id_) for id_ in logprob_params.token_ids])
 
 
 def _outputs(request):
-    prompt, sampling, scoring = request.input_ids, request.sampling, request.scoring
-    script, prompt_scores = _script(request), None
-    if scoring and scoring.prompt_from:
-        prompt_scores = [_score(at, prompt[at], scoring) for at in range(scoring.prompt_from, len(prompt))]
+    prompt, sampling, logprob_params = request.input_ids, request.sampling, request.logprob_params
+    script, prompt_logprobs = _script(request), None
+    if logprob_params and logprob_params.prompt_from:
+        prompt_logprobs = [
+            _compute_block(at, prompt[at], logprob_params) for at in range(logprob_params.prompt_from, len(prompt))
+        ]
     if sampling.max_new_tokens == 0:
-        yield requests.Output(request.key, [], 0, 0, None, prompt_scores, requests.Finish("length"))
+        yield requests.Output(request.key, [], 0, 0, None, prompt_logprobs, requests.Finish("length"))
     for count in range(sampling.max_new_tokens):
         token_id = script[count % len(script)]
-        scores = [_score(len(prompt) + count, token_id, scoring)] if scoring else None
+        entries = [_compute_block(len(prompt) + count, token_id, logprob_params)] if logprob_params else None
         kind = "stop" if token_id in sampling.stop_token_ids else "length" * (count + 1 == sampling.max_new_tokens)
         finish = requests.Finish(kind) if kind else None
-        yield requests.Output(request.key, [token_id], 0, 0, scores, None if count else prompt_scores, finish)
+        yield requests.Output(request.key, [token_id], 0, 0, entries, None if count else prompt_logprobs, finish)
 
 
 def _problem(grammar):

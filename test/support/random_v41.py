@@ -12,7 +12,7 @@ from support.reference import primes_from
 from support.server import TINY_V41
 
 # The window is odd and longer than a page, and the last KV source pools pairs, as the released model's does not.
-GEOMETRY = {
+SIZES = {
     "hidden_size": 96,
     "num_hidden_layers": 7,
     "num_attention_heads": 6,
@@ -128,13 +128,13 @@ def add_ends(tensors, g):
 
 
 def write_random_v41(folder):
-    """It keeps the tiny model's tokenizer, and whatever else `GEOMETRY` leaves out."""
+    """It keeps the tiny model's tokenizer, and whatever else `SIZES` leaves out."""
     config = json.loads(Path(TINY_V41, "config.json").read_text())
-    geometry = config["text_config"] = config["text_config"] | GEOMETRY
+    settings = config["text_config"] = config["text_config"] | SIZES
     tensors = Tensors()
-    add_ends(tensors, geometry)
-    for layer in range(geometry["num_hidden_layers"]):
-        add_layer(tensors, layer, geometry, f"layers.{layer}")
+    add_ends(tensors, settings)
+    for layer in range(settings["num_hidden_layers"]):
+        add_layer(tensors, layer, settings, f"layers.{layer}")
     shard = "model-00001-of-00001.safetensors"
     save_file(dict(tensors), folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))

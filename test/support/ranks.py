@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from finback.config.layout import RankInfo
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
 from finback.parallel import collectives
 from finback.scheduler.manual import GREEDY, ManualBatch
 from finback.scheduler.replica import make_plans
@@ -42,8 +42,8 @@ class Prompt:
         )
 
     @property
-    def scoring(self):
-        return Scoring(prompt_from=1 if self.scored else None)
+    def logprob_params(self):
+        return LogprobParams(prompt_from=1 if self.scored else None)
 
 
 @dataclass
@@ -82,12 +82,14 @@ def assert_matches_one_rank(config, reports):
         for prompt, actual in report.sequences.items():
             if prompt not in baselines:
                 (baselines[prompt],) = driver.generate(
-                    [prompt.ids(config)], len(actual.token_ids), prompt.scoring, sampling=prompt.sampling
+                    [prompt.ids(config)], len(actual.token_ids), prompt.logprob_params, sampling=prompt.sampling
                 )
             expected, what = baselines[prompt], f"{prompt} on rank {report.place.rank}"
             assert actual.token_ids == expected.token_ids, what
-            assert len(actual.prompt_scores) == (prompt.length - 1) * prompt.scored, what
-            logprobs = [[score.logprob for score in each.prompt_scores + each.scores] for each in (actual, expected)]
+            assert len(actual.prompt_logprobs) == (prompt.length - 1) * prompt.scored, what
+            logprobs = [
+                [entry.logprob for entry in each.prompt_logprobs + each.output_logprobs] for each in (actual, expected)
+            ]
             np.testing.assert_allclose(*logprobs, rtol=0, atol=1e-4, equal_nan=False, err_msg=what)
     assert baselines
 
@@ -141,14 +143,16 @@ class _RankDriver(Driver):
         segments = [[] for _ in self.batches]
         for prompt, count in counts.items():
             if prompt not in self.sequences:
-                request = self.batches[prompt.group].add(prompt.ids(self.config), prompt.scoring, prompt.sampling)
+                request = self.batches[prompt.group].add(
+                    prompt.ids(self.config), prompt.logprob_params, prompt.sampling
+                )
                 self.sequences[prompt] = Sequence(request)
             segments[prompt.group].append((self.sequences[prompt], count))
-        outlines = [
-            batch.outline([(sequence.request, count) for sequence, count in own], num_cut_drafts)
+        batches = [
+            batch.schedule([(sequence.request, count) for sequence, count in own], num_cut_drafts)
             for batch, own in zip(self.batches, segments, strict=True)
         ]
-        plan = make_plans(self.config, outlines)[self.group]
+        plan = make_plans(self.config, batches)[self.group]
         self.launch_plan([sequence for sequence, _ in segments[self.group]], plan)
         self.collect()
 

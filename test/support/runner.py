@@ -15,7 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from finback.config import resolve_config
-from finback.messages.plans import Kind, Tokens
+from finback.messages.plans import SegmentKind, Tokens
 from finback.scheduler.manual import ManualBatch
 from finback.worker.layout import int32s
 from finback.worker.worker import Worker
@@ -53,7 +53,7 @@ class Sequence:
     def __init__(self, request):
         self.request, self.running = request, request.running
         self.ids = request.running.request.tokens.tolist()
-        self.token_ids, self.scores, self.prompt_scores = [], [], []
+        self.token_ids, self.output_logprobs, self.prompt_logprobs = [], [], []
         self.runs = []  # one for each verification
 
     def forced_token(self):
@@ -61,11 +61,11 @@ class Sequence:
         position = self.request.length
         if self.request.num_unplanned_tokens or position >= len(self.ids):
             return None
-        return Tokens(self.running.row, position, np.int32(self.ids[position]).tobytes())
+        return Tokens(self.running.req_index, position, np.int32(self.ids[position]).tobytes())
 
     @property
     def logprobs(self):
-        return [score.logprob for score in self.scores]
+        return [entry.logprob for entry in self.output_logprobs]
 
 
 class Driver:
@@ -87,8 +87,8 @@ class Driver:
     def random_ids(self, count):
         return self._random.integers(self.config.model.vocab_size, size=count).tolist()
 
-    def start(self, prompt, scoring=None, **options):
-        return Sequence(self.batch.add(prompt, scoring, **options))
+    def start(self, prompt, logprob_params=None, **options):
+        return Sequence(self.batch.add(prompt, logprob_params, **options))
 
     def finish(self, *sequences):
         for sequence in sequences:
@@ -108,14 +108,14 @@ class Driver:
         for sequences, plan, launched in self._in_flight:
             result = launched.result()
             for sequence, kind, token in zip(sequences, int32s(plan.kinds), int32s(result.token_ids), strict=True):
-                if kind == Kind.LAST_CHUNK or (kind == Kind.DECODE and result.runs is None):
+                if kind == SegmentKind.LAST_CHUNK or (kind == SegmentKind.DECODE and result.runs is None):
                     sequence.token_ids.append(int(token))
             if result.runs is not None:
                 self._take_runs(sequences, int32s(plan.counts), result.runs)
-            for segment, score in result.scores.items():
-                sequences[segment].scores.append(score)
-            for asked, scores in zip(plan.prompt_scores, result.prompt_scores, strict=True):
-                sequences[asked.segment].prompt_scores += scores
+            for segment, entry in result.output_logprobs.items():
+                sequences[segment].output_logprobs.append(entry)
+            for asked, entries in zip(plan.prompt_logprobs, result.prompt_logprobs, strict=True):
+                sequences[asked.segment].prompt_logprobs += entries
         self._in_flight.clear()
 
     def _take_runs(self, sequences, caps, runs):
@@ -126,7 +126,7 @@ class Driver:
             verified = int32s(runs.num_verified).item(index)
             sequence.runs.append(Run(len(sequence.token_ids) - 1, verified, count, drafts[index], confidences[index]))
             sequence.token_ids += token_ids[index][: count + 1]
-            sequence.scores += runs.scores.get(index, [])
+            sequence.output_logprobs += runs.output_logprobs.get(index, [])
             self.batch.settle(sequence.request, caps.item(index) - 1, count)
 
     def prefill(self, sequences, chunk=None):
@@ -153,10 +153,10 @@ class Driver:
             missing = num_tokens - max(len(sequence.token_ids) for sequence in unfinished)
             self.decode(unfinished, -(-missing // self.config.verify_width))
         for sequence in sequences:
-            del sequence.token_ids[num_tokens:], sequence.scores[num_tokens:]
+            del sequence.token_ids[num_tokens:], sequence.output_logprobs[num_tokens:]
 
-    def generate(self, prompts, num_tokens, scoring=None, chunk=None, **options):
-        sequences = [self.start(prompt, scoring, **options) for prompt in prompts]
+    def generate(self, prompts, num_tokens, logprob_params=None, chunk=None, **options):
+        sequences = [self.start(prompt, logprob_params, **options) for prompt in prompts]
         self.prefill(sequences, chunk)
         self.decode_until(sequences, num_tokens)
         self.finish(*sequences)

@@ -63,7 +63,7 @@ def main(folder):
     report_launches(lambda kernel, variant: launched.add(variant[0]) or watch.on_launch(kernel, variant))
     with watch.watching():
         for watch.place, plan in steps.plans():
-            layout = lay_out(plan, sample, steps.capacity.num_rows)
+            layout = lay_out(plan, sample, steps.capacity.max_num_reqs)
             for stage in filter(None, (layout.draft, layout.first)):
                 run_padding(runner, stage.shape, plan.max_context)
 

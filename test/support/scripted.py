@@ -46,11 +46,11 @@ class ScriptedTarget:
     def draft(self, drafting, cache):
         """Only the first wrong draft is wrong, so the ones after it must be rejected though they match."""
         anchors = drafting.step(0, 1)
-        rows, positions = anchors.rows[:, None], anchors.positions[:, None]
-        depths = torch.arange(self.confidences.shape[1], device=rows.device)
-        errors = (depths == self.num_right[rows, positions]) * self.wrong_by
-        token_ids = self.right_ids[rows, positions + 1 + depths] + errors
-        return Drafts(token_ids % self.vocab_size, self.confidences[anchors.rows])
+        req_indices, positions = anchors.req_indices[:, None], anchors.positions[:, None]
+        depths = torch.arange(self.confidences.shape[1], device=req_indices.device)
+        errors = (depths == self.num_right[req_indices, positions]) * self.wrong_by
+        token_ids = self.right_ids[req_indices, positions + 1 + depths] + errors
+        return Drafts(token_ids % self.vocab_size, self.confidences[anchors.req_indices])
 
 
 class ScriptedDriver(Driver):
@@ -62,11 +62,11 @@ class ScriptedDriver(Driver):
         self.target = ScriptedTarget(load_model(config), *tables, config.model.vocab_size)
         super().__init__(config, self.target)
 
-    def start_scripted(self, prompt, output, num_right, scoring=None, confidences=0.0, **options):
+    def start_scripted(self, prompt, output, num_right, logprob_params=None, confidences=0.0, **options):
         """`num_right` is one count for all anchors, or a list with one for each token of `output`."""
-        sequence = self.start(prompt, scoring, **options)
-        row, span = sequence.running.row, slice(len(prompt), len(prompt) + len(output))
-        self.target.right_ids[row, span] = torch.tensor(output)
-        self.target.num_right[row, span] = torch.tensor(num_right)
-        self.target.confidences[row] = torch.tensor(confidences)
+        sequence = self.start(prompt, logprob_params, **options)
+        req_index, span = sequence.running.req_index, slice(len(prompt), len(prompt) + len(output))
+        self.target.right_ids[req_index, span] = torch.tensor(output)
+        self.target.num_right[req_index, span] = torch.tensor(num_right)
+        self.target.confidences[req_index] = torch.tensor(confidences)
         return sequence

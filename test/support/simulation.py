@@ -12,8 +12,8 @@ import numpy as np
 
 from finback.config import Config, ModelConfig
 from finback.config.window import Pool
-from finback.messages.plans import Admit, Capacity, Direction, Kind, Runs, StepResult
-from finback.messages.requests import Decoded, Generate, Sampling, Score, Scoring
+from finback.messages.plans import Admit, Capacity, Direction, SegmentKind, StepResult, VerifyResult
+from finback.messages.requests import Decoded, Generate, LogprobParams, Logprobs, Sampling
 from finback.scheduler.core import Scheduler
 
 VOCAB = 1000
@@ -46,13 +46,13 @@ def ints(data):
 
 
 @dataclass
-class Row:
+class Request:
     admit: Admit
     length: int
     pages: dict = field(default_factory=dict)
     window_pages: dict = field(default_factory=dict)
     tokens: dict = field(default_factory=dict)
-    seen: dict = field(default_factory=dict)  # (store, position) -> the write that this row found there
+    seen: dict = field(default_factory=dict)  # (store, position) -> the write that this request found there
     sampled: bool = False
 
 
@@ -60,8 +60,8 @@ class Row:
 class Client:
     message: Generate
     token_ids: list = field(default_factory=list)
-    scores: list = field(default_factory=list)
-    prompt_scores: list | None = None
+    output_logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
     accepted: list = field(default_factory=list)  # the drafts of each verify step
     last: object = None
     first_step: int | None = None
@@ -117,7 +117,7 @@ class CopyStream:
 class Worker:
     def __init__(self, config, capacity, clients):
         self.config, self.capacity, self.clients = config, capacity, clients
-        self.rows = {}
+        self.requests = {}
         self.stores = {"main": {}, "body": {}, "tail": {}, "draft": {}}
         self.copy_stream = CopyStream(config.page_size, capacity, self.stores)
         self.num_writes = 0
@@ -127,41 +127,41 @@ class Worker:
     def run(self, plan):
         self.copy_stream.launch(plan.copies)
         self._apply(plan)
-        segments = list(zip(*map(ints, (plan.rows, plan.kinds, plan.counts, plan.tail_counts)), strict=True))
-        assert len({row for row, *_ in segments}) == len(segments)
-        caps = [count for _, kind, count, _ in segments if kind == Kind.DECODE]
+        segments = list(zip(*map(ints, (plan.req_indices, plan.kinds, plan.counts, plan.tail_counts)), strict=True))
+        assert len({request for request, *_ in segments}) == len(segments)
+        caps = [count for _, kind, count, _ in segments if kind == SegmentKind.DECODE]
         most = max(self.config.chunked_prefill_size, sum(caps) - plan.num_cut_drafts + 1)
         assert sum(ints(plan.counts)) - plan.num_cut_drafts <= most
         assert plan.max_context <= min(self.config.context_length, self.capacity.num_pages * self.config.page_size)
-        token_ids, scores, computed, runs = [], {}, [], []
+        token_ids, entries, computed, runs = [], {}, [], []
         cuts = self._cut(caps, plan.num_cut_drafts)
         for index, (number, kind, count, tail_count) in enumerate(segments):
-            row = self.rows[number]
-            assert row.sampled == (kind == Kind.DECODE) and count >= 1
-            assert row.length + count <= plan.max_context
-            if kind == Kind.DECODE and self.config.speculation:
+            request = self.requests[number]
+            assert request.sampled == (kind == SegmentKind.DECODE) and count >= 1
+            assert request.length + count <= plan.max_context
+            if kind == SegmentKind.DECODE and self.config.speculation:
                 assert index == len(runs) and tail_count == count <= self.config.verify_width
-                runs.append(self._verify(row, count - 1 - cuts[index]))
+                runs.append(self._verify(request, count - 1 - cuts[index]))
                 computed.append(None)
                 token_ids.append(VOCAB + 1)
                 continue
-            hashes = self._forward(row, count, tail_count)
-            computed.append((row, hashes, tail_count))
-            token_ids.append(self._sample(row, hashes[-1]) if kind != Kind.CHUNK else -1)
-            assert kind == Kind.CHUNK or tail_count >= 1
-            if kind != Kind.CHUNK and row.admit.scoring:
-                scores[index] = Score(hashes[-1], [], [], [])
-        prompt_scores = []
-        for asked in plan.prompt_scores:
-            row, hashes, tail_count = computed[asked.segment]
-            assert len(hashes) - tail_count <= asked.start < asked.stop <= len(hashes) and row.admit.tail_floor == (
-                row.admit.body_floor
+            hashes = self._forward(request, count, tail_count)
+            computed.append((request, hashes, tail_count))
+            token_ids.append(self._sample(request, hashes[-1]) if kind != SegmentKind.CHUNK else -1)
+            assert kind == SegmentKind.CHUNK or tail_count >= 1
+            if kind != SegmentKind.CHUNK and request.admit.logprob_params:
+                entries[index] = Logprobs(hashes[-1], [], [], [])
+        prompt_logprobs = []
+        for asked in plan.prompt_logprobs:
+            request, hashes, tail_count = computed[asked.segment]
+            assert len(hashes) - tail_count <= asked.start < asked.stop <= len(hashes) and request.admit.tail_floor == (
+                request.admit.body_floor
             )
-            assert row.length - len(hashes) + asked.stop in row.tokens
-            prompt_scores.append([Score(value, [], [], []) for value in hashes[asked.start : asked.stop]])
+            assert request.length - len(hashes) + asked.stop in request.tokens
+            prompt_logprobs.append([Logprobs(value, [], [], []) for value in hashes[asked.start : asked.stop]])
         num_copies_done = self.copy_stream.report() if plan.copies else 0
         return StepResult(
-            packed(token_ids), scores, prompt_scores, self._report(runs) if runs else None, num_copies_done
+            packed(token_ids), entries, prompt_logprobs, self._report(runs) if runs else None, num_copies_done
         )
 
     def _cut(self, caps, num_cut):
@@ -170,95 +170,95 @@ class Worker:
         chosen = np.random.default_rng(self.num_writes).choice(owners, num_cut, replace=False) if num_cut else []
         return np.bincount(np.array(chosen, int), minlength=len(caps)).tolist()
 
-    def _verify(self, row, num_drafts):
+    def _verify(self, request, num_drafts):
         """Runs the newest token and its drafts, and withdraws the wrong ones."""
-        start, hashes = row.length, self._hashes(row, row.length + 1)
-        self._draft(row, start - 1, hashes[:start])
+        start, hashes = request.length, self._hashes(request, request.length + 1)
+        self._draft(request, start - 1, hashes[:start])
         state, num_accepted = hashes[-1], min(num_drafts, self.num_right(hashes[-1]))
         for offset in range(num_drafts):
-            row.tokens[start + 1 + offset] = token = (state + (offset == num_accepted)) % VOCAB
+            request.tokens[start + 1 + offset] = token = (state + (offset == num_accepted)) % VOCAB
             state = advance(state, token)
-        kept = self._forward(row, 1 + num_drafts, 1 + num_drafts)[: 1 + num_accepted]
-        for position in range(start + len(kept), row.length):
-            del row.tokens[position]
+        kept = self._forward(request, 1 + num_drafts, 1 + num_drafts)[: 1 + num_accepted]
+        for position in range(start + len(kept), request.length):
+            del request.tokens[position]
             for name in self.stores:
-                row.seen.pop((name, position), None)
-        row.length = start + len(kept)
-        self._draft(row, row.length - 1, [*hashes[:-1], *kept])
-        self._sample(row, kept[-1])
-        return row, num_drafts, kept, [row.tokens[p] for p in range(start + 1, row.length + 1)]
+                request.seen.pop((name, position), None)
+        request.length = start + len(kept)
+        self._draft(request, request.length - 1, [*hashes[:-1], *kept])
+        self._sample(request, kept[-1])
+        return request, num_drafts, kept, [request.tokens[p] for p in range(start + 1, request.length + 1)]
 
     def _report(self, runs):
         width, is_dspark = self.config.verify_width, self.config.speculation.drafter == "dspark"
         confidences = [[self.confidence(kept[0], offset) for offset in range(width - 1)] for _, _, kept, _ in runs]
-        scored = [(index, kept) for index, (row, _, kept, _) in enumerate(runs) if row.admit.scoring]
-        return Runs(
+        scored = [(index, kept) for index, (request, _, kept, _) in enumerate(runs) if request.admit.logprob_params]
+        return VerifyResult(
             num_verified=packed([num_drafts for _, num_drafts, _, _ in runs]),
             num_accepted=packed([len(ids) - 1 for *_, ids in runs]),
             token_ids=packed([ids + [index % 3 - 1] * (width - len(ids)) for index, (*_, ids) in enumerate(runs)]),
-            scores={index: [Score(value, [], [], []) for value in kept] for index, kept in scored},
+            output_logprobs={index: [Logprobs(value, [], [], []) for value in kept] for index, kept in scored},
             drafts=b"",
             confidences=packed(confidences, np.float32) if is_dspark else b"",
         )
 
-    def _draft(self, row, start, hashes):
+    def _draft(self, request, start, hashes):
         """An MTP row depends on the next token too, so the newest is wrong until the next step runs it again."""
         if self.config.speculation and self.config.speculation.lookahead:
-            row.seen.pop(("draft", start), None)
-            values = [(value, row.tokens.get(p + 1)) for p, value in enumerate(hashes)]
-            known = self._known(row)
+            request.seen.pop(("draft", start), None)
+            values = [(value, request.tokens.get(p + 1)) for p, value in enumerate(hashes)]
+            known = self._known(request)
             values[: len(known) - 1] = zip(hashes, known[1:], strict=False)
-            self._access(row, "draft", 0, max(start, row.admit.write_from), values)
+            self._access(request, "draft", 0, max(start, request.admit.write_from), values)
 
     def _apply(self, plan):
         for admit in plan.admits:
-            assert 1 <= admit.row <= self.capacity.num_rows
-            self.rows[admit.row] = Row(admit, admit.length)
+            assert 1 <= admit.req_index <= self.capacity.max_num_reqs
+            self.requests[admit.req_index] = Request(admit, admit.length)
         for tokens in plan.tokens:
-            self.rows[tokens.row].tokens.update(enumerate(ints(tokens.ids), tokens.start))
+            self.requests[tokens.req_index].tokens.update(enumerate(ints(tokens.ids), tokens.start))
         for data, size, window in (
             (plan.pages, self.capacity.num_pages, False),
             (plan.window_pages, self.capacity.num_window_pages, True),
         ):
             for number, index, page in np.frombuffer(data, np.int32).reshape(-1, 3).tolist():
-                table = self.rows[number].window_pages if window else self.rows[number].pages
+                table = self.requests[number].window_pages if window else self.requests[number].pages
                 assert 1 <= page <= size and index not in table
                 table[index] = page
 
-    def _sample(self, row, state):
-        row.sampled = True
-        token = -1 if row.tokens[row.length - 1] == POISON else state % VOCAB
-        row.tokens[row.length] = token
+    def _sample(self, request, state):
+        request.sampled = True
+        token = -1 if request.tokens[request.length - 1] == POISON else state % VOCAB
+        request.tokens[request.length] = token
         return token
 
-    def _known(self, row):
-        return self.clients[row.admit.sampling.seed].message.input_ids + row.admit.output_ids
+    def _known(self, request):
+        return self.clients[request.admit.sampling.seed].message.input_ids + request.admit.output_ids
 
-    def _hashes(self, row, stop):
-        known = self._known(row)
-        tokens = known + [row.tokens[p] for p in range(len(known), stop)]
-        return prefix_hashes(tokens[:stop], self.clients[row.admit.sampling.seed].message.cache_salt)
+    def _hashes(self, request, stop):
+        known = self._known(request)
+        tokens = known + [request.tokens[p] for p in range(len(known), stop)]
+        return prefix_hashes(tokens[:stop], self.clients[request.admit.sampling.seed].message.cache_salt)
 
-    def _forward(self, row, count, tail_count):
-        admit, window, known = row.admit, self.config.model.window, self._known(row)
-        start, stop = row.length, row.length + count
-        assert all(row.tokens[p] == known[p] for p in range(max(0, start - HISTORY), min(stop, len(known))))
-        hashes = self._hashes(row, stop)
-        self._draft(row, start, hashes)
+    def _forward(self, request, count, tail_count):
+        admit, window, known = request.admit, self.config.model.window, self._known(request)
+        start, stop = request.length, request.length + count
+        assert all(request.tokens[p] == known[p] for p in range(max(0, start - HISTORY), min(stop, len(known))))
+        hashes = self._hashes(request, stop)
+        self._draft(request, start, hashes)
         assert tail_count == max(0, stop - max(start, admit.tail_floor))
-        self._access(row, "main", 0, max(start, admit.write_from), hashes)
+        self._access(request, "main", 0, max(start, admit.write_from), hashes)
         if window:
-            self._access(row, "body", max(admit.body_floor, start - window), start, hashes)
+            self._access(request, "body", max(admit.body_floor, start - window), start, hashes)
             tagged = [(value, admit.tail_floor) for value in hashes]
             if not self.config.enable_decoder_swa_bounded_replay:
                 tagged = hashes
-            self._access(row, "tail", max(admit.tail_floor, start - window), max(start, admit.tail_floor), tagged)
-        row.length = stop
+            self._access(request, "tail", max(admit.tail_floor, start - window), max(start, admit.tail_floor), tagged)
+        request.length = stop
         return hashes[start:]
 
-    def _access(self, row, name, read_from, write_from, values):
+    def _access(self, request, name, read_from, write_from, values):
         """Reads the positions from `read_from`, and writes those from `write_from`."""
-        store, table = self.stores[name], row.pages if name in ("main", "draft") else row.window_pages
+        store, table = self.stores[name], request.pages if name in ("main", "draft") else request.window_pages
         for position in range(read_from, len(values)):
             index, offset = divmod(position, self.config.page_size)
             slot = table[index], offset
@@ -267,7 +267,9 @@ class Worker:
                 store[slot] = values[position], self.num_writes
             value, write = store.get(slot, NOTHING)
             assert value == values[position], f"{name} position {position} holds another sequence's state"
-            assert row.seen.setdefault((name, position), write) == write, f"{name} position {position} was rewritten"
+            assert request.seen.setdefault((name, position), write) == write, (
+                f"{name} position {position} was rewritten"
+            )
 
 
 def make_config(window=16, page_size=16, chunk=64, decoder_replay=False, encoder_replay=False, **fields):
@@ -295,23 +297,23 @@ def make_config(window=16, page_size=16, chunk=64, decoder_replay=False, encoder
 
 def check_agreement(config, plans):
     """Whatever decides a collective's presence or size must be equal on a replica's groups, and right for each."""
-    assert len(plans) == config.attn_dp_size and any(plan.rows for plan in plans)
+    assert len(plans) == config.attn_dp_size and any(plan.req_indices for plan in plans)
     tokens = tuple(sum(ints(plan.counts)) - plan.num_cut_drafts for plan in plans)
     tails = tuple(sum(ints(plan.tail_counts)) - plan.num_cut_drafts for plan in plans)
-    decoding = all(kind == Kind.DECODE for plan in plans for kind in ints(plan.kinds))
+    decoding = all(kind == SegmentKind.DECODE for plan in plans for kind in ints(plan.kinds))
     ((decode, body, tail),) = {(plan.decode_bucket, plan.body_bucket, plan.tail_bucket) for plan in plans}
     assert {(plan.group_tokens, plan.group_tail_tokens, plan.decoding) for plan in plans} == {(tokens, tails, decoding)}
     assert not (body or tail) if decoding else not decode
     assert max(tokens) <= (decode or body or max(tokens)) and max(tails) <= (tail or max(tails))
-    drafting = tuple(ints(plan.kinds).count(Kind.DECODE) for plan in plans) if config.speculation else ()
+    drafting = tuple(ints(plan.kinds).count(SegmentKind.DECODE) for plan in plans) if config.speculation else ()
     fitting = [size for size in config.cuda_graph_bs_decode if any(drafting) and size >= max(drafting)]
     assert {(plan.group_drafts, plan.draft_bucket) for plan in plans} == {(drafting, min(fitting, default=0))}
 
 
 class Simulation:
-    def __init__(self, rows=8, pages=256, window_pages=128, host_pages=(0, 0), **fields):
+    def __init__(self, max_num_reqs=8, pages=256, window_pages=128, host_pages=(0, 0), **fields):
         self.config = make_config(**fields)
-        capacity = Capacity(rows, pages, window_pages if self.config.model.window else 0, *host_pages)
+        capacity = Capacity(max_num_reqs, pages, window_pages if self.config.model.window else 0, *host_pages)
         self.scheduler = Scheduler(self.config, capacity)
         self.clients = []
         self.workers = [Worker(self.config, capacity, self.clients) for _ in self.scheduler.groups]
@@ -334,8 +336,8 @@ class Simulation:
         """Every other request asks for logprobs, which take their own way through the scheduler."""
         key = len(self.clients)
         sampling = Sampling(max_new_tokens=max_new_tokens, stop_token_ids=stop_token_ids, seed=key)
-        scoring = Scoring(prompt_from=prompt_from) if prompt_from or key % 2 else None
-        self.clients.append(Client(Generate(key, input_ids, sampling, scoring, salt, dp_rank, **fields)))
+        logprob_params = LogprobParams(prompt_from=prompt_from) if prompt_from or key % 2 else None
+        self.clients.append(Client(Generate(key, input_ids, sampling, logprob_params, salt, dp_rank, **fields)))
         self.scheduler.submit(self.clients[key].message)
         self._deliver()
         return self.clients[key]
@@ -396,11 +398,11 @@ class Simulation:
     def _receive(self, client, output):
         assert not client.finish, "an output after the end"
         if client.last is None:
-            client.first_step, client.prompt_scores = len(self.steps) - len(self.in_flight), output.prompt_scores
+            client.first_step, client.prompt_logprobs = len(self.steps) - len(self.in_flight), output.prompt_logprobs
         else:
-            assert output.prompt_scores is None and output.dp_rank == client.last.dp_rank
+            assert output.prompt_logprobs is None and output.dp_rank == client.last.dp_rank
         client.token_ids += output.token_ids
-        client.scores += output.scores or ()
+        client.output_logprobs += output.output_logprobs or ()
         client.accepted += [] if output.num_accepted is None else [output.num_accepted]
         client.last = output
         if output.finish:
@@ -408,15 +410,15 @@ class Simulation:
 
     def _check(self, client):
         ids, hashes = client.expected()
-        length, scoring = len(client.message.input_ids), client.message.scoring
+        length, logprob_params = len(client.message.input_ids), client.message.logprob_params
         if client.finish.kind == "abort":
             ids = ids[: len(client.token_ids)]
         else:
             stopped = ids and ids[-1] in client.message.sampling.stop_token_ids
             assert client.finish.kind == ("stop" if stopped else "length")
-            if scoring and scoring.prompt_from is not None:
-                expected = hashes[scoring.prompt_from - 1 : length - 1]
-                assert [score.logprob for score in client.prompt_scores] == expected
+            if logprob_params and logprob_params.prompt_from is not None:
+                expected = hashes[logprob_params.prompt_from - 1 : length - 1]
+                assert [entry.logprob for entry in client.prompt_logprobs] == expected
         assert client.token_ids == ids
-        expected = hashes[length - 1 : length - 1 + len(ids)] if scoring else []
-        assert [score.logprob for score in client.scores] == expected
+        expected = hashes[length - 1 : length - 1 + len(ids)] if logprob_params else []
+        assert [entry.logprob for entry in client.output_logprobs] == expected

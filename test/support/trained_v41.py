@@ -26,7 +26,7 @@ OUTLIER_NORMS = ("attn_norm", "ffn_norm", "q_norm")
 NUM_HOT_EXPERTS, HOT_BIAS = 3, 0.5
 
 
-def geometry_of(num_layers):
+def settings_of(num_layers):
     """The slice's widths, and each kind of layer that it has."""
     whole, half = PRESETS["v41-slice"].settings, num_layers // 2
     if num_layers == whole["num_hidden_layers"]:
@@ -46,11 +46,11 @@ def geometry_of(num_layers):
 class Tensors(random_v41.Tensors):
     """The norms before attention, the experts and the queries make the outliers, and their readers allow for them."""
 
-    def __init__(self, geometry, seed, device, wide_share):
+    def __init__(self, settings, seed, device, wide_share):
         self.generator, self.device, self.wide_share = torch.Generator(device).manual_seed(seed), device, wide_share
         self.columns = {
             width: balanced_columns(channel_gains(width, device))
-            for width in (geometry["hidden_size"], geometry["q_lora_rank"])
+            for width in (settings["hidden_size"], settings["q_lora_rank"])
         }
 
     def normal(self, *shape):
@@ -111,24 +111,24 @@ def write_tokenizer(folder, vocab_size):
     return max(token_classes(Tokenizer.from_file(str(folder / "tokenizer.json")))) + 1
 
 
-def write_trained_v41(folder, geometry, device, wide_share=WIDE_SHARE):
+def write_trained_v41(folder, settings, device, wide_share=WIDE_SHARE):
     """A shard for each layer. Folders that differ in `wide_share` differ in those rows' scales alone."""
-    num_layers = geometry["num_hidden_layers"]
-    num_shards, weight_map = 1 + num_layers + geometry["num_nextn_predict_layers"], {}
+    num_layers = settings["num_hidden_layers"]
+    num_shards, weight_map = 1 + num_layers + settings["num_nextn_predict_layers"], {}
     with ThreadPoolExecutor() as pool:
         saves = []
         for index in range(num_shards):
-            tensors = Tensors(geometry, index, device, wide_share)
+            tensors = Tensors(settings, index, device, wide_share)
             if index == 0:
-                random_v41.add_ends(tensors, geometry)
+                random_v41.add_ends(tensors, settings)
             elif index <= num_layers:
-                add_layer(tensors, index - 1, geometry, f"layers.{index - 1}")
+                add_layer(tensors, index - 1, settings, f"layers.{index - 1}")
             else:
-                add_stage(tensors, index - 1 - num_layers, geometry)
+                add_stage(tensors, index - 1 - num_layers, settings)
             shard = f"model-{index + 1:05}-of-{num_shards:05}.safetensors"
             saves.append(pool.submit(save_file, dict(tensors), folder / shard))
             weight_map |= dict.fromkeys(tensors, shard)
-        text = geometry | {"engram_compressed_vocab_size": write_tokenizer(folder, geometry["vocab_size"])}
+        text = settings | {"engram_compressed_vocab_size": write_tokenizer(folder, settings["vocab_size"])}
         for save in saves:
             save.result()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
@@ -145,6 +145,6 @@ if __name__ == "__main__":
     parser.add_argument("--chat-template", type=Path, help="a file to put in the folder")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    write_trained_v41(options.folder, geometry_of(options.layers), "cuda", 0 if options.plain_scales else WIDE_SHARE)
+    write_trained_v41(options.folder, settings_of(options.layers), "cuda", 0 if options.plain_scales else WIDE_SHARE)
     if options.chat_template:
         shutil.copyfile(options.chat_template, options.folder / "chat_template.jinja")

@@ -1,6 +1,6 @@
 """The least time that a step can take, from the geometry and the device's ceilings.
 
-A stage takes the longer of its reads at the copy rate and its arithmetic at the GEMM rates: FP8 for linear maps and
+A stage takes the longer of its reads at the copy rate and its arithmetic at the GEMM rates: FP8 for linear layers and
 the indexer, BF16 for attention. Routing is taken as uniform. The families' own terms are in `costs`.
 """
 
@@ -78,7 +78,7 @@ class CostModel(Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def _dense(self, layer: int, num_rows: int) -> Cost:
-        """The linear maps that every row goes through."""
+        """The linear layers that every row goes through."""
         raise NotImplementedError
 
     def _attention(self, layer: int, num_requests: int, num_rows: int, context: float) -> Cost:

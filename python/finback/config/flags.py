@@ -172,7 +172,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     ] = None
     speculative_dspark_block_size: Annotated[Count | None, about("DSpark's drafts a step, if not the model's")] = None
     speculative_dspark_full_verify_rows: Annotated[
-        Index | None, about("a step with more rows verifies only the likely drafts; default 128; 0 verifies all")
+        Index | None, about("a step with more tokens verifies only the likely drafts; default 128; 0 verifies all")
     ] = None
     speculative_num_steps: Annotated[Count | None, about("MTP's drafts a step; default 3")] = None
     speculative_num_draft_tokens: Annotated[

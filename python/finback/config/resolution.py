@@ -160,7 +160,7 @@ def _chunk_size(
 ) -> int:
     if flags.chunked_prefill_size == 0:
         raise StartupError("--chunked-prefill-size cannot be 0; use a number of tokens, or -1 for no chunking")
-    if flags.chunked_prefill_size == -1:  # the longest prompt, beside a decode row of every other request
+    if flags.chunked_prefill_size == -1:  # the longest prompt, beside a decode token of every other request
         return min(context_length, flags.max_total_tokens or context_length) + max_running_requests
     return max(1, (flags.chunked_prefill_size or (8192 if on_cuda else 2048)) // num_groups)
 

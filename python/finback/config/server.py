@@ -48,7 +48,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     swa_prefix_tails: int | None = None
     max_running_requests: int = 32
     max_queued_requests: int | None = None
-    chunked_prefill_size: int = 2048  # the most token rows in one step, decode rows included
+    chunked_prefill_size: int = 2048  # the most tokens in one step, decode tokens included
     disable_radix_cache: bool = False
     enable_hierarchical_cache: bool = False
     hicache_ratio: float = 2.0
@@ -95,7 +95,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def verify_width(self) -> int:
-        """The most token rows of a decoding request in one step: its newest token and its drafts."""
+        """The most tokens of a decoding request in one step: its newest token and its drafts."""
         return 1 if self.speculation is None else self.speculation.num_drafts + 1
 
     @property
@@ -105,7 +105,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def max_step_tokens(self) -> int:
-        """Decode rows alone may exceed the chunk size."""
+        """Decode tokens alone may exceed the chunk size."""
         return max(self.chunked_prefill_size, self.max_running_requests * self.verify_width)
 
     @property

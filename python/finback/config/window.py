@@ -25,7 +25,7 @@ class WindowShape:
     reach_pages: int  # the window pages below a page boundary that resuming there needs
     cached: bool  # whether the prefix cache keeps window pages
     lag: int  # tokens by which a prefix hit stops short of a prompt's end, which cached tails have to allow for
-    unsettled: int  # the most tokens of a decoding request whose cache rows may yet change
+    unsettled: int  # the most tokens of a decoding request whose KV may yet change
 
     @classmethod
     def of(cls, config: Config) -> "WindowShape":

@@ -17,7 +17,7 @@ from finback.doctor.findings import Sublayer
 from finback.doctor.prompts import Prompts
 from finback.worker.graphs.calls import address_of
 from finback.worker.op_watch import OpWatch
-from finback.worker.runner import Runner
+from finback.worker.runner import ModelRunner
 from finback.worker.self_test.comparison import Comparison
 from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.measures import row_errors
@@ -41,7 +41,9 @@ class Trace:
     outputs: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by sublayer
 
 
-def compare_layers(runner: Runner, prompts: Prompts, journal: Journal, bypassed: Collection[str]) -> list[Sublayer]:
+def compare_layers(
+    runner: ModelRunner, prompts: Prompts, journal: Journal, bypassed: Collection[str]
+) -> list[Sublayer]:
     def run(watch: OpWatch) -> None:
         runner.reset()
         with watch.watching():
@@ -100,7 +102,7 @@ class _Tuned(Comparison):
 
     num_repeats = 0
 
-    def __init__(self, runner: Runner, journal: Journal, bypassed: Collection[str], paths: dict[int, str]) -> None:
+    def __init__(self, runner: ModelRunner, journal: Journal, bypassed: Collection[str], paths: dict[int, str]) -> None:
         super().__init__(runner.stages.model, runner.device, journal, bypassed, {})
         self.tracer, self._paths, self.place = _Tracer(paths), paths, "the start of a step"
 

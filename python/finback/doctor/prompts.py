@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from finback.config import Config
 from finback.config.window import pages_for
 from finback.messages.plans import Capacity, Plan
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback.scheduler.manual import ManualBatch
 from finback.tokenizer.codec import Codec
 
-LENGTHS = (272, *[4] * 15)  # enough rows for the kernels of a prefill
+LENGTHS = (272, *[4] * 15)  # enough tokens for the kernels of a prefill
 
 
 def with_room_for_prompts(config: Config) -> Config:
@@ -30,7 +30,7 @@ def with_room_for_prompts(config: Config) -> Config:
 
 
 class Prompts:
-    """Pieces of one text. Each attention group takes other pieces, so that rows which reach the wrong one show."""
+    """Pieces of one text. Each attention group takes other pieces, so that tokens which reach the wrong one show."""
 
     def __init__(self, config: Config, text: str, group: int) -> None:
         self._config = config
@@ -46,7 +46,7 @@ class Prompts:
 
     def plans(self) -> Iterator[Plan]:
         batch, width = ManualBatch(self._config, self.capacity), self._config.verify_width
-        requests = [batch.add(prompt, Scoring(), exact=True) for prompt in self._prompts]
+        requests = [batch.add(prompt, LogprobParams(), exact=True) for prompt in self._prompts]
         yield batch.plan(list(zip(requests, LENGTHS, strict=True)), bucketed=False)
         yield batch.plan([(request, width) for request in requests], bucketed=False)
         yield batch.plan([(requests[0], width)], bucketed=False)

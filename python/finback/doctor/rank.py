@@ -20,7 +20,7 @@ from finback.worker.runner import make_runner
 from finback.worker.self_test.examination import recording
 from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.start_up import agree_on_providers, runs_kernels, verdict_on
-from finback.worker.self_test.supervision import Order
+from finback.worker.self_test.supervision import Options
 from finback.worker.worker import load_model
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def examine_rank(config: Config, folder: str, rank: int) -> None:
         found.save(folder, rank)
 
         if found.has_kernels and not config.disable_self_test:
-            found.verdict, _ = verdict_on(config, Order(rank, thorough=True), device, request.time)
+            found.verdict, _ = verdict_on(config, Options(rank, thorough=True), device, request.time)
             without_providers(config, found.verdict.withdrawn, device)
         found.is_self_testing = False
         found.save(folder, rank)

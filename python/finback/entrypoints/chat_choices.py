@@ -57,7 +57,7 @@ class ChatChoices:
 
     def deltas(self, update: RequestOutput) -> list[Json]:
         deltas: list[Json] = [{"delta": self._delta(update.index, part)} for part in self._parts(update)]
-        if update.scores:
+        if update.output_logprobs:
             deltas = deltas or [{"delta": {"content": ""}}]
             deltas[-1]["logprobs"] = self._logprobs(update)
         if update.index not in self._begun:
@@ -100,9 +100,9 @@ class ChatChoices:
         if not self._fields.logprobs:
             return None
         content = [
-            self._token(token_id, score.logprob)
-            | {"top_logprobs": list(map(self._token, score.top_ids, score.top_logprobs))}
-            for token_id, score in zip(update.token_ids, update.scores, strict=True)
+            self._token(token_id, entry.logprob)
+            | {"top_logprobs": list(map(self._token, entry.top_ids, entry.top_logprobs))}
+            for token_id, entry in zip(update.token_ids, update.output_logprobs, strict=True)
         ]
         return {"content": content}
 

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from finback.entrypoints.openai import RENAMED, CommonFields, generate_fields
 from finback.entrypoints.replies import Json, prompt_part
 from finback.errors import ContextOverflowError
-from finback.messages.requests import Score
+from finback.messages.requests import Logprobs
 from finback.tokenizer.codec import Codec, Detokenizer
 from finback.tokenizer.fields import read_fields
 from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
@@ -79,14 +79,14 @@ class CompletionChoices:
             choice |= {"token_ids": update.token_ids, "prompt_token_ids": req.message.input_ids if is_first else None}
         if self._fields.logprobs is None:
             return choice
-        prompt_ids, prompt_scores = prompt_part(req, update) if is_first else ([], [])
+        prompt_ids, prompt_logprobs = prompt_part(req, update) if is_first else ([], [])
         offsets = self._prompt_offsets(prompt_ids, echo)
         cursor.offset += len(echo)
-        scores = [*prompt_scores, *update.scores]
+        entries = [*prompt_logprobs, *update.output_logprobs]
         logprobs = {
             "tokens": [self._codec.token_text(token_id) for token_id in prompt_ids + update.token_ids],
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [score and self._alternatives(score) for score in scores],
+            "token_logprobs": [entry and entry.logprob for entry in entries],
+            "top_logprobs": [entry and self._alternatives(entry) for entry in entries],
             "text_offset": offsets + [cursor.advance(token_id) for token_id in update.token_ids],
         }
         return choice | {"logprobs": logprobs}
@@ -103,10 +103,10 @@ class CompletionChoices:
         added = max(0, cursor.offset - len(echo))
         return [max(0, offset - added) for offset in offsets]
 
-    def _alternatives(self, score: Score) -> dict[str, float]:
+    def _alternatives(self, entry: Logprobs) -> dict[str, float]:
         """Tokens that hold part of a character share one spelling; the likeliest keeps it."""
         alternatives: dict[str, float] = {}
-        for token_id, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
+        for token_id, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True):
             alternatives.setdefault(self._codec.token_text(token_id), logprob)
         return alternatives
 

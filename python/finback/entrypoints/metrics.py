@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from finback.config import Config
 from finback.config.layout import RankInfo, group_ranks
 from finback.entrypoints.tracking import HttpCounts
-from finback.messages.tally import BOUNDS_SECONDS
+from finback.messages.histogram import BOUNDS_SECONDS
 from finback.tokenizer.manager import TokenizerManager
 from finback.tokenizer.metrics_collector import MetricsCollector
 

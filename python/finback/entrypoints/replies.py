@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any, Protocol
 
-from finback.messages.requests import Generate, Score
+from finback.messages.requests import Generate, Logprobs
 from finback.tokenizer.manager import WEIGHT_VERSION, TokenizerManager
 from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
@@ -107,7 +107,7 @@ class GenerateRenderer:
             meta["dp_rank"] = update.dp_rank
         if update.accept_histogram:
             meta |= self._speculation(update)
-        if req.message.scoring:
+        if req.message.logprob_params:
             meta |= self._logprobs(req, update)
         if update.finish_reason:
             meta["e2e_latency"] = update.seconds
@@ -155,40 +155,44 @@ class GenerateRenderer:
         }
 
     def _logprobs(self, req: TokenizedRequest, update: RequestOutput) -> Json:
-        prompt_ids, prompt_scores = prompt_part(req, update) if update.index not in self._begun else ([], [])
+        prompt_ids, prompt_logprobs = prompt_part(req, update) if update.index not in self._begun else ([], [])
         self._begun.add(update.index)
         return {
-            **self._logprob_fields("input", req, prompt_ids, prompt_scores),
-            **self._logprob_fields("output", req, update.token_ids, [*update.scores]),
+            **self._logprob_fields("input", req, prompt_ids, prompt_logprobs),
+            **self._logprob_fields("output", req, update.token_ids, [*update.output_logprobs]),
             "output_token_logprobs_length": update.num_output_tokens,
         }
 
     def _logprob_fields(
-        self, side: str, req: TokenizedRequest, token_ids: list[int], scores: list[Score | None]
+        self, side: str, req: TokenizedRequest, token_ids: list[int], entries: list[Logprobs | None]
     ) -> Json:
-        scoring, codec = req.message.scoring, self._manager.codec if req.wants_logprob_text else None
-        assert scoring
+        logprob_params, codec = req.message.logprob_params, self._manager.codec if req.wants_logprob_text else None
+        assert logprob_params
 
         def triples(logprobs: list[Any], ids: list[int] | tuple[int, ...]) -> list[list[Any]]:
             return [[value, id_, codec and codec.token_text(id_)] for value, id_ in zip(logprobs, ids, strict=True)]
 
-        fields: Json = {f"{side}_token_logprobs": triples([score and score.logprob for score in scores], token_ids)}
-        if scoring.num_top:
-            fields[f"{side}_top_logprobs"] = [score and triples(score.top_logprobs, score.top_ids) for score in scores]
-        if scoring.token_ids:
-            chosen = [score and triples(score.token_logprobs, scoring.token_ids) for score in scores]
+        fields: Json = {f"{side}_token_logprobs": triples([entry and entry.logprob for entry in entries], token_ids)}
+        if logprob_params.num_top:
+            fields[f"{side}_top_logprobs"] = [entry and triples(entry.top_logprobs, entry.top_ids) for entry in entries]
+        if logprob_params.token_ids:
+            chosen = [entry and triples(entry.token_ids_logprobs, logprob_params.token_ids) for entry in entries]
             fields[f"{side}_token_ids_logprobs"] = chosen
         return fields
 
 
 def values_per_token(message: Generate) -> int:
     """Its id, and a triple for each of its logprobs."""
-    return 1 + 3 * (1 + message.scoring.num_top + len(message.scoring.token_ids)) if message.scoring else 1
+    return (
+        1 + 3 * (1 + message.logprob_params.num_top + len(message.logprob_params.token_ids))
+        if message.logprob_params
+        else 1
+    )
 
 
-def prompt_part(req: TokenizedRequest, first: RequestOutput) -> tuple[list[int], list[Score | None]]:
-    """The prompt's reported tokens and their scores. The first has none; an early abort leaves only that one."""
+def prompt_part(req: TokenizedRequest, first: RequestOutput) -> tuple[list[int], list[Logprobs | None]]:
+    """The prompt's reported tokens and their logprobs. The first has none; an early abort leaves only that one."""
     if req.logprob_start is None:
         return [], []
-    scores = [None, *first.prompt_scores]
-    return req.message.input_ids[req.logprob_start : req.logprob_start + len(scores)], scores
+    entries = [None, *first.prompt_logprobs]
+    return req.message.input_ids[req.logprob_start : req.logprob_start + len(entries)], entries

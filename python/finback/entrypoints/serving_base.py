@@ -231,7 +231,7 @@ class JobResponse(Response):
         """Roughly the values that rendering it handles. The prompt counts once, as it may be echoed."""
         message = self._job.reqs[update.index].message
         is_first = update.num_output_tokens == len(update.token_ids)
-        num_positions = len(update.token_ids) + len(update.prompt_scores)
+        num_positions = len(update.token_ids) + len(update.prompt_logprobs)
         return num_positions * values_per_token(message) + is_first * len(message.input_ids)
 
     def _frames(self, update: RequestOutput) -> bytes:

@@ -1,8 +1,8 @@
 """Messages between the scheduler and a worker.
 
-A running request owns one *row* of the worker's device tables. A step is a list of *segments*, each a run of
-consecutive tokens of one row that starts at the row's length on the device. Row 0, page 0 and window page 0 are
-never handed out: padding reads them.
+A running request has a `req_index`, its place in the worker's device tables. A step is a list of *segments*, each a
+run of consecutive tokens of one request that starts at its length on the device. Request index 0, page 0 and window
+page 0 are never handed out: padding reads them.
 
 Every rank of an attention group gets that group's plan, and every group of a replica gets one for each step: with no
 segments if it is idle. Only a group's lead answers plans. Every rank sends `Capacity`, `Failed` and `WorkerState`.
@@ -16,24 +16,24 @@ from typing import Any
 from msgspec import Struct
 
 from finback.config.window import Pool
-from finback.messages.requests import Compile, Failed, Sampling, Score, Scoring, StartProfile, StopProfile
+from finback.messages.requests import Compile, Failed, LogprobParams, Logprobs, Sampling, StartProfile, StopProfile
 
 FORBIDDEN_ID = -2  # stands for a sampled token if the request's grammar left none
 
 
-class Kind(IntEnum):
+class SegmentKind(IntEnum):
     """What a segment is. Nothing infers this from a length."""
 
     CHUNK = 0  # known tokens with more to follow: nothing is sampled
     LAST_CHUNK = 1  # known tokens to their end: the next token is sampled
     DECODE = 2  # the token that the previous step sampled: the next one is sampled
-    # Under speculation a DECODE segment also has drafts, and every row of it is sampled. These segments come first.
+    # Under speculation a DECODE segment also has drafts, and every token of it is sampled. These segments come first.
 
 
 class Capacity(Struct, frozen=True, tag=True):
-    """The worker is ready. Rows and pages are numbered from 1 to these counts, or to the least of any rank."""
+    """The worker is ready. Requests and pages are numbered from 1 to these counts, or to the least of any rank."""
 
-    num_rows: int
+    max_num_reqs: int
     num_pages: int
     num_window_pages: int  # 0 if the model has no window pool
     num_host_pages: int = 0  # 0 without a host tier
@@ -41,29 +41,29 @@ class Capacity(Struct, frozen=True, tag=True):
 
 
 class Admit(Struct, frozen=True, array_like=True):
-    """Gives a row to a request, new or retracted."""
+    """Gives a `req_index` to a request, new or retracted."""
 
-    row: int
+    req_index: int
     length: int  # the position of its first segment
     prompt_length: int
-    write_from: int  # tokens below this rebuild window rows only: their pages are shared (encoder replay)
+    write_from: int  # tokens below this rebuild the window only: their pages are shared (encoder replay)
     body_floor: int  # the lowest window position that the body stage sees
     tail_floor: int  # the same for the tail stage, which runs on no position below it
     sampling: Sampling
-    scoring: Scoring | None
+    logprob_params: LogprobParams | None
     output_ids: list[int]  # generated before a retraction; penalties count them
 
 
 class Tokens(Struct, frozen=True, array_like=True):
     """The ids of a chunk, with the `ModelConfig.history` ids before it and the one after it, where those exist."""
 
-    row: int
+    req_index: int
     start: int  # the position of the first id
     ids: bytes
 
 
-class PromptScores(Struct, frozen=True, array_like=True):
-    """Asks for the scores that a chunk's rows `start:stop` give to the prompt token after each."""
+class PromptLogprobsSpan(Struct, frozen=True, array_like=True):
+    """Asks for the logprobs of the prompt token after each of a chunk's tokens `start:stop`."""
 
     segment: int
     start: int
@@ -97,14 +97,14 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
 
     admits: list[Admit]
     tokens: list[Tokens]
-    pages: bytes  # (row, index in the sequence, page) triples
+    pages: bytes  # (request index, index in the sequence, page) triples
     window_pages: bytes  # likewise
 
-    rows: bytes
+    req_indices: bytes
     kinds: bytes
     counts: bytes  # tokens of each segment; for one with drafts, the most that it may run
     tail_counts: bytes  # how many of them, from the end, also run the tail stage; all, without decoder replay
-    prompt_scores: list[PromptScores]
+    prompt_logprobs: list[PromptLogprobsSpan]
     max_context: int  # an upper bound on every segment's end position; 1 or more
     num_cut_drafts: int = 0  # how many of the drafts within `counts` are not run; the device drops the least likely
     copies: Copies | None = None
@@ -122,13 +122,13 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     draft_bucket: int = 0  # in requests
 
 
-class Runs(Struct, frozen=True, array_like=True):
+class VerifyResult(Struct, frozen=True, array_like=True):
     """What verification kept. Each array has a row for each DECODE segment; G is the number of drafts."""
 
     num_verified: bytes  # the drafts that were run
     num_accepted: bytes
     token_ids: bytes  # [G + 1]: the accepted drafts and one more token, which is -1 if its logits were not finite
-    scores: dict[int, list[Score]]  # of those tokens, by segment, for requests with a `Scoring`
+    output_logprobs: dict[int, list[Logprobs]]  # of those tokens, by segment, for requests with a `LogprobParams`
     drafts: bytes  # [G]
     confidences: bytes  # float32 [G] logits; empty if the drafter has no confidence head
 
@@ -137,9 +137,9 @@ class StepResult(Struct, frozen=True, tag=True):
     """Answers each `Plan`, in order."""
 
     token_ids: bytes  # one for each segment; meaningless for a CHUNK, and -1 if the logits were not finite
-    scores: dict[int, Score]  # by segment, for the sampling segments of requests with a `Scoring`
-    prompt_scores: list[list[Score]]  # for each of the plan's `prompt_scores`
-    runs: Runs | None = None  # under speculation, the tokens and scores of the DECODE segments, if there are any
+    output_logprobs: dict[int, Logprobs]  # by segment, for the sampling segments of requests with a `LogprobParams`
+    prompt_logprobs: list[list[Logprobs]]  # for each of the plan's `prompt_logprobs`
+    runs: VerifyResult | None = None  # under speculation, the result of any DECODE segments
     num_copies_done: int = 0  # on the lead, since start-up; only if the plan had `copies`
 
 

@@ -25,21 +25,21 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_thinking_tokens: int = 0
 
 
-class Scoring(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class LogprobParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Which logprobs a request wants. It always gets those of its output tokens."""
 
-    prompt_from: int | None = None  # score the prompt tokens at this position (1 or more) and later
+    prompt_from: int | None = None  # also those of the prompt tokens at this position (1 or more) and later
     num_top: int = 0
-    token_ids: tuple[int, ...] = ()  # also score these ids at every scored position
+    token_ids: tuple[int, ...] = ()  # and those of these ids, at each position that gets any
 
 
-class Score(Struct, frozen=True, array_like=True):
+class Logprobs(Struct, frozen=True, array_like=True):
     """The logprobs at one position."""
 
     logprob: float  # of the token that stands there
     top_ids: list[int]
     top_logprobs: list[float]
-    token_logprobs: list[float]  # of `Scoring.token_ids`
+    token_ids_logprobs: list[float]  # of `LogprobParams.token_ids`
 
 
 class ExtraKey(Struct, frozen=True, array_like=True):
@@ -56,7 +56,7 @@ class Generate(Struct, frozen=True, tag=True):
     key: int  # unique for the life of the server
     input_ids: list[int]
     sampling: Sampling
-    scoring: Scoring | None = None
+    logprob_params: LogprobParams | None = None
     cache_salt: str = ""
     dp_rank: int | None = None  # the attention group that must serve it
     routing_key: str = ""  # only counted
@@ -139,8 +139,8 @@ class Output(Struct, frozen=True, array_like=True, tag=0):
     token_ids: list[int]  # a stop token is included
     cached_tokens: int
     num_retractions: int
-    scores: list[Score] | None = None  # one for each of `token_ids`
-    prompt_scores: list[Score] | None = None  # all of them, once, in the request's first output
+    output_logprobs: list[Logprobs] | None = None  # one for each of `token_ids`
+    prompt_logprobs: list[Logprobs] | None = None  # all of them, once, in the request's first output
     finish: Finish | None = None
     dp_rank: int = 0
     num_accepted: int | None = None  # if a verify step gave `token_ids`: how many of them, from the first, were drafts

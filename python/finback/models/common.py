@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from finback.models.side_stream import SideStream
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 
-Geometry = TypeVar("Geometry")
+HfConfig = TypeVar("HfConfig")
 
 
 @dataclass(frozen=True)
-class Common(Generic[Geometry]):
-    geometry: Geometry
+class Common(Generic[HfConfig]):
+    hf_config: HfConfig
     side: SideStream
     expert_usage: Tensor  # what the routers count in
     quantize: bool
 
-    def for_drafter(self) -> "Common[Geometry]":
+    def for_drafter(self) -> "Common[HfConfig]":
         """Its routers count apart, so that the counters describe the target alone."""
         return replace(self, expert_usage=torch.zeros_like(self.expert_usage))
 
@@ -27,7 +27,7 @@ class Common(Generic[Geometry]):
         return dict(zip(("experts_hit", "expert_calls"), self.expert_usage.tolist(), strict=True))
 
 
-def make_common(geometry: Geometry, root: Tensors, quantize: bool = False) -> Common[Geometry]:
+def make_common(hf_config: HfConfig, root: WeightLoader, quantize: bool = False) -> Common[HfConfig]:
     """The run-time quantisers are on in bfloat16; `quantize` turns them on in float32 too."""
     usage = torch.zeros(2, dtype=torch.int64, device=root.device)
-    return Common(geometry, SideStream(root.device), usage, quantize or root.dtype != torch.float32)
+    return Common(hf_config, SideStream(root.device), usage, quantize or root.dtype != torch.float32)

@@ -4,8 +4,8 @@ With `Config.speculation` set, a family's `load` returns a `Target`. The drafter
 its pools in the model's cache, on the same pages and slots as the target's.
 
 A step drafts for its decoding requests, runs the target over each one's newest token (the *anchor*) and its drafts, and
-lets the drafter absorb those rows. Rollback only lowers the request's length. So all cache state must be addressed by
-position: a request may go on after any of its newest `num_drafts + 1` rows, whatever the later ones wrote.
+lets the drafter absorb those. Rollback only lowers the request's length. So all cache state must be addressed by
+position: a request may go on after any of its newest `num_drafts + 1` tokens, whatever the later ones wrote.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -28,10 +28,10 @@ class Drafting(Protocol):
         """[S, `Drafter.kept_width`]: the target's features at L - 1."""
 
     def step(self, offset: int, width: int) -> Step:
-        """S segments of `width` rows at the positions from L + `offset`, which is -1 or more. It has no history.
+        """S segments of `width` tokens at the positions from L + `offset`, which is -1 or more. It has no history.
 
-        The rows up to L hold their true tokens, and later ones stale ids. The drafter may write to all their slots.
-        Near the context limit a row stays at the last position that has a page, with slots of -1.
+        The tokens up to L have their true ids, and later ones stale ids. The drafter may write to all their slots.
+        Near the context limit a token stays at the last position that has a page, with slots of -1.
         """
 
     def choose(self, index: int, logits: Tensor) -> Tensor:
@@ -51,13 +51,13 @@ class Drafter(Protocol):
 
     @property
     def kept_width(self) -> int:
-        """The features' width if a draft starts from those of the last kept row, else 0."""
+        """The features' width if a draft starts from those of the last kept token, else 0."""
 
     def absorb(self, step: Step, cache: Any, features: Tensor, next_ids: Tensor) -> None:
-        """Writes the drafter's cache rows for all rows of the target's final stage, before any is accepted.
+        """Writes the drafter's KV cache for all tokens of the target's final stage, before any is accepted.
 
-        `next_ids` [T] is the token after each row. It is only a guess for the row that will be a request's last kept
-        one, so a drafter that reads it must write that row again when it drafts.
+        `next_ids` [T] is the id after each token. It is only a guess for the token that will be a request's last kept
+        one, so a drafter that reads it must write that token's KV again when it drafts.
         """
 
     def draft(self, drafting: Drafting, cache: Any) -> Drafts: ...
@@ -69,4 +69,4 @@ class Target(Model, Protocol):
         """None only without `Config.speculation`."""
 
     def tail_with_features(self, step: Step, cache: Any, carried: Any) -> tuple[Tensor, Tensor]:
-        """`tail`'s result, and what the drafter reads of each row: [T, width] in the model's dtype."""
+        """`tail`'s result, and what the drafter reads of each token: [T, width] in the model's dtype."""

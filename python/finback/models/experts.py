@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finback.errors import StartupError
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback.parallel.exchange import Exchange, Inputs, make_exchange, sum_terms
 from finback.parallel.groups import WHOLE, Group, Share
 from finback_kernels.formats import SCALE_BLOCK, Format, Records, Rows
@@ -22,22 +22,22 @@ class ExpertWeights(NamedTuple):
     hidden_size: int
     width: int
     limit: float
-    read: Callable[[Tensors, str, int, int], Records]  # such as `Tensors.fp4`
+    read: Callable[[WeightLoader, str, int, int], Records]  # such as `WeightLoader.fp4`
     format: Format
     names: tuple[str, str, str] = ("w1", "w3", "w2")  # gate, up and down
     block: int = SCALE_BLOCK  # the width that a slice must be a multiple of
 
-    def load(self, tensors: Tensors, experts: list[str], share: Share) -> Experts:
+    def load(self, loader: WeightLoader, experts: list[str], share: Share) -> Experts:
         """Reads one slice of each named expert's width."""
         *inward, outward = self.names
-        rows, columns = tensors.split(share), tensors.split(share, axis=1)
+        rows, columns = loader.split(share), loader.split(share, axis=1)
         names = [f"{expert}.{name}" for expert in experts for name in inward]
         gate_up = rows.each(lambda name: self.read(rows, name, self.width, self.hidden_size), names)
         names = [f"{expert}.{outward}" for expert in experts]
         down = columns.each(lambda name: self.read(columns, name, self.hidden_size, self.width), names)
         return Experts(
-            tensors.matrix(gate_up, self.format, len(experts), gated=True),
-            tensors.matrix(down, self.format, len(experts)),
+            loader.matrix(gate_up, self.format, len(experts), gated=True),
+            loader.matrix(down, self.format, len(experts)),
             self.limit,
         )
 
@@ -52,7 +52,7 @@ class _HeldExperts:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class FusedMoe:
     """`run_shared` makes no collective, so it may run on a side stream beside `run_routed`; `combine` takes both."""
 
     exchange: Exchange
@@ -63,21 +63,27 @@ class Mixture:
 
     @classmethod
     def load(
-        cls, tensors: Tensors, count: int, num_chosen: int, routed: ExpertWeights, shared: ExpertWeights, quantize: bool
-    ) -> "Mixture":
+        cls,
+        loader: WeightLoader,
+        count: int,
+        num_chosen: int,
+        routed: ExpertWeights,
+        shared: ExpertWeights,
+        quantize: bool,
+    ) -> "FusedMoe":
         """Reads this rank's part of `experts.0` and on, and of `shared_experts`."""
-        ranks = tensors.ranks
+        ranks = loader.ranks
         if count % ranks.experts.size:
             raise StartupError(
-                f"the {count} experts of {tensors.prefix[:-1]} cannot be split {ranks.experts.size} ways; "
+                f"the {count} experts of {loader.prefix[:-1]} cannot be split {ranks.experts.size} ways; "
                 "use an --ep-size that divides them"
             )
         names = [f"experts.{index}" for index in range(count)[ranks.experts.span(count)]]
-        held = routed.load(tensors, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
+        held = routed.load(loader, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
         transport = ranks.megamoe_pool.transport(held, num_chosen) if ranks.megamoe_pool else None
         exchange = make_exchange(ranks, _HeldExperts(held, quantize), count, transport)
         splits = ranks.attention.size > 1 and shared.width % (shared.block * ranks.attention.size) == 0
-        own = shared.load(tensors, ["shared_experts"], ranks.attention.share if splits else WHOLE)
+        own = shared.load(loader, ["shared_experts"], ranks.attention.share if splits else WHOLE)
         return cls(exchange, own, splits, ranks.attention, quantize)
 
     def run_shared(self, x: Rows) -> Tensor:

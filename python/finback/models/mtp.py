@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from finback.models.drafter import Drafting, Drafts
+from finback.models.embedding import VocabParallelEmbedding
 from finback.models.step import Step
-from finback.models.vocabulary import Vocabulary
 
 
 class NextLayer(Protocol):
-    """`embedded` [T, D] is each row's next token, and `cache` the whole model's."""
+    """`embedded` [T, D] is the embedding of each next token, and `cache` the whole model's."""
 
     def store(self, features: Tensor, embedded: Tensor, step: Step, cache: Any) -> None:
-        """Only writes the cache rows, which depend on nothing but their own row's input."""
+        """Only writes the KV cache, where a token's entry depends on nothing but its own input."""
 
     def __call__(self, features: Tensor, embedded: Tensor, step: Step, cache: Any) -> tuple[Tensor, Tensor]:
         """Returns the head's input, and what stands in for the target's features at the next position."""
@@ -27,8 +27,8 @@ Layer = TypeVar("Layer", bound=NextLayer, covariant=True)
 @dataclass(frozen=True)
 class Mtp(Generic[Layer]):
     layer: Layer
-    embedding: Vocabulary  # the target's
-    head: Vocabulary  # the target's
+    embedding: VocabParallelEmbedding  # the target's
+    head: VocabParallelEmbedding  # the target's
     kept_width: int
     num_drafts: int
 
@@ -36,7 +36,7 @@ class Mtp(Generic[Layer]):
         self.layer.store(features, self.embedding.embed(next_ids), step, cache)
 
     def draft(self, drafting: Drafting, cache: Any) -> Drafts:
-        """The first pass writes the last kept row again, now with its true next token."""
+        """The first pass writes the last kept token's KV again, now with the true token after it."""
         features, token_ids, drafts = drafting.features, drafting.anchor_ids, []
         for index in range(self.num_drafts):
             hidden, features = self.layer(features, self.embedding.embed(token_ids), drafting.step(index - 1, 1), cache)

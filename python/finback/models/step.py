@@ -1,4 +1,4 @@
-"""The step object: everything a forward pass knows about its rows."""
+"""The step object: everything a forward pass knows about its tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ class Host(Protocol):
 
     @property
     def max_context(self) -> int:
-        """An upper bound on `position + 1` over the rows. Reading it inside a breakable graph's segment raises."""
+        """An upper bound on `position + 1` over the tokens. Reading it inside a breakable graph's segment raises."""
 
     def eagerly(self, function: Callable[..., None], *args: Any) -> None:
         """Calls `function(max_context, *args)`. A breakable graph breaks here and calls it again at each replay.
@@ -36,23 +36,23 @@ class EagerHost:
 
 @dataclass(frozen=True)
 class Step:
-    """T token rows: prefill, decode, verification, drafts and the replay tail alike. Tensors are int32 and contiguous.
+    """T tokens: prefill, decode, verification, drafts and the replay tail alike. Tensors are int32 and contiguous.
 
-    The tokens of a request are adjacent and in order. Padding comes last, with request row 0, token 0, position 0,
+    The tokens of a request are adjacent and in order. Padding comes last, with request index 0, id 0, position 0,
     floor 0 and slots of -1. A slot is `page * page_size + position % page_size`.
     """
 
     token_ids: Tensor  # [T]
     history: Tensor  # [T, ModelConfig.history] the ids 1, 2, ... positions back; -1 before the sequence starts
     positions: Tensor  # [T]
-    rows: Tensor  # [T] each token's row of the page tables
+    req_indices: Tensor  # [T] each token's request, which indexes the page tables
     floors: Tensor  # [T] the lowest window position that the token may see
     slots: Tensor  # [T] where the token writes in the main pool; -1 for nowhere
     window_slots: Tensor  # [T] the same in the window pool
-    num_live: Tensor  # [1] the rows that are not padding
-    segment_starts: Tensor  # [S + 1] each request's first token row; unused segments are empty
-    page_table: Tensor  # [request rows, pages]
-    window_table: Tensor  # [request rows, pages]; valid only where a row's window reaches
+    num_live: Tensor  # [1] the tokens that are not padding
+    segment_starts: Tensor  # [S + 1] each request's first token; unused segments are empty
+    page_table: Tensor  # [requests, pages]
+    window_table: Tensor  # [requests, pages]; valid only where a request's window reaches
     page_size: int
     decoding: bool  # no segment is a chunk. Without speculation each is then one token: token t is segment t
     host: Host

@@ -7,7 +7,7 @@ import msgspec
 from finback.config import Config
 from finback.config.memory import step_bytes, system_bytes
 from finback.planning.outline import META, Outline
-from finback.scheduler.core import usable_rows
+from finback.scheduler.core import usable_requests
 from finback.worker import sizing
 from finback.worker.sizing import Memory
 from finback.worker.tables import Tables
@@ -70,7 +70,7 @@ def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
         host_cache_bytes=sizing.host_cache_bytes(config, capacity, pages),
         working_bytes=working_bytes + sizing.staging_bytes(config) + Tables(config, capacity, META).buffer.nbytes,
         token_capacity=capacity.num_pages * config.page_size,
-        max_running_requests=usable_rows(config, capacity),
+        max_running_requests=usable_requests(config, capacity),
         max_request_tokens=sizing.context_limit(config, capacity),
     )
     return msgspec.structs.replace(budget, problem=_problem(config, budget))

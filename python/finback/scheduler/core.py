@@ -7,7 +7,7 @@ from finback.config.window import WindowShape
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
 from finback.messages.requests import Decoded, Finish, Generate, Output, Outputs, Ready
-from finback.scheduler.group import Group
+from finback.scheduler.group import GroupScheduler
 from finback.scheduler.replica import Replica
 from finback.scheduler.request import Request
 from finback.scheduler.router import Router
@@ -23,9 +23,9 @@ class Scheduler:
     def __init__(self, config: Config, capacity: Capacity) -> None:
         self._config = config
         self._outbox: list[Output | Decoded] = []
-        num_rows, num_tokens = usable_rows(config, capacity), capacity.num_pages * config.page_size
-        self.ready = Ready(num_tokens, min(config.context_length, num_tokens), num_rows)
-        self.groups = [Group(config, capacity, self.ready, self._outbox) for _ in range(config.num_groups)]
+        max_num_reqs, num_tokens = usable_requests(config, capacity), capacity.num_pages * config.page_size
+        self.ready = Ready(num_tokens, min(config.context_length, num_tokens), max_num_reqs)
+        self.groups = [GroupScheduler(config, capacity, self.ready, self._outbox) for _ in range(config.num_groups)]
         size = config.attn_dp_size
         self.replicas = [Replica(config, self.groups[at : at + size]) for at in range(0, len(self.groups), size)]
         self._router = Router(self.groups)
@@ -87,13 +87,13 @@ class Scheduler:
         return outputs
 
 
-def usable_rows(config: Config, capacity: Capacity) -> int:
+def usable_requests(config: Config, capacity: Capacity) -> int:
     if not config.model.window:
-        return capacity.num_rows
+        return capacity.max_num_reqs
     pages_per_request = WindowShape.of(config).pages_per_request
     if capacity.num_window_pages < pages_per_request:
         raise StartupError(
             f"the window pool has {capacity.num_window_pages} pages and a request needs {pages_per_request}; "
             "raise --swa-full-tokens-ratio or --max-total-tokens"
         )
-    return min(capacity.num_rows, capacity.num_window_pages // pages_per_request)
+    return min(capacity.max_num_reqs, capacity.num_window_pages // pages_per_request)

@@ -7,13 +7,13 @@ from typing import Any
 
 from finback.config import Config
 from finback.config.window import STEPS_IN_FLIGHT, pages_for
+from finback.messages.histogram import Histogram
 from finback.messages.plans import Capacity, StepResult
 from finback.messages.requests import Decoded, Finish, Output, Ready
-from finback.messages.tally import Tally
-from finback.scheduler.batch import Batch
+from finback.scheduler.batch import RunningBatch
 from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch
-from finback.scheduler.outline import Outline
 from finback.scheduler.request import Request
+from finback.scheduler.scheduled_batch import ScheduledBatch
 
 ABORTED = Finish("abort", "Aborted")
 QUEUE_FULL = Finish("abort", "The request queue is full.", 503)
@@ -29,22 +29,22 @@ def _count_by_routing_key(requests: list[Request]) -> list[int]:
     return sorted(Counter(request.routing_key for request in requests if request.routing_key).values())
 
 
-class Group:
+class GroupScheduler:
     def __init__(self, config: Config, capacity: Capacity, limits: Ready, outbox: list[Output | Decoded]) -> None:
         self._config = config
         self._max_request_tokens = limits.max_request_tokens
-        self.num_rows = limits.max_running_requests
-        self.num_steps = 0  # that have come back, and had rows of this group
+        self.max_num_reqs = limits.max_running_requests
+        self.num_steps = 0  # that have come back, and had tokens of this group
         self._kv_cache = KVCacheManager(config, capacity)
         self.host_cache = self._kv_cache.host
-        self._batch = Batch(config, self._kv_cache, limits)
+        self._batch = RunningBatch(config, self._kv_cache, limits)
         self._waiting: dict[int, Request] = {}  # by key; retracted requests first, then in order of arrival
         self._outputs = outbox
         self._headroom_tokens = 1.0
         self._may_admit = False  # false until something happens that could change admission's last answer
         self._num_retractions = 0
         self._num_prefilled = self._num_hit = 0  # tokens
-        self._queue_times = Tally()
+        self._queue_times = Histogram()
 
     @property
     def num_requests(self) -> int:
@@ -62,8 +62,8 @@ class Group:
     @property
     def is_queue_full(self) -> bool:
         limit = self._config.max_queued_requests
-        num_untried_rows = len(self._batch.free_rows) if self._may_admit else 0
-        return limit is not None and len(self._waiting) >= limit + num_untried_rows
+        num_untried = len(self._batch.free_req_indices) if self._may_admit else 0
+        return limit is not None and len(self._waiting) >= limit + num_untried
 
     def look_up(self, request: Request) -> tuple[int, int]:
         """The tokens that the cache has for a request, and how many other sequences branch off where it does."""
@@ -83,8 +83,8 @@ class Group:
         limit = self._config.max_queued_requests
         if limit is not None and len(self._waiting) > limit:
             self._admit()
-            # Requests that wait only for a shared prefix could have had a row, so they do not fill the queue.
-            num_deferred = min(sum(map(len, self._batch.awaited.values())), len(self._batch.free_rows))
+            # Requests that wait only for a shared prefix could have been running, so they do not fill the queue.
+            num_deferred = min(sum(map(len, self._batch.awaited.values())), len(self._batch.free_req_indices))
             if len(self._waiting) > limit + num_deferred and request.key in self._waiting:
                 self._outputs.append(self._waiting.pop(request.key).end(QUEUE_FULL))
 
@@ -99,7 +99,7 @@ class Group:
         self._batch.release_retired()
         self._may_admit = True
 
-    def outline(self) -> Outline | None:
+    def schedule(self) -> ScheduledBatch | None:
         """Returns its part of the next step, or None if it has none until a result or a request arrives."""
         if not self._batch.can_decode():
             if self._batch.num_in_flight:
@@ -107,17 +107,17 @@ class Group:
             self._retract()
         if self._may_admit:
             self._admit()
-        return self._batch.outline()
+        return self._batch.schedule()
 
-    def absorb(self, outline: Outline, result: StepResult) -> None:
+    def absorb(self, scheduled: ScheduledBatch, result: StepResult) -> None:
         self.num_steps += 1
-        if outline.tokens:
-            self._num_prefilled += sum(outline.counts[outline.num_decodes :])
+        if scheduled.tokens:
+            self._num_prefilled += sum(scheduled.counts[scheduled.num_decodes :])
         num_running = self._batch.num_running
-        self._outputs += self._batch.absorb(outline, result)
+        self._outputs += self._batch.absorb(scheduled, result)
         if num_ended := num_running - self._batch.num_running:
             self._headroom_tokens = max(1.0, self._headroom_tokens * HEADROOM_DECAY**num_ended)
-        self._may_admit |= self._batch.release_retired() or bool(outline.tokens or self._batch.awaited)
+        self._may_admit |= self._batch.release_retired() or bool(scheduled.tokens or self._batch.awaited)
 
     def flush_cache(self) -> None:
         self._kv_cache.flush()
@@ -143,7 +143,7 @@ class Group:
                 "all": _count_by_routing_key([*started, *self._waiting.values()]),
             },
             "queue_times": self._queue_times.state(),
-            "effective_max_running_requests_per_dp": self.num_rows,
+            "effective_max_running_requests_per_dp": self.max_num_reqs,
             "window_checkpoint_tokens": kv_cache.checkpoint_pages * kv_cache.page_size if kv_cache.shape.cached else 0,
             **({"host_pools": self.host_cache.state()} if self.host_cache else {}),
             **(self._batch.verifier.state() if self._batch.verifier else {}),
@@ -153,19 +153,19 @@ class Group:
         """Admits in order. A request that does not fit blocks those behind it, so that it cannot starve.
 
         One whose next page a running request is about to cache is passed over, and takes the hit later. It keeps
-        its place in the queue, but no row.
+        its place in the queue, but takes no `req_index`.
         """
         self._may_admit = False
         batch, kv_cache = self._batch, self._kv_cache
         batch.awaited.clear()
-        if not (self._waiting and batch.free_rows):
+        if not (self._waiting and batch.free_req_indices):
             return
         promised = sum(self._growth(running.request, len(running.pages)) for running in batch.running.values())
         coming = {running.request.page_hash(len(running.path)): running for running in batch.running.values()}
         admitted: list[int] = []
         passed: tuple[Request, PrefixMatch] | None = None  # the last one, if it was passed over
         for request in self._waiting.values():
-            if not (batch.free_rows and kv_cache.has_window_room()):
+            if not (batch.free_req_indices and kv_cache.has_window_room()):
                 break
             match = passed[1] if passed and kv_cache.matches_alike(request, *passed) else kv_cache.match(request)
             next_page = request.page_hash(match.num_pages)

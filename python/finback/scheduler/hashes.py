@@ -1,4 +1,4 @@
-"""Chained content hashes: a page's hash stands for everything that its KV rows depend on, from the first token on."""
+"""Chained content hashes: a page's hash stands for everything that its KV depends on, from the first token on."""
 
 from array import array
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class PageHashes:
 
     def __init__(self, config: Config, tokens: "array[int]", salt: str, extra_keys: Sequence[ExtraKey]) -> None:
         self._page_size = config.page_size
-        # An MTP layer's rows depend on the token after their own.
+        # An MTP layer's KV entry depends on the token after its own.
         self._span = config.page_size + (config.speculation.lookahead if config.speculation else 0)
         self._tokens = tokens
         self._extra_keys = extra_keys

@@ -31,10 +31,10 @@ class PrefixMatch:
 
 @dataclass(eq=False, slots=True)
 class RunningRequest:
-    """A request's row and pages, from admission until it ends or is retracted."""
+    """A request's `req_index` and pages, from admission until it ends or is retracted."""
 
     request: Request
-    row: int
+    req_index: int
     hit: int  # tokens taken from the cache
     start: int  # the position of its first segment
     path: list[Node]  # a node for each confirmed full page, if there is a cache
@@ -113,7 +113,7 @@ class KVCacheManager:
                 return len(path) * self.page_size, len(parent.children)
             path.append(node)
 
-    def admit(self, request: Request, row: int, match: PrefixMatch) -> RunningRequest:
+    def admit(self, request: Request, req_index: int, match: PrefixMatch) -> RunningRequest:
         """Takes the matched pages, and main pages for every other known token."""
         for node in match.path:
             self.main.acquire(node)
@@ -121,7 +121,9 @@ class KVCacheManager:
         start = max(0, hit - self._rebuilt_tokens)
         pages = [node.page for node in match.path]
         tails = self._tails(request, match)
-        running = RunningRequest(request, row, hit, start, list(match.path), pages, tails, start // self.page_size)
+        running = RunningRequest(
+            request, req_index, hit, start, list(match.path), pages, tails, start // self.page_size
+        )
         if self.shape.cached:
             running.window_start = max(0, match.num_pages - self.shape.reach_pages)
             # 0 for those that are in the host tier.
@@ -167,7 +169,7 @@ class KVCacheManager:
 
     def confirm(self, running: RunningRequest, length: int) -> int:
         """Caches the full pages below `length` and frees the window behind it. Returns the next length that matters."""
-        # Rows that depend on tokens after their own are completed by the next step.
+        # KV entries that depend on tokens after their own are completed by the next step.
         settled = length - self._lookahead
         for index in range(len(running.path), settled // self.page_size if self._caching else 0):
             node = self.main.insert(self._parent(running.path), running.request.page_hash(index), running.pages[index])

@@ -11,12 +11,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from finback.config import Config
-from finback.messages.plans import Capacity, Kind, Plan
-from finback.messages.requests import Generate, Sampling, Scoring
+from finback.messages.plans import Capacity, Plan, SegmentKind
+from finback.messages.requests import Generate, LogprobParams, Sampling
 from finback.scheduler.kv_cache import KVCacheManager, RunningRequest
-from finback.scheduler.outline import Outline
 from finback.scheduler.replica import make_plans
 from finback.scheduler.request import Request
+from finback.scheduler.scheduled_batch import ScheduledBatch
 
 GREEDY = Sampling(temperature=0.0)
 
@@ -45,23 +45,28 @@ class ManualBatch:
     def __init__(self, config: Config, capacity: Capacity, *, from_top: bool = True) -> None:
         self._config = config
         self._kv_cache = KVCacheManager(replace(config, disable_radix_cache=True), capacity)
-        self._free_rows = sorted(range(1, capacity.num_rows + 1), reverse=not from_top)
+        self._free_req_indices = sorted(range(1, capacity.max_num_reqs + 1), reverse=not from_top)
         for pool in (self._kv_cache.main, self._kv_cache.window):
             for page in sorted((pool.allocate() for _ in range(pool.size)), reverse=not from_top):
                 pool.free(page)
 
     def add(
-        self, prompt: Sequence[int], scoring: Scoring | None = None, sampling: Sampling = GREEDY, *, exact: bool = False
+        self,
+        prompt: Sequence[int],
+        logprob_params: LogprobParams | None = None,
+        sampling: Sampling = GREEDY,
+        *,
+        exact: bool = False,
     ) -> ManualRequest:
         """With `exact`, all of the prompt runs the late layers even under decoder replay."""
-        request = Request(Generate(0, list(prompt), sampling, scoring), self._config)
+        request = Request(Generate(0, list(prompt), sampling, logprob_params), self._config)
         if exact:
             request.floor = 0
-        return ManualRequest(self._kv_cache.admit(request, self._free_rows.pop(), self._kv_cache.match(request)))
+        return ManualRequest(self._kv_cache.admit(request, self._free_req_indices.pop(), self._kv_cache.match(request)))
 
     def release(self, request: ManualRequest) -> None:
         self._kv_cache.release(request.running)
-        self._free_rows.append(request.running.row)
+        self._free_req_indices.append(request.running.req_index)
 
     def settle(self, request: ManualRequest, num_drafts: int, num_accepted: int) -> None:
         """Takes the outcome of a segment with drafts."""
@@ -73,35 +78,40 @@ class ManualBatch:
         config = self._config
         if not bucketed:
             config = replace(config, cuda_graph_bs_decode=(), cuda_graph_bs_prefill=(), cuda_graph_bs_tail=())
-        return make_plans(config, [self.outline(segments, num_cut_drafts)] * config.attn_dp_size)[0]
+        return make_plans(config, [self.schedule(segments, num_cut_drafts)] * config.attn_dp_size)[0]
 
-    def outline(self, segments: Sequence[Segment], num_cut_drafts: int = 0) -> Outline:
+    def schedule(self, segments: Sequence[Segment], num_cut_drafts: int = 0) -> ScheduledBatch:
         """This group's part of the next step. Decoding requests come first."""
         decodes = list(takewhile(lambda segment: not segment[0].num_unplanned_tokens, segments))
-        rows = np.array([request.running.row for request, _ in decodes], np.int32)
-        outline = Outline(self._config, rows, max((request.length + count for request, count in decodes), default=1))
+        req_indices = np.array([request.running.req_index for request, _ in decodes], np.int32)
+        scheduled = ScheduledBatch(
+            self._config, req_indices, max((request.length + count for request, count in decodes), default=1)
+        )
         if self._config.speculation:
             caps = np.array([count for _, count in decodes], np.int32)
-            outline.add_drafts(caps, int(caps.sum()) - num_cut_drafts)
+            scheduled.add_drafts(caps, int(caps.sum()) - num_cut_drafts)
         for request, _ in segments:  # steps run in order, so this one may reuse window pages that those before it read
             self._kv_cache.confirm(request.running, request.length - request.num_unsettled)
         for request, count in decodes:
             assert count <= self._config.verify_width, f"a decoding request cannot run {count} tokens"
-            self._advance(outline, request, count)
+            self._advance(scheduled, request, count)
             request.num_unsettled += count - 1
         for request, count in segments[len(decodes) :]:
             assert count <= request.num_unplanned_tokens, "a chunk overruns its prompt, or a decode comes after one"
-            start, kind = request.length, Kind.LAST_CHUNK if count == request.num_unplanned_tokens else Kind.CHUNK
+            start, kind = (
+                request.length,
+                SegmentKind.LAST_CHUNK if count == request.num_unplanned_tokens else SegmentKind.CHUNK,
+            )
             if not start:
-                outline.add_admit(request.running)
-                outline.add_pages(request.running, 0, 0)
-            self._advance(outline, request, count)
-            outline.add_chunk(request.running, start, request.length, kind)
-        return outline
+                scheduled.add_admit(request.running)
+                scheduled.add_pages(request.running, 0, 0)
+            self._advance(scheduled, request, count)
+            scheduled.add_chunk(request.running, start, request.length, kind)
+        return scheduled
 
-    def _advance(self, outline: Outline, request: ManualRequest, count: int) -> None:
+    def _advance(self, scheduled: ScheduledBatch, request: ManualRequest, count: int) -> None:
         request.length += count
         running = request.running
         first, first_window = len(running.pages), running.window_stop
         self._kv_cache.extend(running, request.length, request.length)
-        outline.add_pages(running, first, first_window)
+        scheduled.add_pages(running, first, first_window)

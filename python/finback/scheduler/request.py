@@ -5,21 +5,21 @@ from array import array
 
 from finback.config import Config
 from finback.messages.plans import FORBIDDEN_ID
-from finback.messages.requests import Finish, Generate, Output, Score
+from finback.messages.requests import Finish, Generate, Logprobs, Output
 from finback.scheduler.hashes import PageHashes
 
 NOT_FINITE = Finish("abort", "the model produced logits that are not finite", 500)
 DEAD_END = Finish("abort", "the grammar allows no further token, or became too complex to follow; simplify it", 400)
-FAILED_DRAWS = {-1: NOT_FINITE, FORBIDDEN_ID: DEAD_END}  # by the id that stands for the token
+FAILED_SAMPLES = {-1: NOT_FINITE, FORBIDDEN_ID: DEAD_END}  # by the id that stands for the token
 
 
 class Request:
-    """What outlives a retraction: the tokens, the floor and the scores."""
+    """What outlives a retraction: the tokens, the floor and the logprobs."""
 
     def __init__(self, message: Generate, config: Config) -> None:
         self.key = message.key
         self.sampling = message.sampling
-        self.scoring = message.scoring
+        self.logprob_params = message.logprob_params
         self.routing_key = message.routing_key
         self.tokens = array("i", message.input_ids)  # the prompt, then the confirmed output
         self.page_hash = PageHashes(config, self.tokens, message.cache_salt, message.extra_keys).of_page
@@ -32,43 +32,43 @@ class Request:
         self.ended = False
         self.arrived = time.monotonic()
 
-        prompt_from = self.scoring.prompt_from if self.scoring else None
-        self.prompt_scores: list[Score] | None = None if prompt_from is None else []  # None once they are sent
-        # The logits of position p score the token at p + 1.
-        self.unscored = range(0) if prompt_from is None else range(prompt_from - 1, self.prompt_length - 1)
+        prompt_from = self.logprob_params.prompt_from if self.logprob_params else None
+        self.prompt_logprobs: list[Logprobs] | None = None if prompt_from is None else []  # None once they are sent
+        # The logits of position p give the logprob of the token at p + 1.
+        self.logprobs_due = range(0) if prompt_from is None else range(prompt_from - 1, self.prompt_length - 1)
         self._replayed = config.enable_decoder_swa_bounded_replay
         self._rebuilds_window = config.enable_encoder_swa_bounded_replay
-        self.floor = max(0, self.prompt_length - config.model.window) if self._replayed and not self.unscored else 0
+        self.floor = max(0, self.prompt_length - config.model.window) if self._replayed and not self.logprobs_due else 0
 
     @property
     def hit_limit(self) -> int:
         """The most tokens that the prefix cache may supply."""
-        limit = self.floor if self._replayed else self.unscored.start if self.unscored else len(self.tokens) - 1
+        limit = self.floor if self._replayed else self.logprobs_due.start if self.logprobs_due else len(self.tokens) - 1
         if self._rebuilds_window and self.cached_tokens is not None:
             # Under encoder replay the output depends on the hit, so a retracted request takes no longer one.
             return min(limit, self.cached_tokens)
         return limit
 
-    def add_prompt_scores(self, scores: list[Score]) -> None:
-        assert self.prompt_scores is not None
-        self.prompt_scores += scores
-        self.unscored = self.unscored[len(scores) :]
+    def add_prompt_logprobs(self, logprobs: list[Logprobs]) -> None:
+        assert self.prompt_logprobs is not None
+        self.prompt_logprobs += logprobs
+        self.logprobs_due = self.logprobs_due[len(logprobs) :]
 
-    def emit(self, token_ids: list[int], scores: list[Score] | None, *, verified: bool) -> Output:
+    def emit(self, token_ids: list[int], logprobs: list[Logprobs] | None, *, verified: bool) -> Output:
         """Appends a step's tokens, as far as one that ends the request. If `verified`, all but the last were drafts."""
         before, finish = len(self.tokens), None
         for token_id in token_ids:
-            if finish := FAILED_DRAWS.get(token_id) or self._append(token_id):
+            if finish := FAILED_SAMPLES.get(token_id) or self._append(token_id):
                 break
         count = len(self.tokens) - before
         num_accepted = min(count, len(token_ids) - 1) if verified else None
-        return self._output(token_ids[:count], scores and scores[:count], finish, num_accepted)
+        return self._output(token_ids[:count], logprobs and logprobs[:count], finish, num_accepted)
 
     def end(self, finish: Finish) -> Output:
         """Ends the request without another token."""
-        if self.unscored:
-            self.prompt_scores = None
-        return self._output([], None if self.scoring is None else [], finish)
+        if self.logprobs_due:
+            self.prompt_logprobs = None
+        return self._output([], None if self.logprob_params is None else [], finish)
 
     def _append(self, token_id: int) -> Finish | None:
         self.tokens.append(token_id)
@@ -77,9 +77,13 @@ class Request:
         return Finish("length") if len(self.tokens) >= self.max_length else None
 
     def _output(
-        self, token_ids: list[int], scores: list[Score] | None, finish: Finish | None, num_accepted: int | None = None
+        self,
+        token_ids: list[int],
+        logprobs: list[Logprobs] | None,
+        finish: Finish | None,
+        num_accepted: int | None = None,
     ) -> Output:
-        prompt_scores, self.prompt_scores = self.prompt_scores, None
+        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         self.ended = finish is not None
         counts = self.cached_tokens or 0, self.num_retractions
-        return Output(self.key, token_ids, *counts, scores, prompt_scores, finish, self.dp_rank, num_accepted)
+        return Output(self.key, token_ids, *counts, logprobs, prompt_logprobs, finish, self.dp_rank, num_accepted)

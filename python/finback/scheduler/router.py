@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from finback.scheduler.group import Group
+from finback.scheduler.group import GroupScheduler
 from finback.scheduler.request import Request
 
 # Load is counted in requests. This many prompt tokens, to compute or to save, count as one.
@@ -15,7 +15,7 @@ COMMON_BRANCHES = 5
 
 
 class Router:
-    def __init__(self, groups: list[Group]) -> None:
+    def __init__(self, groups: list[GroupScheduler]) -> None:
         self._groups = groups
         self._turns = count(1)
         self._last_turn = [0] * len(groups)
@@ -36,10 +36,10 @@ class Router:
         return chosen
 
 
-def _useful_hit(group: Group, request: Request, load: float, least_load: float) -> int:
+def _useful_hit(group: GroupScheduler, request: Request, load: float, least_load: float) -> int:
     """The group's prefix hit, or 0 if that is no reason to choose it. The longer a hit, the more it makes up for."""
     hit, num_branches = group.look_up(request)
     allowance = hit // TOKENS_PER_REQUEST
-    would_wait = load >= group.num_rows + allowance and least_load < group.num_rows
+    would_wait = load >= group.max_num_reqs + allowance and least_load < group.max_num_reqs
     overloaded = would_wait or load > least_load * OVERLOAD_RATIO + OVERLOAD_SLACK + allowance
     return 0 if overloaded or num_branches >= COMMON_BRANCHES + allowance else hit

@@ -5,26 +5,26 @@ from typing import Any
 import numpy as np
 
 from finback.config.speculation import SpeculativeConfig
-from finback.messages.plans import Runs
+from finback.messages.plans import VerifyResult
 
 
 class Verifier:
     def __init__(self, speculation: SpeculativeConfig) -> None:
         self._num_drafts = speculation.num_drafts
-        self._full_rows = speculation.full_verify_rows
+        self._full_tokens = speculation.full_verify_rows
         self._confidences = b""  # the newest result's
         self._num_steps = self._num_verified = self._num_accepted = 0  # a step counts once for each of its requests
         self._steps_before_flush = self._accepted_before_flush = 0
 
-    def num_to_run(self, num_requests: int, num_rows: int) -> int:
-        """How many of a step's rows to run. The device picks them, by confidences that it has yet to compute."""
-        if self._full_rows is None or num_rows <= self._full_rows or not self._confidences:
-            return num_rows
+    def num_to_run(self, num_requests: int, num_tokens: int) -> int:
+        """How many of a step's tokens to run. The device picks them, by confidences that it has yet to compute."""
+        if self._full_tokens is None or num_tokens <= self._full_tokens or not self._confidences:
+            return num_tokens
         logits = np.frombuffer(self._confidences, np.float32).reshape(-1, self._num_drafts)
-        num_worthwhile = round(_best_count(logits, self._full_rows) * num_requests / len(logits))
-        return min(num_rows, max(num_requests + num_worthwhile, self._full_rows))
+        num_worthwhile = round(_best_count(logits, self._full_tokens) * num_requests / len(logits))
+        return min(num_tokens, max(num_requests + num_worthwhile, self._full_tokens))
 
-    def observe(self, runs: Runs, is_live: np.ndarray) -> None:
+    def observe(self, runs: VerifyResult, is_live: np.ndarray) -> None:
         """`is_live` is false for the segments of requests that ended while the step was in flight."""
         self._confidences = runs.confidences
         self._num_steps += int(np.count_nonzero(is_live))
@@ -50,9 +50,9 @@ class Verifier:
         return state
 
 
-def _best_count(logits: np.ndarray, fixed_rows: int) -> int:
-    """The number of drafts that gives the most expected tokens for a step that costs its rows plus `fixed_rows`."""
+def _best_count(logits: np.ndarray, fixed_tokens: int) -> int:
+    """The number of drafts that gives the most expected tokens for a step that costs its tokens plus `fixed_tokens`."""
     chances = np.fmax(0.5 + 0.5 * np.tanh(logits / 2), 0)  # a sigmoid that cannot overflow, with 0 for NaN
     survival = np.sort(chances.cumprod(axis=1), axis=None)[::-1]
     num_tokens = np.concatenate(([len(logits)], survival)).cumsum()
-    return int((num_tokens / (fixed_rows + len(logits) + np.arange(len(num_tokens)))).argmax())
+    return int((num_tokens / (fixed_tokens + len(logits) + np.arange(len(num_tokens)))).argmax())

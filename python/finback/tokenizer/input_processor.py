@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from finback.config import Config
 from finback.errors import ContextOverflowError, RequestError
-from finback.messages.requests import Generate, Sampling, Scoring
+from finback.messages.requests import Generate, LogprobParams, Sampling
 from finback.tokenizer import limits
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import THINK_END, THINK_START
@@ -213,7 +213,7 @@ class InputProcessor:
         params, length = settings.params, self._length(len(prompt), settings)
         start = own("logprob_start_len", request.logprob_start_len)
         wants_logprobs = own("return_logprob", request.return_logprob)
-        scoring = self._scoring(
+        logprob_params = self._logprob_params(
             start,
             own("top_logprobs_num", request.top_logprobs_num),
             own("token_ids_logprob", request.token_ids_logprob) if wants_logprobs or not index else (),
@@ -231,7 +231,7 @@ class InputProcessor:
                 key=0,
                 input_ids=prompt,
                 sampling=sampling,
-                scoring=scoring if wants_logprobs else None,
+                logprob_params=logprob_params if wants_logprobs else None,
                 cache_salt=repr(salts) if any(salts) else "",
                 dp_rank=self._dp_rank(request, index, count),
             ),
@@ -259,7 +259,9 @@ class InputProcessor:
             return dp_rank
         return None
 
-    def _scoring(self, start: int, num_top: int, token_ids: Any, num_prompt_tokens: int, length: int) -> Scoring:
+    def _logprob_params(
+        self, start: int, num_top: int, token_ids: Any, num_prompt_tokens: int, length: int
+    ) -> LogprobParams:
         vocab_size = self._config.model.vocab_size
         if not -1 <= start <= num_prompt_tokens:
             raise RequestError("logprob_start_len", f"must be from -1 to the prompt's {num_prompt_tokens} tokens")
@@ -274,7 +276,7 @@ class InputProcessor:
                 "top_logprobs_num" if num_top >= len(token_ids) else "token_ids_logprob",
                 f"{width} logprobs at each of {num_positions} positions exceed the limit of {MAX_LOGPROBS}",
             )
-        return Scoring(prompt_from=prompt_from, num_top=num_top, token_ids=token_ids)
+        return LogprobParams(prompt_from=prompt_from, num_top=num_top, token_ids=token_ids)
 
     def _samples(self, req: TokenizedRequest, params: SamplingParams) -> list[TokenizedRequest]:
         samples = []
@@ -294,16 +296,16 @@ class InputProcessor:
 
 def _charge(quota: limits.Quota, req: TokenizedRequest, n: int, field: str) -> None:
     """Narrow logprobs of the output are free: the length is often the whole context, and they come one by one."""
-    message, sampling, scoring = req.message, req.message.sampling, req.message.scoring
+    message, sampling, logprob_params = req.message, req.message.sampling, req.message.logprob_params
     num_ids = len(message.input_ids) + len(sampling.logit_bias) + len(sampling.stop_token_ids)
     quota.charge(limits.SEQUENCES, "n" if n > 1 else field, n)
     quota.charge(limits.TOKEN_IDS, "n" if n > 1 else field, n * num_ids)
     num_characters = len(sampling.grammar) + len(message.cache_salt)
     quota.charge(limits.CHARACTERS, req.grammar_field or "cache_salt", n * num_characters)
-    if scoring:
-        quota.charge(limits.TOKEN_IDS, "token_ids_logprob", n * len(scoring.token_ids))
-        width = scoring.num_top + len(scoring.token_ids)
-        num_positions = len(message.input_ids) - scoring.prompt_from if scoring.prompt_from else 0
+    if logprob_params:
+        quota.charge(limits.TOKEN_IDS, "token_ids_logprob", n * len(logprob_params.token_ids))
+        width = logprob_params.num_top + len(logprob_params.token_ids)
+        num_positions = len(message.input_ids) - logprob_params.prompt_from if logprob_params.prompt_from else 0
         num_positions += sampling.max_new_tokens if width > ALWAYS_ALLOWED_LOGPROBS else 0
         quota.charge(limits.LOGPROBS, "top_logprobs_num", n * (width + 1) * num_positions)
 

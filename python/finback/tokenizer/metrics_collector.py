@@ -4,8 +4,8 @@ import time
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
+from finback.messages.histogram import Histogram
 from finback.messages.requests import Generate, Output
-from finback.messages.tally import Tally
 
 RECENT_PROMPTS = 64  # that an attention group's hit rate is taken over
 
@@ -21,7 +21,7 @@ class MetricsCollector:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self.num_compiling = 0  # requests that wait for a grammar
-        self.first_token, self.between_tokens, self.whole = Tally(), Tally(), Tally()
+        self.first_token, self.between_tokens, self.whole = Histogram(), Histogram(), Histogram()
         self._clocks: dict[int, _Clock] = {}
         self._recent: dict[int, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=RECENT_PROMPTS))
 

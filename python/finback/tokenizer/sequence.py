@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from finback.errors import RequestError, ServingError, batch_place
-from finback.messages.requests import Generate, Output, Score
+from finback.messages.requests import Generate, Logprobs, Output
 from finback.tokenizer.codec import Codec, Detokenizer
 from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, ParserConfig, Part, join_parts
 from finback.tokenizer.fields import in_batch
@@ -48,8 +48,8 @@ class RequestOutput(Struct, frozen=True, kw_only=True):
     token_ids: list[int]
     text: str  # of a chat, only the answer
     parts: list[Part]  # if the request has a `parser_config`: `text`, among the reasoning and the calls
-    scores: list[Score]
-    prompt_scores: list[Score]  # all of them, in the first update
+    output_logprobs: list[Logprobs]
+    prompt_logprobs: list[Logprobs]  # all of them, in the first update
     num_output_tokens: int  # these included
     num_reasoning_tokens: int  # of those
     cached_tokens: int
@@ -64,7 +64,7 @@ class RequestOutput(Struct, frozen=True, kw_only=True):
 
 
 class Sequence:
-    """Turns the scheduler's outputs into updates. Ids, scores and counts end at the token that completes a stop."""
+    """Turns the scheduler's outputs into updates. Ids, logprobs and counts end with the token that ends a stop."""
 
     def __init__(self, req: TokenizedRequest, index: int, codec: Codec | None) -> None:
         self.req = req
@@ -80,8 +80,8 @@ class Sequence:
         self._num_tokens = 0
         self._token_ids: list[int] = []
         self._pieces: list[str] = []
-        self._scores: list[Score] = []
-        self._prompt_scores: list[Score] = []
+        self._output_logprobs: list[Logprobs] = []
+        self._prompt_logprobs: list[Logprobs] = []
         self._accept_histogram: list[int] = []
         self._last = Output(req.message.key, [], 0, 0)
 
@@ -102,7 +102,7 @@ class Sequence:
         self._last, finish = output, output.finish
         if finish and finish.status_code:
             raise ServingError(finish.message + batch_place(self.req.batch_index), finish.status_code)
-        self._prompt_scores += output.prompt_scores or ()
+        self._prompt_logprobs += output.prompt_logprobs or ()
         num_before = self._num_tokens
         try:
             self._add_tokens(output)
@@ -123,8 +123,8 @@ class Sequence:
         for position, token_id in enumerate(output.token_ids):
             self._num_tokens += 1
             self._token_ids.append(token_id)
-            if output.scores:
-                self._scores.append(output.scores[position])
+            if output.output_logprobs:
+                self._output_logprobs.append(output.output_logprobs[position])
             is_stop_token = ends_with_stop_token and position == len(output.token_ids) - 1
             if self._detokenizer and (self.req.keep_stop or not is_stop_token):
                 piece = self._detokenizer.add(token_id)
@@ -183,8 +183,8 @@ class Sequence:
             token_ids=self._token_ids,
             text="".join(self._pieces),
             parts=join_parts(self._parts) if self._parts else [],
-            scores=self._scores,
-            prompt_scores=self._prompt_scores,
+            output_logprobs=self._output_logprobs,
+            prompt_logprobs=self._prompt_logprobs,
             num_output_tokens=self._num_tokens,
             num_reasoning_tokens=self._parser.num_reasoning_tokens if self._parser else 0,
             cached_tokens=output.cached_tokens,
@@ -194,5 +194,5 @@ class Sequence:
             finish_reason=self.finish_reason and replace(self.finish_reason, has_calls=self._has_calls),
             seconds=time.monotonic() - self._started,
         )
-        self._token_ids, self._pieces, self._scores, self._prompt_scores, self._parts = [], [], [], [], []
+        self._token_ids, self._pieces, self._output_logprobs, self._prompt_logprobs, self._parts = [], [], [], [], []
         return update

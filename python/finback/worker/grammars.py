@@ -22,7 +22,7 @@ MAX_PROBLEM_CHARACTERS = 300
 DSML = "｜DSML｜"
 
 
-class Matcher:
+class GrammarMatcher:
     """One request's place in its grammar."""
 
     def __init__(self, inner: Any, stop_token_ids: Sequence[int]) -> None:
@@ -37,7 +37,7 @@ class Matcher:
                 self.inner.consume_token(token_id)
 
 
-class Grammars:
+class GrammarBackend:
     """The library, with the vocabulary and the latest compiled grammars."""
 
     def __init__(self, config: Config) -> None:
@@ -64,35 +64,37 @@ class Grammars:
         else:
             self._compiling.submit(lambda: answer(_problem(self._compile(grammar))))
 
-    def start(self, grammar: str, stop_token_ids: Sequence[int], output_ids: Sequence[int]) -> Matcher:
-        matcher = Matcher((self._look_up(grammar) or self._compile(grammar)).deep_copy(), stop_token_ids)
+    def start(self, grammar: str, stop_token_ids: Sequence[int], output_ids: Sequence[int]) -> GrammarMatcher:
+        matcher = GrammarMatcher((self._look_up(grammar) or self._compile(grammar)).deep_copy(), stop_token_ids)
         matcher.advance(output_ids)
         return matcher
 
-    def masks(self, walks: Sequence[tuple[Matcher, int, Sequence[int]]], num_rows: int) -> tuple[np.ndarray, ...]:
-        """Takes each matcher's first row and its drafts, and returns `mask_logits`' masks and indices.
+    def masks(
+        self, walks: Sequence[tuple[GrammarMatcher, int, Sequence[int]]], num_tokens: int
+    ) -> tuple[np.ndarray, ...]:
+        """Takes each matcher's first token in the step and its drafts, and returns `mask_logits`' masks and indices.
 
-        A row follows the drafts before it. Those after a forbidden draft or a stop token cannot reach the output, so
+        A mask follows the drafts before it. Drafts after a forbidden one or a stop token cannot reach the output, so
         they get no mask. The matchers are left where they were.
         """
         masks = np.zeros((sum(len(drafts) + 1 for _, _, drafts in walks), self._num_words), np.int32)
-        mask_indices, num_masks, depth = np.full(num_rows, -1, np.int32), 0, 0
+        mask_indices, num_masks, depth = np.full(num_tokens, -1, np.int32), 0, 0
         while walks:
             targets = [(matcher.inner, index) for index, (matcher, _, _) in enumerate(walks, num_masks)]
             self._library.numpy.fill_next_token_bitmask_par(self._masking, targets, masks)
             deeper = []
-            for index, (matcher, row, drafts) in enumerate(walks, num_masks):
-                mask, mask_indices[row + depth] = masks[index].view(np.uint8), index
+            for index, (matcher, first, drafts) in enumerate(walks, num_masks):
+                mask, mask_indices[first + depth] = masks[index].view(np.uint8), index
                 self._settle_ending(matcher, mask)
                 if depth < len(drafts) and _allows(mask, drafts[depth]) and drafts[depth] not in matcher.stop_token_ids:
                     matcher.inner.consume_token(drafts[depth])
-                    deeper.append((matcher, row, drafts))
+                    deeper.append((matcher, first, drafts))
                 elif depth:
                     matcher.inner.rollback(depth)
             walks, num_masks, depth = deeper, num_masks + len(walks), depth + 1
         return masks[:num_masks], mask_indices
 
-    def _settle_ending(self, matcher: Matcher, mask: np.ndarray) -> None:
+    def _settle_ending(self, matcher: GrammarMatcher, mask: np.ndarray) -> None:
         """The library allows its one EOS where the grammar may end, and also once it has failed."""
         eos = self._tokenizer.eos_token
         if matcher.inner.is_error():

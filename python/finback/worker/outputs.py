@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from finback.worker.sampler import Masks
+from finback.worker.sampler import GrammarBitmask
 
 
 class BodyOutput(NamedTuple):
@@ -17,7 +17,7 @@ class TokenInfo(NamedTuple):
     """What sampling needs of each token besides its logits."""
 
     positions: Tensor
-    rows: Tensor | None = None  # under speculation, where a segment samples several tokens
+    req_indices: Tensor | None = None  # under speculation, where a segment samples several tokens
     features: Tensor | None = None  # likewise: what the drafter keeps of a request's last accepted token
 
     def select(self, indices: Tensor) -> "TokenInfo":
@@ -37,7 +37,7 @@ class SamplerOutput(NamedTuple):
     tokens: TokenInfo
     logits: Tensor  # [T, V], raw
     token_ids: Tensor  # [T]
-    masks: Masks | None = None
+    masks: GrammarBitmask | None = None
     runs: Tensor | None = None  # under speculation, one for each sampling segment
 
 

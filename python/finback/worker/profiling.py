@@ -25,19 +25,21 @@ class Profiler:
         self._steps_left = 0
         self._unreported: dict[str, str] | None = None  # the outcome of a recording that has ended
 
-    def start(self, order: StartProfile) -> dict[str, str]:
+    def start(self, request: StartProfile) -> dict[str, str]:
         if self._recording is not None:
             return {"problem": "a profile is already being recorded; stop it first"}
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._device.type == "cuda" else [])]
-        path = Path(order.folder, f"{order.name}-rank{self._rank}.trace.json")
+        path = Path(request.folder, f"{request.name}-rank{self._rank}.trace.json")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()
-            recording = profile(activities=activities, with_stack=order.with_stack, record_shapes=order.record_shapes)
+            recording = profile(
+                activities=activities, with_stack=request.with_stack, record_shapes=request.record_shapes
+            )
             recording.start()
         except (OSError, ValueError, RuntimeError) as error:
-            return {"problem": f"cannot record a profile into {order.folder}: {error}"}
-        self._recording, self._path, self._steps_left, self._unreported = recording, path, order.num_steps, None
+            return {"problem": f"cannot record a profile into {request.folder}: {error}"}
+        self._recording, self._path, self._steps_left, self._unreported = recording, path, request.num_steps, None
         return {"problem": ""}
 
     def stop(self) -> dict[str, str]:

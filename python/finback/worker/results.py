@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.messages.plans import Runs, StepResult
-from finback.messages.requests import Score
+from finback.messages.plans import StepResult, VerifyResult
+from finback.messages.requests import Logprobs
 from finback.worker.host_cache import PendingCopies
-from finback.worker.scoring import PendingScores
+from finback.worker.logprobs import PendingLogprobs
 from finback_kernels.step.speculation import NUM_ACCEPTED, NUM_VERIFIED, TOKENS
 
 
@@ -23,41 +23,41 @@ def mark_progress(device: torch.device) -> torch.cuda.Event | None:
 
 
 @dataclass(frozen=True)
-class PendingRuns:
+class PendingVerifyResult:
     """Host tensors with a row for each decode segment."""
 
     runs: Tensor
     proposals: Tensor
     has_confidences: bool
 
-    def read(self, scored: list[tuple[int, Score]]) -> Runs:
-        """`scored` pairs segments with the scores of their rows, in order, whether or not those were kept."""
+    def read(self, by_segment: list[tuple[int, Logprobs]]) -> VerifyResult:
+        """`by_segment` pairs segments with the logprobs of their tokens, in order, whether or not those were kept."""
         runs, (drafts, confidences) = self.runs.numpy(), np.hsplit(self.proposals.numpy(), 2)
-        scores: dict[int, list[Score]] = {}
-        for segment, score in scored:
-            if segment < len(runs) and len(kept := scores.setdefault(segment, [])) <= runs[segment, NUM_ACCEPTED]:
-                kept.append(score)
-        return Runs(
+        logprobs: dict[int, list[Logprobs]] = {}
+        for segment, entry in by_segment:
+            if segment < len(runs) and len(kept := logprobs.setdefault(segment, [])) <= runs[segment, NUM_ACCEPTED]:
+                kept.append(entry)
+        return VerifyResult(
             num_verified=runs[:, NUM_VERIFIED].tobytes(),
             num_accepted=runs[:, NUM_ACCEPTED].tobytes(),
             token_ids=runs[:, TOKENS:].tobytes(),
-            scores=scores,
+            output_logprobs=logprobs,
             drafts=drafts.tobytes(),
             confidences=confidences.tobytes() if self.has_confidences else b"",
         )
 
 
 @dataclass(frozen=True)
-class Launched:
+class AsyncOutput:
     """A step that is queued on the device, with the host buffers that its results will arrive in."""
 
     num_segments: int
     sampling_segments: np.ndarray
     token_ids: Tensor  # the first of each of those
-    scored_segments: list[int]  # one for each of `scores`
-    scores: PendingScores
-    prompt_scores: list[PendingScores]
-    runs: PendingRuns | None
+    logprob_segments: list[int]  # one for each of `logprobs`
+    output_logprobs: PendingLogprobs
+    prompt_logprobs: list[PendingLogprobs]
+    runs: PendingVerifyResult | None
     done: torch.cuda.Event | None
     copies: PendingCopies | None
 
@@ -74,10 +74,12 @@ class Launched:
             self.done.synchronize()
         token_ids = np.zeros(self.num_segments, np.int32)
         token_ids[self.sampling_segments] = self.token_ids.numpy()
-        scored = list(zip(self.scored_segments, self.scores.read(), strict=True))
-        runs = None if self.runs is None else self.runs.read(scored)
-        scores = {segment: score for segment, score in scored if runs is None or segment not in runs.scores}
-        prompt_scores = [pending.read() for pending in self.prompt_scores]
+        by_segment = list(zip(self.logprob_segments, self.output_logprobs.read(), strict=True))
+        runs = None if self.runs is None else self.runs.read(by_segment)
+        logprobs = {
+            segment: entry for segment, entry in by_segment if runs is None or segment not in runs.output_logprobs
+        }
+        prompt_logprobs = [pending.read() for pending in self.prompt_logprobs]
         return StepResult(
-            token_ids.tobytes(), scores, prompt_scores, runs, self.copies.num_done() if self.copies else 0
+            token_ids.tobytes(), logprobs, prompt_logprobs, runs, self.copies.num_done() if self.copies else 0
         )

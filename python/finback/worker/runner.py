@@ -1,4 +1,4 @@
-"""Launches plans. Only a step that samples under a grammar waits for the device, and `Launched.result`."""
+"""Launches plans. Only a step that samples under a grammar waits for the device, and `AsyncOutput.result`."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,22 +14,22 @@ from finback.models.kv_cache import KVCache
 from finback.models.model import Model
 from finback.models.step import EagerHost
 from finback.parallel.groups import Ranks
-from finback.worker.constraints import Constraints
-from finback.worker.draws import score_draws
+from finback.worker.grammar_manager import GrammarManager
 from finback.worker.graphs.calls import map_tensors
 from finback.worker.host_cache import HostCache, PendingCopies
-from finback.worker.layout import Layout, Shape, Stage, StageLayout, lay_out
+from finback.worker.layout import Stage, StageLayout, StageShape, StepLayout, lay_out
+from finback.worker.logprobs import PendingLogprobs, compute_prompt_logprobs
+from finback.worker.output_logprobs import compute_output_logprobs
 from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, StageOutput, TokenInfo
-from finback.worker.results import Launched, PendingRuns, mark_progress, to_host
-from finback.worker.sampler import Masks
-from finback.worker.scoring import PendingScores, score_prompt
+from finback.worker.results import AsyncOutput, PendingVerifyResult, mark_progress, to_host
+from finback.worker.sampler import GrammarBitmask
 from finback.worker.sizing import context_limit
 from finback.worker.stages import Stages
 from finback.worker.tables import Tables
 from finback_kernels.op import tensors_in
 from finback_kernels.step.speculation import TOKENS
 
-Masking = Callable[[Tensor], Masks | None]  # gives the masks for a step's logits
+Masking = Callable[[Tensor], GrammarBitmask | None]  # gives the masks for a step's logits
 
 
 class Replayable(Protocol):
@@ -41,7 +41,7 @@ class Replayable(Protocol):
         """The results are valid until the next replay of any graph."""
 
 
-class Runner:
+class ModelRunner:
     """A stage whose bucket has no graph runs eagerly at the bucket's shape."""
 
     def __init__(self, stages: Stages, capacity: Capacity, kv_cache: KVCache) -> None:
@@ -51,17 +51,17 @@ class Runner:
         self.device = stages.tables.buffer.device
         self.host_cache = HostCache(kv_cache, capacity, self.device) if capacity.num_host_pages else None
         self.context_limit = context_limit(stages.config, capacity)
-        self.graphs: dict[Shape, Replayable] = {}
+        self.graphs: dict[StageShape, Replayable] = {}
         self.step_counts: Counter[str] = Counter()
-        self.constraints = Constraints(stages)
-        self._scored: dict[int, Admit] = {}  # the requests that want logprobs, by row
+        self.grammar_manager = GrammarManager(stages)
+        self._wants_logprobs: dict[int, Admit] = {}  # by `req_index`
 
-    def launch(self, plan: Plan) -> Launched:
+    def launch(self, plan: Plan) -> AsyncOutput:
         if self.host_cache and plan.copies:
             self.host_cache.before_step(plan.copies)
-        layout = lay_out(plan, self.stages.config, self.capacity.num_rows)
+        layout = lay_out(plan, self.stages.config, self.capacity.max_num_reqs)
         self._admit(plan)
-        constrained = self.constraints.apply_to(layout)
+        constrained = self.grammar_manager.apply_to(layout)
         self.stages.tables.apply(plan, layout, constrained=constrained)
 
         if layout.draft is not None:
@@ -69,28 +69,30 @@ class Runner:
         if plan.num_cut_drafts and (speculator := self.stages.speculator) is not None:
             speculator.cut(len(layout.caps), int(layout.caps.sum()) - len(layout.caps) - plan.num_cut_drafts)
         masking = (
-            partial(self.constraints.masks, layout, self.constraints.fetch_drafts(layout)) if constrained else None
+            partial(self.grammar_manager.masks, layout, self.grammar_manager.fetch_drafts(layout))
+            if constrained
+            else None
         )
 
         output = self._run(layout.first, plan.max_context)
         if isinstance(output, BodyOutput) and layout.tail is not None:
             output = self._run(layout.tail, plan.max_context, output.carried)
-        prompt_scores = []
+        prompt_logprobs = []
         if isinstance(output, SamplerOutput):
-            draws = output
+            sampled = output
             if masking is not None:
                 segments = self.stages.tables.first.leading(layout.first.shape.num_segments)
-                draws = self.stages.sample(segments, output.logits, output.tokens, masking(output.logits))
+                sampled = self.stages.sample(segments, output.logits, output.tokens, masking(output.logits))
         elif isinstance(output, ModelOutput):
-            prompt_scores = self._score_prompts(plan, layout, output)
-            draws = self._sample(layout, output, masking)
+            prompt_logprobs = self._prompt_logprobs(plan, layout, output)
+            sampled = self._sample(layout, output, masking)
         else:
             self.step_counts["tail_skipped"] += 1
-            draws = _nothing_drawn()
+            sampled = _nothing_sampled()
         copies = self.host_cache.after_step(plan.copies) if self.host_cache and plan.copies else None
-        launched = self._report(layout, prompt_scores, draws, copies)
+        launched = self._report(layout, prompt_logprobs, sampled, copies)
         if constrained:
-            self.constraints.follow(layout, launched)
+            self.grammar_manager.follow(layout, launched)
         return launched
 
     def reset(self) -> None:
@@ -99,17 +101,17 @@ class Runner:
             self.host_cache.reset()
         self.kv_cache.zero()
         self.stages.tables.clear()
-        self._scored.clear()
+        self._wants_logprobs.clear()
         self.step_counts.clear()
 
     def _admit(self, plan: Plan) -> None:
         self.stages.sampler.admit(plan.admits)
-        self.constraints.admit(plan.admits)
+        self.grammar_manager.admit(plan.admits)
         for admit in plan.admits:
-            if admit.scoring is None:
-                self._scored.pop(admit.row, None)
+            if admit.logprob_params is None:
+                self._wants_logprobs.pop(admit.req_index, None)
             else:
-                self._scored[admit.row] = admit
+                self._wants_logprobs[admit.req_index] = admit
 
     def _run(self, layout: StageLayout, max_context: int, carried: Any = ()) -> StageOutput:
         shape = layout.shape
@@ -126,9 +128,9 @@ class Runner:
                 torch.index_select(result, 0, sources, out=buffer)
         return graph.replay(max_context)
 
-    def _sample(self, layout: Layout, output: ModelOutput, masking: Masking | None) -> SamplerOutput:
+    def _sample(self, layout: StepLayout, output: ModelOutput, masking: Masking | None) -> SamplerOutput:
         if not len(layout.sampling_segments):
-            return _nothing_drawn()
+            return _nothing_sampled()
         segments = self.stages.tables.sampling.leading(len(layout.sampling_segments))
         sources = self.stages.tables.sampling_sources[: len(layout.sampling_sources)]
         hidden, tokens = output.hidden.index_select(0, sources), output.tokens.select(sources)
@@ -136,42 +138,58 @@ class Runner:
         return self.stages.sample(segments, logits, tokens, None if masking is None else masking(logits))
 
     def _report(
-        self, layout: Layout, prompt_scores: list[PendingScores], draws: SamplerOutput, copies: PendingCopies | None
-    ) -> Launched:
+        self,
+        layout: StepLayout,
+        prompt_logprobs: list[PendingLogprobs],
+        sampled: SamplerOutput,
+        copies: PendingCopies | None,
+    ) -> AsyncOutput:
         """Queues the copies to the host."""
         sampling, num_decodes, pending_runs = layout.sampling_segments, len(layout.caps), None
-        scored, scores = score_draws(draws, layout, self._scored, self.stages)
-        token_ids, runs = draws.token_ids, draws.runs
+        segments, logprobs = compute_output_logprobs(sampled, layout, self._wants_logprobs, self.stages)
+        token_ids, runs = sampled.token_ids, sampled.runs
         on_host = to_host((token_ids if runs is None else runs)[: len(sampling)])
         if num_decodes and (speculator := self.stages.speculator) is not None:
             proposals = to_host(speculator.proposals[:num_decodes])
-            pending_runs = PendingRuns(on_host[:num_decodes], proposals, speculator.has_confidences)
+            pending_runs = PendingVerifyResult(on_host[:num_decodes], proposals, speculator.has_confidences)
         first_ids = on_host if runs is None else on_host[:, TOKENS]
         done = mark_progress(self.device)
-        return Launched(
-            len(layout.rows), sampling, first_ids, scored, scores, prompt_scores, pending_runs, done, copies
+        return AsyncOutput(
+            len(layout.req_indices),
+            sampling,
+            first_ids,
+            segments,
+            logprobs,
+            prompt_logprobs,
+            pending_runs,
+            done,
+            copies,
         )
 
-    def _score_prompts(self, plan: Plan, layout: Layout, output: ModelOutput) -> list[PendingScores]:
+    def _prompt_logprobs(self, plan: Plan, layout: StepLayout, output: ModelOutput) -> list[PendingLogprobs]:
         pending = []
-        for asked in plan.prompt_scores:
-            row, origin = int(layout.rows[asked.segment]), int(layout.final_origins[asked.segment])
+        for asked in plan.prompt_logprobs:
+            req_index, origin = int(layout.req_indices[asked.segment]), int(layout.final_origins[asked.segment])
             span = slice(origin + asked.start, origin + asked.stop)
-            ring = self.stages.tables.requests.token_ring[row]
+            ring = self.stages.tables.requests.token_ring[req_index]
             next_ids = ring.index_select(0, (output.tokens.positions[span] + 1) % len(ring))
-            scoring = self._scored[row].scoring
-            assert scoring is not None
-            pending.append(score_prompt(self.stages.model.logits, output.hidden[span], next_ids, scoring))
+            logprob_params = self._wants_logprobs[req_index].logprob_params
+            assert logprob_params is not None
+            pending.append(
+                compute_prompt_logprobs(self.stages.model.logits, output.hidden[span], next_ids, logprob_params)
+            )
         return pending
 
 
-def _nothing_drawn() -> SamplerOutput:
+def _nothing_sampled() -> SamplerOutput:
     nothing = torch.empty(0, dtype=torch.int32)
     return SamplerOutput(TokenInfo(nothing), torch.empty(0, 0), nothing)
 
 
-def make_runner(config: Config, model: Model, capacity: Capacity, device: torch.device, ranks: Ranks) -> Runner:
+def make_runner(config: Config, model: Model, capacity: Capacity, device: torch.device, ranks: Ranks) -> ModelRunner:
     """Allocates the pools and tables."""
     num_window_pages = capacity.num_window_pages + 1 if config.model.window else 0
     cache = KVCache.allocate(model.declare_cache, config.page_size, capacity.num_pages + 1, num_window_pages, device)
-    return Runner(Stages.create(config, model, cache.tensors, Tables(config, capacity, device), ranks), capacity, cache)
+    return ModelRunner(
+        Stages.create(config, model, cache.tensors, Tables(config, capacity, device), ranks), capacity, cache
+    )

@@ -24,7 +24,7 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-class Masks(NamedTuple):
+class GrammarBitmask(NamedTuple):
     """As `mask_logits` takes them."""
 
     words: Tensor
@@ -32,52 +32,52 @@ class Masks(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, num_rows: int, vocab_size: int, device: torch.device) -> None:
-        """Serves request rows 1 to `num_rows`."""
+    def __init__(self, max_num_reqs: int, vocab_size: int, device: torch.device) -> None:
+        """Serves request indices 1 to `max_num_reqs`."""
         self._vocab_size = vocab_size
         self._device = device
         self.tables = ops.SamplingTables(
-            reals=torch.zeros(num_rows + 1, ops.NUM_REALS, dtype=torch.float32, device=device),
-            integers=torch.zeros(num_rows + 1, ops.NUM_INTEGERS, dtype=torch.int64, device=device),
-            tallies=torch.zeros(num_rows + 1, vocab_size, dtype=torch.int32, device=device),
-            biases=torch.zeros(num_rows + 1, vocab_size, dtype=torch.float32, device=device),
+            reals=torch.zeros(max_num_reqs + 1, ops.NUM_REALS, dtype=torch.float32, device=device),
+            integers=torch.zeros(max_num_reqs + 1, ops.NUM_INTEGERS, dtype=torch.int64, device=device),
+            tallies=torch.zeros(max_num_reqs + 1, vocab_size, dtype=torch.int32, device=device),
+            biases=torch.zeros(max_num_reqs + 1, vocab_size, dtype=torch.float32, device=device),
         )
 
     def admit(self, admits: Sequence[Admit]) -> None:
-        """Replaces the state of the admitted rows."""
+        """Replaces the state of the admitted requests."""
         if not admits:
             return
-        rows = self._upload([admit.row for admit in admits], np.int64)
+        req_indices = self._upload([admit.req_index for admit in admits], np.int64)
         reals = [_reals(admit.sampling) for admit in admits]
         integers = [_integers(admit, self._vocab_size) for admit in admits]
-        self.tables.reals.index_copy_(0, rows, self._upload(reals, np.float32))
-        self.tables.integers.index_copy_(0, rows, self._upload(integers, np.int64))
+        self.tables.reals.index_copy_(0, req_indices, self._upload(reals, np.float32))
+        self.tables.integers.index_copy_(0, req_indices, self._upload(integers, np.int64))
         if adjusted := [admit for admit in admits if is_adjusted(admit.sampling)]:
-            self._replace_rows(self.tables.tallies, {admit.row: _tallies(admit) for admit in adjusted}, np.int32)
-            self._replace_rows(self.tables.biases, {admit.row: _biases(admit) for admit in adjusted}, np.float32)
+            self._replace_rows(self.tables.tallies, {admit.req_index: _tallies(admit) for admit in adjusted}, np.int32)
+            self._replace_rows(self.tables.biases, {admit.req_index: _biases(admit) for admit in adjusted}, np.float32)
 
     def sample(
         self,
         logits: Tensor,
-        rows: Tensor,
+        req_indices: Tensor,
         positions: Tensor,
         pending: ops.Pending | None = None,
-        masks: Masks | None = None,
+        masks: GrammarBitmask | None = None,
     ) -> Tensor:
-        """Draws the token after each of `positions`. A segment that samples nothing must come with row 0."""
+        """Draws the token after each of `positions`. A segment that samples nothing must come with request index 0."""
         if masks is None:
-            return ops.sample(logits, rows, positions, self.tables, pending)
+            return ops.sample(logits, req_indices, positions, self.tables, pending)
         masked = mask_logits(logits, *masks)
-        token_ids = ops.sample(masked, rows, positions, self.tables, pending)
+        token_ids = ops.sample(masked, req_indices, positions, self.tables, pending)
         drawn = masked.gather(1, token_ids.long().clamp(min=0)[:, None])[:, 0]
         return token_ids.masked_fill((drawn == MASKED) & (token_ids >= 0), FORBIDDEN_ID)
 
     def _replace_rows(self, table: Tensor, entries: dict[int, dict[int, float]], dtype: type) -> None:
-        """`entries` maps a row to its values by token; the rest of the row becomes zero."""
+        """`entries` maps a request index to its values by token; the rest of its row becomes zero."""
         table.index_fill_(0, self._upload(list(entries), np.int64), 0)
         cells = {
-            row * self._vocab_size + token: value
-            for row, by_token in entries.items()
+            req_index * self._vocab_size + token: value
+            for req_index, by_token in entries.items()
             for token, value in by_token.items()
             if 0 <= token < self._vocab_size  # a config may name an EOS id that the model cannot produce
         }

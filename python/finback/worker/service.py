@@ -21,7 +21,7 @@ from finback.parallel.collectives import CollectiveError
 from finback.parallel.votes import cause_of
 from finback.worker.device import is_out_of_memory
 from finback.worker.profiling import Profiler
-from finback.worker.results import Launched
+from finback.worker.results import AsyncOutput
 from finback.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -65,9 +65,9 @@ class SharedLink:
 
 
 def serve(worker: Worker, link: SharedLink) -> None:
-    in_flight: queue.SimpleQueue[Launched] = queue.SimpleQueue()
+    in_flight: queue.SimpleQueue[AsyncOutput] = queue.SimpleQueue()
     is_lead = worker.ranks.attention.rank == 0
-    prepare_grammar = worker.runner.constraints.open() if is_lead else None
+    prepare_grammar = worker.runner.grammar_manager.open() if is_lead else None
     profiler = Profiler(worker.device, worker.ranks.server.rank)
 
     def compile_grammar(message: Compile) -> None:

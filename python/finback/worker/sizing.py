@@ -1,4 +1,4 @@
-"""How many rows and pages a worker offers. Plain arithmetic, without torch."""
+"""How many requests and pages a worker offers. Plain arithmetic, without torch."""
 
 import logging
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def size_pools(config: Config, memory: Memory, page_bytes: PageBytes) -> Capacit
     padding_bytes = page_bytes.main + page_bytes.window
     budget = _pool_budget(config, memory) - padding_bytes - staging_bytes(config)
     wanted = _wanted_pages(config)
-    num_rows = min(config.max_running_requests, max(wanted, 1))
+    max_num_reqs = min(config.max_running_requests, max(wanted, 1))
 
     if not config.model.window:
         num_window_pages = 0
@@ -53,7 +53,7 @@ def size_pools(config: Config, memory: Memory, page_bytes: PageBytes) -> Capacit
         num_pages = min(wanted, int(budget / (page_bytes.main + ratio * page_bytes.window)))
         num_window_pages = max(int(num_pages * ratio), WindowShape.of(config).pages_per_request)
     else:
-        num_window_pages = _window_pages(config, num_rows, wanted, budget // page_bytes.window)
+        num_window_pages = _window_pages(config, max_num_reqs, wanted, budget // page_bytes.window)
     num_pages = min(wanted, (budget - num_window_pages * page_bytes.window) // page_bytes.main)
 
     _check(config, memory, num_pages)
@@ -64,7 +64,7 @@ def size_pools(config: Config, memory: Memory, page_bytes: PageBytes) -> Capacit
             config.max_total_tokens,
         )
     host_pages = _host_pages(config, page_bytes, num_pages, num_window_pages)
-    return Capacity(min(num_rows, num_pages), num_pages, num_window_pages, *host_pages)
+    return Capacity(min(max_num_reqs, num_pages), num_pages, num_window_pages, *host_pages)
 
 
 def host_cache_bytes(config: Config, capacity: Capacity, page_bytes: PageBytes) -> int:
@@ -115,17 +115,17 @@ def _wanted_pages(config: Config) -> int:
     return min(num_tokens, MAX_SLOTS) // config.page_size
 
 
-def _window_pages(config: Config, num_rows: int, num_main_pages: int, num_affordable: int) -> int:
+def _window_pages(config: Config, max_num_reqs: int, num_main_pages: int, num_affordable: int) -> int:
     """Room for every running request's window, the two chunks in flight, and the windows of cached prefixes."""
     shape = WindowShape.of(config)
     in_flight = 2 * min(pages_for(config.chunked_prefill_size, config.page_size), num_main_pages)
-    working = num_rows * shape.pages_per_request + in_flight
+    working = max_num_reqs * shape.pages_per_request + in_flight
     if not shape.cached:
         kept = 0
     elif config.swa_prefix_tails is not None:
         kept = config.swa_prefix_tails * (shape.reach_pages + 1)
     else:
-        kept = max(DEFAULT_TAILS_PER_REQUEST * num_rows * (shape.reach_pages + 1), in_flight)
+        kept = max(DEFAULT_TAILS_PER_REQUEST * max_num_reqs * (shape.reach_pages + 1), in_flight)
         kept = min(kept, num_main_pages, int(num_affordable * DEFAULT_TAILS_SHARE))
     # The scheduler runs fewer requests and shorter chunks in a smaller pool, which beats not starting.
     if config.swa_prefix_tails is None:

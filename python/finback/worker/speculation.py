@@ -1,4 +1,4 @@
-"""The device work that speculation adds to a step: drafting, cutting drafts, absorbing rows and accepting runs.
+"""The device work that speculation adds to a step: drafting, cutting drafts, absorbing tokens and accepting runs.
 
 The target is sampled at every verified position, and drafts are accepted while they equal its tokens. A draw depends
 only on the seed, the position and the tokens before it, so the output is that of a server without a drafter.
@@ -18,9 +18,9 @@ from finback.models.step import Host, Step
 from finback.parallel.collectives import from_lead
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import Group
-from finback.worker.layout import Shape
+from finback.worker.layout import StageShape
 from finback.worker.outputs import ModelOutput, SamplerOutput, TokenInfo
-from finback.worker.sampler import Masks, Sampler
+from finback.worker.sampler import GrammarBitmask, Sampler
 from finback.worker.tables import Segments, Tables
 from finback_kernels.sampling.tokens import Pending
 from finback_kernels.step.speculation import Drafters, Kept, accept_runs, expand_drafters, next_tokens, put_drafts
@@ -28,7 +28,7 @@ from finback_kernels.step.speculation import Drafters, Kept, accept_runs, expand
 
 @dataclass(frozen=True)
 class Speculator:
-    """The lead's drafts, confidences and tokens are the group's, so all its ranks run and accept the same rows."""
+    """The lead's drafts, confidences and tokens are the group's, so all its ranks run and accept the same tokens."""
 
     target: Target
     drafter: Drafter
@@ -47,7 +47,7 @@ class Speculator:
         assert config.speculation is not None and target.drafter is not None
         dtype, anchors = torch.float32 if config.dtype == "float32" else torch.bfloat16, tables.anchors
         kept = Kept(anchors, anchors.new_zeros(len(anchors), target.drafter.kept_width, dtype=dtype))
-        proposals = anchors.new_zeros(len(tables.drafters.rows), 2 * config.speculation.num_drafts)
+        proposals = anchors.new_zeros(len(tables.drafters.req_indices), 2 * config.speculation.num_drafts)
         settings = config.page_size, config.dsa_topk_backend, config.speculation.drafter == "dspark"
         return cls(target, target.drafter, tables, sampler, group, *settings, kept, proposals)
 
@@ -55,7 +55,7 @@ class Speculator:
     def num_drafts(self) -> int:
         return self.proposals.shape[1] // 2
 
-    def draft(self, shape: Shape, host: Host, cache: Any) -> None:
+    def draft(self, shape: StageShape, host: Host, cache: Any) -> None:
         """Leaves the drafts in the token ring, after each request's anchor, and in `proposals`."""
         drafting = _Drafting(self, shape, host)
         drafts = self.drafter.draft(drafting, cache)
@@ -64,7 +64,7 @@ class Speculator:
         if drafts.confidences is not None:
             proposals[:, self.num_drafts :].view(torch.float32).copy_(drafts.confidences)
         agreed = from_lead(proposals, self.group)[:, : self.num_drafts]
-        put_drafts(self.tables.requests.token_ring, drafting.anchors.rows, drafting.anchors.positions, agreed)
+        put_drafts(self.tables.requests.token_ring, drafting.anchors.req_indices, drafting.anchors.positions, agreed)
 
     def cut(self, num_requests: int, num_kept_drafts: int) -> None:
         """Keeps the drafts that are likeliest to be accepted, by moving the bounds between the requests' segments.
@@ -84,28 +84,32 @@ class Speculator:
     def tail(self, step: Step, cache: Any, carried: Any) -> ModelOutput:
         """The target's tail, which the drafter absorbs."""
         hidden, features = self.target.tail_with_features(step, cache, carried)
-        next_ids = next_tokens(self.tables.requests.token_ring, step.rows, step.positions)
+        next_ids = next_tokens(self.tables.requests.token_ring, step.req_indices, step.positions)
         self.drafter.absorb(step, cache, features, next_ids)
         kept = features if self.drafter.kept_width else features.new_empty(len(features), 0)
-        return ModelOutput(hidden, TokenInfo(step.positions, step.rows, kept))
+        return ModelOutput(hidden, TokenInfo(step.positions, step.req_indices, kept))
 
-    def verify(self, segments: Segments, logits: Tensor, tokens: TokenInfo, masks: Masks | None) -> SamplerOutput:
+    def verify(
+        self, segments: Segments, logits: Tensor, tokens: TokenInfo, masks: GrammarBitmask | None
+    ) -> SamplerOutput:
         """Samples after every token, and commits each segment's run."""
-        assert tokens.rows is not None and tokens.features is not None
-        token_ids = from_lead(self.sample(logits, tokens.rows, tokens.positions, masks), self.group)
+        assert tokens.req_indices is not None and tokens.features is not None
+        token_ids = from_lead(self.sample(logits, tokens.req_indices, tokens.positions, masks), self.group)
         state = (self.tables.requests, self.kept, self.sampler.tables)
         runs = accept_runs(*state, *segments, token_ids, tokens.features.contiguous(), self.num_drafts)
         return SamplerOutput(tokens, logits, token_ids, masks, runs)
 
-    def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, masks: Masks | None = None) -> Tensor:
+    def sample(
+        self, logits: Tensor, req_indices: Tensor, positions: Tensor, masks: GrammarBitmask | None = None
+    ) -> Tensor:
         pending = Pending(self.tables.requests.token_ring, self.kept.anchors)
-        return self.sampler.sample(logits, rows, positions, pending, masks)
+        return self.sampler.sample(logits, req_indices, positions, pending, masks)
 
 
 class _Drafting:
     """The worker's side of `models.drafter.Drafting`."""
 
-    def __init__(self, speculator: Speculator, shape: Shape, host: Host) -> None:
+    def __init__(self, speculator: Speculator, shape: StageShape, host: Host) -> None:
         self._speculator, self._shape, self._host = speculator, shape, host
         self.anchors = self.step(0, 1)
 
@@ -115,14 +119,14 @@ class _Drafting:
 
     @cached_property
     def features(self) -> Tensor:
-        return self._speculator.kept.features.index_select(0, self.anchors.rows)
+        return self._speculator.kept.features.index_select(0, self.anchors.req_indices)
 
     def step(self, offset: int, width: int) -> Step:
         tables, page_size, count = self._speculator.tables, self._speculator.page_size, self._shape.num_segments
-        drafters = Drafters(tables.drafters.rows[:count], tables.drafters.caps[:count], tables.drafters.num_live)
-        token_rows, starts = expand_drafters(tables.requests, tables.final_floors, drafters, offset, width, page_size)
+        drafters = Drafters(tables.drafters.req_indices[:count], tables.drafters.caps[:count], tables.drafters.num_live)
+        inputs, starts = expand_drafters(tables.requests, tables.final_floors, drafters, offset, width, page_size)
         return Step(
-            **token_rows._asdict(),
+            **inputs._asdict(),
             segment_starts=starts,
             page_table=tables.requests.pages,
             window_table=tables.requests.window_pages,
@@ -135,6 +139,6 @@ class _Drafting:
 
     def choose(self, index: int, logits: Tensor) -> Tensor:
         """The draft gets the noise that the target will, so that close distributions give the same token."""
-        rows, positions = self.anchors.rows, self.anchors.positions + index
-        token_ids = self._speculator.sample(logits, rows, positions)
-        return put_drafts(self._speculator.tables.requests.token_ring, rows, positions, token_ids[:, None])[:, 0]
+        req_indices, positions = self.anchors.req_indices, self.anchors.positions + index
+        token_ids = self._speculator.sample(logits, req_indices, positions)
+        return put_drafts(self._speculator.tables.requests.token_ring, req_indices, positions, token_ids[:, None])[:, 0]

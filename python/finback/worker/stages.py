@@ -11,9 +11,9 @@ from finback.models.step import Host, Step
 from finback.parallel.collectives import from_lead
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import ALONE, Ranks
-from finback.worker.layout import Shape, Stage
+from finback.worker.layout import Stage, StageShape
 from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, StageOutput, TokenInfo
-from finback.worker.sampler import Masks, Sampler
+from finback.worker.sampler import GrammarBitmask, Sampler
 from finback.worker.speculation import Speculator
 from finback.worker.tables import Segments, Tables
 from finback_kernels.step.segments import advance_lengths, append_tokens, expand_segments
@@ -35,7 +35,7 @@ class Stages:
         speculator = Speculator.create(config, model, tables, sampler, ranks.attention) if config.speculation else None
         return cls(config, model, cache, tables, sampler, ranks, speculator)
 
-    def run(self, shape: Shape, host: Host, carried: Any = ()) -> StageOutput:
+    def run(self, shape: StageShape, host: Host, carried: Any = ()) -> StageOutput:
         """`carried` is for a tail: its tokens' part of the body's output."""
         if shape.stage is Stage.DRAFT:
             assert self.speculator is not None
@@ -54,7 +54,7 @@ class Stages:
         return final
 
     def sample(
-        self, segments: Segments, logits: Tensor, tokens: TokenInfo, masks: Masks | None = None
+        self, segments: Segments, logits: Tensor, tokens: TokenInfo, masks: GrammarBitmask | None = None
     ) -> SamplerOutput:
         """Draws the token after each of `tokens`, and commits it.
 
@@ -62,9 +62,9 @@ class Stages:
         """
         if self.speculator is not None:
             return self.speculator.verify(segments, logits, tokens, masks)
-        rows, positions = segments.rows, tokens.positions
-        token_ids = from_lead(self.sampler.sample(logits, rows, positions, masks=masks), self.ranks.attention)
-        append_tokens(self.tables.requests, rows, token_ids)
+        req_indices, positions = segments.req_indices, tokens.positions
+        token_ids = from_lead(self.sampler.sample(logits, req_indices, positions, masks=masks), self.ranks.attention)
+        append_tokens(self.tables.requests, req_indices, token_ids)
         return SamplerOutput(tokens, logits, token_ids, masks)
 
     def static_tensors(self) -> Any:
@@ -76,18 +76,18 @@ class Stages:
             return ModelOutput(self.model.tail(step, self.cache, carried), TokenInfo(step.positions))
         return self.speculator.tail(step, self.cache, carried)
 
-    def _begin(self, shape: Shape, host: Host, floors: Tensor) -> Step:
+    def _begin(self, shape: StageShape, host: Host, floors: Tensor) -> Step:
         requests = self.tables.requests
         segments = self.tables.tail if shape.stage is Stage.TAIL else self.tables.first
-        rows, starts = segments.leading(shape.num_segments)
+        req_indices, starts = segments.leading(shape.num_segments)
         if shape.stage is not Stage.TAIL:
-            advance_lengths(requests.lengths, rows, starts)
+            advance_lengths(requests.lengths, req_indices, starts)
         page_size = self.config.page_size
-        token_rows = expand_segments(
-            requests, floors, rows, starts, shape.num_tokens, self.config.model.history, page_size
+        inputs = expand_segments(
+            requests, floors, req_indices, starts, shape.num_tokens, self.config.model.history, page_size
         )
         return Step(
-            **token_rows._asdict(),
+            **inputs._asdict(),
             segment_starts=starts,
             page_table=requests.pages,
             window_table=requests.window_pages,

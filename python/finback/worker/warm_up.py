@@ -10,20 +10,20 @@ from dataclasses import replace
 import torch
 from tqdm import tqdm
 
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback.models.step import EagerHost
 from finback.scheduler.manual import ManualBatch
-from finback.worker.layout import Shape, Stage
+from finback.worker.layout import Stage, StageShape
 from finback.worker.op_watch import OpWatch
 from finback.worker.outputs import BodyOutput, ModelOutput
-from finback.worker.runner import Runner
-from finback.worker.sampler import Masks
+from finback.worker.runner import ModelRunner
+from finback.worker.sampler import GrammarBitmask
 from finback_kernels.sampling.masking import WORD_BITS
 
-MAX_SCORED_ROWS = 256  # prompt logprobs make their logits in blocks of at most this many rows
+MAX_LOGPROB_TOKENS = 256  # prompt logprobs make their logits in blocks of at most this many tokens
 
 
-def warm_up(runner: Runner, *, quiet: bool) -> dict[str, list[str]]:
+def warm_up(runner: ModelRunner, *, quiet: bool) -> dict[str, list[str]]:
     """Returns the kernels that each op has launched."""
     watch = OpWatch(runner.device)
     if runner.stages.config.dtype != "float32":  # whose forward pass has no kernels of ours
@@ -39,20 +39,20 @@ def warm_up(runner: Runner, *, quiet: bool) -> dict[str, list[str]]:
     return {op: sorted(kernels) or ["PyTorch"] for op, kernels in sorted(watch.kernels.items())}
 
 
-def passes(runner: Runner) -> list[tuple[Shape, int]]:
+def passes(runner: ModelRunner) -> list[tuple[StageShape, int]]:
     """Each size at a short and at the longest context, and the extreme sizes at the contexts between.
 
     The largest come first, so that the others fit in the memory that those have made the allocator reserve.
     """
-    config, num_rows, limit = runner.stages.config, runner.capacity.num_rows, runner.context_limit
-    longest_step = min(config.max_step_tokens, num_rows * limit)
+    config, max_num_reqs, limit = runner.stages.config, runner.capacity.max_num_reqs, runner.context_limit
+    longest_step = min(config.max_step_tokens, max_num_reqs * limit)
     contexts = [context for power in range(8, 32, 2) if (context := 2**power + 1) < limit]
     found = []
-    sizes = {Stage.PREFILL: longest_step, Stage.DECODE: num_rows * config.verify_width}
-    for stage, largest in (sizes | ({Stage.DRAFT: num_rows} if config.speculation else {})).items():
+    sizes = {Stage.PREFILL: longest_step, Stage.DECODE: max_num_reqs * config.verify_width}
+    for stage, largest in (sizes | ({Stage.DRAFT: max_num_reqs} if config.speculation else {})).items():
         for size in ladder(largest):
             between = contexts if size in (1, largest) else []
-            shape = Shape.of_bucket(stage, size, config, num_rows)
+            shape = StageShape.of_bucket(stage, size, config, max_num_reqs)
             found += [(shape, context) for context in (limit, *between, 1)]
     return found
 
@@ -63,27 +63,27 @@ def ladder(largest: int) -> list[int]:
     return sorted(sizes, reverse=True)
 
 
-def run_padding(runner: Runner, shape: Shape, max_context: int) -> None:
+def run_padding(runner: ModelRunner, shape: StageShape, max_context: int) -> None:
     stages, host = runner.stages, EagerHost(max_context)
     output = stages.run(shape, host)
     if isinstance(output, BodyOutput):
         output = stages.run(replace(shape, stage=Stage.TAIL), host, output.carried)
-    if isinstance(output, ModelOutput) and shape.num_tokens <= MAX_SCORED_ROWS:
+    if isinstance(output, ModelOutput) and shape.num_tokens <= MAX_LOGPROB_TOKENS:
         stages.model.logits(output.hidden)
 
 
-def _sample_under_a_mask(runner: Runner) -> None:
+def _sample_under_a_mask(runner: ModelRunner) -> None:
     stages, vocab_size = runner.stages, runner.stages.config.model.vocab_size
     padding = stages.tables.buffer.new_zeros(1)
-    masks = Masks(padding.new_zeros(1, -(-vocab_size // WORD_BITS)), padding)
+    masks = GrammarBitmask(padding.new_zeros(1, -(-vocab_size // WORD_BITS)), padding)
     sampler = stages.speculator or stages.sampler
     sampler.sample(padding.new_zeros(1, vocab_size, dtype=torch.float32), padding, padding, masks=masks)
 
 
-def _serve_one_request(runner: Runner) -> None:
+def _serve_one_request(runner: ModelRunner) -> None:
     """Covers what lies around the stages: uploads, sampling after a prefill, logprobs, and cutting drafts."""
     batch = ManualBatch(runner.stages.config, runner.capacity)
-    request = batch.add([0] * min(2, runner.context_limit), Scoring(prompt_from=1, num_top=2, token_ids=(0,)))
+    request = batch.add([0] * min(2, runner.context_limit), LogprobParams(prompt_from=1, num_top=2, token_ids=(0,)))
     for _ in range(min(3, runner.context_limit)):
         runner.launch(batch.plan([(request, 1)], bucketed=False)).result()
     if runner.stages.speculator is not None and runner.context_limit > 4:

@@ -28,7 +28,7 @@ class TokenRows(NamedTuple):
     token_ids: Tensor
     history: Tensor  # [T, history] the ids 1, 2, ... positions back; -1 before the sequence starts
     positions: Tensor
-    rows: Tensor
+    req_indices: Tensor
     floors: Tensor
     slots: Tensor
     window_slots: Tensor
@@ -60,7 +60,7 @@ def expand_segments(
         token_ids=torch.where(live, tables.token_ring[token_rows, positions % ring_width], 0),
         history=torch.where(earlier >= 0, tables.token_ring[token_rows[:, None], earlier % ring_width], -1),
         positions=positions,
-        rows=token_rows,
+        req_indices=token_rows,
         floors=torch.where(live, floors[token_rows], 0),
         slots=torch.where(writes, tables.pages[token_rows, page_indices] * page_size + offsets, -1),
         window_slots=torch.where(live, tables.window_pages[token_rows, page_indices] * page_size + offsets, -1),

@@ -19,7 +19,7 @@ FIRST_ROW, NUM_VERIFIED, NUM_ACCEPTED, TOKENS = range(4)
 class Drafters(NamedTuple):
     """The requests that draft in a step. Padding comes last, with row 0."""
 
-    rows: Tensor  # [S]
+    req_indices: Tensor  # [S]
     caps: Tensor  # [S] how many positions from the anchor's have pages
     num_live: Tensor  # [1]
 
@@ -52,13 +52,13 @@ def expand_drafters(
         token_ids=torch.where(live, tables.token_ring[rows, positions % tables.token_ring.shape[1]], 0),
         history=rows.new_empty(len(rows), 0),
         positions=positions,
-        rows=rows,
+        req_indices=rows,
         floors=torch.where(live, floors[rows], 0),
         slots=slots(tables.pages),
         window_slots=slots(tables.window_pages),
         num_live=drafters.num_live * width,
     )
-    segments = torch.arange(len(drafters.rows) + 1, dtype=torch.int32, device=rows.device)
+    segments = torch.arange(len(drafters.req_indices) + 1, dtype=torch.int32, device=rows.device)
     return token_rows, torch.minimum(segments, drafters.num_live) * width
 
 

@@ -68,7 +68,7 @@ def _expand_drafters_kernel(
 def expand_drafters(
     tables: RequestTables, floors: Tensor, drafters: Drafters, offset: int, width: int, page_size: int
 ) -> tuple[TokenRows, Tensor]:
-    num_segments = len(drafters.rows)
+    num_segments = len(drafters.req_indices)
     num_tokens = num_segments * width
     shapes = {"history": (num_tokens, 0), "num_live": (1,)}
     out = TokenRows(*(floors.new_empty(shapes.get(field, (num_tokens,))) for field in TokenRows._fields))

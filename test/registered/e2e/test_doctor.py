@@ -73,7 +73,7 @@ def test_a_kernel_that_hangs_is_named(tmp_path, monkeypatch):
     plant_in_children(tmp_path, monkeypatch, {"route": "hangs"})
     monkeypatch.setattr(supervision, "STALL_SECONDS", 3)
     config = sample_config(tiny_config(dtype="bfloat16", **SMALL))
-    (failure,) = supervision.run_child(config, supervision.Order()).failures
+    (failure,) = supervision.run_child(config, supervision.Options()).failures
     assert (failure.op, failure.kernels, failure.crash) == ("route", ("route_few.cu",), "it did not finish within 3 s")
 
 

@@ -7,7 +7,7 @@ import torch
 
 from finback.config.resolution import resolve_config
 from finback.worker.self_test.start_up import verdict_on
-from finback.worker.self_test.supervision import Order
+from finback.worker.self_test.supervision import Options
 from support.register import register_cuda_ci, run_tests
 from support.releases import MANIFESTS
 
@@ -32,7 +32,7 @@ def test_every_kernel_passes(release, layout):
     if "v4.1" in release:
         flags["engram_config"] = {"placement": "cpu"}
     config = resolve_config(model_path=str(MANIFESTS / release), load_format="dummy", skip_tokenizer_init=True, **flags)
-    verdict, _ = verdict_on(config, Order(), torch.device("cuda", 0), since=time.time())
+    verdict, _ = verdict_on(config, Options(), torch.device("cuda", 0), since=time.time())
     run = verdict.runs[0]
     print(f"{len(run.checks)} checks in {verdict.seconds:.0f} s, {run.compile_seconds:.0f} of them to compile")
     print(*sorted(run.checks, key=lambda check: -check.worst.share if check.worst else 0)[:3], sep="\n")

@@ -17,7 +17,7 @@ from support.reference import primes_from
 from support.register import register_cuda_ci, run_tests
 from support.releases import MANIFESTS
 from support.server import launch_server
-from support.trained_v41 import geometry_of, write_trained_v41
+from support.trained_v41 import settings_of, write_trained_v41
 
 register_cuda_ci(est_time=600)
 
@@ -33,7 +33,7 @@ op.Op.runs_kernel = lambda *_: False
 cards.FEATURES.clear()
 """
 # Every matrix of a layer keeps its shape.
-SHORT = geometry_of(4) | {
+SHORT = settings_of(4) | {
     "vocab_size": VOCAB_SIZE,
     "n_routed_experts": 9,
     "engram_vocab_size": 1000,
@@ -79,7 +79,7 @@ def test_the_tuned_path_is_about_as_near_to_float32_as_the_twins(tmp_path, tmp_p
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    folder = write_trained_v41(tmp_path_factory.mktemp("trained"), geometry_of(16), "cuda")
+    folder = write_trained_v41(tmp_path_factory.mktemp("trained"), settings_of(16), "cuda")
     if (template := MANIFESTS / "deepseek-v4.1-flash/chat_template.jinja").exists():
         shutil.copy(template, folder)
     assert sum(path.stat().st_size for path in folder.iterdir()) > 20e9

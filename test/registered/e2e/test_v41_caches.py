@@ -6,7 +6,7 @@ import pytest
 
 from finback import Engine
 from support.oracle import assert_clean, assert_follows, cached_tokens, generate, scheduler_state
-from support.random_v41 import GEOMETRY, write_random_v41
+from support.random_v41 import SIZES, write_random_v41
 from support.reference import Reference
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
@@ -15,7 +15,7 @@ from support.simulation import prompt
 register_cpu_ci(est_time=25)
 
 FLOAT32 = {"device": "cpu", "dtype": "float32", "page_size": 16}
-WINDOW, CHUNK = GEOMETRY["sliding_window"], 8
+WINDOW, CHUNK = SIZES["sliding_window"], 8
 
 
 @pytest.fixture(scope="module")

@@ -81,8 +81,10 @@ def test_drafting_kernels_equal_their_twins(kernel_device, count, num_unused, of
 
     def run(form, tables, floors, drafters, drawn):
         step, starts = form(expand_drafters)(tables, floors, drafters, offset, width, PAGE)
-        valid = form(put_drafts)(tables.token_ring, drafters.rows, step.positions[::width].clone(), drawn[:, :width])
-        return step, starts, valid, form(next_tokens)(tables.token_ring, step.rows, step.positions)
+        valid = form(put_drafts)(
+            tables.token_ring, drafters.req_indices, step.positions[::width].clone(), drawn[:, :width]
+        )
+        return step, starts, valid, form(next_tokens)(tables.token_ring, step.req_indices, step.positions)
 
     assert_kernel_equals_twin(run, (random_tables(), draw(20), drafters, drawn), kernel_device)
 
@@ -93,7 +95,7 @@ def test_accepting_kernel_equals_its_twin(kernel_device, num_drafts, feature_wid
     counts = (torch.randint_like(rows, num_drafts + 1) + 1) * (rows != 0)
     starts = torch.cat([ints([0]), counts.cumsum(0).int()])
     step = expand_segments.twin(tables, draw(1), rows, starts, int(starts[-1]) + 3, 0, PAGE)
-    right = next_tokens.twin(tables.token_ring, step.rows, step.positions)
+    right = next_tokens.twin(tables.token_ring, step.req_indices, step.positions)
     sampled = torch.where(torch.rand(len(right)) < 0.75, right, torch.randint_like(right, -1, VOCAB))
     kept = Kept(draw(1), torch.zeros(NUM_ROWS + 1, feature_width, dtype=torch.bfloat16))
     features, state = torch.randn(len(right), feature_width).bfloat16(), sampling_tables()

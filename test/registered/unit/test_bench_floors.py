@@ -5,7 +5,7 @@ import pytest
 
 from finback.bench.costs import V4Costs, V32Costs, V41Costs
 from finback.bench.presets import PRESETS, Workload
-from finback.models.deepseek_v41.geometry import read_geometry
+from finback.models.deepseek_v41.config import read_hf_config
 from finback.roofline import Ceilings
 from support.register import register_cpu_ci, run_tests
 
@@ -16,7 +16,7 @@ H200 = Ceilings("H200", 4.3e12, 774e12, 1379e12)
 
 
 def cost_model(preset):
-    read_geometry(PRESETS[preset].settings)
+    read_hf_config(PRESETS[preset].settings)
     return msgspec.convert(PRESETS[preset].settings, V41Costs)
 
 

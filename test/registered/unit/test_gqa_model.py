@@ -55,7 +55,7 @@ def make_step(segments):
         token_ids=padded(SEQUENCES[row][position] for row, position in cells),
         history=torch.zeros(len(cells) + NUM_PADDING, 0, dtype=torch.int32),
         positions=padded(position for _, position in cells),
-        rows=padded(row for row, _ in cells),
+        req_indices=padded(row for row, _ in cells),
         floors=padded(0 for _ in cells),
         slots=padded(slots, -1),
         window_slots=padded((-1 for _ in cells), -1),
@@ -76,7 +76,7 @@ def run_steps(model):
     for step in map(make_step, STEPS):
         logits = model.logits(model.tail(step, cache, model.body(step, cache)))
         for row in SEQUENCES:
-            parts[row].append(logits[step.rows == row])
+            parts[row].append(logits[step.req_indices == row])
     assert not any(pool[:PAGE_SIZE].any() for pool in cache), "padding wrote to the cache"
     return {row: torch.cat(logits) for row, logits in parts.items()}
 

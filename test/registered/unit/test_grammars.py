@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from finback.errors import RequestError
-from finback.worker.grammars import Grammars
+from finback.worker.grammars import GrammarBackend
 from support.chats import calls, ids_of
 from support.grammars import CONFIG, SHELL, STOP, admits, grammar_of, problem, tools
 from support.register import register_cpu_ci, run_tests
@@ -18,7 +18,7 @@ FLAG = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": 
 
 @pytest.fixture(scope="module")
 def grammars():
-    return Grammars(CONFIG)
+    return GrammarBackend(CONFIG)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from finback.entrypoints.openai import CommonFields, OpenAiRenderer
 from finback.entrypoints.replies import MAX_REPEATED_VALUES, GenerateRenderer
 from finback.entrypoints.responses import ResponsesRenderer
 from finback.errors import RequestError
-from finback.messages.requests import Finish, Output, Score
+from finback.messages.requests import Finish, Logprobs, Output
 from finback.tokenizer import stops
 from finback.tokenizer.conversation import ParserConfig
 from finback.tokenizer.input_processor import InputProcessor, read_request
@@ -53,11 +53,11 @@ def events(route, length, opening="", repeated="a few words ", num_top=None, **p
     if route not in ("generate", "completions"):
         req = replace(req, parser_config=ParserConfig(start="reasoning", has_tools=True, single_call=False))
     sequence, renderer = Sequence(req, 0, CODEC), RENDERERS[route](req)
-    scores = None if num_top is None else [Score(-1.0, [5] * num_top, [-1.0] * num_top, [])]
+    entries = None if num_top is None else [Logprobs(-1.0, [5] * num_top, [-1.0] * num_top, [])]
     token_ids = itertools.chain(ids_of(opening), itertools.cycle(ids_of(repeated)))
     for count, token_id in enumerate(itertools.islice(token_ids, length), 1):
         finish = Finish("length") if count == length else None
-        yield from renderer.events(sequence.absorb(Output(0, [token_id], 0, 0, scores, None, finish)))
+        yield from renderer.events(sequence.absorb(Output(0, [token_id], 0, 0, entries, None, finish)))
 
 
 def test_long_cumulative_stream_spaces_out_its_events():

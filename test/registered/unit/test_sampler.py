@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from finback.messages.plans import Admit
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
+from finback.worker.logprobs import compute_prompt_logprobs, gather_logprobs
 from finback.worker.sampler import Sampler
-from finback.worker.scoring import score_prompt, score_tokens
 from finback_kernels.sampling.tokens import gumbel_noise
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
@@ -155,15 +155,22 @@ def test_logits_that_are_not_finite_change_no_state(value):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_row_gets_the_scores_it_asked_for(device):
     logits = torch.tensor([[0.5, 0.2, 0.3], [0.1, 0.6, 0.3], [0.2, 0.1, 0.7], [math.nan] * 3]).log() + 7
-    scorings = [Scoring(token_ids=(2, 0)), Scoring(num_top=9), Scoring(num_top=1, token_ids=(1,)), Scoring()]
-    pending = score_tokens(logits.to(device), torch.tensor([1, 1, 0, -1], dtype=torch.int32, device=device), scorings)
+    logprob_params = [
+        LogprobParams(token_ids=(2, 0)),
+        LogprobParams(num_top=9),
+        LogprobParams(num_top=1, token_ids=(1,)),
+        LogprobParams(),
+    ]
+    pending = gather_logprobs(
+        logits.to(device), torch.tensor([1, 1, 0, -1], dtype=torch.int32, device=device), logprob_params
+    )
     if device == "cuda":
         torch.cuda.synchronize()
-    scores = pending.read()[:3]
-    assert [score.top_ids for score in scores] == [[], [1, 2, 0], [2]]
-    assert scores[1].logprob == scores[1].top_logprobs[0]
-    for score, expected in zip(scores, [[0.2, 0.3, 0.5], [0.6, 0.6, 0.3, 0.1], [0.2, 0.7, 0.1]], strict=True):
-        logprobs = [score.logprob, *score.top_logprobs, *score.token_logprobs]
+    entries = pending.read()[:3]
+    assert [entry.top_ids for entry in entries] == [[], [1, 2, 0], [2]]
+    assert entries[1].logprob == entries[1].top_logprobs[0]
+    for entry, expected in zip(entries, [[0.2, 0.3, 0.5], [0.6, 0.6, 0.3, 0.1], [0.2, 0.7, 0.1]], strict=True):
+        logprobs = [entry.logprob, *entry.top_logprobs, *entry.token_ids_logprobs]
         assert list(map(math.exp, logprobs)) == pytest.approx(expected, abs=1e-5)
 
 
@@ -174,11 +181,11 @@ def test_a_long_prompt_is_scored_in_blocks():
         sizes.append(len(rows))
         return 2 * rows
 
-    scores = score_prompt(head, hidden, next_ids, Scoring(num_top=1, token_ids=(4,))).read()
+    entries = compute_prompt_logprobs(head, hidden, next_ids, LogprobParams(num_top=1, token_ids=(4,))).read()
     expected = (2 * hidden).log_softmax(-1)
-    assert [score.logprob for score in scores] == expected[range(600), next_ids].tolist()
-    assert [score.token_logprobs for score in scores] == expected[:, 4:5].tolist()
-    assert [score.top_ids for score in scores] == expected.argmax(-1, keepdim=True).tolist()
+    assert [entry.logprob for entry in entries] == expected[range(600), next_ids].tolist()
+    assert [entry.token_ids_logprobs for entry in entries] == expected[:, 4:5].tolist()
+    assert [entry.top_ids for entry in entries] == expected.argmax(-1, keepdim=True).tolist()
     assert max(sizes) < 600
 
 

@@ -13,7 +13,7 @@ import regex
 from finback.errors import RequestError
 from finback.tokenizer.grammars import read_constraint
 from finback.tokenizer.schemas import normalise
-from finback.worker.grammars import Grammars
+from finback.worker.grammars import GrammarBackend
 from support.grammars import CONFIG, admits, grammar_of, problem, tools
 from support.register import register_cpu_ci, run_tests
 from support.schemas import MODELS, PYDANTIC, ZOD
@@ -32,7 +32,7 @@ TREE = {"name": "a", "children": [{"name": "b", "children": [{"name": "c", "chil
 
 @pytest.fixture(scope="module")
 def grammars():
-    return Grammars(CONFIG)
+    return GrammarBackend(CONFIG)
 
 
 def matcher_of(schema):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from finback.config import resolve_config
 from finback.config.model import read_model_config
 from finback.errors import StartupError
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback.planning.outline import Shapes, outline_rank
 from finback.worker.worker import load_model
 from support.gqa import FEATURES, SIZES
@@ -34,8 +34,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def describe(folder, overrides=None):
     """All that a DeepSeek model takes from the file."""
     model = read_model_config(folder, overrides or {})
-    geometry = importlib.import_module(f"finback.models.{model.family}.geometry").read_geometry(model.settings)
-    return msgspec.structs.replace(model, folder="", settings={}), geometry
+    hf_config = importlib.import_module(f"finback.models.{model.family}.config").read_hf_config(model.settings)
+    return msgspec.structs.replace(model, folder="", settings={}), hf_config
 
 
 def save_again(source, folder):
@@ -76,8 +76,8 @@ def test_the_released_v41_is_understood():
 def test_saved_again_it_gives_the_same_logprobs(tmp_path, name):
     def logprobs(folder, **flags):
         driver = Driver(tiny_config(model_path=str(folder), page_size=128, **flags))
-        (sequence,) = driver.generate([list(range(3, 43))], 1, Scoring(prompt_from=1))
-        return np.array([score.logprob for score in sequence.prompt_scores[1:]])
+        (sequence,) = driver.generate([list(range(3, 43))], 1, LogprobParams(prompt_from=1))
+        return np.array([entry.logprob for entry in sequence.prompt_logprobs[1:]])
 
     shutil.copytree(TINY[name], tmp_path, copy_function=shutil.copyfile, dirs_exist_ok=True)
     expected = logprobs(TINY[name])

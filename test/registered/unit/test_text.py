@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models
 from finback.config import resolve_config
 from finback.entrypoints.chat import to_chat
 from finback.errors import RequestError, StartupError
-from finback.messages.requests import Finish, Output, Score
+from finback.messages.requests import Finish, Logprobs, Output
 from finback.tokenizer.chat import load_chat_encoder
 from finback.tokenizer.codec import Codec, Detokenizer
 from finback.tokenizer.input_processor import InputProcessor, read_request
@@ -111,8 +111,8 @@ def run_step(text, finish=None, num_accepted=None, **params):
     request = read_request({"input_ids": [5], "return_logprob": True, "sampling_params": params})
     (req,) = InputProcessor(CONFIG, CODEC, 4096).process(request)
     ids = [BYTE_IDS[byte] for byte in text.encode("latin-1")]
-    scores = [Score(-1, [], [], [])] * len(ids)
-    return Sequence(req, 0, CODEC).absorb(Output(0, ids, 0, 0, scores, None, finish, num_accepted=num_accepted))
+    entries = [Logprobs(-1, [], [], [])] * len(ids)
+    return Sequence(req, 0, CODEC).absorb(Output(0, ids, 0, 0, entries, None, finish, num_accepted=num_accepted))
 
 
 def test_drafts_after_a_stop_do_not_count_as_accepted():
@@ -124,7 +124,7 @@ def test_drafts_after_a_stop_do_not_count_as_accepted():
 def test_stop_inside_a_step_outranks_the_length():
     update = run_step("abcdef", Finish("length"), stop="bc")
     assert (update.text, update.finish_reason.kind, update.finish_reason.matched) == ("a", "stop", "bc")
-    assert len(update.token_ids) == len(update.scores) == update.num_output_tokens == 3
+    assert len(update.token_ids) == len(update.output_logprobs) == update.num_output_tokens == 3
 
 
 def test_stop_strings_wait_for_the_minimum_length():

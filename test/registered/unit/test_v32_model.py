@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from finback.errors import StartupError
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback.models import deepseek_v32
-from finback.models.deepseek_v32.geometry import read_geometry
+from finback.models.deepseek_v32.config import read_hf_config
 from finback.worker.checkpoint import open_weights
 from finback.worker.device import measure_pages
 from finback_kernels.formats import Format
@@ -58,8 +58,8 @@ def prompt_errors(driver, field):
     errors = []
     for case in CASES.values():
         expected = case[field] if field else case
-        (sequence,) = driver.generate([case["input_ids"] + case["greedy_ids"]], 1, Scoring(prompt_from=1))
-        actual = [score.logprob for score in sequence.prompt_scores]
+        (sequence,) = driver.generate([case["input_ids"] + case["greedy_ids"]], 1, LogprobParams(prompt_from=1))
+        actual = [entry.logprob for entry in sequence.prompt_logprobs]
         errors.append(np.subtract(actual, expected["prompt_logprobs"] + expected["greedy_logprobs"]))
     return np.concatenate(errors)
 
@@ -80,13 +80,16 @@ def test_lossy_rule_in_prefill_and_in_forced_decode_steps(device):
     print(assert_within(prompt_errors(driver, None), limits, "prefill"))
 
     sequences = [
-        driver.start(case["input_ids"], Scoring(token_ids=tuple(case["greedy_ids"]))) for case in CASES.values()
+        driver.start(case["input_ids"], LogprobParams(token_ids=tuple(case["greedy_ids"]))) for case in CASES.values()
     ]
     driver.prefill(sequences)
     for sequence, case in zip(sequences, CASES.values(), strict=True):
         sequence.ids += case["greedy_ids"]
     driver.decode(sequences, 15)
-    actual = [[score.token_logprobs[step] for step, score in enumerate(sequence.scores)] for sequence in sequences]
+    actual = [
+        [entry.token_ids_logprobs[step] for step, entry in enumerate(sequence.output_logprobs)]
+        for sequence in sequences
+    ]
     errors = np.subtract(actual, [case["greedy_logprobs"] for case in CASES.values()])
     print(assert_within(errors[:, 1:].flatten(), limits, "decode"))
     assert driver.runner.step_counts["decode_graph" if graphs else "decode_eager"] == 15
@@ -125,7 +128,7 @@ def write_checkpoint(model, folder):
     (folder / "config.json").write_text(json.dumps(ODD))
 
 
-def test_another_geometry_matches_transformers(tmp_path):
+def test_other_sizes_match_transformers(tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
@@ -134,11 +137,11 @@ def test_another_geometry_matches_transformers(tmp_path):
     write_checkpoint(reference, tmp_path)
     driver = Driver(tiny_config(model_path=str(tmp_path), skip_tokenizer_init=True))
     prompt = driver.random_ids(40)
-    (sequence,) = driver.generate([prompt], 4, Scoring(prompt_from=1), chunk=17)
+    (sequence,) = driver.generate([prompt], 4, LogprobParams(prompt_from=1), chunk=17)
     ids = torch.tensor(prompt + sequence.token_ids)
     with torch.no_grad():
         expected = reference(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-    actual = [score.logprob for score in sequence.prompt_scores + sequence.scores]
+    actual = [entry.logprob for entry in sequence.prompt_logprobs + sequence.output_logprobs]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
@@ -157,7 +160,7 @@ def test_another_geometry_matches_transformers(tmp_path):
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(change, named):
     with pytest.raises(StartupError, match=named):
-        read_geometry(SETTINGS | change)
+        read_hf_config(SETTINGS | change)
 
 
 if __name__ == "__main__":

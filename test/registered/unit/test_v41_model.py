@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from finback.bench.presets import PRESETS
 from finback.errors import StartupError
-from finback.models.deepseek_v41.geometry import read_geometry
+from finback.models.deepseek_v41.config import read_hf_config
 from finback.models.deepseek_v41.ngrams import make_hasher, read_classes
 from finback.worker.device import measure_pages
 from finback.worker.worker import load_model
@@ -22,20 +22,20 @@ register_cpu_ci(est_time=5)
 GOLDEN = load_file(TINY / "golden.safetensors")
 
 
-def tiny_geometry(**changes):
-    return read_geometry({**tiny_config().model.settings, **changes})
+def tiny_hf_config(**changes):
+    return read_hf_config({**tiny_config().model.settings, **changes})
 
 
 def test_engram_constants_and_rows_match_the_goldens():
-    geometry = tiny_geometry()
-    classes = read_classes(str(TINY / "model"), geometry, dummy=False)
+    hf_config = tiny_hf_config()
+    classes = read_classes(str(TINY / "model"), hf_config, dummy=False)
     assert torch.equal(classes, GOLDEN["engram.token_map"])
 
     cases = json.loads((TINY / "golden.json").read_text())["cases"]
     ids = torch.tensor(next(case["input_ids"] for case in cases if case["name"] == "len97"))
     history = torch.stack([torch.cat([torch.full((back,), -1), ids[:-back]]) for back in (1, 2, 3)], 1)
-    for index, layer in enumerate(geometry.engram_layer_ids):
-        hasher = make_hasher(geometry, layer, classes)
+    for index, layer in enumerate(hf_config.engram_layer_ids):
+        hasher = make_hasher(hf_config, layer, classes)
         assert torch.equal(hasher.primes, GOLDEN["engram.primes"][index])
         assert torch.equal(hasher.multipliers, GOLDEN["engram.multipliers"][index])
         assert torch.equal(hash_rows(ids, history, hasher), GOLDEN["debug.engram_hash_ids"][:, index].long())
@@ -43,17 +43,17 @@ def test_engram_constants_and_rows_match_the_goldens():
 
 def test_engram_constants_of_the_released_model():
     released = {"engram_vocab_size": 16_000_000, "engram_num_embeddings": [384_006_168, 384_016_682]}
-    hasher = make_hasher(read_geometry({**PRESETS["v41-slice"].settings, **released}), 14, torch.zeros(1))
+    hasher = make_hasher(read_hf_config({**PRESETS["v41-slice"].settings, **released}), 14, torch.zeros(1))
     assert (hasher.primes.min(), hasher.primes.max()) == (16_000_477, 16_000_889)
     assert hasher.multipliers.tolist() == [67716810739261, 51510806800915, 30921347202721, 82619226485591]
 
 
 def test_another_tokenizer_is_refused(tmp_path):
     with pytest.raises(StartupError, match=r"tokenizer\.json, which cannot be read"):
-        read_classes(str(tmp_path), tiny_geometry(), dummy=False)
+        read_classes(str(tmp_path), tiny_hf_config(), dummy=False)
     shutil.copy(TINY / "model" / "tokenizer.json", tmp_path)
     with pytest.raises(StartupError, match="827 Engram token classes but engram_compressed_vocab_size is 800"):
-        read_classes(str(tmp_path), tiny_geometry(engram_compressed_vocab_size=800), dummy=False)
+        read_classes(str(tmp_path), tiny_hf_config(engram_compressed_vocab_size=800), dummy=False)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_another_tokenizer_is_refused(tmp_path):
 )
 def test_a_config_that_would_be_computed_wrongly_is_refused_by_key(key, value):
     with pytest.raises(StartupError, match=key):
-        tiny_geometry(**{key: value})
+        tiny_hf_config(**{key: value})
 
 
 def test_the_released_schedule_caches_890_bytes_a_token():

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from finback.bench.presets import PRESETS
 from finback.config import resolve_config
 from finback.errors import StartupError
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback.models import deepseek_v4
-from finback.models.deepseek_v4.geometry import FP8_BLOCK
-from finback.models.tensors import Tensors
+from finback.models.deepseek_v4.config import FP8_BLOCK
+from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
 from finback.parallel.groups import ALONE, Share
 from finback.tokenizer.chat import load_chat_encoder
@@ -39,7 +39,7 @@ register_cuda_ci(est_time=45)
 
 CPU = torch.device("cpu")
 # Several heads in a group, two layers of each compressed kind, and FP8 blocks that are ragged or that two ranks cut.
-GEOMETRY = {
+SIZES = {
     "num_hidden_layers": 5,
     "compress_ratios": [128, 4, 0, 4, 128],
     "num_hash_layers": 2,
@@ -66,8 +66,8 @@ def v4_config(device="cpu", **flags):
     return tiny_config(device, **{"model_path": V4.folder, "page_size": None, **flags})
 
 
-def logprobs_of(scores):
-    return [score.logprob for score in scores]
+def logprobs_of(entries):
+    return [entry.logprob for entry in entries]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_lossy_rule_with_every_token_forced_through_decode(device, lengths):
     graphs = {"cuda_graph_bs_decode": [8]} if device == "cuda" else {}
     driver = Driver(v4_config(device, dtype="bfloat16", max_running_requests=8, chunked_prefill_size=8, **graphs))
     sequences = {
-        length: driver.start(V4.sequence(length)[:1], Scoring(token_ids=tuple(range(512)))) for length in lengths
+        length: driver.start(V4.sequence(length)[:1], LogprobParams(token_ids=tuple(range(512)))) for length in lengths
     }
     for length, sequence in sequences.items():
         sequence.ids = V4.sequence(length)
@@ -86,7 +86,9 @@ def test_lossy_rule_with_every_token_forced_through_decode(device, lengths):
         driver.decode(running, 1)
     V4.assert_lossy(
         {
-            length: [score.token_logprobs[token] for score, token in zip(each.scores, each.ids[1:], strict=True)]
+            length: [
+                entry.token_ids_logprobs[token] for entry, token in zip(each.output_logprobs, each.ids[1:], strict=True)
+            ]
             for length, each in sequences.items()
         }
     )
@@ -98,18 +100,18 @@ def test_the_most_tokens_that_may_be_withdrawn_leave_no_trace(start):
     """Wrong tokens complete entries of both kinds and, from 123, reach into the next page."""
     driver, ids = Driver(v4_config()), V4.sequence(129)
     count = driver.config.model.max_rewind
-    sequence = driver.start(ids[:start] + driver.random_ids(count) + ids[start + count :], Scoring(prompt_from=1))
+    sequence = driver.start(ids[:start] + driver.random_ids(count) + ids[start + count :], LogprobParams(prompt_from=1))
     first = driver.batch.plan([(sequence.request, start)])
     driver.launch_plan([sequence], first)
     driver.launch((sequence, count))
     driver.collect()
-    request, sequence.prompt_scores = sequence.request, []
+    request, sequence.prompt_logprobs = sequence.request, []
     request.running.request.tokens, request.length = array("i", ids), start
     plan = driver.batch.plan([(request, len(ids) - start)])
     admit = msgspec.structs.replace(first.admits[0], length=start)
     driver.launch_plan([sequence], msgspec.structs.replace(plan, admits=[admit]))
     driver.collect()
-    assert_exact(logprobs_of(sequence.prompt_scores), V4.logprobs(129)[start:], "after the withdrawal")
+    assert_exact(logprobs_of(sequence.prompt_logprobs), V4.logprobs(129)[start:], "after the withdrawal")
 
 
 class RandomWeights(DummyWeights):
@@ -143,8 +145,8 @@ def released_settings():
 def other(tmp_path_factory):
     torch.manual_seed(0)
     weights = RandomWeights()
-    deepseek_v4.load(v4_config(json_model_override_args=GEOMETRY), weights, CPU)
-    return write_checkpoint(tmp_path_factory.mktemp("packed"), released_settings() | GEOMETRY, weights.tensors)
+    deepseek_v4.load(v4_config(json_model_override_args=SIZES), weights, CPU)
+    return write_checkpoint(tmp_path_factory.mktemp("packed"), released_settings() | SIZES, weights.tensors)
 
 
 def dequantized(tensors):
@@ -159,25 +161,25 @@ def dequantized(tensors):
     return plain
 
 
-def test_another_geometry_matches_transformers(other, tmp_path):
+def test_other_sizes_match_transformers(other, tmp_path):
     transformers = pytest.importorskip("transformers", minversion="5.17")
-    settings = {key: value for key, value in (released_settings() | GEOMETRY).items() if key != "quantization_config"}
+    settings = {key: value for key, value in (released_settings() | SIZES).items() if key != "quantization_config"}
     write_checkpoint(tmp_path, settings, dequantized(load_file(Path(other, "model.safetensors"))))
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     driver = Driver(v4_config(model_path=other))
     prompt = driver.random_ids(251)
-    (sequence,) = driver.generate([prompt], 8, Scoring(prompt_from=1), chunk=67)
+    (sequence,) = driver.generate([prompt], 8, LogprobParams(prompt_from=1), chunk=67)
     ids = torch.tensor(prompt + sequence.token_ids)
     with torch.no_grad():
         expected = reference(ids[None, :-1]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
-    assert_exact(logprobs_of(sequence.prompt_scores + sequence.scores), expected, "against transformers")
+    assert_exact(logprobs_of(sequence.prompt_logprobs + sequence.output_logprobs), expected, "against transformers")
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_share_may_cut_through_fp8_blocks(other, axis):
     config, name = v4_config(model_path=other), "layers.0.attn.wo_a"
     with open_checkpoint(Path(other)) as weights:
-        tensors = Tensors.open(config, weights, CPU, ALONE, FP8_BLOCK)
+        tensors = WeightLoader.open(config, weights, CPU, ALONE, FP8_BLOCK)
         shares = [Format.Q8.decode(tensors.split(Share(i, 3), axis).fp8(name, 192, 288)) for i in range(3)]
     expected = dequantized(load_file(Path(other, "model.safetensors")))[f"{name}.weight"]
     assert torch.equal(torch.cat(shares, axis), expected)
@@ -185,7 +187,7 @@ def test_a_share_may_cut_through_fp8_blocks(other, axis):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [{"tp_size": 2}, {"tp_size": 4, "attn_dp_size": 2, "ep_size": 2}])
-def test_another_geometry_over_ranks(other, flags):
+def test_other_sizes_over_ranks(other, flags):
     config, prompt = v4_config(model_path=other, **flags), Prompt(0, 41, scored=True)
     reports = run_ranks(config, [{prompt: 30}, {prompt: 11}, {prompt: 1}])
     assert_matches_one_rank(config, reports)
@@ -256,7 +258,7 @@ def test_a_bad_hash_table_is_refused(other, tmp_path, row):
     tensors = load_file(Path(other, "model.safetensors"))
     tensors["layers.0.ffn.gate.tid2eid"][7] = torch.tensor(row)
     with pytest.raises(StartupError, match=r"layers\.0\.ffn\.gate\.tid2eid"):
-        load_model(v4_config(model_path=write_checkpoint(tmp_path, released_settings() | GEOMETRY, tensors)))
+        load_model(v4_config(model_path=write_checkpoint(tmp_path, released_settings() | SIZES, tensors)))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from finback.models.deepseek_v32.checkpoint import Fp8Reader, read_gain
-from finback.models.deepseek_v32.geometry import Geometry
+from finback.models.deepseek_v32.config import DeepseekV32Config
 from finback.models.kv_cache import LayerPool
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
 from finback.parallel.collectives import all_reduce
 from finback.parallel.groups import Group
@@ -24,18 +24,18 @@ KEY_NORM_EPS = 1e-6  # the reference's, whatever `rms_norm_eps` is
 
 
 class Cache(NamedTuple):
-    """One layer's rows, by slot."""
+    """One layer's KV cache, by slot."""
 
     attention: LatentCache
     index_keys: Records
 
 
-def _reordered(geometry: Geometry, x: Tensor) -> Tensor:
+def _reordered(hf_config: DeepseekV32Config, x: Tensor) -> Tensor:
     """Reorders the rows of each indexer head, so that the attention's RoPE does the indexer's.
 
     The indexer turns channel i with i + R / 2 among its first R. The attention turns neighbours among its last R.
     """
-    width, num_turning = geometry.index_head_dim, geometry.qk_rope_head_dim
+    width, num_turning = hf_config.index_head_dim, hf_config.qk_rope_head_dim
     heads = x.unflatten(0, (-1, width))
     pairs = heads[:, :num_turning].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
     return torch.cat([heads[:, num_turning:], pairs], 1).flatten(0, 1)
@@ -51,22 +51,22 @@ class Indexer:
     quantize: bool
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: Geometry, quantize: bool) -> "Indexer":
-        width = geometry.index_head_dim
+    def load(cls, loader: WeightLoader, hf_config: DeepseekV32Config, quantize: bool) -> "Indexer":
+        width = hf_config.index_head_dim
         keys = KeyWeights(
-            gain=_reordered(geometry, read_gain(tensors, "k_norm", width)),
-            bias=_reordered(geometry, tensors.float32("k_norm.bias", width, stored=Stored.BIAS)),
-            basis=_reordered(geometry, hadamard(width)).to(tensors.device, tensors.dtype),
+            gain=_reordered(hf_config, read_gain(loader, "k_norm", width)),
+            bias=_reordered(hf_config, loader.float32("k_norm.bias", width, stored=Stored.BIAS)),
+            basis=_reordered(hf_config, hadamard(width)).to(loader.device, loader.dtype),
             eps=KEY_NORM_EPS,
         )
-        head_weights = tensors.values("weights_proj.weight", geometry.index_n_heads, geometry.hidden_size)
-        return cls(keys, head_weights, geometry.index_topk, quantize)
+        head_weights = loader.values("weights_proj.weight", hf_config.index_n_heads, hf_config.hidden_size)
+        return cls(keys, head_weights, hf_config.index_topk, quantize)
 
     def select(self, x: Tensor, q: Tensor, step: Step, rope: Tensor, cache: Records) -> Tensor:
-        """The slots [T, K] that each row attends to."""
+        """The slots [T, K] that each token attends to."""
         queries = Queries(q, plain_linear(x, self.head_weights), rope, self.keys.basis, Format.Q8R)
         sequences = Sequences(
-            step.positions, step.rows, step.segment_starts, step.page_table, step.page_size, 1, step.decoding
+            step.positions, step.req_indices, step.segment_starts, step.page_table, step.page_size, 1, step.decoding
         )
         slots = step.positions.new_empty(len(x), self.count)
         step.host.eagerly(select_entries, queries, cache, sequences, None, self.quantize, slots, step.top_k_provider)
@@ -84,63 +84,63 @@ class Attention:
     up: UpProjections
     output: Matrix
     indexer: Indexer
-    geometry: Geometry
+    hf_config: DeepseekV32Config
     group: Group
     quantize: bool
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: Geometry, quantize: bool) -> "Attention":
-        read, group = Fp8Reader(geometry.quantization_config.weight_block_size), tensors.ranks.attention
-        rows, columns = tensors.split(group.share), tensors.split(group.share, axis=1)
-        hidden, heads = geometry.hidden_size, geometry.num_attention_heads
-        rank, latent = geometry.q_lora_rank, geometry.kv_lora_rank
-        plain, rotary, value = geometry.qk_nope_head_dim, geometry.qk_rope_head_dim, geometry.v_head_dim
+    def load(cls, loader: WeightLoader, hf_config: DeepseekV32Config, quantize: bool) -> "Attention":
+        read, group = Fp8Reader(hf_config.quantization_config.weight_block_size), loader.ranks.attention
+        rows, columns = loader.split(group.share), loader.split(group.share, axis=1)
+        hidden, heads = hf_config.hidden_size, hf_config.num_attention_heads
+        rank, latent = hf_config.q_lora_rank, hf_config.kv_lora_rank
+        plain, rotary, value = hf_config.qk_nope_head_dim, hf_config.qk_rope_head_dim, hf_config.v_head_dim
 
         def read_indexer(name: str, num_heads: int, num_inputs: int) -> Records:
-            weight = read(tensors, f"indexer.{name}", num_heads * geometry.index_head_dim, num_inputs)
-            return Records(*(_reordered(geometry, part) for part in weight))
+            weight = read(loader, f"indexer.{name}", num_heads * hf_config.index_head_dim, num_inputs)
+            return Records(*(_reordered(hf_config, part) for part in weight))
 
         latents = [
-            read(tensors, "q_a_proj", rank, hidden),
-            read(tensors, "kv_a_proj_with_mqa", latent + rotary, hidden),
+            read(loader, "q_a_proj", rank, hidden),
+            read(loader, "kv_a_proj_with_mqa", latent + rotary, hidden),
         ]
         queries = read(rows, "q_b_proj", heads * (plain + rotary), rank)
-        up = Format.Q8.decode(read(rows, "kv_b_proj", heads * (plain + value), latent)).to(tensors.dtype)
+        up = Format.Q8.decode(read(rows, "kv_b_proj", heads * (plain + value), latent)).to(loader.dtype)
         return cls(
-            latents=tensors.matrix([*latents, read_indexer("wk", 1, hidden)]),
-            q_norm=read_gain(tensors, "q_a_layernorm", rank),
-            kv_norm=read_gain(tensors, "kv_a_layernorm", latent),
-            queries=tensors.matrix([queries, read_indexer("wq_b", geometry.index_n_heads, rank)]),
+            latents=loader.matrix([*latents, read_indexer("wk", 1, hidden)]),
+            q_norm=read_gain(loader, "q_a_layernorm", rank),
+            kv_norm=read_gain(loader, "kv_a_layernorm", latent),
+            queries=loader.matrix([queries, read_indexer("wq_b", hf_config.index_n_heads, rank)]),
             up=UpProjections(*up.view(-1, plain + value, latent).split([plain, value], 1)),
-            output=tensors.matrix([read(columns, "o_proj", hidden, heads * value)]),
-            indexer=Indexer.load(tensors.below("indexer"), geometry, quantize),
-            geometry=geometry,
+            output=loader.matrix([read(columns, "o_proj", hidden, heads * value)]),
+            indexer=Indexer.load(loader.below("indexer"), hf_config, quantize),
+            hf_config=hf_config,
             group=group,
             quantize=quantize,
         )
 
     def declare_cache(self, pool: LayerPool) -> Cache:
-        geometry, dtype = self.geometry, self.up.keys.dtype
-        latents = pool.records(Format.Q8R, geometry.kv_lora_rank, dtype)
-        rotary = pool.tensor(pool.page_size, geometry.qk_rope_head_dim, dtype=dtype)
-        return Cache(LatentCache(latents, rotary), pool.records(Format.Q8R, geometry.index_head_dim, dtype))
+        hf_config, dtype = self.hf_config, self.up.keys.dtype
+        latents = pool.records(Format.Q8R, hf_config.kv_lora_rank, dtype)
+        rotary = pool.tensor(pool.page_size, hf_config.qk_rope_head_dim, dtype=dtype)
+        return Cache(LatentCache(latents, rotary), pool.records(Format.Q8R, hf_config.index_head_dim, dtype))
 
-    def store(self, rows: Rows, step: Step, rope: Tensor, cache: Cache) -> Rows:
-        """Writes each row's latent and index key, and returns the query latent."""
-        geometry, quantize = self.geometry, self.quantize
-        projected, index_key = _cut_off(linear(rows, self.latents), geometry.index_head_dim)
+    def store(self, quantized: Rows, step: Step, rope: Tensor, cache: Cache) -> Rows:
+        """Writes each token's latent and index key, and returns the query latent."""
+        hf_config, quantize = self.hf_config, self.quantize
+        projected, index_key = _cut_off(linear(quantized, self.latents), hf_config.index_head_dim)
         store_index_keys(index_key, self.indexer.keys, rope, cache.index_keys, step.slots, quantize)
         return store_latents(
-            projected, self.q_norm, self.kv_norm, rope, cache.attention, step.slots, geometry.rms_norm_eps, quantize
+            projected, self.q_norm, self.kv_norm, rope, cache.attention, step.slots, hf_config.rms_norm_eps, quantize
         )
 
-    def __call__(self, x: Tensor, rows: Rows, step: Step, rope: Tensor, cache: Cache) -> Tensor:
-        """`rows` is the normed input `x` under Q8."""
-        geometry, quantize, latent = self.geometry, self.quantize, self.store(rows, step, rope, cache)
-        q, index_q = _cut_off(linear(latent, self.queries), geometry.index_n_heads * geometry.index_head_dim)
+    def __call__(self, x: Tensor, quantized: Rows, step: Step, rope: Tensor, cache: Cache) -> Tensor:
+        """`quantized` is the normed input `x` under Q8."""
+        hf_config, quantize, latent = self.hf_config, self.quantize, self.store(quantized, step, rope, cache)
+        q, index_q = _cut_off(linear(latent, self.queries), hf_config.index_n_heads * hf_config.index_head_dim)
         slots = self.indexer.select(x, index_q, step, rope, cache.index_keys)
         q = q.unflatten(1, (len(self.up.keys), -1))
-        heads = latent_attention(q, rope, self.up, cache.attention, slots, geometry.softmax_scale, quantize)
+        heads = latent_attention(q, rope, self.up, cache.attention, slots, hf_config.softmax_scale, quantize)
         return all_reduce(linear(heads, self.output), self.group)
 
 

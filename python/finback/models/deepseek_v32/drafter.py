@@ -9,13 +9,13 @@ from finback.config import Config
 from finback.models.common import Common
 from finback.models.deepseek_v32.attention import Cache
 from finback.models.deepseek_v32.checkpoint import read_gain
-from finback.models.deepseek_v32.geometry import Geometry
+from finback.models.deepseek_v32.config import DeepseekV32Config
 from finback.models.deepseek_v32.layer import Layer, finish_residual, start_residual
 from finback.models.drafter_checks import require_drafter
+from finback.models.embedding import VocabParallelEmbedding
 from finback.models.mtp import Mtp
 from finback.models.step import Step
-from finback.models.tensors import Tensors
-from finback.models.vocabulary import Vocabulary
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.gemm.linear import plain_linear
 from finback_kernels.kv_cache.kv_store import rope_table
@@ -51,20 +51,24 @@ class NextLayer:
 
 
 def load_drafter(
-    config: Config, root: Tensors, common: Common[Geometry], embedding: Vocabulary, head: Vocabulary
+    config: Config,
+    root: WeightLoader,
+    common: Common[DeepseekV32Config],
+    embedding: VocabParallelEmbedding,
+    head: VocabParallelEmbedding,
 ) -> Mtp[NextLayer] | None:
     """The layer's own copies of the embedding and the head are not read."""
     if config.speculation is None:
         return None
-    index, hidden = common.geometry.num_hidden_layers, common.geometry.hidden_size
-    tensors = root.below(f"model.layers.{index}")
-    require_drafter(config.speculation, root.weights, mtp=f"{tensors.prefix}eh_proj.weight")
+    index, hidden = common.hf_config.num_hidden_layers, common.hf_config.hidden_size
+    loader = root.below(f"model.layers.{index}")
+    require_drafter(config.speculation, root.weights, mtp=f"{loader.prefix}eh_proj.weight")
     layer = NextLayer(
-        token_norm=read_gain(tensors, "enorm", hidden),
-        feature_norm=read_gain(tensors, "hnorm", hidden),
-        projection=tensors.values("eh_proj.weight", hidden, 2 * hidden),
-        layer=Layer.load(tensors, index, common.for_drafter()),
-        norm=read_gain(tensors, "shared_head.norm", hidden),
-        frequencies=common.geometry.frequencies().to(root.device),
+        token_norm=read_gain(loader, "enorm", hidden),
+        feature_norm=read_gain(loader, "hnorm", hidden),
+        projection=loader.values("eh_proj.weight", hidden, 2 * hidden),
+        layer=Layer.load(loader, index, common.for_drafter()),
+        norm=read_gain(loader, "shared_head.norm", hidden),
+        frequencies=common.hf_config.frequencies().to(root.device),
     )
     return Mtp(layer, embedding, head, hidden, config.speculation.num_drafts)

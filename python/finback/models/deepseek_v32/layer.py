@@ -8,10 +8,10 @@ from torch import Tensor
 from finback.models.common import Common
 from finback.models.deepseek_v32.attention import Attention, Cache
 from finback.models.deepseek_v32.checkpoint import read_gain
+from finback.models.deepseek_v32.config import DeepseekV32Config
 from finback.models.deepseek_v32.feed_forward import Dense, Moe
-from finback.models.deepseek_v32.geometry import Geometry
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.formats import Rows
 from finback_kernels.mhc.streams import Streams, advance_streams
 
@@ -36,29 +36,29 @@ class Layer:
     quantize: bool
 
     @classmethod
-    def load(cls, tensors: Tensors, index: int, common: Common[Geometry]) -> "Layer":
-        """Reads the layer below `tensors`' prefix. `index` only says whether it is dense."""
-        geometry, quantize = common.geometry, common.quantize
-        dense, hidden = index < geometry.first_k_dense_replace, geometry.hidden_size
+    def load(cls, loader: WeightLoader, index: int, common: Common[DeepseekV32Config]) -> "Layer":
+        """Reads the layer below `loader`' prefix. `index` only says whether it is dense."""
+        hf_config, quantize = common.hf_config, common.quantize
+        dense, hidden = index < hf_config.first_k_dense_replace, hf_config.hidden_size
         return cls(
-            attention_norm=read_gain(tensors, "input_layernorm", hidden),
-            attention=Attention.load(tensors.below("self_attn"), geometry, quantize),
-            mlp_norm=read_gain(tensors, "post_attention_layernorm", hidden),
-            mlp=Dense.load(tensors, geometry, quantize) if dense else Moe.load(tensors, common),
-            eps=geometry.rms_norm_eps,
+            attention_norm=read_gain(loader, "input_layernorm", hidden),
+            attention=Attention.load(loader.below("self_attn"), hf_config, quantize),
+            mlp_norm=read_gain(loader, "post_attention_layernorm", hidden),
+            mlp=Dense.load(loader, hf_config, quantize) if dense else Moe.load(loader, common),
+            eps=hf_config.rms_norm_eps,
             quantize=quantize,
         )
 
     def __call__(self, residual: Streams, step: Step, rope: Tensor, cache: Cache) -> Streams:
-        values, x, rows = self._read(residual, self.attention_norm)
-        residual = Streams(values, residual.mix, self.attention(x, rows, step, rope, cache))
-        values, x, rows = self._read(residual, self.mlp_norm)
-        return Streams(values, residual.mix, *self.mlp(x, rows, step))
+        values, x, quantized = self._read(residual, self.attention_norm)
+        residual = Streams(values, residual.mix, self.attention(x, quantized, step, rope, cache))
+        values, x, quantized = self._read(residual, self.mlp_norm)
+        return Streams(values, residual.mix, *self.mlp(x, quantized, step))
 
     def store(self, residual: Streams, step: Step, rope: Tensor, cache: Cache) -> None:
-        """Writes the layer's cache rows and computes nothing else."""
+        """Writes the layer's KV cache and computes nothing else."""
         self.attention.store(self._read(residual, self.attention_norm)[2], step, rope, cache)
 
     def _read(self, residual: Streams, norm: Tensor) -> tuple[Tensor, Tensor, Rows]:
-        values, x, rows, *_ = advance_streams(residual, norm, self.eps, self.quantize)
-        return residual.values if values is None else values, x, rows
+        values, x, quantized, *_ = advance_streams(residual, norm, self.eps, self.quantize)
+        return residual.values if values is None else values, x, quantized

@@ -9,14 +9,14 @@ from finback.config import Config
 from finback.models.common import Common, make_common
 from finback.models.deepseek_v32.attention import Cache
 from finback.models.deepseek_v32.checkpoint import read_gain
+from finback.models.deepseek_v32.config import DeepseekV32Config, read_hf_config
 from finback.models.deepseek_v32.drafter import NextLayer, load_drafter
-from finback.models.deepseek_v32.geometry import Geometry, read_geometry
 from finback.models.deepseek_v32.layer import Layer, finish_residual, start_residual
+from finback.models.embedding import VocabParallelEmbedding
 from finback.models.kv_cache import Pools
 from finback.models.mtp import Mtp
 from finback.models.step import Step
-from finback.models.tensors import Tensors
-from finback.models.vocabulary import Vocabulary
+from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Weights
 from finback.parallel.groups import ALONE, Ranks
 from finback_kernels.kv_cache.kv_store import rope_table
@@ -24,11 +24,11 @@ from finback_kernels.kv_cache.kv_store import rope_table
 
 @dataclass(frozen=True)
 class DeepseekV32:
-    common: Common[Geometry]
-    embedding: Vocabulary
+    common: Common[DeepseekV32Config]
+    embedding: VocabParallelEmbedding
     layers: tuple[Layer, ...]
     norm: Tensor
-    head: Vocabulary
+    head: VocabParallelEmbedding
     frequencies: Tensor
     drafter: Mtp[NextLayer] | None
 
@@ -41,7 +41,7 @@ class DeepseekV32:
         residual = start_residual(self.embedding.embed(step.token_ids))
         for index, layer in enumerate(self.layers):
             residual = layer(residual, step, rope, cache[index])
-        return finish_residual(residual, self.norm, self.common.geometry.rms_norm_eps)
+        return finish_residual(residual, self.norm, self.common.hf_config.rms_norm_eps)
 
     def tail(self, step: Step, cache: tuple[Cache, ...], hidden: Tensor) -> Tensor:
         return hidden
@@ -60,10 +60,13 @@ def load(
     config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE, *, quantize: bool = False
 ) -> DeepseekV32:
     """`quantize` turns the run-time quantisers on in float32."""
-    geometry, root = read_geometry(config.model.settings), Tensors.open(config, weights, device, ranks)
-    common, vocabulary, hidden = make_common(geometry, root, quantize), geometry.vocab_size, geometry.hidden_size
-    embedding = Vocabulary.load(root, "model.embed_tokens.weight", vocabulary, hidden, typical=1.0)
-    head, indices = Vocabulary.load(root, "lm_head.weight", vocabulary, hidden), range(geometry.num_hidden_layers)
+    hf_config, root = read_hf_config(config.model.settings), WeightLoader.open(config, weights, device, ranks)
+    common, vocabulary, hidden = make_common(hf_config, root, quantize), hf_config.vocab_size, hf_config.hidden_size
+    embedding = VocabParallelEmbedding.load(root, "model.embed_tokens.weight", vocabulary, hidden, typical=1.0)
+    head, indices = (
+        VocabParallelEmbedding.load(root, "lm_head.weight", vocabulary, hidden),
+        range(hf_config.num_hidden_layers),
+    )
     return DeepseekV32(
         drafter=load_drafter(config, root, common, embedding, head),
         common=common,
@@ -71,5 +74,5 @@ def load(
         layers=tuple(Layer.load(root.below(f"model.layers.{index}"), index, common) for index in indices),
         norm=read_gain(root, "model.norm", hidden),
         head=head,
-        frequencies=geometry.frequencies().to(device),
+        frequencies=hf_config.frequencies().to(device),
     )

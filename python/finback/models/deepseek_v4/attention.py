@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from finback.config.model import V4_RING
-from finback.models.deepseek_v4.geometry import SPARSE_RATIO, Geometry
+from finback.models.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
 from finback.models.hyper.connections import Input
-from finback.models.hyper.heads import Heads, Lookups
+from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.kv_cache import Pools
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records, hadamard
@@ -39,22 +39,22 @@ class Compressors:
     quantize: bool
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: Geometry, ratio: int, quantize: bool) -> "Compressors":
-        hidden, is_sparse = geometry.hidden_size, ratio == SPARSE_RATIO
-        frequencies = geometry.frequencies(compressed=True).to(tensors.device)
+    def load(cls, loader: WeightLoader, hf_config: DeepseekV4Config, ratio: int, quantize: bool) -> "Compressors":
+        hidden, is_sparse = hf_config.hidden_size, ratio == SPARSE_RATIO
+        frequencies = hf_config.frequencies(compressed=True).to(loader.device)
         weights: list[Tensor] = []
 
         def load_pooling(name: str, width: int, basis: Tensor | None) -> Pooling:
-            own, columns = tensors.below(name), 2 * width if is_sparse else width
+            own, columns = loader.below(name), 2 * width if is_sparse else width
             weights.extend(own.values(f"{part}.weight", columns, hidden) for part in ("wkv", "wgate"))
             gate_bias = own.float32("ape", ratio, columns)
-            return Pooling(own.gain("norm.weight", width), gate_bias, frequencies, basis, geometry.rms_norm_eps)
+            return Pooling(own.gain("norm.weight", width), gate_bias, frequencies, basis, hf_config.rms_norm_eps)
 
-        poolings = [load_pooling("compressor", geometry.head_dim, None)]
+        poolings = [load_pooling("compressor", hf_config.head_dim, None)]
         if is_sparse:
-            basis = hadamard(geometry.index_head_dim).to(tensors.device, tensors.dtype)
-            poolings.append(load_pooling("indexer.compressor", geometry.index_head_dim, basis))
-            weights.append(tensors.values("indexer.weights_proj.weight", geometry.index_n_heads, hidden))
+            basis = hadamard(hf_config.index_head_dim).to(loader.device, loader.dtype)
+            poolings.append(load_pooling("indexer.compressor", hf_config.index_head_dim, basis))
+            weights.append(loader.values("indexer.weights_proj.weight", hf_config.index_n_heads, hidden))
         return cls(torch.cat(weights), tuple(poolings), quantize)
 
     def declare_cache(self, pools: Pools, layer: int) -> tuple[Blocks, ...]:
@@ -69,7 +69,9 @@ class Compressors:
 
     def store(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """Returns the indexer's head weights [T, Hi], of which there may be none."""
-        places = Places(step.positions, step.rows, step.slots, step.window_slots, step.window_table, step.page_size)
+        places = Places(
+            step.positions, step.req_indices, step.slots, step.window_slots, step.window_table, step.page_size
+        )
         projected = plain_linear(x, self.projection)
         for pooling, blocks in zip(self.poolings, cache.blocks, strict=True):
             width = 2 * pooling.gate_bias.shape[1]
@@ -89,13 +91,13 @@ class Attention:
     ratio: int
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: Geometry, ratio: int, quantize: bool) -> "Attention":
-        index_shape = geometry.index_n_heads * geometry.index_head_dim, geometry.q_lora_rank
+    def load(cls, loader: WeightLoader, hf_config: DeepseekV4Config, ratio: int, quantize: bool) -> "Attention":
+        index_shape = hf_config.index_n_heads * hf_config.index_head_dim, hf_config.q_lora_rank
         return cls(
-            heads=Heads.load(tensors, geometry, ratio > 0, quantize),
-            unit_gain=torch.ones(geometry.head_dim, dtype=tensors.dtype, device=tensors.device),
-            compressors=Compressors.load(tensors, geometry, ratio, quantize) if ratio else None,
-            index_query=tensors.linear("indexer.wq_b", *index_shape) if ratio == SPARSE_RATIO else None,
+            heads=Heads.load(loader, hf_config, ratio > 0, quantize),
+            unit_gain=torch.ones(hf_config.head_dim, dtype=loader.dtype, device=loader.device),
+            compressors=Compressors.load(loader, hf_config, ratio, quantize) if ratio else None,
+            index_query=loader.linear("indexer.wq_b", *index_shape) if ratio == SPARSE_RATIO else None,
             ratio=ratio,
         )
 
@@ -103,27 +105,29 @@ class Attention:
         window = self.heads.declare_window(pools.window(layer))
         return LayerCache(window, self.compressors.declare_cache(pools, layer) if self.compressors else ())
 
-    def prepare(self, start: Input, lookups: Lookups, cache: LayerCache, side: SideStream) -> tuple[Tensor, Entries]:
+    def prepare(
+        self, start: Input, metadata: AttentionMetadata, cache: LayerCache, side: SideStream
+    ) -> tuple[Tensor, Entries]:
         """Writes the caches. Returns the queries [T, H, Dh] before RoPE, and the entries that they see."""
-        step = lookups.step
+        step = metadata.step
         if self.compressors is None:
-            return self._norm_heads(self.heads.queries(start.rows, lookups, cache.window)), None
+            return self._norm_heads(self.heads.queries(start.quantized, metadata, cache.window)), None
         side.fork()
         if self.index_query is None:
-            q, index_q = self.heads.queries(start.rows, lookups, cache.window), None
+            q, index_q = self.heads.queries(start.quantized, metadata, cache.window), None
         else:
-            latent, q = self.heads.project(start.rows, lookups, cache.window)
+            latent, q = self.heads.project(start.quantized, metadata, cache.window)
             index_q = linear(latent, self.index_query)
         q, entries = self._norm_heads(q), cache.blocks[0].entries
         with side.join():
             head_weights = self.compressors.store(start.x, step, cache)
         if index_q is None:
-            return q, PagedKeys(entries, step.page_table, step.positions, step.rows, step.page_size, self.ratio)
-        queries = Queries(index_q, head_weights, lookups.compressed_rope, self.compressors.poolings[1].basis)
-        keys, slots = cache.blocks[1].entries, step.positions.new_empty(len(q), self.heads.geometry.index_topk)
-        sequences, quantize = lookups.sequences(self.ratio), self.heads.quantize
+            return q, PagedKeys(entries, step.page_table, step.positions, step.req_indices, step.page_size, self.ratio)
+        queries = Queries(index_q, head_weights, metadata.compressed_rope, self.compressors.poolings[1].basis)
+        keys, slots = cache.blocks[1].entries, step.positions.new_empty(len(q), self.heads.hf_config.index_topk)
+        sequences, quantize = metadata.sequences(self.ratio), self.heads.quantize
         step.host.eagerly(select_entries, queries, keys, sequences, None, quantize, slots, step.top_k_provider)
         return q, Keys(entries, slots)
 
     def _norm_heads(self, q: Tensor) -> Tensor:
-        return rms_norm(q.flatten(0, 1), self.unit_gain, self.heads.geometry.rms_norm_eps).view_as(q)
+        return rms_norm(q.flatten(0, 1), self.unit_gain, self.heads.hf_config.rms_norm_eps).view_as(q)

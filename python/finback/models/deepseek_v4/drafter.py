@@ -8,16 +8,16 @@ from torch import Tensor
 from finback.config import Config
 from finback.models.common import Common
 from finback.models.deepseek_v4.attention import Cache
-from finback.models.deepseek_v4.geometry import Geometry, Role
+from finback.models.deepseek_v4.config import DeepseekV4Config, Role
 from finback.models.deepseek_v4.layer import Layer, OwnConnection, load_merge
 from finback.models.drafter_checks import require_drafter
 from finback.models.hyper import dspark
-from finback.models.hyper.heads import Heads, Lookups, Positioning
+from finback.models.hyper.heads import AttentionMetadata, Heads, MetadataBuilder
 from finback.models.hyper.shell import Shell, unmixed
 from finback.models.mtp import Mtp
 from finback.models.settings import read_settings
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records
 from finback_kernels.gemm.linear import linear, quantize_rows
@@ -42,8 +42,8 @@ class Stage:
     cache_index: int
 
     @classmethod
-    def load(cls, root: Tensors, number: int, common: Common[Geometry]) -> "Stage":
-        return cls(Layer.load(root.below(f"mtp.{number}"), Role(), common), common.geometry.num_hidden_layers + number)
+    def load(cls, root: WeightLoader, number: int, common: Common[DeepseekV4Config]) -> "Stage":
+        return cls(Layer.load(root.below(f"mtp.{number}"), Role(), common), common.hf_config.num_hidden_layers + number)
 
     @property
     def heads(self) -> Heads:
@@ -52,43 +52,43 @@ class Stage:
     def window(self, cache: Cache) -> Records:
         return cache[self.cache_index].window
 
-    def __call__(self, streams: Streams, lookups: Lookups, cache: Cache) -> Streams:
-        streams = self.layer.attend(self.layer.enter(streams), lookups, cache[self.cache_index])
-        return self.layer.feed_forward(streams, lookups.step)
+    def __call__(self, streams: Streams, metadata: AttentionMetadata, cache: Cache) -> Streams:
+        streams = self.layer.attend(self.layer.enter(streams), metadata, cache[self.cache_index])
+        return self.layer.feed_forward(streams, metadata.step)
 
 
-class NormedMap(NamedTuple):
+class NormedLinear(NamedTuple):
     norm: Tensor
     weight: Matrix
 
     @classmethod
-    def load(cls, tensors: Tensors, letter: str, width: int) -> "NormedMap":
-        return cls(tensors.gain(f"{letter}norm.weight", width), tensors.linear(f"{letter}_proj", width, width))
+    def load(cls, loader: WeightLoader, letter: str, width: int) -> "NormedLinear":
+        return cls(loader.gain(f"{letter}norm.weight", width), loader.linear(f"{letter}_proj", width, width))
 
 
 @dataclass(frozen=True)
 class NextLayer:
     """Its features are all the streams, unmerged and unnormed, flattened to [T, nD]."""
 
-    stream_map: NormedMap
-    token_map: NormedMap
+    h_proj: NormedLinear
+    e_proj: NormedLinear
     stage: Stage
     merge: OwnConnection
-    positioning: Positioning
+    metadata_builder: MetadataBuilder
 
     def store(self, features: Tensor, embedded: Tensor, step: Step, cache: Cache) -> None:
         start = self.stage.layer.enter(self._join(features, embedded))
-        self.stage.heads.store(start.rows, step, self.positioning.plain_rope(step), self.stage.window(cache))
+        self.stage.heads.store(start.quantized, step, self.metadata_builder.plain_rope(step), self.stage.window(cache))
 
     def __call__(self, features: Tensor, embedded: Tensor, step: Step, cache: Cache) -> tuple[Tensor, Tensor]:
-        end = self.merge.read(self.stage(self._join(features, embedded), self.positioning.lookups(step), cache))
+        end = self.merge.read(self.stage(self._join(features, embedded), self.metadata_builder.build(step), cache))
         return end.x, end.streams.values.flatten(1)
 
     def _join(self, features: Tensor, embedded: Tensor) -> Streams:
-        streams = self._map(features.reshape(-1, embedded.shape[1]), self.stream_map).unflatten(0, (len(embedded), -1))
-        return unmixed(streams + self._map(embedded, self.token_map)[:, None])
+        streams = self._project(features.reshape(-1, embedded.shape[1]), self.h_proj).unflatten(0, (len(embedded), -1))
+        return unmixed(streams + self._project(embedded, self.e_proj)[:, None])
 
-    def _map(self, x: Tensor, by: NormedMap) -> Tensor:
+    def _project(self, x: Tensor, by: NormedLinear) -> Tensor:
         return linear(quantize_rows(rms_norm(x, by.norm, self.merge.eps), self.stage.heads.quantize), by.weight)
 
 
@@ -101,17 +101,17 @@ def stages_of(drafter: Drafter | None) -> tuple[dspark.Stage, ...]:
     return (drafter.layer.stage,) if isinstance(drafter, Mtp) else drafter.stages
 
 
-def load_drafter(config: Config, root: Tensors, common: Common[Geometry], shell: Shell) -> Drafter | None:
+def load_drafter(config: Config, root: WeightLoader, common: Common[DeepseekV4Config], shell: Shell) -> Drafter | None:
     if config.speculation is None:
         return None
     require_drafter(config.speculation, root.weights, mtp="mtp.0.h_proj.weight", dspark=dspark.TELLTALE)
-    geometry, own, num_drafts = common.geometry, common.for_drafter(), config.speculation.num_drafts
+    hf_config, own, num_drafts = common.hf_config, common.for_drafter(), config.speculation.num_drafts
     if config.speculation.drafter == "mtp":
-        tensors, hidden = root.below("mtp.0"), geometry.hidden_size
-        maps = NormedMap.load(tensors, "h", hidden), NormedMap.load(tensors, "e", hidden)
-        layer = NextLayer(*maps, Stage.load(root, 0, own), load_merge(tensors, geometry), shell.positioning)
-        return Mtp(layer, shell.embedding, shell.head, geometry.hc_mult * hidden, num_drafts)
+        loader, hidden = root.below("mtp.0"), hf_config.hidden_size
+        projections = NormedLinear.load(loader, "h", hidden), NormedLinear.load(loader, "e", hidden)
+        layer = NextLayer(*projections, Stage.load(root, 0, own), load_merge(loader, hf_config), shell.metadata_builder)
+        return Mtp(layer, shell.embedding, shell.head, hf_config.hc_mult * hidden, num_drafts)
     settings = read_settings(config.model.settings, DsparkSettings, "DSpark")
     stages = tuple(Stage.load(root, number, own) for number in range(settings.num_stages))
-    merge = load_merge(root.below(f"mtp.{len(stages) - 1}"), geometry)
+    merge = load_merge(root.below(f"mtp.{len(stages) - 1}"), hf_config)
     return dspark.Dspark.load(root, settings, shell, stages, merge, ("markov_w1", "markov_w2"), num_drafts)

@@ -9,15 +9,15 @@ from torch import Tensor
 from finback.config import Config
 from finback.models.common import Common, make_common
 from finback.models.deepseek_v4.attention import Cache, LayerCache
+from finback.models.deepseek_v4.config import FP8_BLOCK, DeepseekV4Config, read_hf_config
 from finback.models.deepseek_v4.drafter import Drafter, load_drafter, stages_of
-from finback.models.deepseek_v4.geometry import FP8_BLOCK, Geometry, read_geometry
 from finback.models.deepseek_v4.layer import Layer, OwnConnection, load_merge
 from finback.models.hyper.dspark import Dspark, stream_mean
 from finback.models.hyper.shell import Shell
 from finback.models.kv_cache import Pools
 from finback.models.mtp import Mtp
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Weights
 from finback.parallel.groups import ALONE, Ranks
 
@@ -29,7 +29,7 @@ class Carried(NamedTuple):
 
 @dataclass(frozen=True)
 class DeepseekV4:
-    common: Common[Geometry]
+    common: Common[DeepseekV4Config]
     shell: Shell
     layers: tuple[Layer, ...]
     merge: OwnConnection
@@ -43,13 +43,13 @@ class DeepseekV4:
     def body(self, step: Step, cache: Cache) -> Carried:
         """DSpark reads the streams that leave its target layers, as the next reader writes them. MTP reads the last."""
         tapped = self.drafter.target_layers if isinstance(self.drafter, Dspark) else frozenset()
-        lookups, streams, means = self.shell.positioning.lookups(step), self.shell.start(step.token_ids), []
+        metadata, streams, means = self.shell.metadata_builder.build(step), self.shell.start(step.token_ids), []
         for index, layer in enumerate(self.layers):
             start = layer.enter(streams)
             del streams  # a layer's inputs are large, so each is dropped as soon as it is read
             if index - 1 in tapped:
                 means.append(stream_mean(start))
-            streams = layer.attend(start, lookups, cache[index])
+            streams = layer.attend(start, metadata, cache[index])
             del start
             streams = layer.feed_forward(streams, step)
         end = self.merge.read(streams)
@@ -74,8 +74,11 @@ class DeepseekV4:
 
 
 def load(config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE) -> DeepseekV4:
-    geometry, root = read_geometry(config.model.settings), Tensors.open(config, weights, device, ranks, FP8_BLOCK)
-    common, shell = make_common(geometry, root), Shell.load(root, geometry, computes_pre=True)
-    drafter, indices = load_drafter(config, root, common, shell), range(geometry.num_hidden_layers)
-    layers = tuple(Layer.load(root.below(f"layers.{index}"), geometry.role(index), common) for index in indices)
-    return DeepseekV4(common, shell, layers, load_merge(root, geometry), drafter)
+    hf_config, root = (
+        read_hf_config(config.model.settings),
+        WeightLoader.open(config, weights, device, ranks, FP8_BLOCK),
+    )
+    common, shell = make_common(hf_config, root), Shell.load(root, hf_config, computes_pre=True)
+    drafter, indices = load_drafter(config, root, common, shell), range(hf_config.num_hidden_layers)
+    layers = tuple(Layer.load(root.below(f"layers.{index}"), hf_config.role(index), common) for index in indices)
+    return DeepseekV4(common, shell, layers, load_merge(root, hf_config), drafter)

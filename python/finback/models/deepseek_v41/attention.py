@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from finback.models.deepseek_v41.geometry import Geometry, Role
-from finback.models.hyper.heads import Heads, Lookups
+from finback.models.deepseek_v41.config import DeepseekV41Config, Role
+from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.kv_cache import Pools
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.attention.sparse_attention import Keys
 from finback_kernels.formats import Format, Matrix, Records, Rows
 from finback_kernels.gemm.linear import linear, plain_linear
@@ -24,7 +24,7 @@ class Cache(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """What the indexers so far have chosen for each row."""
+    """What the indexers so far have chosen for each token."""
 
     slots: Tensor | None = None  # [T, K]
     candidate_blocks: Tensor | None = None  # [T, Kb]
@@ -37,19 +37,19 @@ class Compressor:
     quantize: bool
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: Geometry, ratio: int, quantize: bool) -> "Compressor":
-        width, key_width = geometry.head_dim, geometry.index_head_dim
+    def load(cls, loader: WeightLoader, hf_config: DeepseekV41Config, ratio: int, quantize: bool) -> "Compressor":
+        width, key_width = hf_config.head_dim, hf_config.index_head_dim
         names = ["wkv", "wgate"][:ratio]
         projection = torch.cat(
-            [tensors.values(f"compressor.{name}.weight", width, geometry.hidden_size) for name in names]
+            [loader.values(f"compressor.{name}.weight", width, hf_config.hidden_size) for name in names]
         )
         weights = CompressorWeights(
-            norm=tensors.gain("compressor.norm.weight", width),
-            key_projection=tensors.values("indexer.wk.weight", key_width, width),
-            key_norm=tensors.gain("indexer.k_norm.weight", key_width),
-            frequencies=geometry.frequencies(compressed=True).to(tensors.device),
+            norm=loader.gain("compressor.norm.weight", width),
+            key_projection=loader.values("indexer.wk.weight", key_width, width),
+            key_norm=loader.gain("indexer.k_norm.weight", key_width),
+            frequencies=hf_config.frequencies(compressed=True).to(loader.device),
             ratio=ratio,
-            eps=geometry.rms_norm_eps,
+            eps=hf_config.rms_norm_eps,
         )
         return cls(projection, weights, quantize)
 
@@ -71,27 +71,29 @@ class Compressor:
 class Indexer:
     query: Matrix
     head_weights: Tensor
-    geometry: Geometry
+    hf_config: DeepseekV41Config
     layer: int
     quantize: bool
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: Geometry, layer: int, quantize: bool) -> "Indexer":
-        num_heads = geometry.index_n_heads
-        query = tensors.linear("wq_b", num_heads * geometry.index_head_dim, geometry.q_lora_rank)
+    def load(cls, loader: WeightLoader, hf_config: DeepseekV41Config, layer: int, quantize: bool) -> "Indexer":
+        num_heads = hf_config.index_n_heads
+        query = loader.linear("wq_b", num_heads * hf_config.index_head_dim, hf_config.q_lora_rank)
         return cls(
-            query, tensors.values("weights_proj.weight", num_heads, geometry.hidden_size), geometry, layer, quantize
+            query, loader.values("weights_proj.weight", num_heads, hf_config.hidden_size), hf_config, layer, quantize
         )
 
-    def select(self, x: Tensor, latent: Rows, lookups: Lookups, keys: Records, blocks: Tensor | None) -> Selection:
-        geometry, step = self.geometry, lookups.step
-        queries = Queries(linear(latent, self.query), plain_linear(x, self.head_weights), lookups.compressed_rope)
-        sequences = lookups.sequences(geometry.compress_ratios[self.layer])
-        chooses = self.layer == geometry.candidate_source_layer_id
+    def select(
+        self, x: Tensor, latent: Rows, metadata: AttentionMetadata, keys: Records, blocks: Tensor | None
+    ) -> Selection:
+        hf_config, step = self.hf_config, metadata.step
+        queries = Queries(linear(latent, self.query), plain_linear(x, self.head_weights), metadata.compressed_rope)
+        sequences = metadata.sequences(hf_config.compress_ratios[self.layer])
+        chooses = self.layer == hf_config.candidate_source_layer_id
         if chooses:
-            blocks = step.positions.new_empty(len(x), geometry.candidate_topk_blocks)
-        candidates = None if blocks is None else Candidates(blocks, geometry.candidate_block_size, chooses)
-        slots = step.positions.new_empty(len(x), geometry.index_topk)
+            blocks = step.positions.new_empty(len(x), hf_config.candidate_topk_blocks)
+        candidates = None if blocks is None else Candidates(blocks, hf_config.candidate_block_size, chooses)
+        slots = step.positions.new_empty(len(x), hf_config.index_topk)
         step.host.eagerly(
             select_entries, queries, keys, sequences, candidates, self.quantize, slots, step.top_k_provider
         )
@@ -108,27 +110,29 @@ class Attention:
     role: Role
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: Geometry, layer: int, quantize: bool) -> "Attention":
-        role = geometry.role(layer)
-        indexer = Indexer.load(tensors.below("indexer"), geometry, layer, quantize) if role.indexes else None
-        return cls(Heads.load(tensors, geometry, role.ratio > 0, quantize), indexer, layer, role)
+    def load(cls, loader: WeightLoader, hf_config: DeepseekV41Config, layer: int, quantize: bool) -> "Attention":
+        role = hf_config.role(layer)
+        indexer = Indexer.load(loader.below("indexer"), hf_config, layer, quantize) if role.indexes else None
+        return cls(Heads.load(loader, hf_config, role.ratio > 0, quantize), indexer, layer, role)
 
-    def project(self, x: Rows, lookups: Lookups, cache: Cache) -> tuple[Rows | None, Tensor]:
+    def project(self, x: Rows, metadata: AttentionMetadata, cache: Cache) -> tuple[Rows | None, Tensor]:
         """Returns the query latent if the indexer needs it, and the queries."""
         if self.indexer is None:
-            return None, self.heads.queries(x, lookups, cache.windows[self.layer])
-        return self.heads.project(x, lookups, cache.windows[self.layer])
+            return None, self.heads.queries(x, metadata, cache.windows[self.layer])
+        return self.heads.project(x, metadata, cache.windows[self.layer])
 
-    def select(self, x: Tensor, latent: Rows | None, lookups: Lookups, cache: Cache, selection: Selection) -> Selection:
+    def select(
+        self, x: Tensor, latent: Rows | None, metadata: AttentionMetadata, cache: Cache, selection: Selection
+    ) -> Selection:
         """The selection in force from this layer on."""
         if self.indexer is None or latent is None or self.role.source is None:
             return selection
         keys = cache.compressed[self.role.source].keys
-        return self.indexer.select(x, latent, lookups, keys, selection.candidate_blocks)
+        return self.indexer.select(x, latent, metadata, keys, selection.candidate_blocks)
 
-    def attend(self, q: Tensor, lookups: Lookups, cache: Cache, selection: Selection) -> Tensor:
+    def attend(self, q: Tensor, metadata: AttentionMetadata, cache: Cache, selection: Selection) -> Tensor:
         entries = None
         if self.role.source is not None and selection.slots is not None:
             entries = Keys(cache.compressed[self.role.source].entries, selection.slots)
         settled = entries is not None and not self.role.indexes  # the layer that selected them has attended since
-        return self.heads.attend(q, lookups, cache.windows[self.layer], entries, settled)
+        return self.heads.attend(q, metadata, cache.windows[self.layer], entries, settled)

@@ -7,14 +7,14 @@ import msgspec
 from finback.config import Config
 from finback.models.common import Common
 from finback.models.deepseek_v41.attention import Cache, Selection
-from finback.models.deepseek_v41.geometry import Geometry
+from finback.models.deepseek_v41.config import DeepseekV41Config
 from finback.models.deepseek_v41.layer import Layer, Merge
 from finback.models.drafter_checks import require_drafter
 from finback.models.hyper import dspark
-from finback.models.hyper.heads import Heads, Lookups
+from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.hyper.shell import Shell
 from finback.models.settings import Count, read_settings
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.formats import Records
 from finback_kernels.mhc.streams import Streams
 
@@ -40,23 +40,25 @@ class Stage:
     def window(self, cache: Cache) -> Records:
         return cache.windows[self.layer.attention.layer]
 
-    def __call__(self, streams: Streams, lookups: Lookups, cache: Cache) -> Streams:
-        streams, _ = self.layer.attend(self.layer.enter(streams, lookups.step, cache), lookups, cache, Selection())
-        return self.layer.feed_forward(streams, lookups.step)
+    def __call__(self, streams: Streams, metadata: AttentionMetadata, cache: Cache) -> Streams:
+        streams, _ = self.layer.attend(self.layer.enter(streams, metadata.step, cache), metadata, cache, Selection())
+        return self.layer.feed_forward(streams, metadata.step)
 
 
-def load_drafter(config: Config, root: Tensors, common: Common[Geometry], shell: Shell) -> dspark.Dspark | None:
+def load_drafter(
+    config: Config, root: WeightLoader, common: Common[DeepseekV41Config], shell: Shell
+) -> dspark.Dspark | None:
     if config.speculation is None:
         return None
     require_drafter(config.speculation, root.weights, dspark=dspark.TELLTALE)
     settings = read_settings(config.model.settings, Settings, "DSpark")
-    geometry = msgspec.structs.replace(
-        common.geometry,
+    hf_config = msgspec.structs.replace(
+        common.hf_config,
         n_routed_experts=settings.dspark_n_routed_experts,
         num_experts_per_tok=settings.dspark_num_experts_per_tok,
     )
-    own = replace(common.for_drafter(), geometry=geometry)
+    own = replace(common.for_drafter(), hf_config=hf_config)
     parts = [root.below(f"mtp.{index}") for index in range(settings.num_nextn_predict_layers)]
-    stages = tuple(Stage(Layer.load(part, index, own)) for index, part in enumerate(parts, geometry.num_hidden_layers))
-    merge = Merge.load(parts[-1], geometry)
+    stages = tuple(Stage(Layer.load(part, index, own)) for index, part in enumerate(parts, hf_config.num_hidden_layers))
+    merge = Merge.load(parts[-1], hf_config)
     return dspark.Dspark.load(root, settings, shell, stages, merge, ("embed", "head"), config.speculation.num_drafts)

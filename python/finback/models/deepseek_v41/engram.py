@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from finback.models.deepseek_v41.geometry import Geometry
+from finback.models.deepseek_v41.config import DeepseekV41Config
 from finback.models.deepseek_v41.ngrams import make_hasher
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
 from finback.parallel.collectives import all_reduce, gather_together, reduce_rows, wait_for_all
 from finback.parallel.groups import ALONE, Ranks
@@ -41,24 +41,24 @@ def _log_pages(name: str, table: Tensor) -> None:
         )
 
 
-def _read_to_host(tensors: Tensors, name: str, shape: tuple[int, int], stored: Stored) -> Tensor:
+def _read_to_host(loader: WeightLoader, name: str, shape: tuple[int, int], stored: Stored) -> Tensor:
     """Each of a node's ranks fills its share of the rows."""
-    node, name = tensors.ranks.node, tensors.prefix + name
+    node, name = loader.ranks.node, loader.prefix + name
     part = (node.share.span(shape[0]),) if node.size > 1 else ()
-    if tensors.device.type == "meta":
-        return tensors.weights.read(name, shape, stored, tensors.device, part=part)
+    if loader.device.type == "meta":
+        return loader.weights.read(name, shape, stored, loader.device, part=part)
     table = shared_bytes(shape, node)
     if node.rank == 0:
         _log_pages(name, table)
-    tensors.weights.read_into(table[part], name, shape, stored, _SCALE, part)
+    loader.weights.read_into(table[part], name, shape, stored, _SCALE, part)
     wait_for_all(node)
-    return pin(table, "an Engram table", _PIN_REMEDY) if tensors.device.type == "cuda" else table
+    return pin(table, "an Engram table", _PIN_REMEDY) if loader.device.type == "cuda" else table
 
 
-def _read_to_device(tensors: Tensors, name: str, shape: tuple[int, int], stored: Stored) -> Tensor:
-    replica = tensors.ranks.replica
+def _read_to_device(loader: WeightLoader, name: str, shape: tuple[int, int], stored: Stored) -> Tensor:
+    replica = loader.ranks.replica
     part = (replica.share.span(shape[0]),) if replica.size > 1 else ()
-    return tensors.weights.read(tensors.prefix + name, shape, stored, tensors.device, typical=_SCALE, part=part)
+    return loader.weights.read(loader.prefix + name, shape, stored, loader.device, typical=_SCALE, part=part)
 
 
 @dataclass(frozen=True)
@@ -73,25 +73,31 @@ class Engram:
 
     @classmethod
     def load(
-        cls, tensors: Tensors, geometry: Geometry, layer: int, classes: Tensor, on_host: bool, quantize: bool
+        cls,
+        loader: WeightLoader,
+        hf_config: DeepseekV41Config,
+        layer: int,
+        classes: Tensor,
+        on_host: bool,
+        quantize: bool,
     ) -> "Engram":
-        hasher = make_hasher(geometry, layer, classes)
-        n, hidden, width = geometry.hc_mult, geometry.hidden_size, geometry.engram_head_dim
+        hasher = make_hasher(hf_config, layer, classes)
+        n, hidden, width = hf_config.hc_mult, hf_config.hidden_size, hf_config.engram_head_dim
         query_gain, key_gain = (
-            tensors.float32(name, n, hidden, stored=Stored.GAIN) for name in ("q_weight", "k_weight")
+            loader.float32(name, n, hidden, stored=Stored.GAIN) for name in ("q_weight", "k_weight")
         )
-        num_rows = geometry.engram_num_embeddings[geometry.engram_layer_ids.index(layer)]
-        read, holders = (_read_to_host, ALONE) if on_host else (_read_to_device, tensors.ranks)
+        num_rows = hf_config.engram_num_embeddings[hf_config.engram_layer_ids.index(layer)]
+        read, holders = (_read_to_host, ALONE) if on_host else (_read_to_device, loader.ranks)
         return cls(
             hasher=hasher._replace(offsets=hasher.offsets - holders.replica.share.span(num_rows).start),
             table=Records(
-                read(tensors, "embed.weight", (num_rows, width), Stored.E4M3),
-                read(tensors, "embed.scale", (num_rows, width // SCALE_BLOCK), Stored.E8M0),
+                read(loader, "embed.weight", (num_rows, width), Stored.E4M3),
+                read(loader, "embed.scale", (num_rows, width // SCALE_BLOCK), Stored.E8M0),
             ),
             holders=holders,
-            key_values=tensors.linear("wkv", (n + 1) * hidden, hasher.primes.numel() * width),
+            key_values=loader.linear("wkv", (n + 1) * hidden, hasher.primes.numel() * width),
             gains=query_gain * key_gain,
-            eps=geometry.rms_norm_eps,
+            eps=hf_config.rms_norm_eps,
             quantize=quantize,
         )
 

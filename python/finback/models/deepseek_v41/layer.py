@@ -6,14 +6,14 @@ from torch import Tensor
 
 from finback.models.common import Common
 from finback.models.deepseek_v41.attention import Attention, Cache, Compressor, Selection
+from finback.models.deepseek_v41.config import DeepseekV41Config
 from finback.models.deepseek_v41.engram import Engram
-from finback.models.deepseek_v41.geometry import Geometry
-from finback.models.hyper.connections import Connection, FeedForward, Input
-from finback.models.hyper.heads import Lookups
+from finback.models.hyper.connections import FeedForward, HyperConnection, Input
+from finback.models.hyper.heads import AttentionMetadata
 from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.mhc.streams import MixSums, Streams, advance_streams
 
 
@@ -25,8 +25,8 @@ class Merge:
     eps: float
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: Geometry) -> "Merge":
-        return cls(tensors.gain("norm.weight", geometry.hidden_size), geometry.rms_norm_eps)
+    def load(cls, loader: WeightLoader, hf_config: DeepseekV41Config) -> "Merge":
+        return cls(loader.gain("norm.weight", hf_config.hidden_size), hf_config.rms_norm_eps)
 
     def read(self, streams: Streams) -> Input:
         return Input.of(streams, advance_streams(streams, self.norm, self.eps, quantize=True))
@@ -41,21 +41,23 @@ class Layer:
 
     engram: Engram | None
     compressor: Compressor | None
-    attention_connection: Connection
+    attention_connection: HyperConnection
     attention: Attention
     feed_forward: FeedForward
     side: SideStream
 
     @classmethod
-    def load(cls, tensors: Tensors, index: int, common: Common[Geometry], engram: Engram | None = None) -> "Layer":
-        geometry, quantize, own = common.geometry, common.quantize, tensors.below("attn")
-        role, moe = geometry.role(index), Moe.load(tensors.below("ffn"), geometry, quantize)
-        connection = Connection.load(tensors, "ffn", geometry, quantize)
+    def load(
+        cls, loader: WeightLoader, index: int, common: Common[DeepseekV41Config], engram: Engram | None = None
+    ) -> "Layer":
+        hf_config, quantize, own = common.hf_config, common.quantize, loader.below("attn")
+        role, moe = hf_config.role(index), Moe.load(loader.below("ffn"), hf_config, quantize)
+        connection = HyperConnection.load(loader, "ffn", hf_config, quantize)
         return cls(
             engram=engram,
-            compressor=Compressor.load(own, geometry, role.ratio, quantize) if role.source == index else None,
-            attention_connection=Connection.load(tensors, "attn", geometry, quantize),
-            attention=Attention.load(own, geometry, index, quantize),
+            compressor=Compressor.load(own, hf_config, role.ratio, quantize) if role.source == index else None,
+            attention_connection=HyperConnection.load(loader, "attn", hf_config, quantize),
+            attention=Attention.load(own, hf_config, index, quantize),
             feed_forward=FeedForward(connection, moe, common.side, common.expert_usage),
             side=common.side,
         )
@@ -71,12 +73,14 @@ class Layer:
             self.compressor.store(start.x, step, cache.compressed[self.attention.layer])
         return start
 
-    def attend(self, start: Input, lookups: Lookups, cache: Cache, selection: Selection) -> tuple[Streams, Selection]:
-        latent, q = self.attention.project(start.rows, lookups, cache)
-        selection = self.attention.select(start.x, latent, lookups, cache, selection)
+    def attend(
+        self, start: Input, metadata: AttentionMetadata, cache: Cache, selection: Selection
+    ) -> tuple[Streams, Selection]:
+        latent, q = self.attention.project(start.quantized, metadata, cache)
+        selection = self.attention.select(start.x, latent, metadata, cache, selection)
         if start.mix is None:
             self.side.fork()
-        output = self.attention.attend(q, lookups, cache, selection)
+        output = self.attention.attend(q, metadata, cache, selection)
         return Streams(start.streams.values, self._join_mix(start), output), selection
 
     def _join_mix(self, start: Input) -> Tensor | MixSums:

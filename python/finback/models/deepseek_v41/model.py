@@ -9,16 +9,16 @@ from torch import Tensor
 from finback.config import Config
 from finback.models.common import Common, make_common
 from finback.models.deepseek_v41.attention import Cache, Selection
+from finback.models.deepseek_v41.config import DeepseekV41Config, read_hf_config
 from finback.models.deepseek_v41.drafter import load_drafter
 from finback.models.deepseek_v41.engram import Engram
-from finback.models.deepseek_v41.geometry import Geometry, read_geometry
 from finback.models.deepseek_v41.layer import Layer, Merge
 from finback.models.deepseek_v41.ngrams import read_classes
 from finback.models.hyper.dspark import Dspark, stream_mean
 from finback.models.hyper.shell import Shell
 from finback.models.kv_cache import Pools
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Weights
 from finback.parallel.groups import ALONE, Ranks
 from finback_kernels.mhc.streams import Streams
@@ -35,7 +35,7 @@ class Carried(NamedTuple):
 
 @dataclass(frozen=True)
 class DeepseekV41:
-    common: Common[Geometry]
+    common: Common[DeepseekV41Config]
     shell: Shell
     layers: tuple[Layer, ...]
     merge: Merge
@@ -54,13 +54,13 @@ class DeepseekV41:
         )
 
     def body(self, step: Step, cache: Cache) -> Carried:
-        split, lookups = self.common.geometry.first_tail_layer, self.shell.positioning.lookups(step)
+        split, metadata = self.common.hf_config.first_tail_layer, self.shell.metadata_builder.build(step)
         streams, selection, means = self.shell.start(step.token_ids), Selection(), []
         for index, layer in enumerate(self.layers[:split]):
             start = layer.enter(streams, step, cache)
             if index in self._tapped:
                 means.append(stream_mean(start))
-            streams, selection = layer.attend(start, lookups, cache, selection)
+            streams, selection = layer.attend(start, metadata, cache, selection)
             del start
             streams = layer.feed_forward(streams, step)
         streams = self.layers[split].enter(streams, step, cache, attends=False).streams
@@ -85,14 +85,14 @@ class DeepseekV41:
         return self.drafter.target_layers if self.drafter else frozenset()
 
     def _run_tail(self, step: Step, cache: Cache, carried: Carried) -> tuple[Tensor, list[Tensor]]:
-        split, lookups = self.common.geometry.first_tail_layer, self.shell.positioning.lookups(step)
+        split, metadata = self.common.hf_config.first_tail_layer, self.shell.metadata_builder.build(step)
         streams, selection = Streams(carried.values, carried.mix), Selection(None, carried.candidate_blocks)
         means = list(carried.means)
         for index, layer in enumerate(self.layers[split:], split):
             start = layer.enter(streams, step, cache) if index > split else layer.attention_connection.read(streams)
             if index in self._tapped:
                 means.append(stream_mean(start))
-            streams, selection = layer.attend(start, lookups, cache, selection)
+            streams, selection = layer.attend(start, metadata, cache, selection)
             del start
             streams = layer.feed_forward(streams, step)
         return self.merge.read(streams).x, means
@@ -102,18 +102,18 @@ def load(
     config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE, *, quantize: bool = False
 ) -> DeepseekV41:
     """Loads the text model. `quantize` turns the run-time quantisers on in float32."""
-    geometry, root = read_geometry(config.model.settings), Tensors.open(config, weights, device, ranks)
-    common, shell = make_common(geometry, root, quantize), Shell.load(root, geometry, computes_pre=False)
+    hf_config, root = read_hf_config(config.model.settings), WeightLoader.open(config, weights, device, ranks)
+    common, shell = make_common(hf_config, root, quantize), Shell.load(root, hf_config, computes_pre=False)
     drafter, classes = load_drafter(config, root, common, shell), None
-    if geometry.engram_layer_ids:
-        classes = read_classes(config.model.folder, geometry, dummy=config.load_format == "dummy").to(device)
+    if hf_config.engram_layer_ids:
+        classes = read_classes(config.model.folder, hf_config, dummy=config.load_format == "dummy").to(device)
 
     def load_layer(index: int) -> Layer:
-        tensors, engram = root.below(f"layers.{index}"), None
-        if classes is not None and index in geometry.engram_layer_ids:
+        loader, engram = root.below(f"layers.{index}"), None
+        if classes is not None and index in hf_config.engram_layer_ids:
             on_host = config.engram_placement == "cpu"
-            engram = Engram.load(tensors.below("engram"), geometry, index, classes, on_host, common.quantize)
-        return Layer.load(tensors, index, common, engram)
+            engram = Engram.load(loader.below("engram"), hf_config, index, classes, on_host, common.quantize)
+        return Layer.load(loader, index, common, engram)
 
-    layers = tuple(map(load_layer, range(geometry.num_hidden_layers)))
-    return DeepseekV41(common, shell, layers, Merge.load(root, geometry), drafter)
+    layers = tuple(map(load_layer, range(hf_config.num_hidden_layers)))
+    return DeepseekV41(common, shell, layers, Merge.load(root, hf_config), drafter)

@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, normalizers
 from torch import Tensor
 
 from finback.errors import StartupError
-from finback.models.deepseek_v41.geometry import Geometry
+from finback.models.deepseek_v41.config import DeepseekV41Config
 from finback_kernels.engram.ngrams import Hasher
 
 
@@ -38,11 +38,11 @@ def token_classes(tokenizer: Tokenizer) -> list[int]:
     return [numbers.setdefault(key(token_id), len(numbers)) for token_id in range(tokenizer.get_vocab_size())]
 
 
-def read_classes(folder: str, geometry: Geometry, *, dummy: bool) -> Tensor:
+def read_classes(folder: str, hf_config: DeepseekV41Config, *, dummy: bool) -> Tensor:
     """Each token id's class. Dummy weights need no tokenizer."""
-    path, num_classes = Path(folder) / "tokenizer.json", geometry.engram_compressed_vocab_size
+    path, num_classes = Path(folder) / "tokenizer.json", hf_config.engram_compressed_vocab_size
     if dummy:
-        return torch.arange(geometry.vocab_size, dtype=torch.int32) % num_classes
+        return torch.arange(hf_config.vocab_size, dtype=torch.int32) % num_classes
     try:
         classes = token_classes(Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
     except Exception as error:  # `tokenizers` raises nothing narrower
@@ -54,25 +54,28 @@ def read_classes(folder: str, geometry: Geometry, *, dummy: bool) -> Tensor:
             f"{path} gives {max(classes) + 1} Engram token classes but engram_compressed_vocab_size is {num_classes}; "
             "use the checkpoint's own tokenizer"
         )
-    unspelled = [classes[geometry.engram_pad_token_id]] * (geometry.vocab_size - len(classes))
+    unspelled = [classes[hf_config.engram_pad_token_id]] * (hf_config.vocab_size - len(classes))
     return torch.tensor(classes + unspelled, dtype=torch.int32)
 
 
-def make_hasher(geometry: Geometry, layer: int, classes: Tensor) -> Hasher:
-    index, shape = geometry.engram_layer_ids.index(layer), (geometry.engram_max_ngram_size - 1, geometry.engram_n_heads)
-    numbers = itertools.count(max(geometry.engram_vocab_size, 2))
+def make_hasher(hf_config: DeepseekV41Config, layer: int, classes: Tensor) -> Hasher:
+    index, shape = (
+        hf_config.engram_layer_ids.index(layer),
+        (hf_config.engram_max_ngram_size - 1, hf_config.engram_n_heads),
+    )
+    numbers = itertools.count(max(hf_config.engram_vocab_size, 2))
     all_primes = (n for n in numbers if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
     primes = torch.tensor(list(itertools.islice(all_primes, index * math.prod(shape), (index + 1) * math.prod(shape))))
-    if int(primes.sum()) != geometry.engram_num_embeddings[index]:
+    if int(primes.sum()) != hf_config.engram_num_embeddings[index]:
         raise StartupError(
             f"layer {layer}'s Engram hash needs {int(primes.sum())} rows but engram_num_embeddings gives "
-            f"{geometry.engram_num_embeddings[index]}; correct config.json"
+            f"{hf_config.engram_num_embeddings[index]}; correct config.json"
         )
-    bound = (2**63 - 1) // geometry.engram_compressed_vocab_size // 2
-    draws = np.random.default_rng(10007 * layer).integers(0, bound, geometry.engram_max_ngram_size, dtype=np.int64)
+    bound = (2**63 - 1) // hf_config.engram_compressed_vocab_size // 2
+    draws = np.random.default_rng(10007 * layer).integers(0, bound, hf_config.engram_max_ngram_size, dtype=np.int64)
     return Hasher(
         classes=classes,
-        pad_token_id=geometry.engram_pad_token_id,
+        pad_token_id=hf_config.engram_pad_token_id,
         multipliers=torch.from_numpy(2 * draws + 1).to(classes.device),
         primes=primes.view(shape).to(classes.device),
         offsets=(primes.cumsum(0) - primes).view(shape).to(classes.device),

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from finback.models.gqa.geometry import Geometry
+from finback.models.embedding import VocabParallelEmbedding
+from finback.models.gqa.config import GqaConfig
 from finback.models.gqa.rope import Rope
 from finback.models.kv_cache import Pools
 from finback.models.step import Step
-from finback.models.vocabulary import Vocabulary
 from finback.parallel.collectives import all_reduce
 from finback.parallel.exchange import Exchange, Inputs, sum_terms
 from finback.parallel.groups import Group
@@ -42,7 +42,7 @@ class Attention:
         qkv = self.qkv(x).unflatten(1, (-1, cache.shape[-1]))
         queries = rotate_and_store(qkv, self.norms, rotations, step.slots, cache)
         sequences = Sequences(
-            step.positions, step.rows, step.segment_starts, step.page_table, step.page_size, step.decoding
+            step.positions, step.req_indices, step.segment_starts, step.page_table, step.page_size, step.decoding
         )
         heads = paged_attention(queries, cache, sequences, self.scale)
         return all_reduce(self.out(heads.flatten(1)), self.group)[:, None]
@@ -97,24 +97,24 @@ class Carried(NamedTuple):
 class Decoder:
     """Each block returns updates [T, k, D], which the next norm sums into the residual stream."""
 
-    geometry: Geometry
+    hf_config: GqaConfig
     dtype: torch.dtype
-    embedding: Vocabulary
+    embedding: VocabParallelEmbedding
     rope: Rope
     layers: tuple[Layer, ...]
     norm: Tensor
-    head: Vocabulary
+    head: VocabParallelEmbedding
     num_kv_heads: int  # on this rank
 
     def declare_cache(self, pools: Pools) -> tuple[Tensor, ...]:
-        page = (pools.page_size, 2, self.num_kv_heads, self.geometry.head_size)
+        page = (pools.page_size, 2, self.num_kv_heads, self.hf_config.head_size)
         return tuple(pools.main(index).tensor(*page, dtype=self.dtype) for index in range(len(self.layers)))
 
     def body(self, step: Step, cache: tuple[Tensor, ...]) -> Carried:
-        eps, residual_scale = self.geometry.rms_norm_eps, self.geometry.residual_multiplier
+        eps, residual_scale = self.hf_config.rms_norm_eps, self.hf_config.residual_multiplier
         rotations = self.rope.rotations(step.positions)
         embedded = self.embedding.embed(step.token_ids).to(self.dtype)
-        residual, updates, scale = torch.zeros_like(embedded), embedded[:, None], self.geometry.embedding_multiplier
+        residual, updates, scale = torch.zeros_like(embedded), embedded[:, None], self.hf_config.embedding_multiplier
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             residual, x = add_rms_norm(residual, updates, scale, layer.attention_norm, eps)
             updates = layer.attention(x, step, rotations, layer_cache)
@@ -123,13 +123,13 @@ class Decoder:
         return Carried(residual, updates)
 
     def tail(self, step: Step, cache: tuple[Tensor, ...], carried: Carried) -> Tensor:
-        scale, eps = self.geometry.residual_multiplier, self.geometry.rms_norm_eps
+        scale, eps = self.hf_config.residual_multiplier, self.hf_config.rms_norm_eps
         _, hidden = add_rms_norm(carried.residual, carried.updates, scale, self.norm, eps)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head.logits(hidden)
-        return logits if self.geometry.logits_scaling == 1 else logits.div_(self.geometry.logits_scaling)
+        return logits if self.hf_config.logits_scaling == 1 else logits.div_(self.hf_config.logits_scaling)
 
     def counters(self) -> dict[str, int]:
         return {}

@@ -9,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from finback.errors import StartupError
-from finback.models.gqa.geometry import Geometry, Positive, parse
+from finback.models.gqa.config import GqaConfig, Positive, parse
 from finback.models.settings import REMEDY
 
 
@@ -94,7 +94,7 @@ _ORIGINAL = "original_max_position_embeddings"
 _IDLE_KEYS = ("rope_type", "type", "finetuned", _ORIGINAL)  # allowed beside any type's own
 
 
-def read_rope(settings: dict[str, Any], geometry: Geometry, device: torch.device) -> Rope:
+def read_rope(settings: dict[str, Any], hf_config: GqaConfig, device: torch.device) -> Rope:
     given = settings.get("rope_scaling") or {}
     name = str(given.get("rope_type") or given.get("type") or "default")
     if name not in _TYPES:
@@ -102,7 +102,7 @@ def read_rope(settings: dict[str, Any], geometry: Geometry, device: torch.device
     if unknown := given.keys() - {*_TYPES[name].__struct_fields__, *_IDLE_KEYS}:
         raise StartupError(f"rope type {name!r} has no {', '.join(sorted(unknown))}; {REMEDY}")
     original = settings.get(_ORIGINAL) or given.get(_ORIGINAL) or settings["max_position_embeddings"]
-    values = given | {"rope_theta": settings.get("rope_theta") or geometry.default_theta, _ORIGINAL: original}
+    values = given | {"rope_theta": settings.get("rope_theta") or hf_config.default_theta, _ORIGINAL: original}
     scaling = parse(values, _TYPES[name], f"{name} rope parameters")
-    frequencies = 1.0 / scaling.rope_theta ** (torch.arange(0, geometry.head_size, 2) / geometry.head_size)
+    frequencies = 1.0 / scaling.rope_theta ** (torch.arange(0, hf_config.head_size, 2) / hf_config.head_size)
     return Rope(scaling.stretch(frequencies).to(device), scaling.amplitude())

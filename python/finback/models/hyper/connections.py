@@ -5,11 +5,11 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from finback.models.hyper.geometry import BaseGeometry
+from finback.models.hyper.config import HyperConfig
 from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
 from finback_kernels.formats import Rows
 from finback_kernels.mhc.streams import (
@@ -28,7 +28,7 @@ class Input(NamedTuple):
 
     streams: Streams  # with nothing pending
     x: Tensor  # [T, D], normed
-    rows: Rows  # the same under Q8
+    quantized: Rows  # the same under Q8
     mix: Tensor | MixSums | None = None  # the sublayer's own, if it came with the input
 
     @classmethod
@@ -40,7 +40,7 @@ class Input(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Connection:
+class HyperConnection:
     """A sublayer's input norm and hyper-connection weights."""
 
     norm: Tensor
@@ -49,16 +49,16 @@ class Connection:
     quantize: bool
 
     @classmethod
-    def load(cls, tensors: Tensors, name: str, geometry: BaseGeometry, quantize: bool) -> Self:
-        n, hidden = geometry.hc_mult, geometry.hidden_size
+    def load(cls, loader: WeightLoader, name: str, hf_config: HyperConfig, quantize: bool) -> Self:
+        n, hidden = hf_config.hc_mult, hf_config.hidden_size
         weights = MixWeights(
-            projection=split_projection(tensors.float32(f"hc_{name}_fn", n * (n + 2), n * hidden), tensors.dtype),
-            base=tensors.float32(f"hc_{name}_base", n * (n + 2)),
-            scale=tensors.float32(f"hc_{name}_scale", 3, stored=Stored.GAIN),
-            sinkhorn_steps=geometry.hc_sinkhorn_iters,
-            eps=geometry.hc_eps,
+            projection=split_projection(loader.float32(f"hc_{name}_fn", n * (n + 2), n * hidden), loader.dtype),
+            base=loader.float32(f"hc_{name}_base", n * (n + 2)),
+            scale=loader.float32(f"hc_{name}_scale", 3, stored=Stored.GAIN),
+            sinkhorn_steps=hf_config.hc_sinkhorn_iters,
+            eps=hf_config.hc_eps,
         )
-        return cls(tensors.gain(f"{name}_norm.weight", hidden), weights, geometry.rms_norm_eps, quantize)
+        return cls(loader.gain(f"{name}_norm.weight", hidden), weights, hf_config.rms_norm_eps, quantize)
 
     def read(self, streams: Streams) -> Input:
         return Input.of(streams, advance_streams(streams, self.norm, self.eps, self.quantize, self.weights))
@@ -75,7 +75,7 @@ class Connection:
 class FeedForward:
     """The experts inside their hyper-connection. The shared one runs on the side stream, as does a missing mix."""
 
-    connection: Connection
+    connection: HyperConnection
     moe: Moe
     side: SideStream
     expert_usage: Tensor
@@ -83,8 +83,8 @@ class FeedForward:
     def __call__(self, streams: Streams, step: Step) -> Streams:
         start, experts = self.connection.read(streams), self.moe.experts
         self.side.fork()
-        routed = experts.run_routed(start.rows, self.moe.route(start.x, step, self.expert_usage), step)
+        routed = experts.run_routed(start.quantized, self.moe.route(start.x, step, self.expert_usage), step)
         with self.side.join():
             mix = self.connection.mix(start)  # later it would find the multiprocessors full: 12 us a layer in V4
-            shared = experts.run_shared(start.rows)
+            shared = experts.run_shared(start.quantized)
         return Streams(start.streams.values, mix, *experts.combine(shared, routed))

@@ -1,6 +1,6 @@
 """DSpark: a few extra layers draft a whole block in one pass, and a Markov head links each draft to the one before.
 
-The target's tokens reach those layers only as window rows, made from stream means that the target records.
+The target's tokens reach those layers only as window KV, made from stream means that the target records.
 """
 
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from finback.models.drafter import Drafting, Drafts
 from finback.models.hyper.connections import Input
-from finback.models.hyper.heads import Heads, Lookups
+from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.hyper.shell import Shell
 from finback.models.settings import Count, check_rules
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records
 from finback_kernels.gemm.linear import linear, plain_linear, quantize_rows
@@ -58,7 +58,7 @@ class Stage(Protocol):
 
     def window(self, cache: Any) -> Records: ...
 
-    def __call__(self, streams: Streams, lookups: Lookups, cache: Any) -> Streams: ...
+    def __call__(self, streams: Streams, metadata: AttentionMetadata, cache: Any) -> Streams: ...
 
 
 class Merge(Protocol):
@@ -77,10 +77,10 @@ class Markov(NamedTuple):
     confidence: Tensor  # [D + Rm] float32
 
     @classmethod
-    def load(cls, tensors: Tensors, settings: Settings, hidden_size: int, names: tuple[str, str]) -> "Markov":
+    def load(cls, loader: WeightLoader, settings: Settings, hidden_size: int, names: tuple[str, str]) -> "Markov":
         rank = settings.dspark_markov_rank
-        embedding, head = (tensors.values(f"markov_head.{name}.weight", settings.vocab_size, rank) for name in names)
-        return cls(embedding, head, tensors.float32("confidence_head.proj.weight", 1, hidden_size + rank)[0])
+        embedding, head = (loader.values(f"markov_head.{name}.weight", settings.vocab_size, rank) for name in names)
+        return cls(embedding, head, loader.float32("confidence_head.proj.weight", 1, hidden_size + rank)[0])
 
 
 def stream_mean(start: Input) -> Tensor:
@@ -104,7 +104,7 @@ class Dspark:
     @classmethod
     def load(
         cls,
-        root: Tensors,
+        root: WeightLoader,
         settings: Settings,
         shell: Shell,
         stages: tuple[Stage, ...],
@@ -112,7 +112,7 @@ class Dspark:
         markov_names: tuple[str, str],
         num_drafts: int,
     ) -> "Dspark":
-        hidden, layers = stages[0].heads.geometry.hidden_size, frozenset(settings.dspark_target_layer_ids)
+        hidden, layers = stages[0].heads.hf_config.hidden_size, frozenset(settings.dspark_target_layer_ids)
         return cls(
             shell=shell,
             target_layers=layers,
@@ -126,11 +126,11 @@ class Dspark:
         )
 
     def absorb(self, step: Step, cache: Any, features: Tensor, next_ids: Tensor) -> None:
-        eps, quantize = self.stages[0].heads.geometry.rms_norm_eps, self.stages[0].heads.quantize
+        eps, quantize = self.stages[0].heads.hf_config.rms_norm_eps, self.stages[0].heads.quantize
         context = rms_norm(linear(quantize_rows(features, quantize), self.context_projection), self.context_norm, eps)
-        rows, rope = quantize_rows(context, quantize), self.shell.positioning.plain_rope(step)
+        quantized, rope = quantize_rows(context, quantize), self.shell.metadata_builder.plain_rope(step)
         for stage in self.stages:
-            stage.heads.store(rows, step, rope, stage.window(cache))
+            stage.heads.store(quantized, step, rope, stage.window(cache))
 
     def draft(self, drafting: Drafting, cache: Any) -> Drafts:
         token_ids, blocks = drafting.anchor_ids, (-1, self.num_drafts)
@@ -147,9 +147,9 @@ class Dspark:
 
     def _run_blocks(self, drafting: Drafting, cache: Any) -> Input:
         """A block's own keys go to the window, from the anchor's position on, where `absorb` later replaces them."""
-        lookups = self.shell.positioning.block_lookups(drafting.step(0, self.num_drafts), self.num_drafts)
+        metadata = self.shell.metadata_builder.build_block(drafting.step(0, self.num_drafts), self.num_drafts)
         token_ids = torch.nn.functional.pad(drafting.anchor_ids[:, None], (0, self.num_drafts - 1), value=self.noise_id)
         streams = self.shell.start(token_ids.flatten())
         for stage in self.stages:
-            streams = stage(streams, lookups, cache)
+            streams = stage(streams, metadata, cache)
         return self.merge.read(streams)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from finback.models.hyper.geometry import BaseGeometry
+from finback.models.hyper.config import HyperConfig
 from finback.models.kv_cache import LayerPool
 from finback.models.step import Step
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback.parallel.collectives import all_reduce
 from finback.parallel.groups import Group
 from finback_kernels.attention.queries import QueryWeights, project_queries
@@ -20,48 +20,50 @@ from finback_kernels.indexer.entries import Sequences
 from finback_kernels.kv_cache.kv_store import rope_table, store_window, window_lookup
 
 
-class Lookups(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """What all the layers of a stage derive from its step."""
 
     step: Step
     plain_rope: Tensor
     compressed_rope: Tensor
-    window_slots: Tensor  # [T, W] the keys that each row sees; more in a drafter's block
+    window_slots: Tensor  # [T, W] the keys that each token sees; more in a drafter's block
 
     def sequences(self, ratio: int) -> Sequences:
         step = self.step
         return Sequences(
-            step.positions, step.rows, step.segment_starts, step.page_table, step.page_size, ratio, step.decoding
+            step.positions, step.req_indices, step.segment_starts, step.page_table, step.page_size, ratio, step.decoding
         )
 
 
-class Positioning(NamedTuple):
-    """What makes a step's lookups."""
+class MetadataBuilder(NamedTuple):
+    """Makes a step's `AttentionMetadata`."""
 
     plain_frequencies: Tensor
     compressed_frequencies: Tensor
     window: int
 
     @classmethod
-    def of(cls, geometry: BaseGeometry, device: torch.device) -> "Positioning":
-        plain, compressed = (geometry.frequencies(compressed=kind).to(device) for kind in (False, True))
-        return cls(plain, compressed, geometry.sliding_window)
+    def of(cls, hf_config: HyperConfig, device: torch.device) -> "MetadataBuilder":
+        plain, compressed = (hf_config.frequencies(compressed=kind).to(device) for kind in (False, True))
+        return cls(plain, compressed, hf_config.sliding_window)
 
-    def lookups(self, step: Step) -> Lookups:
-        return Lookups(
+    def build(self, step: Step) -> AttentionMetadata:
+        return AttentionMetadata(
             step,
             self.plain_rope(step),
             rope_table(step.positions, self.compressed_frequencies),
-            window_lookup(step.positions, step.rows, step.floors, step.window_table, step.page_size, self.window),
+            window_lookup(
+                step.positions, step.req_indices, step.floors, step.window_table, step.page_size, self.window
+            ),
         )
 
-    def block_lookups(self, step: Step, width: int) -> Lookups:
-        """For segments of `width` rows that all see the whole segment, and a full window before it."""
+    def build_block(self, step: Step, width: int) -> AttentionMetadata:
+        """For segments of `width` tokens that all see the whole segment, and a full window before it."""
         positions, rope = step.positions.view(-1, width), self.plain_rope(step)
         lasts = positions[:, -1:].repeat(1, width).flatten()
         floors = torch.maximum(step.floors.view(-1, width), positions[:, :1] - self.window).flatten()
-        seen = window_lookup(lasts, step.rows, floors, step.window_table, step.page_size, self.window + width)
-        return Lookups(step, rope, rope, seen)
+        seen = window_lookup(lasts, step.req_indices, floors, step.window_table, step.page_size, self.window + width)
+        return AttentionMetadata(step, rope, rope, seen)
 
     def plain_rope(self, step: Step) -> Tensor:
         return rope_table(step.positions, self.plain_frequencies)
@@ -78,25 +80,25 @@ class Heads:
     sink: Tensor
     output_groups: Matrix
     output: Matrix
-    geometry: BaseGeometry
+    hf_config: HyperConfig
     compressed: bool  # the layer sees compressed entries, and so uses their RoPE
     group: Group
     quantize: bool
 
     @classmethod
-    def load(cls, tensors: Tensors, geometry: BaseGeometry, compressed: bool, quantize: bool) -> "Heads":
-        hidden, rank, width = geometry.hidden_size, geometry.q_lora_rank, geometry.head_dim
-        heads, groups, group = geometry.num_attention_heads, geometry.o_groups, tensors.ranks.attention
-        rows, columns = tensors.split(group.share), tensors.split(group.share, axis=1)
+    def load(cls, loader: WeightLoader, hf_config: HyperConfig, compressed: bool, quantize: bool) -> "Heads":
+        hidden, rank, width = hf_config.hidden_size, hf_config.q_lora_rank, hf_config.head_dim
+        heads, groups, group = hf_config.num_attention_heads, hf_config.o_groups, loader.ranks.attention
+        rows, columns = loader.split(group.share), loader.split(group.share, axis=1)
         return cls(
-            latents=tensors.matrix([tensors.fp8("wq_a", rank, hidden), tensors.fp8("wkv", width, hidden)]),
-            q_norm=tensors.gain("q_norm.weight", rank),
-            kv_norm=tensors.gain("kv_norm.weight", width),
+            latents=loader.matrix([loader.fp8("wq_a", rank, hidden), loader.fp8("wkv", width, hidden)]),
+            q_norm=loader.gain("q_norm.weight", rank),
+            kv_norm=loader.gain("kv_norm.weight", width),
             query=rows.linear("wq_b", heads * width, rank),
             sink=rows.float32("attn_sink", heads),
-            output_groups=rows.linear("wo_a", groups * geometry.o_lora_rank, heads * width // groups, groups),
-            output=columns.linear("wo_b", hidden, groups * geometry.o_lora_rank),
-            geometry=geometry,
+            output_groups=rows.linear("wo_a", groups * hf_config.o_lora_rank, heads * width // groups, groups),
+            output=columns.linear("wo_b", hidden, groups * hf_config.o_lora_rank),
+            hf_config=hf_config,
             compressed=compressed,
             group=group,
             quantize=quantize,
@@ -106,27 +108,29 @@ class Heads:
         return pool.records(Format.Q8, len(self.kv_norm), self.kv_norm.dtype)
 
     def store(self, x: Rows, step: Step, rope: Tensor, window: Records) -> Rows:
-        """Stores the window rows, and returns the query latent."""
-        latents, eps = linear(x, self.latents), self.geometry.rms_norm_eps
+        """Stores the window's KV, and returns the query latent."""
+        latents, eps = linear(x, self.latents), self.hf_config.rms_norm_eps
         return store_window(latents, self.q_norm, self.kv_norm, rope, window, step.window_slots, eps, self.quantize)
 
-    def project(self, x: Rows, lookups: Lookups, window: Records) -> tuple[Rows, Tensor]:
-        """Stores the window rows. Returns the query latent, and the queries [T, H, Dh] before RoPE."""
-        latent = self.store(x, lookups.step, self._rope(lookups), window)
+    def project(self, x: Rows, metadata: AttentionMetadata, window: Records) -> tuple[Rows, Tensor]:
+        """Stores the window's KV. Returns the query latent, and the queries [T, H, Dh] before RoPE."""
+        latent = self.store(x, metadata.step, self._rope(metadata), window)
         return latent, linear(latent, self.query).unflatten(1, (len(self.sink), -1))
 
-    def queries(self, x: Rows, lookups: Lookups, window: Records) -> Tensor:
+    def queries(self, x: Rows, metadata: AttentionMetadata, window: Records) -> Tensor:
         """`project` for a layer without an indexer, which needs no latent."""
-        weights = QueryWeights(self.q_norm, self.kv_norm, self.geometry.rms_norm_eps, self.query)
-        latents, slots = linear(x, self.latents), lookups.step.window_slots
-        q = project_queries(latents, weights, self._rope(lookups), window, slots, self.quantize)
+        weights = QueryWeights(self.q_norm, self.kv_norm, self.hf_config.rms_norm_eps, self.query)
+        latents, slots = linear(x, self.latents), metadata.step.window_slots
+        q = project_queries(latents, weights, self._rope(metadata), window, slots, self.quantize)
         return q.unflatten(1, (len(self.sink), -1))
 
-    def attend(self, q: Tensor, lookups: Lookups, window: Records, entries: Entries, settled: bool = False) -> Tensor:
+    def attend(
+        self, q: Tensor, metadata: AttentionMetadata, window: Records, entries: Entries, settled: bool = False
+    ) -> Tensor:
         """See `sparse_attention` for `settled`."""
-        keys, num_groups = Keys(window, lookups.window_slots), self.geometry.o_groups // self.group.size
-        heads = sparse_attention(q, self._rope(lookups), keys, entries, self.sink, num_groups, self.quantize, settled)
+        keys, num_groups = Keys(window, metadata.window_slots), self.hf_config.o_groups // self.group.size
+        heads = sparse_attention(q, self._rope(metadata), keys, entries, self.sink, num_groups, self.quantize, settled)
         return all_reduce(quantized_linear(linear(heads, self.output_groups), self.output, self.quantize), self.group)
 
-    def _rope(self, lookups: Lookups) -> Tensor:
-        return lookups.compressed_rope if self.compressed else lookups.plain_rope
+    def _rope(self, metadata: AttentionMetadata) -> Tensor:
+        return metadata.compressed_rope if self.compressed else metadata.plain_rope

@@ -5,28 +5,28 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from finback.models.hyper.geometry import BaseGeometry
-from finback.models.hyper.heads import Positioning
-from finback.models.tensors import Tensors
-from finback.models.vocabulary import Vocabulary
+from finback.models.embedding import VocabParallelEmbedding
+from finback.models.hyper.config import HyperConfig
+from finback.models.hyper.heads import MetadataBuilder
+from finback.models.weight_loader import WeightLoader
 from finback_kernels.mhc.streams import Streams
 
 
 @dataclass(frozen=True)
 class Shell:
-    embedding: Vocabulary
-    head: Vocabulary
-    positioning: Positioning
+    embedding: VocabParallelEmbedding
+    head: VocabParallelEmbedding
+    metadata_builder: MetadataBuilder
     num_streams: int
     first_mix: Tensor | None  # [1, n(n + 2)], which reads stream 0; None if each sublayer reads with weights of its own
 
     @classmethod
-    def load(cls, root: Tensors, geometry: BaseGeometry, *, computes_pre: bool) -> "Shell":
-        vocabulary, hidden, n = geometry.vocab_size, geometry.hidden_size, geometry.hc_mult
+    def load(cls, root: WeightLoader, hf_config: HyperConfig, *, computes_pre: bool) -> "Shell":
+        vocabulary, hidden, n = hf_config.vocab_size, hf_config.hidden_size, hf_config.hc_mult
         return cls(
-            embedding=Vocabulary.load(root, "embed.weight", vocabulary, hidden, typical=1.0),
-            head=Vocabulary.load(root, "head.weight", vocabulary, hidden),
-            positioning=Positioning.of(geometry, root.device),
+            embedding=VocabParallelEmbedding.load(root, "embed.weight", vocabulary, hidden, typical=1.0),
+            head=VocabParallelEmbedding.load(root, "head.weight", vocabulary, hidden),
+            metadata_builder=MetadataBuilder.of(hf_config, root.device),
             num_streams=n,
             first_mix=None if computes_pre else torch.eye(1, n * (n + 2), device=root.device),
         )

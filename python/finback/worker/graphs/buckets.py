@@ -10,22 +10,22 @@ from finback.worker.graphs.audit import Audit, addresses_in
 from finback.worker.graphs.backends import CudaGraphs
 from finback.worker.graphs.calls import map_tensors
 from finback.worker.graphs.capture import Capture, Graph, describe
-from finback.worker.graphs.probe import Probe
 from finback.worker.graphs.recorder import Recorder
-from finback.worker.layout import Shape, Stage
+from finback.worker.graphs.replay_check import ReplayCheck
+from finback.worker.layout import Stage, StageShape
 from finback.worker.outputs import BodyOutput
-from finback.worker.runner import Runner
+from finback.worker.runner import ModelRunner
 
 
 @dataclass(frozen=True)
 class Captured:
-    graphs: dict[Shape, Graph] = field(default_factory=dict)
+    graphs: dict[StageShape, Graph] = field(default_factory=dict)
     memory_bytes: int = 0
     seconds: float = 0.0  # with the comparison against eager
     stages: dict[str, dict[str, float]] = field(default_factory=dict)  # the `seconds` and `bytes` that each added
 
 
-def capture_buckets(runner: Runner, *, quiet: bool) -> Captured:
+def capture_buckets(runner: ModelRunner, *, quiet: bool) -> Captured:
     """The tables must hold only padding, as they do afterwards."""
     shapes = _bucket_shapes(runner)
     if not shapes:
@@ -33,10 +33,10 @@ def capture_buckets(runner: Runner, *, quiet: bool) -> Captured:
     started = time.perf_counter()
     backend = CudaGraphs() if runner.device.type == "cuda" else Recorder()
     static_addresses = addresses_in(runner.stages.static_tensors())
-    probe = Probe(runner)
-    traced = probe.shapes()
+    check = ReplayCheck(runner)
+    traced = check.shapes()
 
-    graphs: dict[Shape, Graph] = {}
+    graphs: dict[StageShape, Graph] = {}
     tail_buffers = None
     last_shapes = {shape.stage: shape for shape in shapes}
     stages: dict[str, dict[str, float]] = {}
@@ -56,7 +56,7 @@ def capture_buckets(runner: Runner, *, quiet: bool) -> Captured:
             stage_started = now
 
     runner.graphs.update(graphs)
-    probe.run(graphs)
+    check.run(graphs)
     return Captured(graphs, memory_bytes, time.perf_counter() - started, stages)
 
 
@@ -69,9 +69,9 @@ def _leading(buffers: Any, num_tokens: int) -> Any:
     return map_tensors(lambda buffer: buffer[:num_tokens], buffers)
 
 
-def _bucket_shapes(runner: Runner) -> list[Shape]:
+def _bucket_shapes(runner: ModelRunner) -> list[StageShape]:
     """Largest first, so that the rest fit in the memory that the first has put in the pool."""
-    config, num_rows = runner.stages.config, runner.capacity.num_rows
+    config, max_num_reqs = runner.stages.config, runner.capacity.max_num_reqs
     buckets = {
         Stage.PREFILL: config.cuda_graph_bs_prefill,
         Stage.TAIL: config.cuda_graph_bs_tail if config.cuda_graph_bs_prefill else (),
@@ -79,5 +79,7 @@ def _bucket_shapes(runner: Runner) -> list[Shape]:
         Stage.DRAFT: config.cuda_graph_bs_decode if config.speculation and config.speculation.graphed else (),
     }
     return [
-        Shape.of_bucket(stage, size, config, num_rows) for stage, sizes in buckets.items() for size in reversed(sizes)
+        StageShape.of_bucket(stage, size, config, max_num_reqs)
+        for stage, sizes in buckets.items()
+        for size in reversed(sizes)
     ]

@@ -13,7 +13,7 @@ from finback.models.step import EagerHost
 from finback.worker.graphs.audit import Audit, call_site, name_of
 from finback.worker.graphs.backends import Backend, Segment
 from finback.worker.graphs.calls import intercepted, map_tensors, unobserved
-from finback.worker.layout import Shape, Stage
+from finback.worker.layout import Stage, StageShape
 from finback.worker.outputs import StageOutput
 from finback.worker.stages import Stages
 
@@ -49,7 +49,7 @@ class Graph:
         return self.outputs
 
 
-def describe(shape: Shape) -> str:
+def describe(shape: StageShape) -> str:
     return f"{shape.num_tokens}-{'request' if shape.stage is Stage.DRAFT else 'token'} {shape.stage.value}"
 
 
@@ -77,7 +77,7 @@ class Capture:
         self._parts: list[Segment | Break] = []
         self._trace: list[TracedCall] | None = [] if traced else None
 
-    def run(self, stages: Stages, shape: Shape, inputs: Any) -> Graph:
+    def run(self, stages: Stages, shape: StageShape, inputs: Any) -> Graph:
         host = BreakableHost(self) if shape.stage.breaks else EagerHost(self._max_context)
         self.audit.add_results(inputs)
         try:

@@ -85,7 +85,7 @@ class Comparison(OpWatch):
                 self._journal.compile_seconds += time.perf_counter() - began
             call = self._call or call
         has_weight = any(named(Matrix, arguments))
-        # A map treats all rows alike. Other ops see where the requests end, which the kind of step decides.
+        # A linear layer treats all rows alike. Other ops see where the requests end, which the kind of step decides.
         if trial is not None and self.is_due(kind, variants, num_rows.bit_length() // 5, has_weight or place):
             self._check(call, trial, arguments, result, 0 if is_shared else self.num_repeats)
         return result

@@ -20,28 +20,28 @@ from finback.worker.self_test.comparison import Comparison, Stop, first_line
 from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.sample import ECHOES, lone_rank
 from finback.worker.self_test.steps import Steps, sample_under_masks
-from finback.worker.self_test.supervision import JOURNAL, ORDER_FILE, Order
+from finback.worker.self_test.supervision import JOURNAL, OPTIONS_FILE, Options
 from finback.worker.self_test.weights import SampleWeights, survey_scales
 
 logger = logging.getLogger(__name__)
 
 
 def examine_sample(config: Config, folder: str) -> None:
-    """`config` is the sample's, and `folder` holds the order."""
-    order = msgspec.json.decode(Path(folder, ORDER_FILE).read_bytes(), type=Order)
+    """`config` is the sample's, and `folder` holds the options."""
+    options = msgspec.json.decode(Path(folder, OPTIONS_FILE).read_bytes(), type=Options)
     with closing(Journal(folder, JOURNAL)) as journal, recording(journal):
-        run_sample(config, order, open_device(config, order.rank), journal)
+        run_sample(config, options, open_device(config, options.rank), journal)
 
 
-def run_sample(config: Config, order: Order, device: torch.device, journal: Journal) -> None:
-    config = with_working_providers(without_providers(config, order.withdrawn, device), device)
-    ceilings = measure_ceilings(device) if order.thorough else None
+def run_sample(config: Config, options: Options, device: torch.device, journal: Journal) -> None:
+    config = with_working_providers(without_providers(config, options.withdrawn, device), device)
+    ceilings = measure_ceilings(device) if options.thorough else None
     ranks, steps = lone_rank(config), Steps(config)
     family = importlib.import_module(f"finback.models.{config.model.family}")
-    weights = SampleWeights(survey_scales(order.checkpoint) if order.checkpoint else {})
+    weights = SampleWeights(survey_scales(options.checkpoint) if options.checkpoint else {})
     model: Model = family.load(config, weights, device, ranks)
     runner = make_runner(config, model, steps.capacity, device, ranks)
-    comparison = Comparison(model, device, journal, order.bypassed, ECHOES, ceilings)
+    comparison = Comparison(model, device, journal, options.bypassed, ECHOES, ceilings)
     with comparison.watching():
         for place, plan in steps.plans():
             comparison.place = place

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from finback.config import Config
-from finback.models.deepseek_v4 import geometry as v4
-from finback.models.deepseek_v32 import geometry as v32
-from finback.models.deepseek_v41 import geometry as v41
+from finback.models.deepseek_v4 import config as v4
+from finback.models.deepseek_v32 import config as v32
+from finback.models.deepseek_v41 import config as v41
 from finback.parallel.groups import Group, Ranks, Share
 
 Settings = dict[str, Any]
@@ -69,24 +69,24 @@ def _and_enough_to_tap(settings: Settings, kept: list[int]) -> list[int]:
 
 
 def _v41(settings: Settings) -> Settings:
-    geometry = v41.read_geometry(settings)
-    chooser, engram = geometry.candidate_source_layer_id, geometry.engram_layer_ids[:1]
+    hf_config = v41.read_hf_config(settings)
+    chooser, engram = hf_config.candidate_source_layer_id, hf_config.engram_layer_ids[:1]
 
     def kind_of(layer: int) -> Hashable:
-        ratio, source, indexes = geometry.role(layer)
+        ratio, source, indexes = hf_config.role(layer)
         return ratio, source == layer, indexes, layer == chooser, layer > chooser, layer in engram
 
-    kept = _first_of_each_kind(geometry.num_hidden_layers, kind_of)
-    kept = _and_enough_to_tap(settings, sorted({*kept, *(geometry.role(layer).source or 0 for layer in kept)}))
+    kept = _first_of_each_kind(hf_config.num_hidden_layers, kind_of)
+    kept = _and_enough_to_tap(settings, sorted({*kept, *(hf_config.role(layer).source or 0 for layer in kept)}))
 
     def renumbered(layers: Any) -> list[int]:
         return [number for number, layer in enumerate(kept) if layer in layers]
 
     primes = (n for n in itertools.count(ENGRAM_VOCABULARY) if all(n % m for m in range(2, math.isqrt(n) + 1)))
-    num_hashes = (geometry.engram_max_ngram_size - 1) * geometry.engram_n_heads
+    num_hashes = (hf_config.engram_max_ngram_size - 1) * hf_config.engram_n_heads
     return _with_layers(settings, kept) | {
-        "kv_source_layer_ids": renumbered(geometry.kv_source_layer_ids),
-        "index_source_layer_ids": renumbered(geometry.index_source_layer_ids),
+        "kv_source_layer_ids": renumbered(hf_config.kv_source_layer_ids),
+        "index_source_layer_ids": renumbered(hf_config.index_source_layer_ids),
         "candidate_source_layer_id": kept.index(chooser) if chooser in kept else -1,
         "engram_layer_ids": renumbered(engram),
         "engram_vocab_size": ENGRAM_VOCABULARY,
@@ -95,15 +95,15 @@ def _v41(settings: Settings) -> Settings:
 
 
 def _v4(settings: Settings) -> Settings:
-    geometry = v4.read_geometry(settings)
-    kept = _and_enough_to_tap(settings, _first_of_each_kind(geometry.num_hidden_layers, geometry.role))
-    return _with_layers(settings, kept) | {"num_hash_layers": sum(geometry.role(layer).hashed for layer in kept)}
+    hf_config = v4.read_hf_config(settings)
+    kept = _and_enough_to_tap(settings, _first_of_each_kind(hf_config.num_hidden_layers, hf_config.role))
+    return _with_layers(settings, kept) | {"num_hash_layers": sum(hf_config.role(layer).hashed for layer in kept)}
 
 
 def _v32(settings: Settings) -> Settings:
-    geometry = v32.read_geometry(settings)
-    num_dense = min(geometry.first_k_dense_replace, 1)
-    has_experts = geometry.num_hidden_layers > geometry.first_k_dense_replace
+    hf_config = v32.read_hf_config(settings)
+    num_dense = min(hf_config.first_k_dense_replace, 1)
+    has_experts = hf_config.num_hidden_layers > hf_config.first_k_dense_replace
     return {"num_hidden_layers": num_dense + has_experts, "first_k_dense_replace": num_dense}
 
 

@@ -17,7 +17,7 @@ from finback.worker.device import describe_card
 from finback.worker.providers import replaceable_providers, without_providers
 from finback.worker.self_test import store
 from finback.worker.self_test.sample import sample_config
-from finback.worker.self_test.supervision import Order, find_verdict, run_child
+from finback.worker.self_test.supervision import Options, find_verdict, run_child
 from finback.worker.self_test.verdicts import Verdict
 from finback_kernels.indexer.entries import OWN_TOP_K
 from finback_kernels.step.segments import advance_lengths
@@ -29,21 +29,21 @@ def runs_kernels(device: torch.device) -> bool:
     return advance_lengths.runs_kernel((torch.empty(0, device=device),))
 
 
-def verdict_on(config: Config, order: Order, device: torch.device, since: float) -> tuple[Verdict, bool]:
+def verdict_on(config: Config, options: Options, device: torch.device, since: float) -> tuple[Verdict, bool]:
     """Also returns whether it was stored. One from before the time `since` serves only a launch that it passed."""
     import triton
 
     sample, library = sample_config(config), config.dsa_topk_backend
-    order = replace(order, checkpoint="" if config.load_format == "dummy" else config.model.folder)
+    options = replace(options, checkpoint="" if config.load_format == "dummy" else config.model.folder)
 
     def find() -> Verdict:
         logger.info("Self-test: comparing the kernels with their twins, once for this GPU and these versions")
-        return find_verdict(partial(run_child, sample), order, None if library == OWN_TOP_K else library)
+        return find_verdict(partial(run_child, sample), options, None if library == OWN_TOP_K else library)
 
     def serves(stored: Verdict) -> bool:
-        return stored.time >= since or (stored.passed and not order.thorough)
+        return stored.time >= since or (stored.passed and not options.thorough)
 
-    name = store.digest(sample, describe_card(device), order.checkpoint)
+    name = store.digest(sample, describe_card(device), options.checkpoint)
     return store.stored_or_found(Path(triton.knobs.cache.dir, "finback-self-test", f"{name}.json"), find, serves)
 
 
@@ -52,7 +52,7 @@ def pass_self_test(config: Config, rank: int, device: torch.device) -> Verdict |
     if config.disable_self_test or not runs_kernels(device):
         return None
     began = time.time()
-    verdict, was_stored = verdict_on(config, Order(rank), device, began)
+    verdict, was_stored = verdict_on(config, Options(rank), device, began)
     for failure in verdict.unserved.values():
         if failure.details:
             logger.error("%s", failure.details)

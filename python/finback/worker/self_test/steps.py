@@ -8,10 +8,10 @@ import torch
 from finback.config import Config
 from finback.config.window import pages_for
 from finback.messages.plans import Capacity, Plan
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
 from finback.scheduler.manual import GREEDY, ManualBatch, ManualRequest
-from finback.worker.runner import Runner
-from finback.worker.sampler import Masks
+from finback.worker.runner import ModelRunner
+from finback.worker.sampler import GrammarBitmask
 from finback.worker.self_test.sample import selective_context
 from finback.worker.warm_up import ladder
 from finback_kernels.sampling.masking import WORD_BITS
@@ -49,7 +49,7 @@ class Steps:
 
         def start(index: int, length: int) -> ManualRequest:
             prompt = random.integers(config.model.vocab_size // config.attn_tp_size, size=length)  # this rank's ids
-            return batch.add(prompt.tolist(), Scoring(), SAMPLINGS[index % len(SAMPLINGS)], exact=True)
+            return batch.add(prompt.tolist(), LogprobParams(), SAMPLINGS[index % len(SAMPLINGS)], exact=True)
 
         requests = [start(index, length) for index, length in enumerate((self._long, *self._short))]
         for index, size in enumerate(self._prefix):
@@ -73,11 +73,11 @@ def _sizes(largest: int) -> list[int]:
     return [*ladder(largest), *(size for size in between if size < largest)]
 
 
-def sample_under_masks(runner: Runner) -> None:
+def sample_under_masks(runner: ModelRunner) -> None:
     """As a grammar would, but with random masks."""
     stages, vocab_size = runner.stages, runner.stages.config.model.vocab_size
-    generator, rows = torch.Generator().manual_seed(0), stages.tables.buffer.new_ones(1)
+    generator, req_indices = torch.Generator().manual_seed(0), stages.tables.buffer.new_ones(1)
     words = torch.randint(-(2**31), 2**31, (1, -(-vocab_size // WORD_BITS)), dtype=torch.int32, generator=generator)
     logits = torch.randn(1, vocab_size, generator=generator)
-    masks = Masks(words.to(runner.device), torch.zeros_like(rows))
-    stages.sampler.sample(logits.to(runner.device), rows, rows, masks=masks)
+    masks = GrammarBitmask(words.to(runner.device), torch.zeros_like(req_indices))
+    stages.sampler.sample(logits.to(runner.device), req_indices, req_indices, masks=masks)

@@ -12,12 +12,12 @@ from finback.messages.processes import Processes
 from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.verdicts import Check, Run, Verdict
 
-MODULE, ORDER_FILE, JOURNAL = "finback.worker.self_test", "order.json", "sample"
+MODULE, OPTIONS_FILE, JOURNAL = "finback.worker.self_test", "options.json", "sample"
 STALL_SECONDS = 120.0  # in one call, which may have to compile. No kernel takes a tenth of this to compile
 POLL_SECONDS = 0.05
 
 
-class Order(msgspec.Struct, frozen=True):
+class Options(msgspec.Struct, frozen=True):
     rank: int = 0
     thorough: bool = False  # it times the heavy ops, and checks all that it can after a failure
     checkpoint: str = ""  # the folder of the weights that the launch will load
@@ -25,10 +25,10 @@ class Order(msgspec.Struct, frozen=True):
     bypassed: tuple[str, ...] = ()  # ops whose twins run instead
 
 
-def run_child(config: Config, order: Order) -> Run:
+def run_child(config: Config, options: Options) -> Run:
     """`config` is the sample's."""
     with closing(Processes(config)) as processes, closing(Journal(processes.folder, JOURNAL)) as journal:
-        Path(processes.folder, ORDER_FILE).write_bytes(msgspec.json.encode(order))
+        Path(processes.folder, OPTIONS_FILE).write_bytes(msgspec.json.encode(options))
         processes.spawn("self-test's process", MODULE)
         began = time.monotonic()
         while not (fault := processes.faults()) and not (note := journal.last_note()).has_ended:
@@ -40,24 +40,24 @@ def run_child(config: Config, order: Order) -> Run:
         return journal.read(fault)
 
 
-def find_verdict(run: Callable[[Order], Run], order: Order, top_k_library: str | None) -> Verdict:
+def find_verdict(run: Callable[[Options], Run], options: Options, top_k_library: str | None) -> Verdict:
     began, runs = time.perf_counter(), []
     withdrawn: dict[str, Check] = {}
     unserved: dict[str, Check] = {}
     while True:
-        runs.append(run(order))
+        runs.append(run(options))
         for failure in runs[-1].failures:
             providers = [name for name in failure.kernels if name.endswith(".cu")]
-            if failure.op == "select_entries" and top_k_library and top_k_library not in order.withdrawn:
+            if failure.op == "select_entries" and top_k_library and top_k_library not in options.withdrawn:
                 providers = [top_k_library]
-            if providers := [name for name in providers if name not in order.withdrawn]:
+            if providers := [name for name in providers if name not in options.withdrawn]:
                 withdrawn |= {name: failure for name in providers if name not in withdrawn}
             else:
                 unserved.setdefault(failure.op, failure)
-        has_successors = len(withdrawn) > len(order.withdrawn)
-        has_hidden_checks = len(unserved) > len(order.bypassed) and not runs[-1].is_complete
-        if not (has_successors or has_hidden_checks) or (unserved and not order.thorough):
+        has_successors = len(withdrawn) > len(options.withdrawn)
+        has_hidden_checks = len(unserved) > len(options.bypassed) and not runs[-1].is_complete
+        if not (has_successors or has_hidden_checks) or (unserved and not options.thorough):
             break
-        order = msgspec.structs.replace(order, withdrawn=tuple(withdrawn), bypassed=tuple(unserved))
+        options = msgspec.structs.replace(options, withdrawn=tuple(withdrawn), bypassed=tuple(unserved))
     seconds = time.perf_counter() - began
     return Verdict(runs=runs, withdrawn=withdrawn, unserved=unserved, seconds=seconds, time=time.time())

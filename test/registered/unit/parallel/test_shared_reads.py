@@ -8,12 +8,12 @@ from support.ranks import Prompt, assert_matches_one_rank, run_ranks, shared_buf
 from support.reference import primes_from
 from support.register import register_cpu_ci, run_tests
 from support.runner import tiny_config
-from support.trained_v41 import geometry_of, write_trained_v41
+from support.trained_v41 import settings_of, write_trained_v41
 
 register_cpu_ci(est_time=15)
 
 # More experts than one round of shared reads takes.
-GEOMETRY = geometry_of(4) | {
+SIZES = settings_of(4) | {
     **{"vocab_size": 1024, "dspark_noise_token_id": 1023, "dspark_markov_rank": 32, "max_position_embeddings": 1024},
     **{"hidden_size": 256, "q_lora_rank": 128, "o_lora_rank": 64, "head_dim": 128},
     **{"num_attention_heads": 4, "o_groups": 4, "index_n_heads": 4, "index_topk": 16},
@@ -25,7 +25,7 @@ DRAFTING = {"speculative_algorithm": "DSPARK"}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_trained_v41(tmp_path_factory.mktemp("trained"), GEOMETRY, "cpu")
+    return write_trained_v41(tmp_path_factory.mktemp("trained"), SIZES, "cpu")
 
 
 def share_read(folder, plant=None, **flags):

@@ -4,7 +4,7 @@ import pytest
 
 from finback.config.speculation import SpeculativeConfig
 from finback.errors import StartupError
-from finback.messages.plans import Kind
+from finback.messages.plans import SegmentKind
 from support.register import register_cpu_ci, run_tests
 from support.simulation import POISON, Simulation, ints, prompt
 
@@ -18,7 +18,10 @@ def test_any_chunk_size_makes_progress(chunk, window):
     clients = [simulation.submit(prompt(length, length), 20) for length in (1, 15, 16, 17, 70)]
     simulation.drain()
     assert [len(client.token_ids) for client in clients] == [20] * 5
-    assert any({Kind.DECODE, Kind.CHUNK} <= set(ints(plan.kinds)) for plan in simulation.plans) or chunk == 64
+    assert (
+        any({SegmentKind.DECODE, SegmentKind.CHUNK} <= set(ints(plan.kinds)) for plan in simulation.plans)
+        or chunk == 64
+    )
 
 
 @pytest.mark.parametrize(("disabled", "steps"), [(False, 2), (True, 1)])
@@ -43,14 +46,14 @@ def test_only_confirmed_pages_are_shared():
 def test_a_request_for_no_tokens_scores_and_samples_nothing():
     simulation = Simulation(chunk=16)
     client = simulation.run(prompt(0, 40), 0, prompt_from=3)
-    assert (client.token_ids, client.finish.kind, len(client.prompt_scores)) == ([], "length", 37)
-    assert {kind for plan in simulation.plans for kind in ints(plan.kinds)} == {Kind.CHUNK}
+    assert (client.token_ids, client.finish.kind, len(client.prompt_logprobs)) == ([], "length", 37)
+    assert {kind for plan in simulation.plans for kind in ints(plan.kinds)} == {SegmentKind.CHUNK}
 
 
 @pytest.mark.parametrize("speculation", [None, SpeculativeConfig(drafter="dspark", num_drafts=2)])
 @pytest.mark.parametrize("steps", range(9))
 def test_abort_in_every_state(steps, speculation):
-    simulation = Simulation(rows=2, chunk=16, speculation=speculation)
+    simulation = Simulation(max_num_reqs=2, chunk=16, speculation=speculation)
     neighbour, running, queued = (simulation.submit(prompt(seed, 40), 30) for seed in range(3))
     for _ in range(steps):
         simulation.step()
@@ -60,7 +63,7 @@ def test_abort_in_every_state(steps, speculation):
     sent = len(simulation.plans)
     simulation.drain()
     assert neighbour.finish.kind == "length"
-    assert all(len(ints(plan.rows)) == 1 for plan in simulation.plans[sent:])
+    assert all(len(ints(plan.req_indices)) == 1 for plan in simulation.plans[sent:])
 
 
 def test_abort_of_a_retracted_request():
@@ -74,7 +77,7 @@ def test_abort_of_a_retracted_request():
 
 
 def test_queue_overflow_counts_only_requests_without_a_row():
-    simulation = Simulation(rows=2, max_queued_requests=1)
+    simulation = Simulation(max_num_reqs=2, max_queued_requests=1)
     clients = [simulation.submit(prompt(0, 50)) for _ in range(5)]
     simulation.drain()
     assert [client.finish.status_code for client in clients] == [None, None, None, 503, 503]
@@ -82,7 +85,7 @@ def test_queue_overflow_counts_only_requests_without_a_row():
 
 @pytest.mark.parametrize("is_same_prompt", [True, False])
 def test_samples_that_await_a_long_prefill_block_nobody(is_same_prompt):
-    simulation = Simulation(rows=4, chunk=32)
+    simulation = Simulation(max_num_reqs=4, chunk=32)
     samples = [simulation.submit([*prompt(0, 800), 7 if is_same_prompt else 7 + n]) for n in range(12)]
     short = simulation.submit(prompt(1, 5))
     salted = simulation.submit(prompt(0, 40), salt="own")
@@ -151,7 +154,7 @@ def test_retraction_is_bounded(replays):
 
 
 def test_a_long_queue_on_a_small_pool_does_not_thrash():
-    simulation = Simulation(rows=16, pages=48)
+    simulation = Simulation(max_num_reqs=16, pages=48)
     for seed in range(60):
         simulation.submit(prompt(seed, 30), 60 + seed * 37 % 90)
     simulation.drain()
@@ -195,7 +198,7 @@ def test_a_short_prompt_that_shares_a_page_with_a_stalled_prefill_does_not_wait_
 
 
 def test_short_prompts_do_not_starve_a_long_one():
-    simulation = Simulation(chunk=16, rows=64, window_pages=400)
+    simulation = Simulation(chunk=16, max_num_reqs=64, window_pages=400)
     long = simulation.submit(prompt(0, 160), 1)
     for seed in range(1, 22):
         simulation.submit(prompt(seed, 15), 1)

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from finback.config.speculation import SpeculativeConfig
-from finback.messages.requests import Finish, Generate, Sampling, Score
+from finback.messages.requests import Finish, Generate, Logprobs, Sampling
 from finback.scheduler.request import NOT_FINITE, Request
 from support.register import register_cpu_ci, run_tests
 from support.simulation import Simulation, ints, make_config, prompt
@@ -60,9 +60,9 @@ def test_the_next_step_is_planned_before_a_run_is_known():
 )
 def test_a_run_is_cut_at_the_first_ending(run, max_new_tokens, kept, finish, num_accepted):
     request = Request(Generate(0, [7], Sampling(max_new_tokens=max_new_tokens, stop_token_ids=(9,))), make_config())
-    scores = [Score(token_id, [], [], []) for token_id in run]
-    output = request.emit(run, scores, verified=True)
-    assert (output.token_ids, output.scores) == (run[:kept], scores[:kept])
+    entries = [Logprobs(token_id, [], [], []) for token_id in run]
+    output = request.emit(run, entries, verified=True)
+    assert (output.token_ids, output.output_logprobs) == (run[:kept], entries[:kept])
     assert (output.finish, output.num_accepted) == (finish, num_accepted)
 
 
@@ -91,18 +91,18 @@ def test_an_mtp_page_is_shared_only_with_the_token_after_it():
     assert simulation.run([*ids[:32], ids[32] + 1]).last.cached_tokens == 16
 
 
-def verified_rows(num_requests, confidence):
+def verified_tokens(num_requests, confidence):
     speculation = SpeculativeConfig(drafter="dspark", num_drafts=5, full_verify_rows=24)
-    simulation = accepting(1, speculation, rows=32, pages=512, window_pages=512, chunk=256)
+    simulation = accepting(1, speculation, max_num_reqs=32, pages=512, window_pages=512, chunk=256)
     simulation.workers[0].confidence = lambda _, offset: confidence[offset]
     for _ in range(2):
         first = len(simulation.plans)
         for seed in range(num_requests):
             simulation.submit(prompt(seed, 4), 12)
         simulation.drain()
-        rows = [plan.group_tokens[0] for plan in simulation.plans[first + 1 :]]
-        assert rows[:2] == [6 * num_requests] * 2, "confidences outlived their batch"
-    return rows[2]
+        counts = [plan.group_tokens[0] for plan in simulation.plans[first + 1 :]]
+        assert counts[:2] == [6 * num_requests] * 2, "confidences outlived their batch"
+    return counts[2]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def verified_rows(num_requests, confidence):
     ],
 )
 def test_only_a_large_batch_leaves_out_unlikely_drafts(num_requests, confidence, expected):
-    assert verified_rows(num_requests, confidence) == expected
+    assert verified_tokens(num_requests, confidence) == expected
 
 
 @pytest.mark.parametrize("speculation", [DSPARK, MTP], ids=["dspark", "mtp"])

@@ -51,11 +51,11 @@ def test_new_prompts_go_by_load_and_then_by_turn():
 
 
 @pytest.mark.parametrize(
-    ("prefix_tokens", "num_busy", "rows", "stays"),
+    ("prefix_tokens", "num_busy", "max_num_reqs", "stays"),
     [(64, 4, 16, True), (64, 5, 16, False), (2100, 5, 16, True), (64, 1, 2, True), (64, 2, 2, False)],
 )
-def test_a_hit_is_given_up_for_an_overloaded_group_unless_it_is_long(prefix_tokens, num_busy, rows, stays):
-    simulation = Simulation(rows, pages=512, chunk=512, **GROUPS)
+def test_a_hit_is_given_up_for_an_overloaded_group_unless_it_is_long(prefix_tokens, num_busy, max_num_reqs, stays):
+    simulation = Simulation(max_num_reqs, pages=512, chunk=512, **GROUPS)
     prefix = prompt(0, prefix_tokens)
     simulation.run(prefix, dp_rank=1)
     for seed in range(num_busy):

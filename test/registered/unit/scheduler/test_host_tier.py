@@ -63,8 +63,8 @@ def test_a_page_that_is_computed_again_replaces_the_hosts():
 
     def writes():
         assert hit(simulation, ids) == LENGTH
-        row = worker.rows[simulation.plans[-1].admits[0].row]
-        return [row.seen["main", position] for position in range(LENGTH)]
+        request = worker.requests[simulation.plans[-1].admits[0].req_index]
+        return [request.seen["main", position] for position in range(LENGTH)]
 
     for each in (ids, prompt(1, LENGTH), prompt(2, LENGTH)):
         hit(simulation, each)

@@ -26,10 +26,10 @@ def test_the_segments_of_served_steps_give_their_plans_and_results(replay, draft
 
     small = Capacity(8, 64, 16)  # so that window pages are used again
     batch, messages = ManualBatch(served.config, small, from_top=False), [client.message for client in served.clients]
-    requests = dict(enumerate((batch.add(each.input_ids, each.scoring, each.sampling) for each in messages), 1))
+    requests = dict(enumerate((batch.add(each.input_ids, each.logprob_params, each.sampling) for each in messages), 1))
     worker, reference = (Worker(served.config, size, served.clients) for size in (small, served.workers[0].capacity))
     for plan in served.plans:
-        segments = list(zip(map(requests.get, ints(plan.rows)), ints(plan.counts), strict=True))
+        segments = list(zip(map(requests.get, ints(plan.req_indices)), ints(plan.counts), strict=True))
         own = batch.plan(segments)
         assert replace(own, pages=plan.pages, window_pages=plan.window_pages) == plan
         result = worker.run(own)

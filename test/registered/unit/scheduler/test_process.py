@@ -28,7 +28,7 @@ from support.simulation import make_config
 
 register_cpu_ci(est_time=10)
 
-CAPACITY = Capacity(num_rows=8, num_pages=10, num_window_pages=9)
+CAPACITY = Capacity(max_num_reqs=8, num_pages=10, num_window_pages=9)
 
 
 class Peer(Link):
@@ -137,7 +137,7 @@ def test_a_groups_ranks_get_its_plan_and_any_rank_can_fail():
         assert frontend.receive() == Ready(160, 160, 3)
         frontend.send(Generate(1, [5] * 3, Sampling(max_new_tokens=1), dp_rank=1))
         idle, idle_peer, busy, busy_peer = (worker.receive() for worker in workers)
-        assert (idle, busy) == (idle_peer, busy_peer) and not idle.rows and idle.group_tokens == (0, 3)
+        assert (idle, busy) == (idle_peer, busy_peer) and not idle.req_indices and idle.group_tokens == (0, 3)
         workers[2].send(sampled(7))
         (output,) = frontend.receive().items
         assert (output.token_ids, output.dp_rank) == ([7], 1)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from finback.config.speculation import SpeculativeConfig
 from finback.config.window import WindowShape
-from finback.scheduler.group import Group
+from finback.scheduler.group import GroupScheduler
 from finback.scheduler.hashes import PageHashes
 from finback.scheduler.host_cache import CopyQueue, HostCache
 from finback.scheduler.kv_cache import KVCacheManager
@@ -151,7 +151,7 @@ class Traffic(RuleBasedStateMachine):
         if self.simulation and not sys.exception():  # a rule's failure must not be hidden by what follows from it
             self.simulation.drain()
             self.note(hits=sum(client.last.cached_tokens > 0 for client in self.simulation.clients))
-            for state in map(Group.state, self.simulation.scheduler.groups):
+            for state in map(GroupScheduler.state, self.simulation.scheduler.groups):
                 self.note(retractions=state["num_retractions"], evictions=state["num_evicted_tokens"] > 0)
                 self.note(**{f"{name}_loads": pool["num_loaded"] for name, pool in state.get("host_pools", {}).items()})
             assert self.simulation.scheduler.flush_cache()
@@ -269,8 +269,8 @@ def lose_a_retracted_request(retract, group):
         (PageHashes, "__init__", share_mtp_pages_whatever_follows, "draft position"),
         (HostCache, "plan", wait_for_no_copy, "position"),
         (CopyQueue, "take", load_before_storing, "position"),
-        (Group, "abort", end_twice, "after the end"),
-        (Group, "_retract", lose_a_retracted_request, None),
+        (GroupScheduler, "abort", end_twice, "after the end"),
+        (GroupScheduler, "_retract", lose_a_retracted_request, None),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, owner, name, fault, words):

@@ -46,7 +46,7 @@ def start(request):
         size = {"prefill": 28, "decode": 3}[stage]
 
         def armed(step):
-            return fault(step) if (len(step.rows), step.decoding) == (size, stage == "decode") else step
+            return fault(step) if (len(step.req_indices), step.decoding) == (size, stage == "decode") else step
 
         return Worker(tiny_config(request.param, **{f"cuda_graph_bs_{stage}": [size]}), Planted(model, armed))
 
@@ -92,7 +92,7 @@ def test_a_stale_tensor_given_to_a_break(start):
         (lambda step: step.positions[: step.num_live], "Tensor.__index__|_local_scalar_dense"),
         (lambda step: bool(step.num_live > 0), "Tensor.__bool__"),
         (lambda step: step.positions[step.slots >= 0], "aten.index.Tensor"),
-        (lambda step: step.rows.nonzero(), "aten.nonzero"),
+        (lambda step: step.req_indices.nonzero(), "aten.nonzero"),
     ],
 )
 def test_a_host_read_of_a_length_inside_a_segment(start, read, name):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from finback.messages.plans import FORBIDDEN_ID
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
 from finback.tokenizer.conversation import Chat, Turn, reading_of
 from finback.tokenizer.grammars import read_constraint
 from finback.tokenizer.reply_grammar import constrain_reply
@@ -69,11 +69,13 @@ def test_the_end_of_thinking_is_met_at_every_draft_position(plain):
 
 def test_a_grammar_changes_no_neighbour(plain):
     free = Sampling(seed=1, frequency_penalty=2.0)
-    (alone,) = plain.generate([PROMPT], 5, Scoring(num_top=2), sampling=free)
+    (alone,) = plain.generate([PROMPT], 5, LogprobParams(num_top=2), sampling=free)
     extreme = {"temperature": 1e-6, "top_p": 0.5, "repetition_penalty": 2.0, "logit_bias": ((LETTER, 1e20),)}
     failing = constrained({"ebnf": 'root ::= "a" root'})
     samplings = [free, constrained({"regex": DIGITS}, **extreme), failing]
-    neighbour, held, _ = sequences = [plain.start(PROMPT, Scoring(num_top=2), sampling=each) for each in samplings]
+    neighbour, held, _ = sequences = [
+        plain.start(PROMPT, LogprobParams(num_top=2), sampling=each) for each in samplings
+    ]
     plain.prefill(sequences)
     plain.decode(sequences, 4)
     plain.finish(*sequences)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from finback.errors import StartupError
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
 from finback.models.drafter import Drafts
 from finback.models.step import Step
 from finback.worker import speculation
@@ -65,7 +65,7 @@ def read_goldens(name):
 def run_goldens(driver, goldens, num_tokens):
     """The first request decodes beside the others' chunks."""
     driver.reset()
-    first, *rest = sequences = [driver.start(golden.prompt, Scoring()) for golden in goldens]
+    first, *rest = sequences = [driver.start(golden.prompt, LogprobParams()) for golden in goldens]
     driver.prefill([first])
     driver.launch((first, driver.config.verify_width), (rest[0], len(goldens[1].prompt)), (rest[1], 9))
     driver.prefill(rest, chunk=48)
@@ -112,21 +112,23 @@ def test_under_decoder_replay_a_draft_sees_the_kept_rows_and_no_others():
     config = make_config("v41", enable_decoder_swa_bounded_replay=True, chunked_prefill_size=64, max_running_requests=5)
     driver, window = Driver(config), config.model.window
     prompts = [driver.random_ids(length) for length in (3, window - 1, window, window + 1, 65)]
-    scorings = [Scoring(), Scoring(), Scoring(), Scoring(prompt_from=1), Scoring()]
-    expected = [driver.start(prompt, scoring) for prompt, scoring in zip(prompts, scorings, strict=True)]
+    logprob_params = [LogprobParams(), LogprobParams(), LogprobParams(), LogprobParams(prompt_from=1), LogprobParams()]
+    expected = [
+        driver.start(prompt, logprob_params) for prompt, logprob_params in zip(prompts, logprob_params, strict=True)
+    ]
     driver.prefill(expected)
     driver.decode(expected, 2)
 
     driver.reset()
     poison_pools(driver)
-    first, *short, long = sequences = [driver.start(*pair) for pair in zip(prompts, scorings, strict=True)]
+    first, *short, long = sequences = [driver.start(*pair) for pair in zip(prompts, logprob_params, strict=True)]
     driver.launch((first, 3), (long, 40))
     driver.launch((first, 6), *((sequence, len(sequence.ids)) for sequence in short))
     driver.launch((first, 6), (long, 24))
     driver.launch(*((sequence, 6) for sequence in short), (long, 1))
     driver.decode(sequences[1:], 1)
     driver.decode([long], 1)
-    assert len(short[-1].prompt_scores) == window
+    assert len(short[-1].prompt_logprobs) == window
     for actual, wanted in zip(sequences, expected, strict=True):
         assert [run[:4] for run in actual.runs] == [run[:4] for run in wanted.runs]
         confidences = [[run.confidences for run in sequence.runs] for sequence in (actual, wanted)]
@@ -139,7 +141,7 @@ def test_a_draft_stays_below_the_context_limit(name, monkeypatch):
     limit = len(golden.prompt) + 2
     driver = Driver(make_config(name, context_length=limit))
     monkeypatch.setattr(speculation, "Step", lambda **fields: positions.append(fields["positions"]) or Step(**fields))
-    sequence = driver.start(golden.prompt, Scoring())
+    sequence = driver.start(golden.prompt, LogprobParams())
     driver.prefill([sequence])
     while room := limit - sequence.request.length:
         driver.launch((sequence, room))
@@ -215,7 +217,11 @@ def test_cuda_graphs_equal_eager_steps_and_accept_as_the_goldens_do(name):
     assert set(driver.runner.step_counts) == {"draft_graph", "decode_graph", "prefill_graph"}
     with without_graphs(driver, padded=True):
         for replayed, eager in zip(graphed, run_goldens(driver, goldens, 12), strict=True):
-            assert (replayed.token_ids, replayed.runs, replayed.scores) == (eager.token_ids, eager.runs, eager.scores)
+            assert (replayed.token_ids, replayed.runs, replayed.output_logprobs) == (
+                eager.token_ids,
+                eager.runs,
+                eager.output_logprobs,
+            )
 
     # Rounding may change a close choice, so only the first drafts made on the golden path are compared.
     agreements = [
@@ -228,7 +234,9 @@ def test_cuda_graphs_equal_eager_steps_and_accept_as_the_goldens_do(name):
     assert agreements and np.mean(agreements) > 0.6, [sequence.runs for sequence in graphed]
 
     driver.reset()
-    sequences = [driver.start(golden.prompt[:8], Scoring(num_top=2), sampling=Sampling(top_k=4)) for golden in goldens]
+    sequences = [
+        driver.start(golden.prompt[:8], LogprobParams(num_top=2), sampling=Sampling(top_k=4)) for golden in goldens
+    ]
     width = driver.config.verify_width
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
 from finback.worker.graphs.recorder import Recorder
 from finback.worker.worker import load_model
 from finback_kernels.op import tensors_in
@@ -15,7 +15,7 @@ from support.runner import BUCKETS, DEVICES, Driver, tiny_config, without_graphs
 
 register_cpu_ci(est_time=30)
 
-TOP = Scoring(num_top=4)
+TOP = LogprobParams(num_top=4)
 
 
 def prompt(driver, length):
@@ -52,8 +52,8 @@ def assert_graphs_match_eager(driver, scenario):
     driver.reset(from_top=False)
     with without_graphs(driver, padded=True):
         for replayed, eager in zip(graphed, scenario(), strict=True):
-            assert replayed.scores and replayed.scores == eager.scores
-            assert (replayed.token_ids, replayed.prompt_scores) == (eager.token_ids, eager.prompt_scores)
+            assert replayed.output_logprobs and replayed.output_logprobs == eager.output_logprobs
+            assert (replayed.token_ids, replayed.prompt_logprobs) == (eager.token_ids, eager.prompt_logprobs)
     if driver.config.dtype == "float32":
         driver.reset()
         with without_graphs(driver, padded=False):
@@ -79,7 +79,7 @@ def test_buckets_in_any_order_with_other_allocations_between(driver):
         return sequences
 
     sequences, _ = assert_graphs_match_eager(driver, scenario)
-    assert sequences[0].scores == sequences[3].scores
+    assert sequences[0].output_logprobs == sequences[3].output_logprobs
 
 
 def test_sizes_just_above_each_bucket(driver):
@@ -105,7 +105,7 @@ def test_tails_have_their_own_buckets_and_are_skipped_when_empty(driver):
     replayed_ids, exact_ids = prompt(driver, 200), prompt(driver, 30)
 
     def scenario():
-        replayed, exact = driver.start(replayed_ids, TOP), driver.start(exact_ids, Scoring(prompt_from=1))
+        replayed, exact = driver.start(replayed_ids, TOP), driver.start(exact_ids, LogprobParams(prompt_from=1))
         driver.launch((replayed, 100))  # no tail
         driver.launch((replayed, 87))  # 3 rows of 128
         driver.launch((replayed, 13), (exact, 30))  # 43 rows
@@ -114,19 +114,19 @@ def test_tails_have_their_own_buckets_and_are_skipped_when_empty(driver):
 
     (_, exact), counts = assert_graphs_match_eager(driver, scenario)
     assert counts == {"prefill_graph": 3, "tail_graph": 2, "tail_skipped": 1}
-    assert len(exact.prompt_scores) == 29
+    assert len(exact.prompt_logprobs) == 29
 
 
 def test_either_stage_runs_eagerly_above_its_largest_bucket(driver):
     scored, long = prompt(driver, 70), prompt(driver, 130)
 
     def scenario():
-        return driver.generate([scored], 1, Scoring(prompt_from=1, num_top=4)) + driver.generate([long], 1, TOP)
+        return driver.generate([scored], 1, LogprobParams(prompt_from=1, num_top=4)) + driver.generate([long], 1, TOP)
 
     mixed = scenario()
     assert driver.runner.step_counts == dict.fromkeys(("prefill_graph", "tail_eager", "prefill_eager", "tail_graph"), 1)
     with without_graphs(driver, padded=True):
-        assert [sequence.scores for sequence in scenario()] == [sequence.scores for sequence in mixed]
+        assert [sequence.output_logprobs for sequence in scenario()] == [sequence.output_logprobs for sequence in mixed]
 
 
 def test_sampling_inside_the_decode_graph_follows_each_request(driver):

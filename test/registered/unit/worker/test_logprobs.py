@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
 from finback.tokenizer.grammars import read_constraint
 from support.chats import CODEC
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
@@ -17,7 +17,7 @@ register_cuda_ci(est_time=40)
 
 PROMPT, EOS, END, LENGTH, G = [0, 5, 6], 1, 77, 7, 3
 VOCAB = range(1024)
-WHOLE = Scoring(prompt_from=1, num_top=2, token_ids=tuple(VOCAB))
+WHOLE = LogprobParams(prompt_from=1, num_top=2, token_ids=tuple(VOCAB))
 LIKED = ((50, 30.0), (90, 29.0), (EOS, 30.0))  # so that tokens repeat
 PENALTIES = {"frequency_penalty": 0.7, "presence_penalty": 0.3, "repetition_penalty": 1.0, "logit_bias": LIKED}
 SAMPLINGS = [
@@ -74,14 +74,16 @@ def test_logprobs_follow_the_mask_the_penalties_and_the_temperature(device, has_
         raws, sequences = (run(Driver(config)) for config in configs)
 
     for sampling, raw, sequence in zip(SAMPLINGS, raws, sequences, strict=True):
-        assert sequence.token_ids == raw.token_ids and sequence.prompt_scores == raw.prompt_scores
-        assert raw.scores[0].token_logprobs == pytest.approx(raws[0].scores[0].token_logprobs, abs=1e-4)
-        for at, (token, score) in enumerate(zip(sequence.token_ids, sequence.scores, strict=True)):
-            expected = expected_logprobs(raw.scores[at].token_logprobs, sampling, sequence.token_ids[:at])
-            actual = torch.tensor(score.token_logprobs, dtype=torch.float64)
+        assert sequence.token_ids == raw.token_ids and sequence.prompt_logprobs == raw.prompt_logprobs
+        assert raw.output_logprobs[0].token_ids_logprobs == pytest.approx(
+            raws[0].output_logprobs[0].token_ids_logprobs, abs=1e-4
+        )
+        for at, (token, entry) in enumerate(zip(sequence.token_ids, sequence.output_logprobs, strict=True)):
+            expected = expected_logprobs(raw.output_logprobs[at].token_ids_logprobs, sampling, sequence.token_ids[:at])
+            actual = torch.tensor(entry.token_ids_logprobs, dtype=torch.float64)
             torch.testing.assert_close(actual.clamp(min=-1e4), expected.clamp(min=-1e4), rtol=0, atol=1e-4)
-            assert actual.isfinite().all() and score.logprob == actual[token]
-            assert score.top_logprobs == actual.topk(2).values.tolist() == actual[score.top_ids].tolist()
+            assert actual.isfinite().all() and entry.logprob == actual[token]
+            assert entry.top_logprobs == actual.topk(2).values.tolist() == actual[entry.top_ids].tolist()
     assert sequences[4].token_ids.index(END) == 2 and sequences[4].token_ids.count(END) == 1
 
 
@@ -89,9 +91,11 @@ def test_the_known_values_of_the_tiny_model():
     driver = Driver(tiny_config(dtype="bfloat16"))
     for temperature, expected in ((1.0, -1.782), (0.5, -0.300)):
         (sequence,) = driver.generate(
-            [PROMPT], 1, Scoring(token_ids=(645,)), sampling=Sampling(temperature=temperature)
+            [PROMPT], 1, LogprobParams(token_ids=(645,)), sampling=Sampling(temperature=temperature)
         )
-        assert sequence.scores[0].token_logprobs == pytest.approx([expected], abs=0.02)  # CPUs round differently
+        assert sequence.output_logprobs[0].token_ids_logprobs == pytest.approx(
+            [expected], abs=0.02
+        )  # CPUs round differently
 
 
 if __name__ == "__main__":

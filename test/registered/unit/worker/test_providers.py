@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 import torch
 
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback.worker import providers
 from finback_kernels.indexer.top_k_providers import PACKAGES, propose
 from support.providers import PROVIDERS
@@ -79,7 +79,7 @@ def test_a_provider_serves_in_graphs_with_the_same_bits(monkeypatch, model, prov
         flags = {"cuda_graph_bs_decode": [2], "cuda_graph_bs_prefill": [256], "max_running_requests": 2}
         path = str(TINY.parent / model / "model")
         driver = Driver(tiny_config("cuda", model_path=path, dsa_topk_backend=backend, **flags))
-        sequences = driver.generate([driver.random_ids(200), driver.random_ids(30)], 8, Scoring())
+        sequences = driver.generate([driver.random_ids(200), driver.random_ids(30)], 8, LogprobParams())
         return [(sequence.token_ids, sequence.logprobs) for sequence in sequences], driver.worker.state()
 
     called = set()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback.models import deepseek_v41
 from finback.worker.checkpoint import open_weights
 from support.register import register_cpu_ci, run_tests
@@ -24,14 +24,14 @@ def test_rule_b_with_golden_tokens_forced_through_decode(device):
     driver = Driver(tiny_config(device, dtype="bfloat16", enable_decoder_swa_bounded_replay=False, **graphs))
     golden = load_file(TINY / "golden.safetensors")
     cases = [case for case in CASES if f"{case['name']}.exact.step_logprobs" in golden]
-    vocabulary = Scoring(token_ids=tuple(range(driver.config.model.vocab_size)))
+    vocabulary = LogprobParams(token_ids=tuple(range(driver.config.model.vocab_size)))
     sequences = [driver.start(case["input_ids"], vocabulary) for case in cases]
     driver.prefill(sequences)
     for sequence, case in zip(sequences, cases, strict=True):
         sequence.ids += case["exact"]["greedy_ids"]
     driver.decode(sequences, 15)
 
-    actual = np.array([[score.token_logprobs for score in sequence.scores] for sequence in sequences])
+    actual = np.array([[entry.token_ids_logprobs for entry in sequence.output_logprobs] for sequence in sequences])
     expected = np.stack([golden[f"{case['name']}.exact.step_logprobs"] for case in cases])
     medians = np.median(np.abs(actual - expected), axis=-1)
     assert medians.size == 64
@@ -42,11 +42,11 @@ def test_rule_b_with_golden_tokens_forced_through_decode(device):
 def test_forcing_a_token_replaces_the_sampled_one():
     driver = Driver(tiny_config())
     ids = driver.random_ids(12)
-    forced = driver.start(ids[:9], Scoring())
+    forced = driver.start(ids[:9], LogprobParams())
     forced.ids += ids[9:]
     driver.prefill([forced])
     driver.decode([forced], 3)
-    (whole,) = driver.generate([ids], 1, Scoring())
+    (whole,) = driver.generate([ids], 1, LogprobParams())
     assert forced.token_ids[:3] != ids[9:]
     assert forced.logprobs[-1] == pytest.approx(whole.logprobs[0], abs=1e-4)
 
@@ -57,8 +57,8 @@ def test_rule_c_float32_with_the_quantisers_on():
         driver = Driver(config, deepseek_v41.load(config, weights, torch.device("cpu"), quantize=True))
     errors = []
     for case in CASES:
-        (sequence,) = driver.generate([case["input_ids"]], 1, Scoring(prompt_from=1))
-        actual = np.array([score.logprob for score in sequence.prompt_scores])
+        (sequence,) = driver.generate([case["input_ids"]], 1, LogprobParams(prompt_from=1))
+        actual = np.array([entry.logprob for entry in sequence.prompt_logprobs])
         errors.append(np.abs(actual - case["quantized"]["prompt_logprobs"]))
     assert sum(map(len, errors)) == 804
     assert np.median(np.concatenate(errors)) <= 0.005

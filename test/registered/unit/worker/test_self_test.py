@@ -22,7 +22,7 @@ from finback.worker.self_test.examination import recording, run_sample
 from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.measures import Tolerance, compare_results
 from finback.worker.self_test.sample import sample_config
-from finback.worker.self_test.supervision import Order, find_verdict
+from finback.worker.self_test.supervision import Options, find_verdict
 from finback.worker.self_test.verdicts import Check, Measure, Run
 from finback.worker.self_test.weights import SampleWeights, survey_scales
 from finback.worker.warm_up import warm_up
@@ -52,18 +52,18 @@ def shallow_config(**flags):
 @pytest.fixture
 def run_here(monkeypatch, tmp_path):
     """Runs the sample in this process. Each run starts with all kernels in use, as a child would."""
-    orders = []
+    all_options = []
 
-    def run(config, order):
+    def run(config, options):
         cards._withdrawn.cache_clear()
-        orders.append(order)
-        with closing(Journal(tmp_path, str(len(orders)))) as journal:
+        all_options.append(options)
+        with closing(Journal(tmp_path, str(len(all_options)))) as journal:
             with recording(journal):
-                run_sample(config, order, CPU, journal)
+                run_sample(config, options, CPU, journal)
             cards._withdrawn.cache_clear()
             return journal.read()
 
-    run.orders = orders
+    run.all_options = all_options
     monkeypatch.setattr(start_up, "run_child", run)
     monkeypatch.setattr(Comparison, "num_repeats", 1)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
@@ -86,7 +86,7 @@ def warnings_in(caplog):
 def test_the_sample_checks_every_op_that_the_launch_uses(run_here, monkeypatch, model, flags):
     faults.use_stand_ins(monkeypatch.setattr, {})
     config = tiny_config(model_path=str(TINY.parent / model / "model"), **SMALL | flags)
-    run = run_here(sample_config(config), Order())
+    run = run_here(sample_config(config), Options())
     assert run.is_complete and not run.failures and not run.gaps
     config = msgspec.structs.replace(config, context_length=16, max_running_requests=1)
     used = warm_up(Driver(config).runner, quiet=True)
@@ -114,7 +114,7 @@ def test_the_sample_checks_every_op_that_the_launch_uses(run_here, monkeypatch, 
 def test_a_planted_fault_is_blamed_on_its_op_alone(run_here, monkeypatch, op, fault, measure):
     monkeypatch.setattr(Comparison, "num_repeats", 7 if fault == "race" else 0)
     faults.use_stand_ins(monkeypatch.setattr, {op: fault})
-    run = run_here(sample_config(shallow_config()), Order())
+    run = run_here(sample_config(shallow_config()), Options())
     assert [failure.op for failure in run.failures] == [op]
     assert measure in {each.name for check in run.checks for each in check.measures if each.share > 1}
 
@@ -197,7 +197,11 @@ def test_a_failed_kernel_gives_way_to_the_next_and_the_verdict_is_kept(run_here,
         assert first.startswith("The next provider replaces route_few.cu") and "illegal memory access" in first
         assert second.startswith("The next provider replaces tiled_gemm.cu") and "its limit is 0.02" in second
     # A wrong result came before the crash and may have caused it, so the crash had to show again.
-    assert [order.withdrawn for order in run_here.orders] == [(), ("tiled_gemm.cu",), ("tiled_gemm.cu", "route_few.cu")]
+    assert [options.withdrawn for options in run_here.all_options] == [
+        (),
+        ("tiled_gemm.cu",),
+        ("tiled_gemm.cu", "route_few.cu"),
+    ]
     assert warm_up(started.runner, quiet=True)["linear"] == ["triton"]
 
 
@@ -223,7 +227,7 @@ def test_start_up_ends_when_the_last_provider_fails_and_tries_again_next_time(ru
 def test_no_failure_hides_another_from_a_thorough_test(run_here, monkeypatch):
     planted = {"rope_table": "raises", "quantized_linear": "not a number", "shared_expert": "wrong row"}
     faults.use_stand_ins(monkeypatch.setattr, planted | {"route route_few.cu": "other integers"})
-    verdict = find_verdict(partial(run_here, sample_config(shallow_config())), Order(thorough=True), None)
+    verdict = find_verdict(partial(run_here, sample_config(shallow_config())), Options(thorough=True), None)
     assert verdict.unserved.keys() == planted.keys() and list(verdict.withdrawn) == ["route_few.cu"]
     assert verdict.runs[-1].is_complete and not verdict.runs[-1].failures
 
@@ -231,7 +235,7 @@ def test_no_failure_hides_another_from_a_thorough_test(run_here, monkeypatch):
 def test_a_test_that_cannot_finish_warns_and_is_not_trusted_later(monkeypatch, tmp_path, caplog):
     faults.use_stand_ins(monkeypatch.setattr, {})
     runs = [Run(is_complete=True), Run(problem="the device ran out of memory")]
-    monkeypatch.setattr(start_up, "run_child", lambda config, order: runs.pop())
+    monkeypatch.setattr(start_up, "run_child", lambda config, options: runs.pop())
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     outcomes = [start_up.summarize(start_up.pass_self_test(shallow_config(), 0, CPU))["outcome"] for _ in range(3)]
     assert outcomes == ["incomplete", "passed", "passed"]
@@ -258,7 +262,7 @@ def test_ranks_that_share_a_card_test_it_once_whatever_the_file_held(tmp_path, d
     def find():
         found.append(threading.Event().wait(0.05))
         checks = [Check(op="linear", measures=(Measure("result", 0.001, 0.01),))]
-        return find_verdict(lambda order: Run(checks=checks, is_complete=True), Order(), None)
+        return find_verdict(lambda options: Run(checks=checks, is_complete=True), Options(), None)
 
     ranks = [threading.Thread(target=store.stored_or_found, args=(path, find, bool)) for _ in range(3)]
     for action in (threading.Thread.start, threading.Thread.join):
@@ -283,16 +287,16 @@ def test_a_fault_in_a_real_kernel_drops_the_op_to_triton(run_here, monkeypatch, 
         plain(x, weight, out, *arguments, **options)
         out[-1] *= 1.1
 
-    def run(order):
-        with closing(Journal(tmp_path, str(len(order.withdrawn)))) as journal:
+    def run(options):
+        with closing(Journal(tmp_path, str(len(options.withdrawn)))) as journal:
             with recording(journal):
-                run_sample(sample_config(config), order, torch.device("cuda", 0), journal)
+                run_sample(sample_config(config), options, torch.device("cuda", 0), journal)
             return journal.read()
 
     plain, config = linear.tiled_gemm, shallow_config(device="cuda")
     monkeypatch.delenv("TRITON_CACHE_DIR")
     monkeypatch.setattr(linear, "tiled_gemm", spoilt)
-    verdict = find_verdict(run, Order(), None)
+    verdict = find_verdict(run, Options(), None)
     assert verdict.passed and list(verdict.withdrawn) == ["tiled_gemm.cu"], verdict.unserved or verdict.gaps
     state = Driver(config).worker.state()
     assert state["kernels"]["linear"] == ["block_gemm"] and "layers.{0}.attention.heads.query" in state["slow_matrices"]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
 from finback_kernels.step.segments import expand_segments
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import BUCKETS, Driver, tiny_config
@@ -23,7 +23,9 @@ def test_launching_never_waits_for_the_device(driver):
     driver.reset()
     sampling = Sampling(top_p=0.9, frequency_penalty=0.5)
     plain = driver.start(driver.random_ids(30))
-    busy = driver.start(driver.random_ids(45), Scoring(prompt_from=1, num_top=3, token_ids=(5,)), sampling=sampling)
+    busy = driver.start(
+        driver.random_ids(45), LogprobParams(prompt_from=1, num_top=3, token_ids=(5,)), sampling=sampling
+    )
     torch.cuda.set_sync_debug_mode("error")
     try:
         driver.launch((plain, 30))
@@ -33,15 +35,15 @@ def test_launching_never_waits_for_the_device(driver):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     driver.collect()
-    assert (len(plain.token_ids), len(busy.scores)) == (22, 21)
+    assert (len(plain.token_ids), len(busy.output_logprobs)) == (22, 21)
     assert min(plain.token_ids + busy.token_ids) >= 0
 
 
 def test_nothing_compiles_after_ready(driver):
     driver.reset()
     for lengths in ([1], [2, 5], [16], [17, 3, 9], [48], [31, 33, 7, 29], [130], [255], [256], [700], [1500, 90]):
-        for scoring in (None, Scoring(prompt_from=1, num_top=2)):
-            driver.generate([driver.random_ids(length) for length in lengths], 3, scoring)
+        for logprob_params in (None, LogprobParams(prompt_from=1, num_top=2)):
+            driver.generate([driver.random_ids(length) for length in lengths], 3, logprob_params)
     assert driver.worker.state()["compilations_since_ready"] == 0, driver.worker.compilations.triton_names
 
     tables, unusual_history = driver.runner.stages.tables, 5 + len(driver.runner.graphs)
@@ -54,7 +56,7 @@ def test_a_long_prompt_stays_within_the_memory_that_start_up_reached():
     overrides = {"max_position_embeddings": limit}
     driver = Driver(tiny_config("cuda", max_total_tokens=limit, json_model_override_args=overrides))
     reached = torch.cuda.max_memory_allocated()
-    sequence, peaks = driver.start(driver.random_ids(64 * chunk), Scoring()), []
+    sequence, peaks = driver.start(driver.random_ids(64 * chunk), LogprobParams()), []
     for _ in range(64):
         torch.cuda.reset_peak_memory_stats()
         driver.launch((sequence, chunk))

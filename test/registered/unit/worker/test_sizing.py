@@ -38,7 +38,7 @@ def pool_bytes(capacity):
 def test_defaults_on_an_h100_serve_every_request_and_leave_room():
     config = real_config()
     capacity = size_pools(config, H100_WITH_SLICE, REAL_PAGES)
-    assert capacity.num_rows == 256
+    assert capacity.max_num_reqs == 256
     assert capacity.num_pages * PAGE > 8 * 2**20
     assert capacity.num_window_pages > 256 * WindowShape.of(config).pages_per_request + 2 * 8192 // PAGE
     assert 7 * GIB < H100_WITH_SLICE.free_bytes - pool_bytes(capacity) < 11 * GIB

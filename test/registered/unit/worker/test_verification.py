@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from finback.messages.requests import Sampling, Scoring
+from finback.messages.requests import LogprobParams, Sampling
 from finback.models.kv_cache import KVCache
 from finback.models.step import Step
 from finback.worker import stages
@@ -18,7 +18,7 @@ from support.scripted import ScriptedDriver, with_drafter
 register_cpu_ci(est_time=25)
 register_cuda_ci(est_time=60)
 
-G, TOP, EOS = 5, Scoring(num_top=2), 1
+G, TOP, EOS = 5, LogprobParams(num_top=2), 1
 SMALL = {"context_length": 96, "max_running_requests": 6}
 BUCKETS = {"cuda_graph_bs_prefill": [48], "cuda_graph_bs_tail": [40], "cuda_graph_bs_decode": [2, 6]}
 
@@ -59,8 +59,8 @@ def start_both(plain, driver, prompts, num_tokens, patterns, samplings=None):
 def assert_all_follow(sequences, expected):
     for sequence, baseline in zip(sequences, expected, strict=True):
         assert_follows(sequence, baseline.token_ids, baseline.logprobs)
-        assert [score.top_ids for score in sequence.scores] == [
-            s.top_ids for s in baseline.scores[: len(sequence.scores)]
+        assert [entry.top_ids for entry in sequence.output_logprobs] == [
+            s.top_ids for s in baseline.output_logprobs[: len(sequence.output_logprobs)]
         ]
 
 
@@ -100,12 +100,12 @@ def test_rejected_drafts_leave_no_trace_around_a_compression_boundary(name, boun
     config = tiny_config(model_path=str(TINY.parent / name / "model"), **sizes, **flags)
     plain, driver = Driver(config), ScriptedDriver(with_drafter(config, num_drafts))
     num_tokens, prompt = 2 * config.model.window, plain.random_ids(cases[0][0])
-    (expected,) = plain.generate([prompt], num_tokens + 2 * num_drafts + 2, Scoring())
+    (expected,) = plain.generate([prompt], num_tokens + 2 * num_drafts + 2, LogprobParams())
     random, sequences = np.random.default_rng(0), []
     for length, first in cases:
         done, output = expected.token_ids[: length - len(prompt)], expected.token_ids[length - len(prompt) :]
         pattern = [first, *random.integers(num_drafts + 1, size=len(output) - 1).tolist()]
-        sequences.append(driver.start_scripted(prompt + done, output, pattern, Scoring()))
+        sequences.append(driver.start_scripted(prompt + done, output, pattern, LogprobParams()))
     driver.prefill(sequences)
     driver.decode_until(sequences, num_tokens)
 
@@ -136,7 +136,7 @@ def test_the_kernels_give_the_same_bits_whatever_was_rejected(name, boundary):
         driver.decode(sequences, 12)
         for sequence, counts in zip(sequences, patterns, strict=True):
             assert [run.num_accepted for run in sequence.runs] == [counts[run.anchor] for run in sequence.runs]
-        return [sequence.scores for sequence in sequences]
+        return [sequence.output_logprobs for sequence in sequences]
 
     assert run(1) == run(100)
 
@@ -182,7 +182,7 @@ def test_a_cut_runs_fewer_rows_and_keeps_the_likeliest_drafts(plain, driver, mon
     nan = float("nan")
     confidences = [[-9, 9, 9, 9, 9], [9, 9, 9, 9, 9], [9, 9, 0, -9, 9], [nan, 9, 9, 9, 9]]
     for sequence, values in zip(decoding, confidences, strict=True):
-        driver.target.confidences[sequence.running.row] = torch.tensor(values)
+        driver.target.confidences[sequence.running.req_index] = torch.tensor(values)
     driver.prefill(decoding)
     steps = []
     monkeypatch.setattr(stages, "Step", lambda **fields: steps.append(Step(**fields)) or steps[-1])

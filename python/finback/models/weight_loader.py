@@ -16,8 +16,8 @@ from finback_kernels.matrices import prepare_matrix
 
 
 @dataclass(frozen=True)
-class Tensors:
-    """The tensors below one name prefix. Dummy weights are sized so that a map keeps its input's scale.
+class WeightLoader:
+    """The tensors below one name prefix. Dummy weights are sized so that a layer keeps its input's scale.
 
     Sizes are always the whole tensor's. After `split`, each method reads and returns one rank's share of it.
     """
@@ -35,15 +35,15 @@ class Tensors:
     @classmethod
     def open(
         cls, config: Config, weights: Weights, device: torch.device, ranks: Ranks, fp8_block: int = SCALE_BLOCK
-    ) -> "Tensors":
+    ) -> "WeightLoader":
         dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
         return cls(weights, device, dtype, Packer(device), ranks=ranks, fp8_block=fp8_block)
 
-    def below(self, name: str) -> "Tensors":
+    def below(self, name: str) -> "WeightLoader":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def split(self, share: Share, axis: int = 0, *, padded: bool = False) -> "Tensors":
-        """Cuts each tensor, and its block scales, along `axis`: for a linear map 0 is the outputs and 1 the inputs.
+    def split(self, share: Share, axis: int = 0, *, padded: bool = False) -> "WeightLoader":
+        """Cuts each tensor, and its block scales, along `axis`: for a linear layer 0 is the outputs and 1 the inputs.
 
         The axis must divide evenly, unless it is `padded` with zeros.
         """
@@ -96,7 +96,7 @@ class Tensors:
 
     def matrix(self, parts: list[Records], format: Format = Format.Q8, count: int = 1, gated: bool = False) -> Matrix:
         """Stacks the rows of `parts` and cuts them into `count` equal weights."""
-        stacked = (torch.cat(tensors).unflatten(0, (count, -1)) for tensors in zip(*parts, strict=True))
+        stacked = (torch.cat(pieces).unflatten(0, (count, -1)) for pieces in zip(*parts, strict=True))
         matrix = prepare_matrix(Records(*stacked), format, self.dtype, gated=gated)
         self.packer.move(matrix)
         return matrix

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from finback.messages.plans import Admit
-from finback.worker.grammars import Grammars, Matcher
-from finback.worker.layout import Layout
-from finback.worker.results import Launched, mark_progress, to_host
-from finback.worker.sampler import Masks, upload
+from finback.worker.grammars import GrammarBackend, GrammarMatcher
+from finback.worker.layout import StepLayout
+from finback.worker.results import AsyncOutput, mark_progress, to_host
+from finback.worker.sampler import GrammarBitmask, upload
 from finback.worker.stages import Stages
 
 logger = logging.getLogger(__name__)
@@ -27,22 +27,22 @@ class PendingDrafts(NamedTuple):
     done: torch.cuda.Event | None
 
 
-class Constraints:
+class GrammarManager:
     """Every rank knows which steps are constrained, so that all sample alike. Only a group's lead has matchers."""
 
     def __init__(self, stages: Stages) -> None:
         self._stages = stages
         self._is_lead = stages.ranks.attention.rank == 0
-        self._is_constrained = np.zeros(len(stages.tables.anchors), bool)  # by request row
-        self._matchers: dict[int, Matcher] = {}
-        self._unread: tuple[Launched, list[tuple[int, Matcher]]] | None = None  # the last constrained step
+        self._is_constrained = np.zeros(len(stages.tables.anchors), bool)  # by `req_index`
+        self._matchers: dict[int, GrammarMatcher] = {}
+        self._unread: tuple[AsyncOutput, list[tuple[int, GrammarMatcher]]] | None = None  # the last constrained step
 
     @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._stages.config)
+    def _grammars(self) -> GrammarBackend:
+        return GrammarBackend(self._stages.config)
 
     def open(self) -> Callable[[str, Callable[[str], None]], None]:
-        """Returns `Grammars.prepare`. A server that cannot have grammars refuses each, and serves all else."""
+        """Returns `GrammarBackend.prepare`. A server that cannot have grammars refuses each, and serves all else."""
         try:
             return self._grammars.prepare
         except (ImportError, OSError, ValueError) as error:
@@ -53,16 +53,16 @@ class Constraints:
     def admit(self, admits: Sequence[Admit]) -> None:
         for admit in admits:
             sampling = admit.sampling
-            self._is_constrained[admit.row] = bool(sampling.grammar)
-            self._matchers.pop(admit.row, None)
+            self._is_constrained[admit.req_index] = bool(sampling.grammar)
+            self._matchers.pop(admit.req_index, None)
             if sampling.grammar and self._is_lead:
                 matcher = self._grammars.start(sampling.grammar, sampling.stop_token_ids, admit.output_ids)
-                self._matchers[admit.row] = matcher
+                self._matchers[admit.req_index] = matcher
 
-    def apply_to(self, layout: Layout) -> bool:
-        return bool(self._is_constrained[layout.rows[layout.sampling_segments]].any())
+    def apply_to(self, layout: StepLayout) -> bool:
+        return bool(self._is_constrained[layout.req_indices[layout.sampling_segments]].any())
 
-    def fetch_drafts(self, layout: Layout) -> PendingDrafts | None:
+    def fetch_drafts(self, layout: StepLayout) -> PendingDrafts | None:
         """Queues the copies ahead of the forward pass, so that masks can be built during it."""
         speculator, count = self._stages.speculator, len(layout.caps)
         if speculator is None or not count or not self._is_lead:
@@ -70,7 +70,7 @@ class Constraints:
         starts = self._stages.tables.first.starts[: count + 1]
         return PendingDrafts(to_host(speculator.proposals[:count]), to_host(starts), mark_progress(starts.device))
 
-    def masks(self, layout: Layout, pending: PendingDrafts | None, logits: Tensor) -> Masks | None:
+    def masks(self, layout: StepLayout, pending: PendingDrafts | None, logits: Tensor) -> GrammarBitmask | None:
         """Waits for the tokens of the step before and for this one's drafts, but not for its forward pass."""
         if not self._is_lead:
             return None
@@ -89,17 +89,21 @@ class Constraints:
         ]
         if not walks:
             return None
-        return Masks(*(upload(part, logits.device) for part in self._grammars.masks(walks, len(logits))))
+        return GrammarBitmask(*(upload(part, logits.device) for part in self._grammars.masks(walks, len(logits))))
 
-    def follow(self, layout: Layout, launched: Launched) -> None:
+    def follow(self, layout: StepLayout, launched: AsyncOutput) -> None:
         """The matchers take this step's tokens when the next masks are due."""
         if self._is_lead:
             self._unread = launched, self._sampled(layout)
 
-    def _sampled(self, layout: Layout) -> list[tuple[int, Matcher]]:
+    def _sampled(self, layout: StepLayout) -> list[tuple[int, GrammarMatcher]]:
         """The matchers of the step, each with its index among the sampling segments."""
-        rows = layout.rows[layout.sampling_segments].tolist()
-        return [(index, self._matchers[row]) for index, row in enumerate(rows) if row in self._matchers]
+        req_indices = layout.req_indices[layout.sampling_segments].tolist()
+        return [
+            (index, self._matchers[req_index])
+            for index, req_index in enumerate(req_indices)
+            if req_index in self._matchers
+        ]
 
     def _catch_up(self) -> None:
         if self._unread is None:

@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from finback.models.hyper.geometry import BaseGeometry, Fp4Experts
+from finback.models.hyper.config import Fp4Experts, HyperConfig
 
 FP8_BLOCK = 128
 SPARSE_RATIO = 4  # such layers have overlapping blocks, and an indexer that selects among the entries
 
 
-class Quantization(Fp4Experts, frozen=True, kw_only=True):
+class QuantConfig(Fp4Experts, frozen=True, kw_only=True):
     weight_block_size: tuple[Literal[128], Literal[128]]
 
 
@@ -21,8 +21,8 @@ class Role(NamedTuple):
     hashed: bool = False  # a token's id fixes its experts
 
 
-class Geometry(BaseGeometry, frozen=True, kw_only=True):
-    quantization_config: Quantization
+class DeepseekV4Config(HyperConfig, frozen=True, kw_only=True):
+    quantization_config: QuantConfig
     compress_ratios: tuple[Literal[0, 4, 128], ...]  # those past `num_hidden_layers` are the draft layers'
     num_hash_layers: Annotated[int, msgspec.Meta(ge=0)]
 
@@ -33,5 +33,5 @@ class Geometry(BaseGeometry, frozen=True, kw_only=True):
         return super()._rules() | {"index_head_dim must be a power of two": self.index_head_dim.bit_count() == 1}
 
 
-def read_geometry(settings: dict[str, Any]) -> Geometry:
-    return Geometry.read(settings, "DeepSeek-V4")
+def read_hf_config(settings: dict[str, Any]) -> DeepseekV4Config:
+    return DeepseekV4Config.read(settings, "DeepSeek-V4")

@@ -26,7 +26,7 @@ _OTHER_KEYS = (
 _EXPERT_KEYS = "num_local_experts num_experts_per_tok"
 _MULTIPLIER_KEYS = "embedding_multiplier residual_multiplier attention_multiplier logits_scaling"
 
-# Architecture -> the further keys that it reads, and its values where they differ from `Geometry`'s defaults.
+# Architecture -> the further keys that it reads, and its values where they differ from `GqaConfig`'s defaults.
 _ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "LlamaForCausalLM": ("attention_bias mlp_bias", {}),
     "Qwen3ForCausalLM": ("attention_bias", {"head_norms": True, "head_dim": 128}),
@@ -42,7 +42,7 @@ _ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-class Geometry(Struct, frozen=True, kw_only=True):
+class GqaConfig(Struct, frozen=True, kw_only=True):
     """Fields keep the names that `config.json` gives them, so that an error can name its key."""
 
     vocab_size: Size
@@ -100,26 +100,26 @@ def parse(values: dict[str, Any], kind: type[Parsed], what: str) -> Parsed:
         raise StartupError(f"bad {what}: {error}; {REMEDY}") from error
 
 
-def read_geometry(config: Config) -> Geometry:
+def read_hf_config(config: Config) -> GqaConfig:
     settings = config.model.settings
     keys, defaults = _ARCHITECTURES[config.model.architecture]
     given = {key: settings[key] for key in f"{_SHARED_KEYS} {keys}".split() if settings.get(key) is not None}
-    geometry = parse(defaults | given, Geometry, "model config")
-    _check_sizes(geometry)
+    hf_config = parse(defaults | given, GqaConfig, "model config")
+    _check_sizes(hf_config)
     _check_features(settings)
-    _check_window(config, geometry)
+    _check_window(config, hf_config)
     implied = {"layer_types": ["full_attention", "sliding_attention"]}  # a window that matters is refused above
     refuse_unread(settings, f"{_SHARED_KEYS} {keys} {_OTHER_KEYS}".split(), implied)
-    return geometry
+    return hf_config
 
 
-def _check_sizes(geometry: Geometry) -> None:
-    if geometry.num_attention_heads % geometry.num_kv_heads:
+def _check_sizes(hf_config: GqaConfig) -> None:
+    if hf_config.num_attention_heads % hf_config.num_kv_heads:
         raise StartupError(f"num_key_value_heads does not divide num_attention_heads; {REMEDY}")
-    if geometry.head_size % 2 or not geometry.head_size:
-        raise StartupError(f"head_dim is {geometry.head_size}, but rotary embeddings need an even size; {REMEDY}")
-    if 0 < geometry.num_local_experts < geometry.num_experts_per_tok:
-        raise StartupError(f"num_experts_per_tok exceeds the {geometry.num_local_experts} experts; {REMEDY}")
+    if hf_config.head_size % 2 or not hf_config.head_size:
+        raise StartupError(f"head_dim is {hf_config.head_size}, but rotary embeddings need an even size; {REMEDY}")
+    if 0 < hf_config.num_local_experts < hf_config.num_experts_per_tok:
+        raise StartupError(f"num_experts_per_tok exceeds the {hf_config.num_local_experts} experts; {REMEDY}")
 
 
 def _check_features(settings: dict[str, Any]) -> None:
@@ -133,7 +133,7 @@ def _check_features(settings: dict[str, Any]) -> None:
         raise StartupError(f"hidden_act {activation!r} is not supported; use a checkpoint with silu")
 
 
-def _check_window(config: Config, geometry: Geometry) -> None:
+def _check_window(config: Config, hf_config: GqaConfig) -> None:
     """A window that covers the whole context changes nothing."""
     settings, architecture = config.model.settings, config.model.architecture
     window = settings.get("sliding_window")
@@ -141,7 +141,7 @@ def _check_window(config: Config, geometry: Geometry) -> None:
         window = settings.get("sliding_window", 4096) if settings.get("use_sliding_window") else None
     if architecture == "Qwen3ForCausalLM":
         types, first = settings.get("layer_types"), settings.get("max_window_layers", 28)
-        slides = "sliding_attention" in types if types else first < geometry.num_hidden_layers
+        slides = "sliding_attention" in types if types else first < hf_config.num_hidden_layers
         window = window if slides else None
     if window and window < config.context_length:
         raise StartupError(

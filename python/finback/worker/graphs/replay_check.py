@@ -9,14 +9,14 @@ import numpy as np
 
 from finback.config.window import pages_for
 from finback.messages.plans import Admit, Plan, StepResult
-from finback.messages.requests import Scoring
+from finback.messages.requests import LogprobParams
 from finback.scheduler.manual import ManualBatch
 from finback.worker.graphs.audit import Audit, CaptureError, addresses_in
 from finback.worker.graphs.backends import Backend
 from finback.worker.graphs.capture import Capture, Graph, TracedCall, describe
-from finback.worker.layout import Shape, int32s, lay_out
+from finback.worker.layout import StageShape, int32s, lay_out
 from finback.worker.outputs import StageOutput
-from finback.worker.runner import Runner
+from finback.worker.runner import ModelRunner
 from finback.worker.stages import Stages
 
 # Past top-k at a compression ratio of 4, so that the indexer has to choose.
@@ -29,7 +29,7 @@ class _Eager:
     """Stands in for a graph: runs its stage afresh, and insists on the calls that the graph holds."""
 
     stages: Stages
-    shape: Shape
+    shape: StageShape
     graph: Graph
 
     @property
@@ -49,13 +49,13 @@ class _Eager:
         return fresh.outputs
 
 
-class Probe:
+class ReplayCheck:
     """One request: an eager prefix, then a prefill and a decode step that each run both ways.
 
     Under speculation the decode step drafts and verifies, and its drafts and confidences are compared too.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         config, stride = runner.stages.config, _longest_chunk(runner)
         width = min(config.verify_width, max(runner.context_limit - 1, 1))
@@ -66,7 +66,7 @@ class Probe:
         prompt = np.random.default_rng(0).integers(config.model.vocab_size, size=max(context, 0) + count)
 
         batch = ManualBatch(msgspec.structs.replace(config, cuda_graph_max_seq_len_prefill=None), runner.capacity)
-        request = batch.add(prompt.tolist(), Scoring(num_top=8))
+        request = batch.add(prompt.tolist(), LogprobParams(num_top=8))
         counts = [min(stride, context - start) for start in range(0, context, stride)]
         self._prefix = [batch.plan([(request, size)], bucketed=False) for size in counts]
         steps = [(request.length, batch.plan([(request, size)])) for size in (count, width)[: runner.context_limit]]
@@ -74,18 +74,18 @@ class Probe:
         # Admitting the request again takes it back to where the step began.
         self._compared = [(msgspec.structs.replace(admit, length=start), plan) for start, plan in steps]
 
-    def shapes(self) -> set[Shape]:
+    def shapes(self) -> set[StageShape]:
         """The graphs that must be captured with a trace."""
         return {shape for _, plan in self._compared for shape in self._shapes(plan)}
 
-    def run(self, graphs: dict[Shape, Graph]) -> None:
+    def run(self, graphs: dict[StageShape, Graph]) -> None:
         for plan in self._prefix:
             self._runner.launch(plan)
         for admit, plan in self._compared:
             self._compare(admit, plan, {shape: graphs[shape] for shape in self._shapes(plan) if shape in graphs})
         self._runner.reset()
 
-    def _compare(self, admit: Admit, plan: Plan, graphs: dict[Shape, Graph]) -> None:
+    def _compare(self, admit: Admit, plan: Plan, graphs: dict[StageShape, Graph]) -> None:
         runner = self._runner
         kept = [] if runner.stages.speculator is None else [runner.stages.speculator.kept.features]
         before = [features.clone() for features in kept]
@@ -105,13 +105,13 @@ class Probe:
                 f"and eager gives {_summary(eager)}, though both make the same calls",
             )
 
-    def _shapes(self, plan: Plan) -> list[Shape]:
-        layout = lay_out(plan, self._runner.stages.config, self._runner.capacity.num_rows)
+    def _shapes(self, plan: Plan) -> list[StageShape]:
+        layout = lay_out(plan, self._runner.stages.config, self._runner.capacity.max_num_reqs)
         stages = (layout.draft, layout.first, layout.tail)
         return [stage.shape for stage in stages if stage is not None and stage.bucketed]
 
 
-def _longest_chunk(runner: Runner) -> int:
+def _longest_chunk(runner: ModelRunner) -> int:
     config = runner.stages.config
     if not config.model.window:
         return config.chunked_prefill_size
@@ -121,10 +121,10 @@ def _longest_chunk(runner: Runner) -> int:
 
 def _summary(result: StepResult) -> str:
     if (runs := result.runs) is None:
-        return f"a logprob of {result.scores[0].logprob}"
+        return f"a logprob of {result.output_logprobs[0].logprob}"
     confidences = np.frombuffer(runs.confidences, np.float32).tolist()
     drafts = f"the drafts {int32s(runs.drafts).tolist()}" + (f" at confidences {confidences}" if confidences else "")
-    return f"a logprob of {runs.scores[0][0].logprob} after {drafts}"
+    return f"a logprob of {runs.output_logprobs[0][0].logprob} after {drafts}"
 
 
 def _describe(call: TracedCall | None, other: TracedCall | None) -> str:

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal, NamedTuple
 
-from finback.models.hyper.geometry import BaseGeometry, Fp4Experts
+from finback.models.hyper.config import Fp4Experts, HyperConfig
 
 
-class Quantization(Fp4Experts, frozen=True, kw_only=True):
+class QuantConfig(Fp4Experts, frozen=True, kw_only=True):
     weight_block_size: tuple[Literal[32], Literal[32]]
 
 
@@ -15,8 +15,8 @@ class Role(NamedTuple):
     indexes: bool  # it selects entries; other layers reuse the last selection
 
 
-class Geometry(BaseGeometry, frozen=True, kw_only=True):
-    quantization_config: Quantization
+class DeepseekV41Config(HyperConfig, frozen=True, kw_only=True):
+    quantization_config: QuantConfig
     compress_ratios: tuple[Literal[0, 1, 2], ...]
     kv_source_layer_ids: frozenset[int]
     index_source_layer_ids: frozenset[int]
@@ -75,7 +75,7 @@ class Geometry(BaseGeometry, frozen=True, kw_only=True):
         }
 
 
-def read_geometry(settings: dict[str, Any]) -> Geometry:
-    return Geometry.read(
+def read_hf_config(settings: dict[str, Any]) -> DeepseekV41Config:
+    return DeepseekV41Config.read(
         settings, "DeepSeek-V4.1", "dspark_n_routed_experts", "dspark_num_experts_per_tok", "vision_config"
     )

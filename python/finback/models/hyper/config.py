@@ -19,7 +19,7 @@ class Fp4Experts(Fp8, frozen=True, kw_only=True):
     expert_dtype: Literal["fp4"] = "fp4"
 
 
-class BaseGeometry(msgspec.Struct, frozen=True, kw_only=True):
+class HyperConfig(msgspec.Struct, frozen=True, kw_only=True):
     """Keys of `config.json`, under their own names."""
 
     vocab_size: Count
@@ -60,10 +60,10 @@ class BaseGeometry(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def read(cls, settings: dict[str, Any], family: str, *other_keys: str) -> Self:
-        geometry = read_settings(settings, cls, family)
+        hf_config = read_settings(settings, cls, family)
         implied: dict[str, list[Any]] = {"num_key_value_heads": [1], "expert_dtype": ["fp4"]}
         refuse_unread(settings, (*cls.__struct_fields__, *_DRAFTER_KEYS.split(), *other_keys), implied)
-        return geometry
+        return hf_config
 
     def __post_init__(self) -> None:
         check_rules(self._rules())

@@ -21,14 +21,14 @@ class SharpenedYarn(Yarn, frozen=True, kw_only=True):
     mscale_all_dim: Positive
 
 
-class Quantization(Fp8, frozen=True, kw_only=True):
+class QuantConfig(Fp8, frozen=True, kw_only=True):
     weight_block_size: tuple[Count, Width]
 
 
-class Geometry(msgspec.Struct, frozen=True, kw_only=True):
+class DeepseekV32Config(msgspec.Struct, frozen=True, kw_only=True):
     """The keys of `config.json`, under their own names."""
 
-    quantization_config: Quantization
+    quantization_config: QuantConfig
     vocab_size: Count
     hidden_size: Width
     num_hidden_layers: Count
@@ -91,12 +91,14 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
         return rope_frequencies(self.qk_rope_head_dim, self.rope_theta, self.rope_scaling)
 
 
-def read_geometry(settings: dict[str, Any]) -> Geometry:
-    geometry = read_settings(settings, Geometry, "DeepSeek-V3.2")
+def read_hf_config(settings: dict[str, Any]) -> DeepseekV32Config:
+    hf_config = read_settings(settings, DeepseekV32Config, "DeepSeek-V3.2")
     implied: dict[str, list[Any]] = {
-        "head_dim": [geometry.qk_rope_head_dim],  # to Transformers, the width that RoPE turns
-        "qk_head_dim": [geometry.qk_nope_head_dim + geometry.qk_rope_head_dim],
+        "head_dim": [hf_config.qk_rope_head_dim],  # to Transformers, the width that RoPE turns
+        "qk_head_dim": [hf_config.qk_nope_head_dim + hf_config.qk_rope_head_dim],
         "layer_types": ["indexed_attention", "deepseek_sparse_attention"],
     }
-    refuse_unread(settings, (*Geometry.__struct_fields__, "num_nextn_predict_layers", "num_key_value_heads"), implied)
-    return geometry
+    refuse_unread(
+        settings, (*DeepseekV32Config.__struct_fields__, "num_nextn_predict_layers", "num_key_value_heads"), implied
+    )
+    return hf_config

@@ -5,70 +5,72 @@ from array import array
 import numpy as np
 
 from finback.config import Config
-from finback.messages.plans import Admit, Kind, PromptScores, Tokens
+from finback.messages.plans import Admit, PromptLogprobsSpan, SegmentKind, Tokens
 from finback.scheduler.kv_cache import RunningRequest
 
-_DECODE, _ONE = array("i", [Kind.DECODE]), array("i", [1])
+_DECODE, _ONE = array("i", [SegmentKind.DECODE]), array("i", [1])
 
 
-class Outline:
-    """A step's segments, by column: one for each of `decode_rows`, then chunks."""
+class ScheduledBatch:
+    """A step's segments, by column: one for each of `decode_req_indices`, then chunks."""
 
-    def __init__(self, config: Config, decode_rows: np.ndarray, max_context: int) -> None:
+    def __init__(self, config: Config, decode_req_indices: np.ndarray, max_context: int) -> None:
         self._config = config
-        self.num_decodes = self.num_tokens = self.num_tail_tokens = len(decode_rows)
+        self.num_decodes = self.num_tokens = self.num_tail_tokens = len(decode_req_indices)
         self.num_cut_drafts = 0
         self.max_context = max_context
-        self.rows = array("i", decode_rows.astype(np.int32).tobytes())
+        self.req_indices = array("i", decode_req_indices.astype(np.int32).tobytes())
         self.kinds = _DECODE * self.num_decodes
         self.counts = _ONE * self.num_decodes
         self.tail_counts = _ONE * self.num_decodes
         self.admits: list[Admit] = []
         self.tokens: list[Tokens] = []  # one for each chunk
-        self.prompt_scores: list[PromptScores] = []
+        self.prompt_logprobs: list[PromptLogprobsSpan] = []
         self.pages = array("i")
         self.window_pages = array("i")
 
-    def add_drafts(self, caps: np.ndarray, num_rows: int) -> None:
-        """Widens the decode segments to at most these tokens, of which `num_rows` run. No chunk may have been added."""
+    def add_drafts(self, caps: np.ndarray, num_tokens: int) -> None:
+        """Widens the decode segments to at most these tokens, of which `num_tokens` run. It comes before any chunk."""
         self.counts = array("i", caps.astype(np.int32).tobytes())
         self.tail_counts = self.counts[:]
-        self.num_tokens = self.num_tail_tokens = num_rows
-        self.num_cut_drafts = int(caps.sum()) - num_rows
+        self.num_tokens = self.num_tail_tokens = num_tokens
+        self.num_cut_drafts = int(caps.sum()) - num_tokens
 
     def add_pages(self, running: RunningRequest, first: int, first_window: int) -> None:
         """Sends the request's main and window pages from these indices on."""
         for index in range(first, len(running.pages)):
-            self.pages.extend((running.row, index, running.pages[index]))
+            self.pages.extend((running.req_index, index, running.pages[index]))
         for index in range(max(first_window, running.window_start), running.window_stop):
-            self.window_pages.extend((running.row, index, running.window_pages[index - running.window_start]))
+            self.window_pages.extend((running.req_index, index, running.window_pages[index - running.window_start]))
 
     def add_admit(self, running: RunningRequest) -> None:
         request = running.request
         body_floor = running.start if running.start < running.hit else 0
         self.admits.append(
             Admit(
-                row=running.row,
+                req_index=running.req_index,
                 length=running.start,
                 prompt_length=request.prompt_length,
                 write_from=running.hit,
                 body_floor=body_floor,
                 tail_floor=max(body_floor, request.floor),
                 sampling=request.sampling,
-                scoring=request.scoring,
+                logprob_params=request.logprob_params,
                 output_ids=request.tokens[request.prompt_length :].tolist(),
             )
         )
 
-    def add_chunk(self, running: RunningRequest, start: int, stop: int, kind: Kind) -> None:
+    def add_chunk(self, running: RunningRequest, start: int, stop: int, kind: SegmentKind) -> None:
         request = running.request
         first = max(0, start - self._config.model.history)
-        self.tokens.append(Tokens(running.row, first, request.tokens[first : stop + 1].tobytes()))
-        scored = range(max(start, request.unscored.start), min(stop, request.unscored.stop))
-        if scored:
-            self.prompt_scores.append(PromptScores(len(self.rows), scored.start - start, scored.stop - start))
+        self.tokens.append(Tokens(running.req_index, first, request.tokens[first : stop + 1].tobytes()))
+        span = range(max(start, request.logprobs_due.start), min(stop, request.logprobs_due.stop))
+        if span:
+            self.prompt_logprobs.append(
+                PromptLogprobsSpan(len(self.req_indices), span.start - start, span.stop - start)
+            )
         tail_count = max(0, stop - max(start, request.floor))
-        self.rows.append(running.row)
+        self.req_indices.append(running.req_index)
         self.kinds.append(kind)
         self.counts.append(stop - start)
         self.tail_counts.append(tail_count)

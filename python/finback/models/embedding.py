@@ -1,20 +1,20 @@
 """The embedding and the head, each cut by token id over an attention group.
 
-Logits thus need nothing of other groups: each computes them for the rows it samples or scores, and an idle one never.
+Logits thus need nothing of other groups: each computes them for the tokens that need them, and an idle one never.
 """
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from finback.models.tensors import Tensors
+from finback.models.weight_loader import WeightLoader
 from finback.parallel.collectives import all_reduce, gather_rows
 from finback.parallel.groups import Group
 from finback_kernels.gemm.linear import plain_linear
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class VocabParallelEmbedding:
     """A weight with a row for each token. A rank holds one block of rows, and the last blocks end in zeros."""
 
     weight: Tensor  # [block, D]
@@ -22,9 +22,11 @@ class Vocabulary:
     group: Group
 
     @classmethod
-    def load(cls, tensors: Tensors, name: str, size: int, width: int, typical: float | None = None) -> "Vocabulary":
-        group = tensors.ranks.attention
-        return cls(tensors.split(group.share, padded=True).values(name, size, width, typical=typical), size, group)
+    def load(
+        cls, loader: WeightLoader, name: str, size: int, width: int, typical: float | None = None
+    ) -> "VocabParallelEmbedding":
+        group = loader.ranks.attention
+        return cls(loader.split(group.share, padded=True).values(name, size, width, typical=typical), size, group)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[T] to [T, D]."""

@@ -9,7 +9,7 @@ BOUNDS_SECONDS = (
 )
 
 
-class Tally:
+class Histogram:
     def __init__(self) -> None:
         self._counts = [0] * (len(BOUNDS_SECONDS) + 1)  # the last is for those above every bound
         self._sum = 0.0

@@ -1,0 +1,90 @@
+"""The logprobs of sampled tokens, under the distribution that they were drawn from.
+
+That is the softmax of the logits after the grammar's mask, the penalties, the bias and the temperature, and before
+top-k, top-p and min-p, as in SGLang. The sampler keeps no such logits, so they are rebuilt for the requests that ask.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finback.messages.plans import Admit
+from finback.worker.layout import StepLayout
+from finback.worker.logprobs import PendingLogprobs, gather_logprobs
+from finback.worker.outputs import SamplerOutput
+from finback.worker.sampler import divisor, is_adjusted, upload
+from finback.worker.stages import Stages
+from finback_kernels.sampling.masking import mask_logits
+from finback_kernels.sampling.tokens import ONE_USE, adjust_logits
+from finback_kernels.step.speculation import FIRST_ROW, NUM_ACCEPTED, TOKENS
+
+BLOCK_TOKENS = 128  # bounds the memory: adjusting the logits keeps about six copies of them alive
+
+
+class _Sample(NamedTuple):
+    segment: int  # among the sampling segments
+    offset: int  # in its run
+    admit: Admit
+
+
+def compute_output_logprobs(
+    sampled: SamplerOutput, layout: StepLayout, wanted: Mapping[int, Admit], stages: Stages
+) -> tuple[list[int], PendingLogprobs]:
+    """The logprobs of the requests whose indices are in `wanted`, and the segment of each.
+
+    The host knows neither where a run lies nor how long it is, so it takes as many tokens as the run may have.
+    """
+    req_indices, caps = layout.req_indices[layout.sampling_segments].tolist() if wanted else [], layout.caps
+    asked = [
+        _Sample(index, offset, wanted[req_index])
+        for index, req_index in enumerate(req_indices)
+        if req_index in wanted
+        for offset in range(caps[index] if index < len(caps) else 1)
+    ]
+    parts = [
+        _compute_block(sampled, asked[start : start + BLOCK_TOKENS], stages)
+        for start in range(0, len(asked), BLOCK_TOKENS)
+    ]
+    segments = [layout.sampling_segments.item(sample.segment) for sample in asked]
+    return segments, PendingLogprobs(tuple(block for part in parts for block in part.blocks))
+
+
+def _compute_block(sampled: SamplerOutput, asked: Sequence[_Sample], stages: Stages) -> PendingLogprobs:
+    device, samplings = sampled.logits.device, [sample.admit.sampling for sample in asked]
+    segments, offsets, req_indices = upload(
+        np.array([(sample.segment, sample.offset, sample.admit.req_index) for sample in asked]), device
+    ).T
+    sources = segments
+    if sampled.runs is not None:
+        sources = (sampled.runs[:, FIRST_ROW].index_select(0, segments) + offsets).clamp(max=len(sampled.logits) - 1)
+    logits, token_ids = sampled.logits.index_select(0, sources), sampled.token_ids.index_select(0, sources)
+    if not stages.config.return_original_logprob:
+        if sampled.masks is not None:
+            logits = mask_logits(logits, sampled.masks.words, sampled.masks.indices.index_select(0, sources))
+        divisors = np.array([divisor(sampling) for sampling in samplings], np.float32)
+        if any(map(is_adjusted, samplings)):
+            tables, positions = stages.sampler.tables, sampled.tokens.positions.index_select(0, sources)
+            counts = tables.tallies.index_select(0, req_indices) // ONE_USE
+            _take_back(counts, sampled, segments, offsets)
+            logits = adjust_logits(logits, req_indices, positions, counts, upload(divisors, device), tables)
+        elif (divisors != 1).any():
+            logits /= upload(divisors, device)[:, None]
+    return gather_logprobs(
+        logits, token_ids, [sample.admit.logprob_params for sample in asked if sample.admit.logprob_params]
+    )
+
+
+def _take_back(counts: Tensor, sampled: SamplerOutput, segments: Tensor, offsets: Tensor) -> None:
+    """The step has tallied its tokens already. A sample saw neither its own nor the later ones of its run."""
+    if sampled.runs is None:
+        token_ids = sampled.token_ids.index_select(0, segments)[:, None]
+        unseen = token_ids >= 0
+    else:
+        runs = sampled.runs.index_select(0, segments)
+        token_ids = runs[:, TOKENS:]
+        depths = torch.arange(token_ids.shape[1], device=runs.device)
+        unseen = (token_ids >= 0) & (depths >= offsets[:, None]) & (depths <= runs[:, NUM_ACCEPTED, None])
+    counts.scatter_add_(1, token_ids.long().clamp(min=0), -unseen.to(counts.dtype))
