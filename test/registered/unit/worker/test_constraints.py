@@ -7,7 +7,7 @@ import pytest
 
 from finback.messages.plans import FORBIDDEN_ID
 from finback.messages.requests import LogprobParams, Sampling
-from finback.tokenizer.conversation import Chat, Turn, reading_of
+from finback.tokenizer.conversation import Chat, Turn, parser_config_of
 from finback.tokenizer.grammars import read_constraint
 from finback.tokenizer.reply_grammar import constrain_reply
 from support.chats import CODEC, EOS, ids_of
@@ -27,7 +27,7 @@ DIGITS = "[0-9]{3}-[a-c]{40}"
 
 def constrained(given, *, thinking=False, **settings):
     chat = Chat(turns=[Turn("user", "")], thinking=thinking)
-    constraint = constrain_reply(read_constraint(given), chat, reading_of(chat), tiny_config(), CODEC)
+    constraint = constrain_reply(read_constraint(given), chat, parser_config_of(chat), tiny_config(), CODEC)
     return Sampling(grammar=constraint.encode(), stop_token_ids=(STOP,), **settings)
 
 
