@@ -24,6 +24,8 @@ def _flags(name, page_size, drafter=None):
 FAMILIES = {
     "v41": _flags("v41-tiny", 16),
     "v41-dspark": _flags("v41-tiny", 16, "DSPARK"),
+    # Only without decoder replay do the late layers and the drafter read a hit's window pages.
+    "v41-dspark-exact": _flags("v41-tiny", 16, "DSPARK") | {"enable_decoder_swa_bounded_replay": False},
     "v4": _flags("v4-tiny", 128),
     "v4-mtp": _flags("v4-tiny", 128, "EAGLE"),
     "v4-dspark": _flags("v4-dspark-tiny", 128, "DSPARK"),

@@ -26,7 +26,7 @@ SLOW = pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        pytest.param("v41-dspark", TP, id="v41-dspark-tp"),
+        pytest.param("v41-dspark-exact", TP, id="v41-dspark-tp"),
         pytest.param("v41-dspark", DP | GRAPHS, id="v41-dspark-dp-graphs", marks=SLOW),
         pytest.param("v41", {"dp_size": 2, "enable_encoder_swa_bounded_replay": True}, id="v41-replicas", marks=SLOW),
         pytest.param("v4-mtp", TP, id="v4-mtp-tp", marks=SLOW),

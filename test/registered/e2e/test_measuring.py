@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[3]
 SGLANG_NAMES = {
     "gauge": """num_running_reqs num_queue_reqs num_used_tokens max_total_num_tokens token_usage full_token_usage
         swa_token_usage kv_available_tokens kv_evictable_tokens cache_hit_rate gen_throughput num_retracted_reqs
+        hicache_host_total_tokens hicache_host_used_tokens
         spec_accept_length spec_accept_rate num_grammar_queue_reqs http_requests_active routing_keys_active
         num_unique_running_routing_keys routing_key_running_req_count routing_key_all_req_count weight_memory_usage_gb
         kv_cache_memory_usage_gb graph_memory_usage_gb startup_available_gpu_memory_gb startup_time_seconds
