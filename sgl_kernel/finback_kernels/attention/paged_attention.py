@@ -19,9 +19,9 @@ class Sequences(NamedTuple):
     """Whose context each of T query rows reads. A segment is a run of consecutive positions of one request."""
 
     positions: Tensor  # [T] int32
-    rows: Tensor  # [T] int32 rows of `page_table`
+    req_indices: Tensor  # [T] int32 rows of `page_table`
     segment_starts: Tensor  # [S + 1] int32; padding rows lie in no segment
-    page_table: Tensor  # [request rows, pages] int32
+    page_table: Tensor  # [requests, pages] int32
     page_size: int
     decoding: bool  # every segment is one token; padding has row 0 and position 0
 
@@ -34,12 +34,13 @@ def paged_attention(queries: Tensor, cache: Tensor, sequences: Sequences, scale:
     """
     out = torch.zeros_like(queries)
     pages = cache.unflatten(0, (-1, sequences.page_size))
-    starts, positions, rows = sequences.segment_starts.tolist(), sequences.positions.tolist(), sequences.rows.tolist()
+    starts, positions = sequences.segment_starts.tolist(), sequences.positions.tolist()
+    req_indices = sequences.req_indices.tolist()
     for start, stop in pairwise(starts):
         for first in range(start, stop, _QUERY_BLOCK):
             end = min(first + _QUERY_BLOCK, stop)
             length = positions[end - 1] + 1
-            own_pages = sequences.page_table[rows[first], : -(-length // sequences.page_size)]
+            own_pages = sequences.page_table[req_indices[first], : -(-length // sequences.page_size)]
             context = pages.index_select(0, own_pages).flatten(0, 1)[:length]
             out[first:end] = _attend(queries[first:end], context, scale)
     return out

@@ -23,7 +23,7 @@ SEGMENT_BLOCK = tl.constexpr(256)
 INF = tl.constexpr(float("inf"))
 
 # Step tensors may be slices of one buffer, whose alignment must not select a new kernel.
-_STEP_TENSORS = ["positions", "rows", "page_table"]
+_STEP_TENSORS = ["positions", "req_indices", "page_table"]
 
 
 def paged_attention(queries: Tensor, cache: Tensor, sequences: Sequences, scale: float) -> Tensor:
@@ -33,7 +33,8 @@ def paged_attention(queries: Tensor, cache: Tensor, sequences: Sequences, scale:
     table = sequences.page_table
     assert queries.is_contiguous() and cache.is_contiguous() and table.stride(1) == 1
     out = torch.empty_like(queries)
-    inputs = (queries, cache, sequences.positions, sequences.rows, table, table.stride(0), scale * math.log2(math.e))
+    log2_scale = scale * math.log2(math.e)
+    inputs = (queries, cache, sequences.positions, sequences.req_indices, table, table.stride(0), log2_scale)
     shape = (num_kv_heads, group, head_size, width, sequences.page_size)
     key_block = min(64, max(16, 8192 // width))
     if sequences.decoding:
@@ -101,7 +102,7 @@ def _prefill_kernel(
     queries: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     log2_scale: tl.tensor,
@@ -132,7 +133,7 @@ def _prefill_kernel(
     places, inside = heads[:, None] * HEAD + columns, (pairs < num_pairs)[:, None] & (columns < HEAD)
     position = tl.load(positions + start)
     length = position + (tl.minimum(first_pair + TILE, num_pairs) - 1) // GROUP + 1
-    pages = page_table + tl.load(rows + start).to(tl.int64) * table_stride
+    pages = page_table + tl.load(req_indices + start).to(tl.int64) * table_stride
     query, keys = tl.load(queries + places, inside, 0.0), cache + kv_head * HEAD
     result, _ = _attend(
         query, position + pairs // GROUP, keys, pages, 0, length, log2_scale, KV_HEADS, HEAD, PAGE, KEY_BLOCK
@@ -147,7 +148,7 @@ def _split_kernel(
     queries: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     log2_scale: tl.tensor,
@@ -172,7 +173,7 @@ def _split_kernel(
 
     columns = tl.arange(0, WIDTH)[None, :]
     inside = (members < GROUP)[:, None] & (columns < HEAD)
-    pages = page_table + tl.load(rows + token).to(tl.int64) * table_stride
+    pages = page_table + tl.load(req_indices + token).to(tl.int64) * table_stride
     query, keys = tl.load(queries + heads[:, None] * HEAD + columns, inside, 0.0), cache + kv_head * HEAD
     last_visible = tl.zeros([TILE], tl.int32) + stop - 1
     result, log_mass = _attend(

@@ -38,7 +38,7 @@ struct Block : Output {
 
   DEVICE int find_paged_slot(int query, int entry) const {
     constexpr int TOKENS = RATIO ? RATIO : 1, PER_PAGE = RATIO ? PAGE_ENTRIES : 1;
-    const int* pages = in.entry_slots + (u64)in.rows[query] * in.table_stride;
+    const int* pages = in.entry_slots + (u64)in.req_indices[query] * in.table_stride;
     return entry < (in.positions[query] + 1) / TOKENS ? pages[entry / PER_PAGE] * PER_PAGE + entry % PER_PAGE : -1;
   }
 
@@ -285,11 +285,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     sparse_attention(const uint4* q, const float* rope, const float* sink, const u8* window_codes,
                      const u32* window_scales, const int* window_slots, const u8* entry_codes,
                      const u32* entry_scales, const int* entry_slots, uint4* values, float* scales, int num_items,
-                     const int* positions, const int* rows, int table_stride) {
+                     const int* positions, const int* req_indices, int table_stride) {
   extern __shared__ __align__(1024) u8 memory[];
   const Arguments in{
       q, rope, sink, {window_codes, window_scales}, {entry_codes, entry_scales}, window_slots, entry_slots,
-      values, scales, num_items, positions, rows, table_stride};
+      values, scales, num_items, positions, req_indices, table_stride};
   Block block{{{in, *(Shared*)memory}}};
   block.prepare();
   pdl_wait();

@@ -24,7 +24,7 @@ class PagedKeys(NamedTuple):
     cache: Records
     page_table: Tensor
     positions: Tensor  # [T]
-    rows: Tensor  # [T]
+    req_indices: Tensor  # [T]
     page_size: int
     ratio: int
 
@@ -42,7 +42,7 @@ def _slots(keys: Keys | PagedKeys, part: slice) -> Tensor:
         return keys.slots[part]
     num_visible, per_page = (keys.positions[part, None] + 1) // keys.ratio, keys.page_size // keys.ratio
     entries = torch.arange(int(num_visible.max()), device=num_visible.device)
-    slots = keys.page_table[keys.rows[part, None], entries // per_page] * per_page + entries % per_page
+    slots = keys.page_table[keys.req_indices[part, None], entries // per_page] * per_page + entries % per_page
     return torch.where(entries < num_visible, slots, -1)
 
 

@@ -46,7 +46,7 @@ struct Arguments {
   uint4* values;
   float* scales;
   int num_items;
-  const int *positions, *rows;
+  const int *positions, *req_indices;
   int table_stride;
 };
 

@@ -33,7 +33,7 @@ class Parameters(NamedTuple):
     scales: Tensor
     num_items: int
     positions: Pointer
-    rows: Pointer
+    req_indices: Pointer
     table_stride: int
 
 
@@ -180,7 +180,7 @@ def attend(
         scales=out.scales,
         num_items=num_items,
         positions=paged.positions if paged else None,
-        rows=paged.rows if paged else None,
+        req_indices=paged.req_indices if paged else None,
         table_stride=slots.stride(0) if paged else 0,
     )
     kernel = nvrtc.load_kernel(SOURCE, "sparse_attention", **plan.constants(config))

@@ -95,7 +95,7 @@ def _attend_list(
     return out, peak, total
 
 
-@triton.jit(do_not_specialize=["entry_stride", "positions", "rows"])
+@triton.jit(do_not_specialize=["entry_stride", "positions", "req_indices"])
 def _attend_kernel(
     q: tl.tensor,
     rope: tl.tensor,
@@ -110,7 +110,7 @@ def _attend_kernel(
     log_sums: tl.tensor,
     entry_stride: int,
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTATED: tl.constexpr,
@@ -140,7 +140,7 @@ def _attend_kernel(
     if ENTRIES:  # counted from the last split, which has the least of the window
         first, codes, scales = SPLITS - 1 - split, entry_codes, entry_scales
         if RATIO:
-            slots = entry_slots + tl.load(rows + token).to(tl.int64) * entry_stride
+            slots = entry_slots + tl.load(req_indices + token).to(tl.int64) * entry_stride
             count = (tl.load(positions + token) + 1) // RATIO
         else:
             slots, count = entry_slots + token * ENTRIES, ENTRIES
@@ -203,7 +203,7 @@ def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor
     shared = {"DIM": dim, "ROTATED": 2 * rope.shape[-1], "PADDED": padded, "SPLITS": num_splits, "launch_pdl": True}
     entries = entries or window  # unread, but the kernel needs pointers
     cache, slots = entries[:2]
-    paging = (entries.positions, entries.rows) if isinstance(entries, PagedKeys) else (None, None)
+    paging = (entries.positions, entries.req_indices) if isinstance(entries, PagedKeys) else (None, None)
     _attend_kernel[num_tokens, triton.cdiv(num_heads, block_heads), num_splits](
         *(q, rope, sink, *window.cache, window.slots, *cache, slots, parts, log_sums, slots.stride(0), *paging),
         HEADS=num_heads,

@@ -25,7 +25,7 @@ class Sequences(NamedTuple):
     """Where each query's entries are. Position p sees the first `(p + 1) // ratio` of its request."""
 
     positions: Tensor  # [T]
-    rows: Tensor  # [T]
+    req_indices: Tensor  # [T]
     segment_starts: Tensor  # [S + 1]; rows past the last are padding, at position 0 of request row 0
     page_table: Tensor
     page_size: int
@@ -92,7 +92,8 @@ def select_entries(
             part = slice(first, min(first + 64, stop))
             num_visible = (sequences.positions[part, None] + 1) // ratio
             entries = torch.arange(max(int(num_visible.max()), 1), device=out.device)
-            slots = sequences.page_table[sequences.rows[start], entries // per_page] * per_page + entries % per_page
+            pages = sequences.page_table[sequences.req_indices[start], entries // per_page]
+            slots = pages * per_page + entries % per_page
             products = values[part] @ queries.format.read(keys, slots).T
             scores = (products.relu() * queries.head_weights[part, :, None]).sum(1)
             scores = torch.where(entries < num_visible, scores, -torch.inf)

@@ -26,7 +26,7 @@ class PassStruct(NamedTuple):
     """`Pass` in `indexer_pass.cuh`."""
 
     positions: Tensor
-    rows: Tensor
+    req_indices: Tensor
     page_table: Tensor
     blocks: Tensor
     scores: Tensor
@@ -78,7 +78,7 @@ def _struct(rows: Pass) -> PassStruct:
     sequences = rows.sequences
     return PassStruct(
         positions=sequences.positions,
-        rows=sequences.rows,
+        req_indices=sequences.req_indices,
         page_table=sequences.page_table,
         blocks=rows.blocks,
         scores=rows.scores,

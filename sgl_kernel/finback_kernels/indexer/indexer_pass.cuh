@@ -7,13 +7,13 @@ constexpr int GROUP = 8;  // columns under one maximum, and entries in a candida
 constexpr int CANDIDATES = NUM_BLOCKS * GROUP;
 
 struct Pass {
-  const int *positions, *rows, *page_table;
+  const int *positions, *req_indices, *page_table;
   int* blocks;
   float *scores, *maxima;
   int table_stride, first_token, num_rows, score_stride;
 
   DEVICE int num_visible(int row) const { return (u32)(positions[first_token + row] + 1) / RATIO; }
-  DEVICE int request(int row) const { return rows[first_token + row]; }
+  DEVICE int request(int row) const { return req_indices[first_token + row]; }
   DEVICE const int* pages(int request) const { return page_table + (u64)request * table_stride; }
   DEVICE int* blocks_of(int row) const { return blocks + (u64)(first_token + row) * NUM_BLOCKS; }
 };

@@ -82,7 +82,7 @@ class Pass(NamedTuple):
 
     @property
     def tables(self) -> tuple[Tensor, ...]:
-        return self.sequences.positions, self.sequences.rows, self.sequences.page_table
+        return self.sequences.positions, self.sequences.req_indices, self.sequences.page_table
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -115,22 +115,22 @@ def _finish(scores: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sharing_rows(
-    positions: tl.tensor, rows: tl.tensor, local: tl.tensor, num_rows: int, G: tl.constexpr
+    positions: tl.tensor, req_indices: tl.tensor, local: tl.tensor, num_rows: int, G: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """For the block of rows `local`: a request, and each row's columns if it shares that request's tiles, else 0.
 
     Sharing pays from about half a block. The request is that of the first half's last row, so that padding at the end
     of a step changes no row's kernel, and hence no bit of its scores.
     """
-    request = tl.load(rows + tl.minimum(tl.min(local) + G.block_rows // 2 - 1, num_rows - 1))
+    request = tl.load(req_indices + tl.minimum(tl.min(local) + G.block_rows // 2 - 1, num_rows - 1))
     num_visible = (tl.load(positions + local, local < num_rows, other=-1) + 1) // G.ratio
-    shares = (tl.load(rows + local, local < num_rows, other=-1) == request) & (num_visible > G.unscored)
+    shares = (tl.load(req_indices + local, local < num_rows, other=-1) == request) & (num_visible > G.unscored)
     if G.within:
         shares &= num_visible <= G.num_blocks * G.block_size
     return request, tl.where(shares & (tl.sum(shares.to(tl.int32)) >= G.block_rows // 2), num_visible, 0)
 
 
-@triton.jit(do_not_specialize=["positions", "rows", "table_stride", "first_token", "num_tiles", "may_share"])
+@triton.jit(do_not_specialize=["positions", "req_indices", "table_stride", "first_token", "num_tiles", "may_share"])
 def score_rows_kernel(
     values: tl.tensor,
     head_weights: tl.tensor,
@@ -139,7 +139,7 @@ def score_rows_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     page_table: tl.tensor,
     blocks: tl.tensor,
     scores: tl.tensor,
@@ -163,14 +163,16 @@ def score_rows_kernel(
     blocks += token * G.num_blocks
     pdl_wait_and_trigger()
     num_visible = (tl.load(positions + token) + 1) // G.ratio
-    pages = page_table + tl.load(rows + token).to(tl.int64) * table_stride
+    pages = page_table + tl.load(req_indices + token).to(tl.int64) * table_stride
     num_columns = count_columns(num_visible, G)
     if (num_columns <= G.unscored) | (split * KEYS >= num_columns):
         return
     shares = False
     if may_share:
         neighbour = local // G.block_rows * G.block_rows + tl.arange(0, G.block_rows)
-        _, shared_columns = _sharing_rows(positions + first_token, rows + first_token, neighbour, tl.num_programs(0), G)
+        _, shared_columns = _sharing_rows(
+            positions + first_token, req_indices + first_token, neighbour, tl.num_programs(0), G
+        )
         shares = tl.max(tl.where(neighbour == local, shared_columns, 0)) > 0
     if shares & (split > 0):
         return
@@ -197,12 +199,12 @@ def score_rows_kernel(
         tl.store(maxima + group, tl.max(tl.reshape(score, [KEYS // G.group, G.group]), 1))
 
 
-@triton.jit(do_not_specialize=["positions", "rows", "table_stride", "first_token", "num_tiles", "num_rows"])
+@triton.jit(do_not_specialize=["positions", "req_indices", "table_stride", "first_token", "num_tiles", "num_rows"])
 def score_blocks_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     page_table: tl.tensor,
     scores: tl.tensor,
     maxima: tl.tensor,
@@ -220,7 +222,7 @@ def score_blocks_kernel(
     lane = tl.arange(0, ROWS)
     local = tl.program_id(1) * ROWS + lane
     pdl_wait_and_trigger()
-    request, num_columns = _sharing_rows(positions + first_token, rows + first_token, local, num_rows, G)
+    request, num_columns = _sharing_rows(positions + first_token, req_indices + first_token, local, num_rows, G)
     pages = page_table + request.to(tl.int64) * table_stride
     longest = tl.max(num_columns)
     for tile in range(tl.program_id(0), tl.cdiv(longest, KEYS), tl.num_programs(0)):

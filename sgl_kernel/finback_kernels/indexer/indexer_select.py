@@ -199,10 +199,10 @@ def count_columns_kernel(positions: tl.tensor, lengths: tl.tensor, G: tl.constex
     tl.store(lengths + row, count_columns((tl.load(positions + row) + 1) // G.ratio, G))
 
 
-@triton.jit(do_not_specialize=["positions", "rows", "table_stride", "first_token", "num_tiles"])
+@triton.jit(do_not_specialize=["positions", "req_indices", "table_stride", "first_token", "num_tiles"])
 def select_kernel(
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     page_table: tl.tensor,
     blocks: tl.tensor,
     scores: tl.tensor,
@@ -229,7 +229,7 @@ def select_kernel(
     out += token * G.top_k
     # The kernel before this one is a scorer, which does not write these, and has waited for whatever did.
     num_visible = (tl.load(positions + token) + 1) // G.ratio
-    pages = page_table + tl.load(rows + token).to(tl.int64) * table_stride
+    pages = page_table + tl.load(req_indices + token).to(tl.int64) * table_stride
     pdl_wait_and_trigger()
     if G.choose:  # noqa: SIM102 (resolved at compile time)
         if tl.program_id(1) == 1:

@@ -45,7 +45,7 @@ class Places(NamedTuple):
     """Where a step's tokens are. Those of a request are adjacent and in order; padding has slots of -1."""
 
     positions: Tensor
-    rows: Tensor
+    req_indices: Tensor
     slots: Tensor
     window_slots: Tensor
     window_table: Tensor
@@ -56,16 +56,16 @@ def _members(
     gate_bias: Tensor, projected: Tensor, summaries: Tensor, places: Places, tokens: Tensor, back: int
 ) -> tuple[Tensor, Tensor]:
     """Values and gates [N, members, C] of a block, up to `back` positions before each token. Absent ones weigh 0."""
-    ratio, rows, last = len(gate_bias), places.rows[tokens, None], places.positions[tokens, None] - back
+    ratio, req_indices, last = len(gate_bias), places.req_indices[tokens, None], places.positions[tokens, None] - back
     num_members = torch.where(last >= 0, last % ratio + 1, 0)
     steps = torch.arange(min(ratio, len(projected)), device=tokens.device)
     sources = tokens[:, None] - back - steps
-    in_step = (steps < num_members) & (sources >= 0) & (places.rows[sources.clamp(min=0)] == rows)
+    in_step = (steps < num_members) & (sources >= 0) & (places.req_indices[sources.clamp(min=0)] == req_indices)
     values, gates = projected[sources.clamp(min=0)].chunk(2, -1)
 
     num_in_step = in_step.sum(1, keepdim=True)
     before = (last - num_in_step).clamp(min=0)
-    pages = places.window_table[rows, before // places.page_size]
+    pages = places.window_table[req_indices, before // places.page_size]
     mean, log_sum = summaries[pages, before % summaries.shape[1]].chunk(2, -1)
     present = torch.cat([in_step, num_in_step < num_members], 1)[..., None]
     values, gates = torch.cat([values, mean], 1), torch.cat([gates + gate_bias[(last - steps) % ratio], log_sum], 1)
@@ -79,7 +79,7 @@ def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Pl
     `projected` is float32 [T, 2C], values before gates. An entry is normed and rotated to its block's first position.
     """
     ratio, width, ring = len(pooling.gate_bias), len(pooling.norm), blocks.summaries.shape[1]
-    positions, rows, page_size = places.positions, places.rows, places.page_size
+    positions, req_indices, page_size = places.positions, places.req_indices, places.page_size
     sources = (pooling.gate_bias, projected, blocks.summaries, places)
 
     closing = ((positions % ratio == ratio - 1) & (places.slots >= 0)).nonzero()[:, 0]
@@ -93,7 +93,7 @@ def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Pl
         entries = change_basis(entries, pooling.basis)
         pooling.format.write(blocks.entries, places.slots[closing] // ratio, entries, quantize)
 
-    newest = torch.cat([rows[ring:], rows.new_full((ring,), -1)])[: len(rows)] != rows
+    newest = torch.cat([req_indices[ring:], req_indices.new_full((ring,), -1)])[: len(req_indices)] != req_indices
     kept = ((newest | (positions % page_size == page_size - 1)) & (places.window_slots >= 0)).nonzero()[:, 0]
     values, gates = _members(*sources, kept, 0)
     summaries = torch.cat([(values * gates.softmax(1)).sum(1), gates.logsumexp(1)], -1)

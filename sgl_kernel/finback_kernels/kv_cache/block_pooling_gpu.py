@@ -22,11 +22,12 @@ TILE_TOKENS = 8
 
 @triton.jit
 def _is_kept(
-    positions: tl.tensor, rows: tl.tensor, window_slots: tl.tensor, PAGE: tl.constexpr, RING: tl.constexpr
+    positions: tl.tensor, req_indices: tl.tensor, window_slots: tl.tensor, PAGE: tl.constexpr, RING: tl.constexpr
 ) -> tl.tensor:
     """Whether later steps may need the summary of this program's token."""
     token = tl.program_id(0)
-    newest = tl.load(rows + token + RING, token + RING < tl.num_programs(0), other=-1) != tl.load(rows + token)
+    later = tl.load(req_indices + token + RING, token + RING < tl.num_programs(0), other=-1)
+    newest = later != tl.load(req_indices + token)
     return (newest | (tl.load(positions + token) % PAGE == PAGE - 1)) & (tl.load(window_slots + token) >= 0)
 
 
@@ -49,9 +50,9 @@ def _summarize(
     G: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Some columns of the summary at `position`, which is or would be in row `token`. Below position 0 it is empty."""
-    gate_bias, projected, projected_stride, summaries, rows, row, pages = sources
+    gate_bias, projected, projected_stride, summaries, req_indices, req_index, pages = sources
     num_members, steps = tl.where(position >= 0, position % G.ratio + 1, 0), tl.arange(0, G.ratio)
-    in_step = tl.load(rows + token - steps, (steps < num_members) & (steps <= token), other=-1) == row
+    in_step = tl.load(req_indices + token - steps, (steps < num_members) & (steps <= token), other=-1) == req_index
     num_in_step = tl.sum(in_step.to(tl.int32))
     before, resumes = position - num_in_step, num_in_step < num_members
     page = tl.load(pages + before // G.page_size, resumes, other=0).to(tl.int64)
@@ -91,7 +92,7 @@ def _store_entry(
     store_bytes(scales, slot, row_scales, G.width // 32)
 
 
-@triton.jit(do_not_specialize=["positions", "rows", "slots", "window_slots", "table_stride"])
+@triton.jit(do_not_specialize=["positions", "req_indices", "slots", "window_slots", "table_stride"])
 def _pool_blocks_kernel(
     norm: tl.tensor,
     gate_bias: tl.tensor,
@@ -102,7 +103,7 @@ def _pool_blocks_kernel(
     scales: tl.tensor,
     summaries: tl.tensor,
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     slots: tl.tensor,
     window_slots: tl.tensor,
     window_table: tl.tensor,
@@ -118,13 +119,13 @@ def _pool_blocks_kernel(
     frequency = tl.load(frequencies + pair, (pair >= 0) & (pair < G.num_angles), other=0.0)
     gain, inside = load_padded(norm, channel, G.width), channel < G.width
     pdl_wait_and_trigger()
-    position, row = tl.load(positions + token), tl.load(rows + token)
+    position, req_index = tl.load(positions + token), tl.load(req_indices + token)
     slot = entry_slot(position, tl.load(slots + token), G.ratio)
-    kept = _is_kept(positions, rows, window_slots, G.page_size, G.ring)
+    kept = _is_kept(positions, req_indices, window_slots, G.page_size, G.ring)
     if (slot < 0) & ~kept:
         return
-    pages = window_table + row.to(tl.int64) * table_stride
-    sources = (gate_bias, projected, projected_stride, summaries, rows, row, pages)
+    pages = window_table + req_index.to(tl.int64) * table_stride
+    sources = (gate_bias, projected, projected_stride, summaries, req_indices, req_index, pages)
     for part in tl.static_range(G.columns // G.width):  # the last is the entry's
         column = part * G.width + channel
         mean, log_sum = _summarize(sources, token, position, column, inside, G)
@@ -138,19 +139,19 @@ def _pool_blocks_kernel(
         _store_entry(norm_rows(round_bf16(mean), gain, eps, G.width), angle, basis, codes, scales, slot, G)
 
 
-@triton.jit(do_not_specialize=["positions", "rows", "window_slots"])
+@triton.jit(do_not_specialize=["positions", "req_indices", "window_slots"])
 def _keep_summaries_kernel(
     staged: tl.tensor,
     summaries: tl.tensor,
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     window_slots: tl.tensor,
     G: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     pdl_wait_and_trigger()
-    if _is_kept(positions, rows, window_slots, G.page_size, G.ring):
+    if _is_kept(positions, req_indices, window_slots, G.page_size, G.ring):
         slot, inside = tl.load(window_slots + token).to(tl.int64), column < 2 * G.columns
         target = summaries + (slot // G.page_size * G.ring + slot % G.ring) * (2 * G.columns)
         tl.store(target + column, tl.load(staged + token * (2 * G.columns) + column, inside), inside)
@@ -184,12 +185,12 @@ def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Pl
             *blocks.entries,
             blocks.summaries,
         ),
-        *(places.positions, places.rows, places.slots, places.window_slots, places.window_table, staged),
+        *(places.positions, places.req_indices, places.slots, places.window_slots, places.window_table, staged),
         *(projected.stride(0), places.window_table.stride(0), pooling.eps, config, triton.next_power_of_2(width)),
         launch_pdl=True,
     )
     _keep_summaries_kernel[(len(projected),)](
-        *(staged, blocks.summaries, places.positions, places.rows, places.window_slots),
+        *(staged, blocks.summaries, places.positions, places.req_indices, places.window_slots),
         *(config, triton.next_power_of_2(2 * columns)),
         launch_pdl=True,
     )

@@ -30,11 +30,11 @@ def rope_table(positions: Tensor, frequencies: Tensor) -> Tensor:
 
 @any_dtype_op
 def window_lookup(
-    positions: Tensor, rows: Tensor, floors: Tensor, table: Tensor, page_size: int, window: int
+    positions: Tensor, req_indices: Tensor, floors: Tensor, table: Tensor, page_size: int, window: int
 ) -> Tensor:
     """The window slots that each row sees, newest first, then -1: int32 [T, W]."""
     seen = positions[:, None] - torch.arange(window, dtype=torch.int32, device=positions.device)
-    slots = table[rows[:, None], seen.clamp(min=0) // page_size] * page_size + seen % page_size
+    slots = table[req_indices[:, None], seen.clamp(min=0) // page_size] * page_size + seen % page_size
     return torch.where(seen >= floors[:, None], slots, -1)
 
 

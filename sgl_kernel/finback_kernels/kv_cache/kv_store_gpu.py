@@ -44,10 +44,10 @@ def rope_table(positions: Tensor, frequencies: Tensor) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["positions", "rows", "floors", "table_stride", "num_tokens"])
+@triton.jit(do_not_specialize=["positions", "req_indices", "floors", "table_stride", "num_tokens"])
 def _window_lookup_kernel(
     positions: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     floors: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
@@ -62,16 +62,26 @@ def _window_lookup_kernel(
     pdl_wait_and_trigger()
     seen = tl.load(positions + token) - (lane % WINDOW).to(tl.int32)
     visible = seen >= tl.load(floors + token)
-    page = tl.load(table + tl.load(rows + token).to(tl.int64) * table_stride + seen // PAGE, visible, other=0)
+    page = tl.load(table + tl.load(req_indices + token).to(tl.int64) * table_stride + seen // PAGE, visible, other=0)
     tl.store(out + lane, tl.where(visible, page * PAGE + seen % PAGE, -1), lane // WINDOW < num_tokens)
 
 
 def window_lookup(
-    positions: Tensor, rows: Tensor, floors: Tensor, table: Tensor, page_size: int, window: int
+    positions: Tensor, req_indices: Tensor, floors: Tensor, table: Tensor, page_size: int, window: int
 ) -> Tensor:
     out = positions.new_empty(len(positions), window)
     _window_lookup_kernel[(triton.cdiv(out.numel(), LANES),)](
-        positions, rows, floors, table, out, table.stride(0), len(positions), page_size, window, LANES, launch_pdl=True
+        positions,
+        req_indices,
+        floors,
+        table,
+        out,
+        table.stride(0),
+        len(positions),
+        page_size,
+        window,
+        LANES,
+        launch_pdl=True,
     )
     return out
 

@@ -34,7 +34,7 @@ LARGEST_UNIFORM = 1.0 - 2.0**-24
 
 @dataclass(frozen=True)
 class SamplingTables:
-    """The state of R request rows. A row of zeros is greedy.
+    """The state of R requests. A row of zeros is greedy.
 
     TOP_K lies in 1..V. Stop tokens are banned at positions below STOPS_FROM. From THOUGHT_ENDS_FROM on, the token
     THOUGHT_END (-1 for none) is forced unless it has been generated. These rules, a row's penalties, `tallies` and
@@ -56,37 +56,37 @@ class Pending(NamedTuple):
 
 @any_dtype_op
 def sample(
-    logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables, pending: Pending | None = None
+    logits: Tensor, req_indices: Tensor, positions: Tensor, tables: SamplingTables, pending: Pending | None = None
 ) -> Tensor:
-    """Float32 [S, V] logits of the int32 [S] `rows` at `positions`, to int32 [S] tokens, which are tallied.
+    """Float32 [S, V] logits of the int32 [S] `req_indices` at `positions`, to int32 [S] tokens, which are tallied.
 
-    Row 0 gives token 0 whatever its logits; other rows appear once at most. Logits that are not all finite give -1.
-    Greedy rows take the lowest id among equals. With `pending`, a row may appear at several positions, and nothing is
+    Request 0 gives token 0 whatever its logits; others appear once at most. Logits that are not all finite give -1.
+    Greedy ones take the lowest id among equals. With `pending`, one may appear at several positions, and nothing is
     tallied.
     """
     tokens = [
-        _sample_row(row_logits, row, position, tables, pending) if row else 0
-        for row_logits, row, position in zip(logits, rows.tolist(), positions.tolist(), strict=True)
+        _sample_row(own_logits, req_index, position, tables, pending) if req_index else 0
+        for own_logits, req_index, position in zip(logits, req_indices.tolist(), positions.tolist(), strict=True)
     ]
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
 def adjust_logits(
-    logits: Tensor, rows: Tensor, positions: Tensor, counts: Tensor, temperatures: Tensor, tables: SamplingTables
+    logits: Tensor, req_indices: Tensor, positions: Tensor, counts: Tensor, temperatures: Tensor, tables: SamplingTables
 ) -> Tensor:
     """The [S, V] logits that top-k, top-p and min-p see, after tokens were generated `counts` [S, V] times.
 
     It takes `temperatures` [S] in place of the tables', and never waits for the device.
     """
-    reals, integers = (table.index_select(0, rows).T[..., None] for table in (tables.reals, tables.integers))
+    reals, integers = (table.index_select(0, req_indices).T[..., None] for table in (tables.reals, tables.integers))
     positions, temperatures = positions[:, None], temperatures[:, None]
     scaled = logits - (counts * reals[FREQUENCY] + reals[PRESENCE])
     scaled = torch.where(scaled < 0, scaled * reals[REPETITION], scaled / reals[REPETITION])
-    scaled = torch.where(counts > 0, scaled, logits).add_(tables.biases.index_select(0, rows)).div_(temperatures)
+    scaled = torch.where(counts > 0, scaled, logits).add_(tables.biases.index_select(0, req_indices)).div_(temperatures)
     is_end = torch.arange(logits.shape[1], device=logits.device) == integers[THOUGHT_END]
     is_due = positions >= integers[THOUGHT_ENDS_FROM]
     scaled.masked_fill_(is_end & is_due & (counts == 0) & (logits > MASKED / 2), FORCED)
-    is_stop = (tables.tallies.index_select(0, rows) & STOP_MARK).bool()
+    is_stop = (tables.tallies.index_select(0, req_indices) & STOP_MARK).bool()
     scaled.masked_fill_(is_stop & (positions < integers[STOPS_FROM]), BANNED)
     return torch.where(integers[ADJUSTED] != 0, scaled, logits / temperatures)
 
@@ -100,15 +100,15 @@ def gumbel_noise(seed: int, position: int, vocab_size: int, device: torch.device
     return -(-torch.log1p(-uniform)).log()
 
 
-def _sample_row(logits: Tensor, row: int, position: int, tables: SamplingTables, pending: Pending | None) -> int:
+def _sample_row(logits: Tensor, req_index: int, position: int, tables: SamplingTables, pending: Pending | None) -> int:
     if not torch.stack(logits.aminmax()).isfinite().all():
         return -1
-    reals, integers = tables.reals[row].tolist(), tables.integers[row].tolist()
+    reals, integers = tables.reals[req_index].tolist(), tables.integers[req_index].tolist()
     divisor = reals[TEMPERATURE] or 1.0
     if integers[ADJUSTED]:
-        rows, positions = torch.tensor([[row], [position]], device=logits.device)
-        counts, divisors = _counts(row, position, tables, pending), logits.new_tensor([divisor])
-        logits = adjust_logits(logits[None], rows, positions, counts[None], divisors, tables)[0]
+        req_indices, positions = torch.tensor([[req_index], [position]], device=logits.device)
+        counts, divisors = _counts(req_index, position, tables, pending), logits.new_tensor([divisor])
+        logits = adjust_logits(logits[None], req_indices, positions, counts[None], divisors, tables)[0]
     else:
         logits = logits / divisor
     if reals[TEMPERATURE]:
@@ -117,15 +117,15 @@ def _sample_row(logits: Tensor, row: int, position: int, tables: SamplingTables,
         logits = (logits + noise).masked_fill(logits < lowest, -torch.inf)
     token = int(logits.argmax())
     if integers[ADJUSTED] and pending is None:
-        tables.tallies[row, token] += ONE_USE
+        tables.tallies[req_index, token] += ONE_USE
     return token
 
 
-def _counts(row: int, position: int, tables: SamplingTables, pending: Pending | None) -> Tensor:
-    counts = tables.tallies[row] // ONE_USE
+def _counts(req_index: int, position: int, tables: SamplingTables, pending: Pending | None) -> Tensor:
+    counts = tables.tallies[req_index] // ONE_USE
     if pending is not None:
-        ring = pending.token_ring[row]
-        for earlier in range(int(pending.anchors[row]) + 1, position + 1):
+        ring = pending.token_ring[req_index]
+        for earlier in range(int(pending.anchors[req_index]) + 1, position + 1):
             counts[ring[earlier % len(ring)]] += 1
     return counts
 

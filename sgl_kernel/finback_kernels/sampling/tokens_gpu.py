@@ -39,7 +39,7 @@ INF = tl.constexpr(float("inf"))
 
 
 def sample(
-    logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables, pending: Pending | None = None
+    logits: Tensor, req_indices: Tensor, positions: Tensor, tables: SamplingTables, pending: Pending | None = None
 ) -> Tensor:
     num_segments, vocab_size = logits.shape
     assert logits.dtype == torch.float32 and vocab_size == tables.tallies.shape[1]
@@ -48,8 +48,8 @@ def sample(
     reports = logits.new_empty(num_segments, NUM_REPORTED.value, num_blocks)
     searched = logits.new_empty(num_segments, 2, vocab_size)  # a filtered row's adjusted logits and its draws
     if num_segments:
-        rows = rows.contiguous()
-        shared = (rows, tables.reals, tables.integers, tables.tallies, reports, searched)
+        req_indices = req_indices.contiguous()
+        shared = (req_indices, tables.reals, tables.integers, tables.tallies, reports, searched)
         inputs = (logits.contiguous(), positions.contiguous(), tables.biases)
         drafts = (None, None, 0) if pending is None else (*pending, pending.token_ring.shape[1])
         _draw_kernel[num_segments, num_blocks](*inputs, *shared, *drafts, vocab_size, _BLOCK, launch_pdl=True)
@@ -88,12 +88,12 @@ def _penalise(logits: tl.tensor, counts: tl.tensor, reals: tl.tensor) -> tl.tens
     return tl.where(counts > 0, tl.where(lowered < 0, lowered * repetition, lowered / repetition), logits)
 
 
-@triton.jit(do_not_specialize_on_alignment=["logits", "positions", "rows"])
+@triton.jit(do_not_specialize_on_alignment=["logits", "positions", "req_indices"])
 def _draw_kernel(
     logits: tl.tensor,
     positions: tl.tensor,
     biases: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     reals: tl.tensor,
     integers: tl.tensor,
     tallies: tl.tensor,
@@ -110,25 +110,25 @@ def _draw_kernel(
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     inside = tokens < VOCAB
     values = tl.load(logits + segment * VOCAB + tokens, inside, 0.0)
-    row, position = tl.load(rows + segment).to(tl.int64), tl.load(positions + segment)
-    if row == 0:
+    req_index, position = tl.load(req_indices + segment).to(tl.int64), tl.load(positions + segment)
+    if req_index == 0:
         return
-    reals += row * NUM_REALS
-    integers += row * NUM_INTEGERS
+    reals += req_index * NUM_REALS
+    integers += req_index * NUM_INTEGERS
     temperature, seed = tl.load(reals + TEMPERATURE), tl.load(integers + SEED)
     filtered = _is_filtered(reals, integers, VOCAB)
     all_finite = tl.min((tl.abs(values) < INF).to(tl.int32)) == 1
 
     divisor = tl.where(temperature > 0, temperature, 1.0)
     if tl.load(integers + ADJUSTED) != 0:
-        tally = tl.load(tallies + row * VOCAB + tokens, inside, 0)
+        tally = tl.load(tallies + req_index * VOCAB + tokens, inside, 0)
         if RING_WIDTH > 0:
-            for earlier in range(tl.load(anchors + row) + 1, position + 1):
-                draft = tl.load(token_ring + row * RING_WIDTH + earlier % RING_WIDTH)
+            for earlier in range(tl.load(anchors + req_index) + 1, position + 1):
+                draft = tl.load(token_ring + req_index * RING_WIDTH + earlier % RING_WIDTH)
                 tally += tl.where(tokens == draft, ONE_USE, 0)
         is_due = position >= tl.load(integers + THOUGHT_ENDS_FROM)
         forced = (tokens == tl.load(integers + THOUGHT_END)) & is_due & (tally < ONE_USE) & (values > MASKED / 2)
-        values = _penalise(values, tally // ONE_USE, reals) + tl.load(biases + row * VOCAB + tokens, inside, 0.0)
+        values = _penalise(values, tally // ONE_USE, reals) + tl.load(biases + req_index * VOCAB + tokens, inside, 0.0)
         banned = ((tally & STOP_MARK) != 0) & (position < tl.load(integers + STOPS_FROM))
         values = tl.where(banned, BANNED, tl.where(forced, FORCED, tl.div_rn(values, divisor)))
     elif temperature > 0:
@@ -176,10 +176,10 @@ def _survey_above(
     return tl.sum(counts), tl.sum(masses), token
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows"])
+@triton.jit(do_not_specialize_on_alignment=["req_indices"])
 def _choose_kernel(
     tokens: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     reals: tl.tensor,
     integers: tl.tensor,
     tallies: tl.tensor,
@@ -198,12 +198,12 @@ def _choose_kernel(
     reports += segment * NUM_REPORTED * NUM_BLOCKS
     draws = tl.load(reports + BEST_DRAW * NUM_BLOCKS + blocks, inside, -INF)
     candidates = tl.load(reports + BEST_TOKEN * NUM_BLOCKS + blocks, inside, VOCAB)
-    row = tl.load(rows + segment).to(tl.int64)
-    if row == 0:
+    req_index = tl.load(req_indices + segment).to(tl.int64)
+    if req_index == 0:
         tl.store(tokens + segment, 0)
         return
-    reals += row * NUM_REALS
-    integers += row * NUM_INTEGERS
+    reals += req_index * NUM_REALS
+    integers += req_index * NUM_INTEGERS
     filtered, adjusted = _is_filtered(reals, integers, VOCAB), tl.load(integers + ADJUSTED) != 0
     token = tl.min(tl.where((draws == tl.max(draws)) | (candidates < 0), candidates, VOCAB)).to(tl.int32)
 
@@ -222,4 +222,4 @@ def _choose_kernel(
 
     tl.store(tokens + segment, token)
     if adjusted & (token >= 0) & TALLY:
-        tl.atomic_add(tallies + row * VOCAB + token, ONE_USE, sem="relaxed")
+        tl.atomic_add(tallies + req_index * VOCAB + token, ONE_USE, sem="relaxed")

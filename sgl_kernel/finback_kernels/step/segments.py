@@ -1,6 +1,6 @@
 """Per-token positions and slots, built on the device from the tables that hold each request's state.
 
-A step's segments are `rows` [S], the table row of each, and `starts` [S + 1], its first token row. A segment is the
+A step's segments are `req_indices` [S], the request of each, and `starts` [S + 1], its first token. A segment is the
 *last* tokens of its request, so lengths advance first. Unused segments are empty and name row 0. All is int32.
 """
 
@@ -36,44 +36,50 @@ class TokenRows(NamedTuple):
 
 
 @any_dtype_op
-def advance_lengths(lengths: Tensor, rows: Tensor, starts: Tensor) -> None:
+def advance_lengths(lengths: Tensor, req_indices: Tensor, starts: Tensor) -> None:
     """Adds each segment's token count to its request's length."""
-    lengths.index_add_(0, rows, starts.diff())
+    lengths.index_add_(0, req_indices, starts.diff())
 
 
 @any_dtype_op
 def expand_segments(
-    tables: RequestTables, floors: Tensor, rows: Tensor, starts: Tensor, num_tokens: int, history: int, page_size: int
+    tables: RequestTables,
+    floors: Tensor,
+    req_indices: Tensor,
+    starts: Tensor,
+    num_tokens: int,
+    history: int,
+    page_size: int,
 ) -> TokenRows:
-    """Returns `num_tokens` rows, padding last. `floors` [R] is each request's lowest visible window position."""
-    tokens = torch.arange(num_tokens, dtype=torch.int32, device=rows.device)
+    """Returns `num_tokens` tokens, padding last. `floors` [R] is each request's lowest visible window position."""
+    tokens = torch.arange(num_tokens, dtype=torch.int32, device=req_indices.device)
     live = tokens < starts[-1]
-    segments = (torch.searchsorted(starts, tokens, right=True) - 1).clamp(max=len(rows) - 1)
-    token_rows = torch.where(live, rows[segments], 0)
-    positions = torch.where(live, tables.lengths[token_rows] - (starts[segments + 1] - tokens), 0)
+    segments = (torch.searchsorted(starts, tokens, right=True) - 1).clamp(max=len(req_indices) - 1)
+    token_requests = torch.where(live, req_indices[segments], 0)
+    positions = torch.where(live, tables.lengths[token_requests] - (starts[segments + 1] - tokens), 0)
 
     ring_width = tables.token_ring.shape[1]
-    earlier = positions[:, None] - torch.arange(1, history + 1, dtype=torch.int32, device=rows.device)
+    earlier = positions[:, None] - torch.arange(1, history + 1, dtype=torch.int32, device=req_indices.device)
     page_indices, offsets = positions // page_size, positions % page_size
-    writes = live & (positions >= tables.write_from[token_rows])
+    writes = live & (positions >= tables.write_from[token_requests])
     return TokenRows(
-        token_ids=torch.where(live, tables.token_ring[token_rows, positions % ring_width], 0),
-        history=torch.where(earlier >= 0, tables.token_ring[token_rows[:, None], earlier % ring_width], -1),
+        token_ids=torch.where(live, tables.token_ring[token_requests, positions % ring_width], 0),
+        history=torch.where(earlier >= 0, tables.token_ring[token_requests[:, None], earlier % ring_width], -1),
         positions=positions,
-        req_indices=token_rows,
-        floors=torch.where(live, floors[token_rows], 0),
-        slots=torch.where(writes, tables.pages[token_rows, page_indices] * page_size + offsets, -1),
-        window_slots=torch.where(live, tables.window_pages[token_rows, page_indices] * page_size + offsets, -1),
+        req_indices=token_requests,
+        floors=torch.where(live, floors[token_requests], 0),
+        slots=torch.where(writes, tables.pages[token_requests, page_indices] * page_size + offsets, -1),
+        window_slots=torch.where(live, tables.window_pages[token_requests, page_indices] * page_size + offsets, -1),
         num_live=starts[-1:].clone(),
     )
 
 
 @any_dtype_op
-def append_tokens(tables: RequestTables, rows: Tensor, token_ids: Tensor) -> None:
+def append_tokens(tables: RequestTables, req_indices: Tensor, token_ids: Tensor) -> None:
     """Puts each sampled id at its request's next position, passing over row 0.
 
     A failed draw (-1) is stored as 0, because the next step is already under way and must find a valid id.
     """
-    live = rows != 0
-    columns = tables.lengths[rows[live]] % tables.token_ring.shape[1]
-    tables.token_ring[rows[live], columns] = token_ids[live].clamp(min=0).int()
+    live = req_indices != 0
+    columns = tables.lengths[req_indices[live]] % tables.token_ring.shape[1]
+    tables.token_ring[req_indices[live], columns] = token_ids[live].clamp(min=0).int()

@@ -25,7 +25,7 @@ class Drafters(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What verification leaves for each of R request rows, besides its length and tokens."""
+    """What verification leaves for each of R requests, besides its length and tokens."""
 
     anchors: Tensor  # [R] the anchor's position, which stays put while the length covers the drafts
     features: Tensor  # [R, width] of the last kept row; the width may be 0
@@ -35,45 +35,45 @@ class Kept(NamedTuple):
 def expand_drafters(
     tables: RequestTables, floors: Tensor, drafters: Drafters, offset: int, width: int, page_size: int
 ) -> tuple[TokenRows, Tensor]:
-    """`width` rows for each request, from `offset` past its length, and their segments' starts.
+    """`width` tokens for each request, from `offset` past its length, and their segments' starts.
 
     A row beyond the request's cap stays at the last position within it, and writes nowhere.
     """
-    rows, caps = (part.repeat_interleave(width) for part in drafters[:2])
-    live = rows != 0
-    ahead = offset + torch.arange(len(rows), dtype=torch.int32, device=rows.device) % width
-    positions = torch.where(live, tables.lengths[rows] + torch.minimum(ahead, caps - 1), 0)
+    req_indices, caps = (part.repeat_interleave(width) for part in drafters[:2])
+    live = req_indices != 0
+    ahead = offset + torch.arange(len(req_indices), dtype=torch.int32, device=req_indices.device) % width
+    positions = torch.where(live, tables.lengths[req_indices] + torch.minimum(ahead, caps - 1), 0)
 
     def slots(table: Tensor) -> Tensor:
-        found = table[rows, positions // page_size] * page_size + positions % page_size
+        found = table[req_indices, positions // page_size] * page_size + positions % page_size
         return torch.where(live & (ahead < caps), found, -1)
 
-    token_rows = TokenRows(
-        token_ids=torch.where(live, tables.token_ring[rows, positions % tables.token_ring.shape[1]], 0),
-        history=rows.new_empty(len(rows), 0),
+    tokens = TokenRows(
+        token_ids=torch.where(live, tables.token_ring[req_indices, positions % tables.token_ring.shape[1]], 0),
+        history=req_indices.new_empty(len(req_indices), 0),
         positions=positions,
-        req_indices=rows,
-        floors=torch.where(live, floors[rows], 0),
+        req_indices=req_indices,
+        floors=torch.where(live, floors[req_indices], 0),
         slots=slots(tables.pages),
         window_slots=slots(tables.window_pages),
         num_live=drafters.num_live * width,
     )
-    segments = torch.arange(len(drafters.req_indices) + 1, dtype=torch.int32, device=rows.device)
-    return token_rows, torch.minimum(segments, drafters.num_live) * width
+    segments = torch.arange(len(drafters.req_indices) + 1, dtype=torch.int32, device=req_indices.device)
+    return tokens, torch.minimum(segments, drafters.num_live) * width
 
 
 @any_dtype_op
-def next_tokens(token_ring: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+def next_tokens(token_ring: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
     """The ids that the ring holds after `positions` [T]."""
-    return token_ring[rows, (positions + 1) % token_ring.shape[1]]
+    return token_ring[req_indices, (positions + 1) % token_ring.shape[1]]
 
 
 @any_dtype_op
-def put_drafts(token_ring: Tensor, rows: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+def put_drafts(token_ring: Tensor, req_indices: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
     """Puts `token_ids` [S, n] after `positions` [S], passing over row 0. Returns them, with 0 for a failed draw."""
-    valid, live = token_ids.clamp(min=0), rows != 0
-    columns = positions[live, None] + 1 + torch.arange(token_ids.shape[1], device=rows.device)
-    token_ring[rows[live, None], columns % token_ring.shape[1]] = valid[live]
+    valid, live = token_ids.clamp(min=0), req_indices != 0
+    columns = positions[live, None] + 1 + torch.arange(token_ids.shape[1], device=req_indices.device)
+    token_ring[req_indices[live, None], columns % token_ring.shape[1]] = valid[live]
     return valid
 
 
@@ -82,33 +82,35 @@ def accept_runs(
     tables: RequestTables,
     kept: Kept,
     sampling: SamplingTables,
-    rows: Tensor,
+    req_indices: Tensor,
     starts: Tensor,
     token_ids: Tensor,
     features: Tensor,
     num_drafts: int,
 ) -> Tensor:
-    """Ends each segment at its first row whose sampled token is not the next draft. Returns the runs [S, columns].
+    """Ends each segment at its first position whose sampled token is not the next draft. Returns the runs [S, columns].
 
-    Segment s covers the last positions of request `rows[s]`, and `starts[s]:starts[s + 1]` of the sampled `token_ids`
-    and of `features`. The run's tokens are tallied, its last becomes the anchor, and the length falls back to it.
-    A failed draw (-1) ends the run, and is stored as 0. A segment of row 0 gives zeros.
+    Segment s covers the last positions of request `req_indices[s]`, and `starts[s]:starts[s + 1]` of the sampled
+    `token_ids` and of `features`. The run's tokens are tallied, its last becomes the anchor, and the length falls
+    back to it. A failed draw (-1) ends the run, and is stored as 0. A segment of request 0 gives zeros.
     """
-    runs = rows.new_zeros(len(rows), TOKENS + num_drafts + 1)
+    runs = req_indices.new_zeros(len(req_indices), TOKENS + num_drafts + 1)
     ring_width, sampled = tables.token_ring.shape[1], token_ids.tolist()
-    for run, row, start, stop in zip(runs, rows.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True):
-        if not row:
+    for run, req_index, start, stop in zip(
+        runs, req_indices.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True
+    ):
+        if not req_index:
             continue
-        ring, first_draft = tables.token_ring[row], int(tables.lengths[row]) - (stop - start) + 1
+        ring, first_draft = tables.token_ring[req_index], int(tables.lengths[req_index]) - (stop - start) + 1
         count = 0
         while start + count + 1 < stop and sampled[start + count] == ring[(first_draft + count) % ring_width]:
             count += 1
         tokens = sampled[start : start + count + 1]
         run[: TOKENS + len(tokens)] = run.new_tensor([start, stop - start - 1, count, *tokens])
-        tables.lengths[row] = kept.anchors[row] = first_draft + count
+        tables.lengths[req_index] = kept.anchors[req_index] = first_draft + count
         ring[(first_draft + count) % ring_width] = max(tokens[-1], 0)
-        kept.features[row] = features[start + count]
-        for token in tokens if sampling.integers[row, ADJUSTED] else ():
+        kept.features[req_index] = features[start + count]
+        for token in tokens if sampling.integers[req_index, ADJUSTED] else ():
             if token >= 0:
-                sampling.tallies[row, token] += ONE_USE
+                sampling.tallies[req_index, token] += ONE_USE
     return runs

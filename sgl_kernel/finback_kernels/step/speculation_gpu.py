@@ -24,7 +24,7 @@ def _expand_drafters_kernel(
     pages: tl.tensor,
     window_pages: tl.tensor,
     floors: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     caps: tl.tensor,
     num_live: tl.tensor,
     out_token_ids: tl.tensor,
@@ -50,16 +50,19 @@ def _expand_drafters_kernel(
     tl.store(out_starts + token, tl.minimum(token, num_live_segments) * width, token <= num_segments)
 
     inside = token < num_segments * width
-    row, cap = tl.load(rows + token // width, inside, other=0), tl.load(caps + token // width, inside, other=0)
-    live, ahead = row != 0, offset + token % width
-    position = tl.where(live, tl.load(lengths + row) + tl.minimum(ahead, cap - 1), 0)
-    ring = token_ring + row.to(tl.int64) * ring_width
+    req_index, cap = (
+        tl.load(req_indices + token // width, inside, other=0),
+        tl.load(caps + token // width, inside, other=0),
+    )
+    live, ahead = req_index != 0, offset + token % width
+    position = tl.where(live, tl.load(lengths + req_index) + tl.minimum(ahead, cap - 1), 0)
+    ring = token_ring + req_index.to(tl.int64) * ring_width
     tl.store(out_token_ids + token, tl.load(ring + (position & (ring_width - 1)), live, other=0), inside)
     tl.store(out_positions + token, position, inside)
-    tl.store(out_rows + token, row, inside)
-    tl.store(out_floors + token, tl.load(floors + row, live, other=0), inside)
+    tl.store(out_rows + token, req_index, inside)
+    tl.store(out_floors + token, tl.load(floors + req_index, live, other=0), inside)
 
-    entry, within = row.to(tl.int64) * table_width + position // page_size, position % page_size
+    entry, within = req_index.to(tl.int64) * table_width + position // page_size, position % page_size
     writes = live & (ahead < cap)
     tl.store(out_slots + token, tl.where(writes, tl.load(pages + entry) * page_size + within, -1), inside)
     tl.store(out_window_slots + token, tl.where(writes, tl.load(window_pages + entry) * page_size + within, -1), inside)
@@ -98,7 +101,7 @@ def expand_drafters(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _next_tokens_kernel(
     token_ring: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     num_tokens: int,
@@ -108,15 +111,15 @@ def _next_tokens_kernel(
     pdl_wait_and_trigger()
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < num_tokens
-    row, position = tl.load(rows + token, inside, other=0), tl.load(positions + token, inside, other=0)
+    req_index, position = tl.load(req_indices + token, inside, other=0), tl.load(positions + token, inside, other=0)
     column = (position + 1) & (ring_width - 1)
-    tl.store(out + token, tl.load(token_ring + row.to(tl.int64) * ring_width + column), inside)
+    tl.store(out + token, tl.load(token_ring + req_index.to(tl.int64) * ring_width + column), inside)
 
 
-def next_tokens(token_ring: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-    out = rows.new_empty(len(rows))
-    _next_tokens_kernel[(triton.cdiv(len(rows), LANES),)](
-        token_ring, rows, positions, out, len(rows), token_ring.shape[1], LANES, launch_pdl=True
+def next_tokens(token_ring: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
+    out = req_indices.new_empty(len(req_indices))
+    _next_tokens_kernel[(triton.cdiv(len(req_indices), LANES),)](
+        token_ring, req_indices, positions, out, len(req_indices), token_ring.shape[1], LANES, launch_pdl=True
     )
     return out
 
@@ -124,7 +127,7 @@ def next_tokens(token_ring: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
 @triton.jit(do_not_specialize=["num_tokens", "width", "stride"])
 def _put_drafts_kernel(
     token_ring: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     positions: tl.tensor,
     token_ids: tl.tensor,
     out: tl.tensor,
@@ -138,19 +141,19 @@ def _put_drafts_kernel(
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < num_tokens
     segment, index = token // width, token % width
-    row = tl.load(rows + segment, inside, other=0)
+    req_index = tl.load(req_indices + segment, inside, other=0)
     column = (tl.load(positions + segment, inside, other=0) + 1 + index) & (ring_width - 1)
     token_id = tl.maximum(tl.load(token_ids + segment * stride + index, inside, other=0), 0)
-    tl.store(token_ring + row.to(tl.int64) * ring_width + column, token_id, row != 0)
+    tl.store(token_ring + req_index.to(tl.int64) * ring_width + column, token_id, req_index != 0)
     tl.store(out + token, token_id, inside)
 
 
-def put_drafts(token_ring: Tensor, rows: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+def put_drafts(token_ring: Tensor, req_indices: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
     out = token_ids.new_empty(token_ids.shape)
     assert out.shape[1] == 1 or token_ids.stride(1) == 1
     sizes = (out.numel(), out.shape[1], token_ids.stride(0), token_ring.shape[1])
     _put_drafts_kernel[(triton.cdiv(out.numel(), LANES),)](
-        token_ring, rows, positions, token_ids, out, *sizes, LANES, launch_pdl=True
+        token_ring, req_indices, positions, token_ids, out, *sizes, LANES, launch_pdl=True
     )
     return out
 
@@ -163,7 +166,7 @@ def _accept_runs_kernel(
     kept_features: tl.tensor,
     integers: tl.tensor,
     tallies: tl.tensor,
-    rows: tl.tensor,
+    req_indices: tl.tensor,
     starts: tl.tensor,
     token_ids: tl.tensor,
     features: tl.tensor,
@@ -176,12 +179,12 @@ def _accept_runs_kernel(
 ) -> None:
     pdl_wait_and_trigger()
     segment, index = tl.program_id(0), tl.arange(0, BLOCK)
-    row = tl.load(rows + segment).to(tl.int64)
-    live = row != 0
+    req_index = tl.load(req_indices + segment).to(tl.int64)
+    live = req_index != 0
     start = tl.load(starts + segment, live, other=0)
     num_verified = tl.load(starts + segment + 1, live, other=1) - start - 1
-    first_draft = tl.load(lengths + row) - num_verified
-    ring = token_ring + row * ring_width
+    first_draft = tl.load(lengths + req_index) - num_verified
+    ring = token_ring + req_index * ring_width
     sampled = tl.load(token_ids + start + index, live & (index <= num_verified), other=0)
     drafts = tl.load(ring + ((first_draft + index) & (ring_width - 1)))
     count = tl.min(tl.where((index < num_verified) & (sampled == drafts), BLOCK, index))
@@ -193,38 +196,38 @@ def _accept_runs_kernel(
     tl.store(run + NUM_ACCEPTED, count)
     tl.store(run + TOKENS + index, tl.where(index <= count, sampled, 0), index < RUN_WIDTH)
     if live:
-        tl.store(lengths + row, first_draft + count)
-        tl.store(anchors + row, first_draft + count)
+        tl.store(lengths + req_index, first_draft + count)
+        tl.store(anchors + req_index, first_draft + count)
         tl.store(ring + ((first_draft + index) & (ring_width - 1)), tl.maximum(sampled, 0), index == count)
-        if tl.load(integers + row * NUM_INTEGERS + ADJUSTED) != 0:
+        if tl.load(integers + req_index * NUM_INTEGERS + ADJUSTED) != 0:
             counted = (index <= count) & (sampled >= 0)
-            tl.atomic_add(tallies + row * vocab_size + sampled, ONE_USE, counted, sem="relaxed")
+            tl.atomic_add(tallies + req_index * vocab_size + sampled, ONE_USE, counted, sem="relaxed")
         source = features + (start + count).to(tl.int64) * FEATURE_WIDTH
         for first in tl.static_range(0, FEATURE_WIDTH, FEATURE_BLOCK):
             channels = first + tl.arange(0, FEATURE_BLOCK)
             inside = channels < FEATURE_WIDTH
-            tl.store(kept_features + row * FEATURE_WIDTH + channels, tl.load(source + channels, inside), inside)
+            tl.store(kept_features + req_index * FEATURE_WIDTH + channels, tl.load(source + channels, inside), inside)
 
 
 def accept_runs(
     tables: RequestTables,
     kept: Kept,
     sampling: SamplingTables,
-    rows: Tensor,
+    req_indices: Tensor,
     starts: Tensor,
     token_ids: Tensor,
     features: Tensor,
     num_drafts: int,
 ) -> Tensor:
     assert features.is_contiguous() and features.shape[1] == kept.features.shape[1]
-    runs = rows.new_empty(len(rows), spec.TOKENS + num_drafts + 1)
-    _accept_runs_kernel[(len(rows),)](
+    runs = req_indices.new_empty(len(req_indices), spec.TOKENS + num_drafts + 1)
+    _accept_runs_kernel[(len(req_indices),)](
         tables.lengths,
         tables.token_ring,
         *kept,
         sampling.integers,
         sampling.tallies,
-        rows,
+        req_indices,
         starts,
         token_ids,
         features,

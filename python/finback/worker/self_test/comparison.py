@@ -164,7 +164,7 @@ def first_line(error: Exception) -> str:
 
 
 def _num_rows(arguments: Arguments) -> int:
-    leading = next((arguments[name] for name in ("x", "projected", "rows") if name in arguments), arguments)
+    leading = next((arguments[name] for name in ("x", "projected", "req_indices") if name in arguments), arguments)
     return len(next(tensors_in(leading)))
 
 

@@ -195,17 +195,18 @@ class Sampling(Rule):
     """Greedy rows agree exactly. One draw may differ, since the two sides' logarithms round differently."""
 
     def for_twin(self, arguments: Arguments) -> Arguments:
-        rows = arguments["rows"]
-        kept, fewer = _spread(torch.arange(len(rows), device=rows.device), MAX_SAMPLED_ROWS), torch.zeros_like(rows)
-        fewer[kept] = rows[kept]
-        return arguments | {"rows": fewer}
+        req_indices = arguments["req_indices"]
+        kept = _spread(torch.arange(len(req_indices), device=req_indices.device), MAX_SAMPLED_ROWS)
+        fewer = torch.zeros_like(req_indices)
+        fewer[kept] = req_indices[kept]
+        return arguments | {"req_indices": fewer}
 
     def measures(self, kernel: Side, twin: Side, before: Arguments) -> Iterator[Measure]:
-        rows = twin.arguments["rows"]
-        agree, is_greedy = kernel.result == twin.result, before["tables"].reals[rows, TEMPERATURE] == 0
-        yield Measure("other greedy tokens", int((~agree & is_greedy & (rows > 0)).sum()), 0)
+        req_indices = twin.arguments["req_indices"]
+        agree, is_greedy = kernel.result == twin.result, before["tables"].reals[req_indices, TEMPERATURE] == 0
+        yield Measure("other greedy tokens", int((~agree & is_greedy & (req_indices > 0)).sum()), 0)
         yield Measure("other draws", int((~agree & ~is_greedy).sum()), 1)
-        tallies = (side.arguments["tables"].tallies[rows[agree]] for side in (kernel, twin))
+        tallies = (side.arguments["tables"].tallies[req_indices[agree]] for side in (kernel, twin))
         yield from compare_results("tallies", next(tallies), next(tallies), self.tolerance)
 
 
