@@ -41,10 +41,8 @@ def even_hasher(hf_config, num_rows):
     shape = (hf_config.engram_max_ngram_size - 1, hf_config.engram_n_heads)
     sizes = torch.full(shape, num_rows // (shape[0] * shape[1])) - torch.arange(shape[0] * shape[1]).view(shape)
     multipliers = 2 * torch.randint(2**44, (shape[0] + 1,)) + 1
-    classes, offsets = (
-        torch.arange(hf_config.vocab_size, dtype=torch.int32),
-        sizes.flatten().cumsum(0).view(shape) - sizes,
-    )
+    classes = torch.arange(hf_config.vocab_size, dtype=torch.int32)
+    offsets = sizes.flatten().cumsum(0).view(shape) - sizes
     return Hasher(classes.to(DEVICE), 0, multipliers.to(DEVICE), sizes.to(DEVICE), offsets.to(DEVICE))
 
 

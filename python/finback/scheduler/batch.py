@@ -56,10 +56,9 @@ class RunningBatch:
             request.cached_tokens = running.hit
         self.running[running.req_index] = running
         self.prefilling.append(running)
-        self._plain.add(running.req_index, request)
-        self._planned[running.req_index] = self._confirmed[running.req_index] = self._due[running.req_index] = (
-            running.start
-        )
+        index = running.req_index
+        self._plain.add(index, request)
+        self._planned[index] = self._confirmed[index] = self._due[index] = running.start
         return running
 
     def retire(self, running: RunningRequest) -> None:

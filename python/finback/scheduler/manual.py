@@ -98,10 +98,8 @@ class ManualBatch:
             request.num_unsettled += count - 1
         for request, count in segments[len(decodes) :]:
             assert count <= request.num_unplanned_tokens, "a chunk overruns its prompt, or a decode comes after one"
-            start, kind = (
-                request.length,
-                SegmentKind.LAST_CHUNK if count == request.num_unplanned_tokens else SegmentKind.CHUNK,
-            )
+            start = request.length
+            kind = SegmentKind.LAST_CHUNK if count == request.num_unplanned_tokens else SegmentKind.CHUNK
             if not start:
                 scheduled.add_admit(request.running)
                 scheduled.add_pages(request.running, 0, 0)

@@ -128,11 +128,9 @@ def test_a_long_forced_text_costs_a_step_nothing(grammars):
 
 def test_a_slow_compilation_holds_up_neither_its_caller_nor_another(grammars):
     patterns = {f"k{number}": {"type": "string", "pattern": f"^a{{{number % 30}}}b+$"} for number in range(2500)}
-    slow, quick, done = (
-        grammar_of({"json_schema": {"properties": patterns}}),
-        grammar_of({"regex": "q"}),
-        threading.Event(),
-    )
+    slow = grammar_of({"json_schema": {"properties": patterns}})
+    quick = grammar_of({"regex": "q"})
+    done = threading.Event()
     grammars.prepare(slow, lambda _: done.set())
     assert not problem(grammars, quick) and not done.is_set()
     assert done.wait(60)

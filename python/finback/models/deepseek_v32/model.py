@@ -63,10 +63,8 @@ def load(
     hf_config, root = read_hf_config(config.model.settings), WeightLoader.open(config, weights, device, ranks)
     common, vocabulary, hidden = make_common(hf_config, root, quantize), hf_config.vocab_size, hf_config.hidden_size
     embedding = VocabParallelEmbedding.load(root, "model.embed_tokens.weight", vocabulary, hidden, typical=1.0)
-    head, indices = (
-        VocabParallelEmbedding.load(root, "lm_head.weight", vocabulary, hidden),
-        range(hf_config.num_hidden_layers),
-    )
+    head = VocabParallelEmbedding.load(root, "lm_head.weight", vocabulary, hidden)
+    indices = range(hf_config.num_hidden_layers)
     return DeepseekV32(
         drafter=load_drafter(config, root, common, embedding, head),
         common=common,

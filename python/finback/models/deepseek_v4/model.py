@@ -74,10 +74,8 @@ class DeepseekV4:
 
 
 def load(config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE) -> DeepseekV4:
-    hf_config, root = (
-        read_hf_config(config.model.settings),
-        WeightLoader.open(config, weights, device, ranks, FP8_BLOCK),
-    )
+    hf_config = read_hf_config(config.model.settings)
+    root = WeightLoader.open(config, weights, device, ranks, FP8_BLOCK)
     common, shell = make_common(hf_config, root), Shell.load(root, hf_config, computes_pre=True)
     drafter, indices = load_drafter(config, root, common, shell), range(hf_config.num_hidden_layers)
     layers = tuple(Layer.load(root.below(f"layers.{index}"), hf_config.role(index), common) for index in indices)

@@ -59,10 +59,8 @@ def read_classes(folder: str, hf_config: DeepseekV41Config, *, dummy: bool) -> T
 
 
 def make_hasher(hf_config: DeepseekV41Config, layer: int, classes: Tensor) -> Hasher:
-    index, shape = (
-        hf_config.engram_layer_ids.index(layer),
-        (hf_config.engram_max_ngram_size - 1, hf_config.engram_n_heads),
-    )
+    index = hf_config.engram_layer_ids.index(layer)
+    shape = (hf_config.engram_max_ngram_size - 1, hf_config.engram_n_heads)
     numbers = itertools.count(max(hf_config.engram_vocab_size, 2))
     all_primes = (n for n in numbers if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
     primes = torch.tensor(list(itertools.islice(all_primes, index * math.prod(shape), (index + 1) * math.prod(shape))))
