@@ -28,7 +28,7 @@ SGLANG_NAMES = {
         spec_accept_length spec_accept_rate num_grammar_queue_reqs http_requests_active routing_keys_active
         num_unique_running_routing_keys routing_key_running_req_count routing_key_all_req_count weight_memory_usage_gb
         kv_cache_memory_usage_gb graph_memory_usage_gb startup_available_gpu_memory_gb startup_time_seconds
-        startup_cuda_graph_time_seconds""",
+        startup_cuda_graph_time_seconds hicache_host_total_tokens hicache_host_used_tokens""",
     "counter": """prompt_tokens_total generation_tokens_total cached_tokens_total num_requests_total
         num_aborted_requests_total spec_verify_calls_total cuda_graph_passes_total evicted_tokens_total
         http_requests_total http_responses_total realtime_tokens_total process_cpu_seconds_total""",
