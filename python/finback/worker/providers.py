@@ -88,7 +88,7 @@ def providers_by_op(config: Config, device: torch.device) -> dict[str, str]:
         found["indexer top-k"] = f"{package} {metadata.version(package)}"
     elif _top_k(config):
         found["indexer top-k"] = OWN_TOP_K
-    found["unquantised linear layers"] = "cuBLAS"
+    found["unquantised linear maps"] = "cuBLAS"
     if config.tp_size > 1:
         found["collectives, except through symmetric memory"] = "NCCL"
     languages = "CUDA C++ and Triton" if cards.Feature.CUDA_CPP in cards.features(device) else "Triton"
