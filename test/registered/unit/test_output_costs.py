@@ -17,6 +17,7 @@ from finback.entrypoints.completions import CompletionChoices, CompletionFields
 from finback.entrypoints.openai import CommonFields, OpenAiRenderer
 from finback.entrypoints.replies import MAX_REPEATED_VALUES, GenerateRenderer
 from finback.entrypoints.responses import ResponsesRenderer
+from finback.entrypoints.responses_tools import Toolbox
 from finback.errors import RequestError
 from finback.messages.requests import Finish, Logprobs, Output
 from finback.tokenizer import stops
@@ -39,9 +40,9 @@ RENDERERS = {
         [req],
         CompletionChoices(CompletionFields(prompt="a", logprobs=0), CommonFields(), [req], CODEC),
     ),
-    "chat": lambda req: OpenAiRenderer(MANAGER, CommonFields(), [req], ChatChoices(CODEC, ReplyFields())),
+    "chat": lambda req: OpenAiRenderer(MANAGER, CommonFields(), [req], ChatChoices(MANAGER, [req], ReplyFields())),
     "messages": lambda req: MessagesRenderer(MANAGER, "m", req),
-    "responses": lambda req: ResponsesRenderer(MANAGER, "m", req, {}),
+    "responses": lambda req: ResponsesRenderer(MANAGER, "m", req, {}, Toolbox(CONFIG.model.family)),
 }
 CALL = '</think><｜DSML｜ calls>\n<｜DSML｜ invoke name="shell">\n<｜DSML｜ parameter name="command" string='
 
