@@ -96,8 +96,8 @@ def measure_memory(device: torch.device, num_sharing: int = 1) -> Memory:
     if device.type == "cuda":
         total_bytes, free_bytes = torch.cuda.mem_get_info()[1], settled_free_bytes()
     else:
-        kibibytes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-        total_bytes, free_bytes = (1024 * int(kibibytes[key]) for key in ("MemTotal:", "MemAvailable:"))
+        host = psutil.virtual_memory()
+        total_bytes, free_bytes = host.total, host.available
     return Memory(total_bytes // num_sharing, free_bytes // num_sharing)
 
 

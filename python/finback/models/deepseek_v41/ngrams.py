@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -58,11 +59,14 @@ def read_classes(folder: str, hf_config: DeepseekV41Config, *, dummy: bool) -> T
     return torch.tensor(classes + unspelled, dtype=torch.int32)
 
 
+def primes_from(start: int) -> Iterator[int]:
+    return (n for n in itertools.count(max(start, 2)) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
+
+
 def make_hasher(hf_config: DeepseekV41Config, layer: int, classes: Tensor) -> Hasher:
     index = hf_config.engram_layer_ids.index(layer)
     shape = (hf_config.engram_max_ngram_size - 1, hf_config.engram_n_heads)
-    numbers = itertools.count(max(hf_config.engram_vocab_size, 2))
-    all_primes = (n for n in numbers if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
+    all_primes = primes_from(hf_config.engram_vocab_size)
     primes = torch.tensor(list(itertools.islice(all_primes, index * math.prod(shape), (index + 1) * math.prod(shape))))
     if int(primes.sum()) != hf_config.engram_num_embeddings[index]:
         raise StartupError(

@@ -1,7 +1,6 @@
 """A small stand-in for one rank of a launch: its real widths and layout, a layer of each kind, and random weights."""
 
 import itertools
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,6 +12,7 @@ from finback.config import Config
 from finback.models.deepseek_v4 import config as v4
 from finback.models.deepseek_v32 import config as v32
 from finback.models.deepseek_v41 import config as v41
+from finback.models.deepseek_v41.ngrams import primes_from
 from finback.parallel.groups import Group, Ranks, Share
 
 Settings = dict[str, Any]
@@ -82,7 +82,6 @@ def _v41(settings: Settings) -> Settings:
     def renumbered(layers: Any) -> list[int]:
         return [number for number, layer in enumerate(kept) if layer in layers]
 
-    primes = (n for n in itertools.count(ENGRAM_VOCABULARY) if all(n % m for m in range(2, math.isqrt(n) + 1)))
     num_hashes = (hf_config.engram_max_ngram_size - 1) * hf_config.engram_n_heads
     return _with_layers(settings, kept) | {
         "kv_source_layer_ids": renumbered(hf_config.kv_source_layer_ids),
@@ -90,7 +89,7 @@ def _v41(settings: Settings) -> Settings:
         "candidate_source_layer_id": kept.index(chooser) if chooser in kept else -1,
         "engram_layer_ids": renumbered(engram),
         "engram_vocab_size": ENGRAM_VOCABULARY,
-        "engram_num_embeddings": [sum(itertools.islice(primes, num_hashes))],
+        "engram_num_embeddings": [sum(itertools.islice(primes_from(ENGRAM_VOCABULARY), num_hashes))],
     }
 
 
