@@ -4,9 +4,9 @@ import time
 from array import array
 
 from finback.config import Config
+from finback.messages.hashes import PageHashes
 from finback.messages.plans import FORBIDDEN_ID
 from finback.messages.requests import Finish, Generate, Logprobs, Output
-from finback.scheduler.hashes import PageHashes
 
 NOT_FINITE = Finish("abort", "the model produced logits that are not finite", 500)
 DEAD_END = Finish("abort", "the grammar allows no further token, or became too complex to follow; simplify it", 400)

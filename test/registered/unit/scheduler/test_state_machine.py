@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from finback.config.speculation import SpeculativeConfig
 from finback.config.window import WindowShape
+from finback.messages.hashes import PageHashes
 from finback.scheduler.group import GroupScheduler
-from finback.scheduler.hashes import PageHashes
 from finback.scheduler.host_cache import CopyQueue, HostCache
 from finback.scheduler.kv_cache import KVCacheManager
 from finback.scheduler.radix import WindowPool
@@ -227,8 +227,8 @@ def leak_a_page(release, kv_cache, running):
     release(kv_cache, running)
 
 
-def share_across_salts(init, hashes, config, tokens, salt, extra_keys):
-    init(hashes, config, tokens, "", extra_keys)
+def share_across_salts(init, hashes, config, tokens, salt, *others):
+    init(hashes, config, tokens, "", *others)
 
 
 def hit_another_window(acquire, pool, node):
@@ -237,7 +237,7 @@ def hit_another_window(acquire, pool, node):
 
 def share_mtp_pages_whatever_follows(init, hashes, config, *arguments):
     init(hashes, config, *arguments)
-    hashes._span = config.page_size
+    hashes._lookahead = 0
 
 
 def wait_for_no_copy(plan, cache, *pages):

@@ -1,0 +1,56 @@
+"""Chained content hashes: a page's hash stands for everything that its KV depends on, from the first token on."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import sha256
+
+import msgspec
+
+from finback.config import Config
+from finback.messages.requests import ExtraKey
+
+HASH_BYTES = 32
+
+
+class PageHashes:
+    """Those of one sequence, whose `tokens` may only grow. They are the same in every process.
+
+    `known` has those of the first pages, if another process has computed them.
+    """
+
+    def __init__(
+        self, config: Config, tokens: "array[int]", salt: str, extra_keys: Sequence[ExtraKey], known: bytes = b""
+    ) -> None:
+        self._page_size = config.page_size
+        # An MTP layer's KV entry depends on the token after its own.
+        self._lookahead = config.speculation.lookahead if config.speculation else 0
+        self._tokens = tokens
+        self._extra_keys = extra_keys
+        self._hashes = bytearray(known)
+        self._last = known[-HASH_BYTES:] or sha256(b"salt" + sha256(salt.encode()).digest()).digest()
+
+    def of_page(self, index: int) -> bytes:
+        """Empty until the page is complete."""
+        return self.of_pages(index, index + 1)
+
+    def of_pages(self, start: int, stop: int) -> bytes:
+        """Those of the complete pages in this range, side by side."""
+        if stop * HASH_BYTES > len(self._hashes):
+            self._compute(min(stop, (len(self._tokens) - self._lookahead) // self._page_size))
+        return bytes(self._hashes[start * HASH_BYTES : stop * HASH_BYTES])
+
+    def _compute(self, num_pages: int) -> None:
+        for index in range(len(self._hashes) // HASH_BYTES, num_pages):
+            start = index * self._page_size
+            stop = start + self._page_size + self._lookahead
+            content = self._last + self._tokens[start:stop].tobytes()
+            for key in self._extra_keys:
+                if key.start < stop and start < key.stop:
+                    content += msgspec.msgpack.encode(key)
+            self._last = sha256(content).digest()
+            self._hashes += self._last
+
+
+def hash_pages(config: Config, tokens: "array[int]", salt: str, extra_keys: Sequence[ExtraKey]) -> bytes:
+    """The hashes of a prompt's complete pages."""
+    return PageHashes(config, tokens, salt, extra_keys).of_pages(0, len(tokens) // config.page_size)
