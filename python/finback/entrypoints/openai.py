@@ -103,11 +103,11 @@ class OpenAiRenderer:
         if update.finish_reason:
             self._finals.append(update)
         usage = self._usage([update], [update]) if self._common.stream_options.continuous_usage_stats else None
-        deltas = self._wording.deltas(update)
-        return [
-            self._head | {"choices": [_choice(update, delta, is_last=delta is deltas[-1])], "usage": usage}
-            for delta in deltas
-        ]
+        deltas, events = self._wording.deltas(update), []
+        for delta in deltas:
+            choice = _choice(update, delta, is_last=delta is deltas[-1])
+            events.append(self._head | {"choices": [choice], "usage": usage})
+        return events
 
     def heartbeat(self) -> bytes:
         return b": keep-alive\n\n"

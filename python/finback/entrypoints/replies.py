@@ -36,10 +36,12 @@ class Transcript:
         self._logprobs: defaultdict[str, list[Any]] = defaultdict(list)
         self._num_sent = 0
 
-    def add(self, event: Json) -> None:
-        self._pieces.append(event["text"])
-        self._token_ids += event["output_ids"]
-        for name, value in event["meta_info"].items():
+    def add(self, update: RequestOutput) -> None:
+        self._pieces.append(update.text)
+        self._token_ids += update.token_ids
+
+    def add_logprobs(self, meta: Json) -> None:
+        for name, value in meta.items():
             if name.endswith("_logprobs"):
                 self._logprobs[name] += value
 
@@ -51,8 +53,9 @@ class Transcript:
     def event(self, meta: Json) -> Json:
         """Builds new lists, as an `Engine` caller may keep or change the earlier events."""
         self._pieces, self._num_sent = ["".join(self._pieces)], len(self._token_ids)
-        logprobs = {name: value[:] for name, value in self._logprobs.items()}
-        return {"text": self._pieces[0], "output_ids": self._token_ids[:], "meta_info": meta | logprobs}
+        for name, value in self._logprobs.items():
+            meta[name] = value[:]
+        return {"text": self._pieces[0], "output_ids": self._token_ids[:], "meta_info": meta}
 
 
 class GenerateRenderer:
@@ -70,17 +73,26 @@ class GenerateRenderer:
         return replies if self._is_list else replies[0]
 
     def events(self, update: RequestOutput) -> list[Json]:
-        event = self._render(update)
-        if not self._manager.config.incremental_streaming_output:
-            transcript = self._transcripts[update.index]
-            transcript.add(event)
-            if update.finish_reason:
-                del self._transcripts[update.index]
-            elif not transcript.is_due(values_per_token(self._reqs[update.index].message)):
-                return []
-            event = transcript.event(event["meta_info"])
-        event |= self._prompt(update)
-        return [event | {"index": update.index} if self._is_list else event]
+        is_incremental = self._manager.config.incremental_streaming_output
+        if not (event := self._render(update) if is_incremental else self._cumulative(update)):
+            return []
+        if update.finish_reason:
+            event |= self._prompt(update)
+        if self._is_list:
+            event["index"] = update.index
+        return [event]
+
+    def _cumulative(self, update: RequestOutput) -> Json | None:
+        transcript, meta = self._transcripts[update.index], self.meta_info(update)
+        message = self._reqs[update.index].message
+        transcript.add(update)
+        if message.logprob_params:
+            transcript.add_logprobs(meta)
+        if update.finish_reason:
+            del self._transcripts[update.index]
+        elif not transcript.is_due(values_per_token(message)):
+            return None
+        return transcript.event(meta)
 
     def heartbeat(self) -> bytes:
         return b"\n\n"  # not a comment, since SGLang's clients parse every line that is not blank

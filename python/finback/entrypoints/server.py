@@ -11,6 +11,7 @@ import uvicorn
 import uvloop
 
 from finback.config import Config
+from finback.entrypoints.connection import HttpProtocol
 from finback.entrypoints.dispatcher import Dispatcher
 from finback.entrypoints.routes import make_app
 from finback.errors import StartupError
@@ -93,7 +94,7 @@ def _settings(config: Config, dispatcher: Dispatcher) -> uvicorn.Config:
     """Leaves nothing to "auto", which would go by the packages that happen to be installed."""
     return uvicorn.Config(
         make_app(config, dispatcher),
-        http="h11",
+        http=HttpProtocol,
         ws="none",
         lifespan="off",
         workers=1,

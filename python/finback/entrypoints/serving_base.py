@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import orjson
@@ -12,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from finback.entrypoints.connection import ChunkWriter
 from finback.entrypoints.replies import Json, Renderer, values_per_token
 from finback.entrypoints.tracking import HttpCounts, metadata_of
 from finback.errors import KnownRefusalError, RequestError, ServingError
@@ -23,6 +25,7 @@ Result = TypeVar("Result")
 
 INLINE_SIZE = 2**14  # bytes of a body, or values of a reply, that take about as long as waking a thread
 TURN_SECONDS = 0.005  # for which a stream with a backlog may keep the event loop
+MAX_UPDATES_AT_ONCE = 64  # that are rendered as they arrive; more take turns
 MAX_UNREAD_UPDATES = 2**16
 MAX_STALL_SECONDS = 300.0
 READER_CHECK_SECONDS = 0.5
@@ -181,12 +184,13 @@ class JobResponse(Response):
 
     async def _stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+        writer = ChunkWriter.of(scope)
+        shortcut = partial(self._write_at_once, writer) if writer else None
         try:
-            while (updates := await self._job.poll()) or self._job.num_open:
+            while (updates := await self._job.poll(shortcut)) or self._job.num_open:
                 await self._send_updates(updates, send)
-                if (
-                    self._is_heartbeat_due and self._job.num_open
-                ):  # updates may be silent too, as a held tool call's are
+                # Updates may be silent too, as a held tool call's are.
+                if self._is_heartbeat_due and self._job.num_open:
                     beat = self._renderer.heartbeat()
                     await self._write(beat if isinstance(beat, bytes) else b"".join(map(self._frame, beat)), send)
             last = self._renderer.closing_events()
@@ -197,6 +201,23 @@ class JobResponse(Response):
                 last[0]["sequence_number"] = self._num_events  # as every event of a response has
         body = b"".join(map(self._frame, last)) + (b"" if self._names_events else b"data: [DONE]\n\n")
         await send({"type": "http.response.body", "body": body})
+
+    def _write_at_once(self, writer: ChunkWriter, updates: list[RequestOutput]) -> bool:
+        """Takes the usual updates: a few small ones in mid-sequence, for a client that has kept up."""
+        if len(updates) > MAX_UPDATES_AT_ONCE or not writer.is_clear():
+            return False
+        size = 0
+        for update in updates:
+            size += self._size(update)
+            if update.finish_reason or size > INLINE_SIZE:
+                return False
+        body = b""
+        for update in updates:
+            body += self._frames(update)
+        if body:
+            writer.write(body)
+            self._last_sent = time.monotonic()
+        return True
 
     async def _send_updates(self, updates: list[RequestOutput], send: Send) -> None:
         """A write costs as much as rendering an event, so a backlog goes out in one for each turn.
@@ -229,15 +250,19 @@ class JobResponse(Response):
 
     def _size(self, update: RequestOutput) -> int:
         """Roughly the values that rendering it handles. The prompt counts once, as it may be echoed."""
-        message = self._job.reqs[update.index].message
-        is_first = update.num_output_tokens == len(update.token_ids)
+        message, is_first = self._job.reqs[update.index].message, update.num_output_tokens == len(update.token_ids)
+        if not (is_first or message.logprob_params):
+            return len(update.token_ids)
         num_positions = len(update.token_ids) + len(update.prompt_logprobs)
         return num_positions * values_per_token(message) + is_first * len(message.input_ids)
 
     def _frames(self, update: RequestOutput) -> bytes:
-        return b"".join(map(self._frame, self._renderer.events(update)))
+        frames = b""
+        for event in self._renderer.events(update):
+            frames += self._frame(event)
+        return frames
 
     def _frame(self, event: dict[str, Any]) -> bytes:
         self._num_events += 1
-        data = b"data: " + orjson.dumps(event) + b"\n\n"
+        data = b"data: %b\n\n" % orjson.dumps(event)
         return f"event: {event['type']}\n".encode() + data if self._names_events else data

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +31,8 @@ from finback.tokenizer.sequence import RequestOutput, Sequence, TokenizedRequest
 TICK_SECONDS = 0.1
 LAST_WORDS_SECONDS = 1.0  # a failing worker exits before its message has come through the scheduler
 
+Shortcut = Callable[[list[RequestOutput]], bool]
+
 
 class Job:
     """The sequences of one request. Whoever submits it must `cancel` it when done with it."""
@@ -41,7 +42,8 @@ class Job:
         self.is_probe = is_probe  # a health check's, which no client is to notice
         self._log = log
         self.num_open = len(reqs)
-        self._updates: deque[RequestOutput] = deque()
+        self._updates: list[RequestOutput] = []
+        self._shortcut: Shortcut | None = None
         self._error: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -54,7 +56,17 @@ class Job:
         self._updates.append(update)
         if self._log:
             self._log.observe(update)
-        self._changed.set()
+
+    def announce(self) -> None:
+        """Hands what has been added to the reader."""
+        try:
+            if self._shortcut and self._shortcut(self._updates):
+                self._updates = []
+            else:
+                self._changed.set()
+        except Exception as error:  # it is the reader's, and must not cost other jobs their updates
+            self._updates, self._shortcut = [], None
+            self.fail(error)
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
@@ -72,15 +84,22 @@ class Job:
             pass
         return updates
 
-    async def poll(self) -> list[RequestOutput]:
-        """Like `take`, but may also return none when woken."""
+    async def poll(self, shortcut: Shortcut | None = None) -> list[RequestOutput]:
+        """Like `take`, but may also return none when woken.
+
+        Waking a task costs as much as rendering an event. So while it waits, updates go to `shortcut` first, and
+        those for which that returns true are done with.
+        """
         if not self._updates and self.num_open:
             if self._error:
                 raise self._error
             self._changed.clear()
-            await self._changed.wait()
-        updates = list(self._updates)
-        self._updates.clear()
+            self._shortcut = shortcut
+            try:
+                await self._changed.wait()
+            finally:
+                self._shortcut = None
+        updates, self._updates = self._updates, []
         return updates
 
 
@@ -98,6 +117,7 @@ class SchedulerClient:
         self._settled = asyncio.Event()
         self._open: dict[int, tuple[Sequence, Job]] = {}
         self._rids: set[str] = set()
+        self._updated: dict[Job, None] = {}  # since the last announcement
         self._calls: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._call_keys = itertools.count(-1, -1)  # sequences count up from 0
         self._silent_seconds = 0.0
@@ -209,6 +229,10 @@ class SchedulerClient:
                     self._settled.set()
                 case Failed(cause):
                     self.close(cause)
+        # Only now, so that a server that has fallen behind writes several events at a time, and catches up.
+        updated, self._updated = self._updated, {}
+        for job in updated:
+            job.announce()
 
     def _deliver_item(self, item: Output | Decoded) -> None:
         if isinstance(item, Output):
@@ -234,6 +258,7 @@ class SchedulerClient:
             return
         if update:
             job.add(update)
+            self._updated[job] = None
         if sequence.finish_reason:
             self._forget(output.key)
             if not output.finish:

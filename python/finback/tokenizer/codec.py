@@ -98,10 +98,16 @@ class Detokenizer:
         self._skipped = codec.special_ids if skip_special_tokens else set()
         if kept:
             self._skipped = self._skipped - set(map(codec.tokenizer.token_to_id, kept))
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = b""
 
     def add(self, token_id: int) -> str:
-        return "" if token_id in self._skipped else self._utf8.decode(self._codec.token_bytes(token_id))
+        if token_id in self._skipped:
+            return ""
+        data = self._held + self._codec.token_bytes(token_id)
+        text, num_used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[num_used:]
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")

@@ -5,6 +5,7 @@ the tags, each markup token enters the text as a lone surrogate, which no detoke
 """
 
 import functools
+import re
 
 import regex
 
@@ -21,6 +22,7 @@ NEWLINES = r"(?P<newlines>\n{0,32})"
 # A tag ends at the `>` after its last attribute, or else with its line.
 ATTRIBUTES = r"""(?:"[^\n\ud800\ud801]{0,512}?(?:(?:"|true|false) ?/?>|(?=\n))|>|(?=\n))"""
 TAG_BODY = r"""(?P<body>[^">\n\ud800\ud801]{0,128}""" + ATTRIBUTES + ")"
+MAY_BEGIN_MARKUP = re.compile(r"[\n<\ud800]")
 TAG_NAME = regex.compile(r"\s*(invoke|parameter|\w*calls|tool|)")
 NAME_ATTRIBUTE = regex.compile(r"""name\s*=\s*["']?(.*?)["']?\s*(?:string\s*=|/?>?$)""")
 STRING_ATTRIBUTE = regex.compile(r"""string\s*=\s*["']?(true|false)""")
@@ -87,6 +89,9 @@ class OutputParser:
 
     def _scan(self, piece: str) -> None:
         text = self._held + piece
+        if not MAY_BEGIN_MARKUP.search(text):  # the usual case, found in a fraction of the time
+            self._add_text(text)
+            return
         while (found := self._patterns[self._is_loose].search(text, partial=True, concurrent=False)) and found[0]:
             self._add_text(text[: found.start()])
             if found.partial:

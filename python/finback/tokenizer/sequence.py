@@ -41,7 +41,7 @@ class FinishReason(Struct, frozen=True):
     has_calls: bool = False
 
 
-class RequestOutput(Struct, frozen=True, kw_only=True):
+class RequestOutput(Struct, frozen=True, kw_only=True, gc=False):
     """What is new for one sequence since its last update."""
 
     index: int  # among the sequences of its request
@@ -89,12 +89,7 @@ class Sequence:
         """The output that a key of `Decoded` stands for."""
         last = self._last
         return Output(
-            last.key,
-            token_ids,
-            last.cached_tokens,
-            last.num_retractions,
-            dp_rank=last.dp_rank,
-            num_accepted=num_accepted,
+            last.key, token_ids, last.cached_tokens, last.num_retractions, None, None, None, last.dp_rank, num_accepted
         )
 
     def absorb(self, output: Output) -> RequestOutput | None:
@@ -156,6 +151,9 @@ class Sequence:
             self._parts.append(part)
 
     def _add_text(self, piece: str) -> None:
+        if not self.req.stops:
+            self._release(piece)
+            return
         if self._num_tokens <= self.req.message.sampling.min_new_tokens:
             self._release(self._matcher.let_through(piece))
             return
@@ -165,7 +163,7 @@ class Sequence:
 
     def _release(self, text: str) -> None:
         self._pieces.append(text)
-        if self._parser:
+        if self._parser and text:
             self._parts.append(Part("text", text))
 
     def _end(self, finish_reason: FinishReason) -> None:
@@ -182,7 +180,7 @@ class Sequence:
             index=self._index,
             token_ids=self._token_ids,
             text="".join(self._pieces),
-            parts=join_parts(self._parts) if self._parts else [],
+            parts=join_parts(self._parts) if len(self._parts) > 1 else self._parts,
             output_logprobs=self._output_logprobs,
             prompt_logprobs=self._prompt_logprobs,
             num_output_tokens=self._num_tokens,
