@@ -121,6 +121,8 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     tail_bucket: int = 0
     draft_bucket: int = 0  # in requests
 
+    draft_depth: int = 0  # the tokens to draft for each DECODE segment
+
 
 class VerifyResult(Struct, frozen=True, array_like=True):
     """What verification kept. Each array has a row for each DECODE segment; G is the number of drafts."""
@@ -141,6 +143,8 @@ class StepResult(Struct, frozen=True, tag=True):
     prompt_logprobs: list[list[Logprobs]]  # for each of the plan's `prompt_logprobs`
     runs: VerifyResult | None = None  # under speculation, the result of any DECODE segments
     num_copies_done: int = 0  # on the lead, since start-up; only if the plan had `copies`
+    seconds: float = 0.0  # on the device, from the step's first work to its last; 0 if it was not timed
+    draft_seconds: float = 0.0  # the drafter's part of that
 
 
 class GetWorkerState(Struct, frozen=True, tag=True):

@@ -11,6 +11,7 @@ from finback.config.window import STEPS_IN_FLIGHT
 from finback.messages.plans import Plan, StepResult
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.scheduled_batch import ScheduledBatch
+from finback.scheduler.step_times import StepTimes
 
 
 class Replica:
@@ -22,6 +23,8 @@ class Replica:
         self._idle = ScheduledBatch(config, np.empty(0, np.int32), max_context=1)
         self._unanswered: list[deque[ScheduledBatch]] = [deque() for _ in groups]
         self.num_in_flight = 0  # steps that some group has yet to answer
+        self._plans: deque[Plan] = deque()  # the first group's, for each of those
+        self._times = StepTimes(config.decode_buckets, config.cuda_graph_bs_decode)
 
     def plan(self) -> list[Plan]:
         """Returns each group's plan for the next step, or none until a result or a request arrives."""
@@ -36,6 +39,7 @@ class Replica:
             unanswered.append(scheduled)
         self.num_in_flight += 1
         plans = make_plans(self._config, batches)
+        self._plans.append(plans[0])
         for index, cache in enumerate(self._host_caches):
             if copies := cache.plan(batches[index].pages[2::3], batches[index].window_pages[2::3]):
                 plans[index] = replace(plans[index], copies=copies)
@@ -54,7 +58,10 @@ class Replica:
         if scheduled is not self._idle:
             self.groups[attn_dp_rank].absorb(scheduled, result)
         before, self.num_in_flight = self.num_in_flight, max(map(len, self._unanswered))
-        return self.num_in_flight < before
+        if self.num_in_flight == before:
+            return False
+        self._times.record(self._plans.popleft(), result)
+        return True
 
 
 def make_plans(config: Config, batches: list[ScheduledBatch]) -> list[Plan]:
@@ -93,6 +100,7 @@ def make_plans(config: Config, batches: list[ScheduledBatch]) -> list[Plan]:
             body_bucket=body_bucket,
             tail_bucket=tail_bucket,
             draft_bucket=draft_bucket,
+            draft_depth=config.verify_width - 1,
         )
         for scheduled in batches
     ]

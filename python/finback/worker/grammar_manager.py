@@ -6,13 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from finback.messages.plans import Admit
 from finback.worker.grammars import GrammarBackend, GrammarMatcher
 from finback.worker.layout import StepLayout
-from finback.worker.results import AsyncOutput, mark_progress, to_host
+from finback.worker.results import AsyncOutput, Mark, to_host
 from finback.worker.sampler import GrammarBitmask, upload
 from finback.worker.stages import Stages
 
@@ -24,7 +23,7 @@ class PendingDrafts(NamedTuple):
 
     token_ids: Tensor
     starts: Tensor  # the device's, since it chooses which drafts are cut
-    done: torch.cuda.Event | None
+    done: Mark
 
 
 class GrammarManager:
@@ -68,7 +67,7 @@ class GrammarManager:
         if speculator is None or not count or not self._is_lead:
             return None
         starts = self._stages.tables.first.starts[: count + 1]
-        return PendingDrafts(to_host(speculator.proposals[:count]), to_host(starts), mark_progress(starts.device))
+        return PendingDrafts(to_host(speculator.proposals[:count]), to_host(starts), Mark(starts.device))
 
     def masks(self, layout: StepLayout, pending: PendingDrafts | None, logits: Tensor) -> GrammarBitmask | None:
         """Waits for the tokens of the step before and for this one's drafts, but not for its forward pass."""
@@ -77,8 +76,7 @@ class GrammarManager:
         self._catch_up()
         counts = layout.sampled_counts.copy()
         if pending is not None:
-            if pending.done is not None:
-                pending.done.synchronize()
+            pending.done.wait()
             counts[: len(layout.caps)] = np.diff(pending.starts.numpy())
         drafts = pending.token_ids.numpy().clip(min=0).tolist() if pending else []
         firsts = (counts.cumsum() - counts).tolist()

@@ -1,9 +1,11 @@
 """A step's results on their way to the host."""
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from finback.messages.plans import StepResult, VerifyResult
@@ -18,8 +20,24 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
-def mark_progress(device: torch.device) -> torch.cuda.Event | None:
-    return torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+class Mark:
+    """The moment at which the device has run the work queued so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host_time = time.perf_counter()
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Mark") -> float:
+        """Both moments must have passed."""
+        if self._event is None or earlier._event is None:
+            return self._host_time - earlier._host_time
+        return earlier._event.elapsed_time(self._event) / 1000
 
 
 @dataclass(frozen=True)
@@ -58,20 +76,25 @@ class AsyncOutput:
     output_logprobs: PendingLogprobs
     prompt_logprobs: list[PendingLogprobs]
     runs: PendingVerifyResult | None
-    done: torch.cuda.Event | None
+    started: Mark
+    drafted: Mark
+    done: Mark
     copies: PendingCopies | None
 
     def sampled_tokens(self) -> list[list[int]]:
         """What each sampling segment adds to its request."""
-        if self.done is not None:
-            self.done.synchronize()
+        self.done.wait()
         runs = [] if self.runs is None else self.runs.runs.tolist()
         firsts = self.token_ids[len(runs) :, None].tolist()
         return [run[TOKENS : TOKENS + run[NUM_ACCEPTED] + 1] for run in runs] + firsts
 
+    def timed_result(self) -> StepResult:
+        result = self.result()
+        seconds, draft_seconds = (mark.seconds_since(self.started) for mark in (self.done, self.drafted))
+        return replace(result, seconds=seconds, draft_seconds=draft_seconds)
+
     def result(self) -> StepResult:
-        if self.done is not None:
-            self.done.synchronize()
+        self.done.wait()
         token_ids = np.zeros(self.num_segments, np.int32)
         token_ids[self.sampling_segments] = self.token_ids.numpy()
         by_segment = list(zip(self.logprob_segments, self.output_logprobs.read(), strict=True))

@@ -21,7 +21,7 @@ from finback.worker.layout import Stage, StageLayout, StageShape, StepLayout, la
 from finback.worker.logprobs import PendingLogprobs, compute_prompt_logprobs
 from finback.worker.output_logprobs import compute_output_logprobs
 from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, StageOutput, TokenInfo
-from finback.worker.results import AsyncOutput, PendingVerifyResult, mark_progress, to_host
+from finback.worker.results import AsyncOutput, Mark, PendingVerifyResult, to_host
 from finback.worker.sampler import GrammarBitmask
 from finback.worker.sizing import context_limit
 from finback.worker.stages import Stages
@@ -64,10 +64,13 @@ class ModelRunner:
         constrained = self.grammar_manager.apply_to(layout)
         self.stages.tables.apply(plan, layout, constrained=constrained)
 
+        started = drafted = Mark(self.device)
         if layout.draft is not None:
             self._run(layout.draft, plan.max_context)
         if plan.num_cut_drafts and (speculator := self.stages.speculator) is not None:
             speculator.cut(len(layout.caps), int(layout.caps.sum()) - len(layout.caps) - plan.num_cut_drafts)
+        if layout.draft is not None:
+            drafted = Mark(self.device)
         masking = (
             partial(self.grammar_manager.masks, layout, self.grammar_manager.fetch_drafts(layout))
             if constrained
@@ -90,7 +93,7 @@ class ModelRunner:
             self.step_counts["tail_skipped"] += 1
             sampled = _nothing_sampled()
         copies = self.host_cache.after_step(plan.copies) if self.host_cache and plan.copies else None
-        launched = self._report(layout, prompt_logprobs, sampled, copies)
+        launched = self._report(layout, prompt_logprobs, sampled, copies, started, drafted)
         if constrained:
             self.grammar_manager.follow(layout, launched)
         return launched
@@ -143,6 +146,8 @@ class ModelRunner:
         prompt_logprobs: list[PendingLogprobs],
         sampled: SamplerOutput,
         copies: PendingCopies | None,
+        started: Mark,
+        drafted: Mark,
     ) -> AsyncOutput:
         """Queues the copies to the host."""
         sampling, num_decodes, pending_runs = layout.sampling_segments, len(layout.caps), None
@@ -153,7 +158,6 @@ class ModelRunner:
             proposals = to_host(speculator.proposals[:num_decodes])
             pending_runs = PendingVerifyResult(on_host[:num_decodes], proposals, speculator.has_confidences)
         first_ids = on_host if runs is None else on_host[:, TOKENS]
-        done = mark_progress(self.device)
         return AsyncOutput(
             len(layout.req_indices),
             sampling,
@@ -162,7 +166,9 @@ class ModelRunner:
             logprobs,
             prompt_logprobs,
             pending_runs,
-            done,
+            started,
+            drafted,
+            Mark(self.device),
             copies,
         )
 

@@ -75,7 +75,7 @@ def serve(worker: Worker, link: SharedLink) -> None:
             prepare_grammar(message.grammar, lambda problem: link.send(Compiled(message.key, problem)))
 
     def report() -> None:
-        link.send(in_flight.get().result())
+        link.send(in_flight.get().timed_result())
 
     def launch() -> None:
         for message in link.receive():
