@@ -21,7 +21,7 @@ from finback.config.speculation import SpeculativeConfig
 from finback.messages.child import spawn_child, write_config
 from finback.messages.links import Link, frontend_address, worker_address
 from finback.messages.plans import Capacity, FromWorker, Plan, SegmentKind, StepResult, ToWorker, VerifyResult
-from finback.messages.requests import Generate, Sampling, ToTokenizer
+from finback.messages.requests import Generate, Sampling, ToTokenizer, pack_ids
 from finback.scheduler.core import Scheduler
 
 VOCAB_SIZE = 129_280
@@ -64,7 +64,7 @@ def make_config(num_ranks: int, num_requests: int, page_size: int, num_drafts: i
 def make_requests(count: int, width: int) -> list[Generate]:
     random, sampling = np.random.default_rng(0), Sampling(max_new_tokens=2000 * width, stop_token_ids=(1,))
     prompts = (random.integers(2, VOCAB_SIZE, length) for length in random.integers(*PROMPT_TOKENS, count))
-    return [Generate(key, prompt.tolist(), sampling) for key, prompt in enumerate(prompts)]
+    return [Generate(key, pack_ids(prompt.tolist()), sampling) for key, prompt in enumerate(prompts)]
 
 
 def answer(plan: Plan, width: int, random: np.random.Generator) -> bytes:

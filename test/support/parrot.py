@@ -35,7 +35,7 @@ def say(token_ids):
 
 def _script(request):
     salt = ast.literal_eval(request.cache_salt)[0] if request.cache_salt.startswith("('say ") else None
-    return ast.literal_eval(salt.removeprefix("say ")) if salt else request.input_ids
+    return ast.literal_eval(salt.removeprefix("say ")) if salt else request.prompt_ids()
 
 
 def _compute_block(position, token_id, logprob_params):
@@ -45,7 +45,7 @@ def _compute_block(position, token_id, logprob_params):
 
 
 def _outputs(request):
-    prompt, sampling, logprob_params = request.input_ids, request.sampling, request.logprob_params
+    prompt, sampling, logprob_params = request.prompt_ids(), request.sampling, request.logprob_params
     script, prompt_logprobs = _script(request), None
     if logprob_params and logprob_params.prompt_from:
         prompt_logprobs = [
@@ -89,7 +89,7 @@ def _schedule():
                 case requests.Generate(key) if len(running) == MAX_REQUESTS:
                     outputs.append(_ended(key, "the queue is full", 503))
                 case requests.Generate(key):
-                    running[key], last = _outputs(message), msgspec.to_builtins(message)
+                    running[key], last = _outputs(message), message
                 case requests.Abort(keys):
                     outputs += [_ended(key, "aborted") for key in keys if running.pop(key, None)]
                 case requests.FlushCache(key):
@@ -101,7 +101,8 @@ def _schedule():
                 case requests.StartProfile(key=key) | requests.StopProfile(key=key):
                     link.send(requests.Reply(key, {"ranks": [{"problem": "", "path": "trace.json"}]}))
                 case requests.GetState(key):
-                    state = {"running": len(running), "last": last, "tokens": num_tokens, "arrivals": arrivals}
+                    shown = last and msgspec.to_builtins(last) | {"input_ids": last.prompt_ids()}
+                    state = {"running": len(running), "last": shown, "tokens": num_tokens, "arrivals": arrivals}
                     link.send(requests.Reply(key, {"internal_states": [state], "state_age_seconds": 0.0}))
         num_tokens += len(running)
         outputs += [next(steps) for steps in running.values()]

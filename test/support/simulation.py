@@ -13,7 +13,7 @@ import numpy as np
 from finback.config import Config, ModelConfig
 from finback.config.window import Pool
 from finback.messages.plans import Admit, Capacity, Direction, SegmentKind, StepResult, VerifyResult
-from finback.messages.requests import Decoded, Generate, LogprobParams, Logprobs, Sampling
+from finback.messages.requests import Decoded, Generate, LogprobParams, Logprobs, Sampling, pack_ids
 from finback.scheduler.core import Scheduler
 
 VOCAB = 1000
@@ -73,7 +73,7 @@ class Client:
     def expected(self):
         """The output ids of an undisturbed run, and the hash at every position."""
         sampling, ids = self.message.sampling, []
-        hashes = prefix_hashes(self.message.input_ids, self.message.cache_salt)
+        hashes = prefix_hashes(self.message.prompt_ids(), self.message.cache_salt)
         while len(ids) < sampling.max_new_tokens and not (ids and ids[-1] in sampling.stop_token_ids):
             ids.append(hashes[-1] % VOCAB)
             hashes.append(advance(hashes[-1], ids[-1]))
@@ -232,7 +232,7 @@ class Worker:
         return token
 
     def _known(self, request):
-        return self.clients[request.admit.sampling.seed].message.input_ids + request.admit.output_ids
+        return self.clients[request.admit.sampling.seed].message.prompt_ids() + request.admit.output_ids
 
     def _hashes(self, request, stop):
         known = self._known(request)
@@ -337,7 +337,9 @@ class Simulation:
         key = len(self.clients)
         sampling = Sampling(max_new_tokens=max_new_tokens, stop_token_ids=stop_token_ids, seed=key)
         logprob_params = LogprobParams(prompt_from=prompt_from) if prompt_from or key % 2 else None
-        self.clients.append(Client(Generate(key, input_ids, sampling, logprob_params, salt, dp_rank, **fields)))
+        self.clients.append(
+            Client(Generate(key, pack_ids(input_ids), sampling, logprob_params, salt, dp_rank, **fields))
+        )
         self.scheduler.submit(self.clients[key].message)
         self._deliver()
         return self.clients[key]
@@ -410,7 +412,7 @@ class Simulation:
 
     def _check(self, client):
         ids, hashes = client.expected()
-        length, logprob_params = len(client.message.input_ids), client.message.logprob_params
+        length, logprob_params = client.message.num_prompt_tokens, client.message.logprob_params
         if client.finish.kind == "abort":
             ids = ids[: len(client.token_ids)]
         else:

@@ -31,7 +31,7 @@ def overflow(error: ContextOverflowError) -> KnownRefusalError:
 class MessagesRenderer:
     def __init__(self, manager: TokenizerManager, model: str, req: TokenizedRequest) -> None:
         self._reports_cache = manager.config.enable_cache_report
-        self._num_prompt_tokens = len(req.message.input_ids)
+        self._num_prompt_tokens = req.message.num_prompt_tokens
         self._id = f"msg_{uuid.uuid4().hex}"
         self._head = {"id": self._id, "type": "message", "role": "assistant", "model": model}
         self._has_begun = False

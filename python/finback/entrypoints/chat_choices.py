@@ -48,7 +48,7 @@ class ChatChoices:
     def _extras(self, update: RequestOutput) -> Json:
         extras: Json = {}
         if self._fields.return_token_ids or self._fields.return_prompt_token_ids:
-            extras["prompt_token_ids"] = self._reqs[update.index].message.input_ids
+            extras["prompt_token_ids"] = self._reqs[update.index].message.prompt_ids()
         if self._fields.return_token_ids:  # under SGLang's name and vLLM's
             extras |= dict.fromkeys(("response_token_ids", "token_ids"), update.token_ids)
         if self._fields.return_meta_info:

@@ -76,7 +76,8 @@ class CompletionChoices:
         echo = self._prompt_text(req, update.index) if is_first and self._fields.echo else ""
         choice: Json = {"text": echo + update.text}
         if self._fields.return_token_ids:
-            choice |= {"token_ids": update.token_ids, "prompt_token_ids": req.message.input_ids if is_first else None}
+            choice["token_ids"] = update.token_ids
+            choice["prompt_token_ids"] = req.message.prompt_ids() if is_first else None
         if self._fields.logprobs is None:
             return choice
         prompt_ids, prompt_logprobs = prompt_part(req, update) if is_first else ([], [])
@@ -94,7 +95,7 @@ class CompletionChoices:
     def _prompt_text(self, req: TokenizedRequest, index: int) -> str:
         given = self._fields.prompt
         prompt = given if isinstance(given, str) else given[0 if isinstance(given[0], int) else index // self._n]
-        return prompt if isinstance(prompt, str) else self._codec.decode(req.message.input_ids)
+        return prompt if isinstance(prompt, str) else self._codec.decode(req.message.prompt_ids())
 
     def _prompt_offsets(self, prompt_ids: list[int], echo: str) -> list[int]:
         """Counts back from the end, since the tokenizer may have put a token or a space before the text."""

@@ -122,7 +122,7 @@ class OpenAiRenderer:
         return self._usage([update for update in finals if update.index % self._common.n == 0], finals)
 
     def _usage(self, prompts: list[RequestOutput], outputs: list[RequestOutput]) -> Json:
-        num_prompt = sum(len(self._reqs[update.index].message.input_ids) for update in prompts)
+        num_prompt = sum(self._reqs[update.index].message.num_prompt_tokens for update in prompts)
         num_output = sum(update.num_output_tokens for update in outputs)
         reasoning = {"reasoning_tokens": sum(update.num_reasoning_tokens for update in outputs)}
         cached = {"cached_tokens": sum(update.cached_tokens for update in prompts)}

@@ -108,7 +108,7 @@ class GenerateRenderer:
         meta: Json = {
             "id": req.rid,
             "finish_reason": self._finish_reason(update),
-            "prompt_tokens": len(req.message.input_ids),
+            "prompt_tokens": req.message.num_prompt_tokens,
             "completion_tokens": update.num_output_tokens,
             "reasoning_tokens": update.num_reasoning_tokens or self._thought_length(req, update),
             "cached_tokens": update.cached_tokens,
@@ -128,7 +128,7 @@ class GenerateRenderer:
     def _prompt(self, update: RequestOutput) -> Json:
         """Only in a sequence's last event, or a stream's cost would be quadratic."""
         req = self._reqs[update.index]
-        return {"prompt_token_ids": req.message.input_ids[:]} if req.returns_prompt and update.finish_reason else {}
+        return {"prompt_token_ids": req.message.prompt_ids()} if req.returns_prompt and update.finish_reason else {}
 
     def _thought_length(self, req: TokenizedRequest, update: RequestOutput) -> int:
         """The token that ends it counts too."""
@@ -207,4 +207,4 @@ def prompt_part(req: TokenizedRequest, first: RequestOutput) -> tuple[list[int],
     if req.logprob_start is None:
         return [], []
     entries = [None, *first.prompt_logprobs]
-    return req.message.input_ids[req.logprob_start : req.logprob_start + len(entries)], entries
+    return req.message.prompt_ids()[req.logprob_start : req.logprob_start + len(entries)], entries

@@ -137,7 +137,7 @@ class ResponsesRenderer:
         self, manager: TokenizerManager, model: str, req: TokenizedRequest, echoed: Json, toolbox: Toolbox
     ) -> None:
         self._reports_cache = manager.config.enable_cache_report
-        self._num_prompt_tokens = len(req.message.input_ids)
+        self._num_prompt_tokens = req.message.num_prompt_tokens
         self._head = _head(model, echoed)
         self._toolbox = toolbox
         self._num_events = 0

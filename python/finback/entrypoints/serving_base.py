@@ -254,7 +254,7 @@ class JobResponse(Response):
         if not (is_first or message.logprob_params):
             return len(update.token_ids)
         num_positions = len(update.token_ids) + len(update.prompt_logprobs)
-        return num_positions * values_per_token(message) + is_first * len(message.input_ids)
+        return num_positions * values_per_token(message) + is_first * message.num_prompt_tokens
 
     def _frames(self, update: RequestOutput) -> bytes:
         frames = b""

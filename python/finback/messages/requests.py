@@ -1,8 +1,12 @@
 """Messages between the tokenizer process and the scheduler."""
 
+from array import array
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
+
+ID_BYTES = 4
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -54,13 +58,25 @@ class Generate(Struct, frozen=True, tag=True):
     """Starts a request. Exactly one `Output` with a `finish` will answer it."""
 
     key: int  # unique for the life of the server
-    input_ids: list[int]
+    input_ids: bytes  # from `pack_ids`. A list would take nine times the memory, and slow the garbage collector
     sampling: Sampling
     logprob_params: LogprobParams | None = None
     cache_salt: str = ""
     dp_rank: int | None = None  # the attention group that must serve it
     routing_key: str = ""  # only counted
     extra_keys: tuple[ExtraKey, ...] = ()  # in order of position
+    page_hashes: bytes = b""  # from `hash_pages`. The scheduler computes those that are missing
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.input_ids) // ID_BYTES
+
+    def prompt_ids(self) -> list[int]:
+        return memoryview(self.input_ids).cast("i").tolist()
+
+
+def pack_ids(token_ids: Iterable[int]) -> bytes:
+    return array("i", token_ids).tobytes()
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from finback.config import Config
 from finback.messages.plans import Capacity, Plan, SegmentKind
-from finback.messages.requests import Generate, LogprobParams, Sampling
+from finback.messages.requests import Generate, LogprobParams, Sampling, pack_ids
 from finback.scheduler.kv_cache import KVCacheManager, RunningRequest
 from finback.scheduler.replica import make_plans
 from finback.scheduler.request import Request
@@ -59,7 +59,7 @@ class ManualBatch:
         exact: bool = False,
     ) -> ManualRequest:
         """With `exact`, all of the prompt runs the late layers even under decoder replay."""
-        request = Request(Generate(0, list(prompt), sampling, logprob_params), self._config)
+        request = Request(Generate(0, pack_ids(prompt), sampling, logprob_params), self._config)
         if exact:
             request.floor = 0
         return ManualRequest(self._kv_cache.admit(request, self._free_req_indices.pop(), self._kv_cache.match(request)))

@@ -1,8 +1,9 @@
 """Checks a request's fields against a struct, so that every refusal names its field."""
 
 import re
+from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -101,4 +102,16 @@ def refuse_unsupported(given: dict[str, Any], features: dict[str, str]) -> None:
 def check_token_ids(field: str, token_ids: Iterable[int], vocab_size: int) -> None:
     for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= extreme < vocab_size:
-            raise RequestError(field, f"token id {extreme} is outside the vocabulary, 0 to {vocab_size - 1}")
+            raise _outside(field, extreme, vocab_size)
+
+
+def pack_token_ids(field: str, given: Any, vocab_size: int) -> "array[int]":
+    token_ids = read_value(field, given, list[int])
+    with suppress(OverflowError):  # from a negative id
+        if max(token_ids, default=0) < vocab_size:
+            return array("I", token_ids)
+    raise _outside(field, min(token_ids) if min(token_ids) < 0 else max(token_ids), vocab_size)
+
+
+def _outside(field: str, token_id: int, vocab_size: int) -> RequestError:
+    return RequestError(field, f"token id {token_id} is outside the vocabulary, 0 to {vocab_size - 1}")

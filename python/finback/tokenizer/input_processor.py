@@ -3,6 +3,7 @@
 import itertools
 import random
 import uuid
+from array import array
 from functools import cache, partial
 from typing import Annotated, Any, NamedTuple
 
@@ -11,12 +12,13 @@ from msgspec.structs import replace
 
 from finback.config import Config
 from finback.errors import ContextOverflowError, RequestError
+from finback.messages.hashes import hash_pages
 from finback.messages.requests import Generate, LogprobParams, Sampling
 from finback.tokenizer import limits
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import THINK_END, THINK_START
 from finback.tokenizer.field_table import Api, check_fields
-from finback.tokenizer.fields import check_token_ids, in_batch, read_fields, read_value
+from finback.tokenizer.fields import check_token_ids, in_batch, pack_token_ids, read_fields, read_value
 from finback.tokenizer.grammars import GRAMMAR_FIELDS, Constraint, read_constraint
 from finback.tokenizer.sampling import SamplingParams, read_sampling_params, to_sampling
 from finback.tokenizer.sequence import TokenizedRequest
@@ -137,7 +139,7 @@ class InputProcessor:
             shared(None)  # so that no prompt is blamed for what all share
         for index, prompt in enumerate(self._prompts(request, quota)):
             with in_batch(index if request.is_batch else None):
-                prompt = read_value(field, prompt, list[int])
+                prompt = pack_token_ids(field, prompt, self._config.model.vocab_size)
                 end_id = self._thought_end(request, prompt)
                 own = (shared or partial(read, request.of_prompt("sampling_params", given, index, count)))(end_id)
                 req = self._tokenized(request, self._fit(field, prompt, own.params), own, index, count)
@@ -155,7 +157,7 @@ class InputProcessor:
             return codec.encode(texts, add_special_tokens=request.add_special_tokens)
         return request.input_ids if request.input_ids and request.is_batch else [request.input_ids]
 
-    def _thought_end(self, request: GenerateRequest, prompt: list[int]) -> int | None:
+    def _thought_end(self, request: GenerateRequest, prompt: "array[int]") -> int | None:
         """The token that will end the output's thought. A budget implies one, unless the prompt has closed it."""
         if not request.require_reasoning and request.max_thinking_tokens < 0:
             return None
@@ -179,10 +181,9 @@ class InputProcessor:
         sampling = to_sampling(params, self._config.model.vocab_size, self.eos_token_ids, grammar)
         return Settings(params, default_length, sampling, stops, field, thought_end_id)
 
-    def _fit(self, field: str, prompt: list[int], params: SamplingParams) -> list[int]:
+    def _fit(self, field: str, prompt: "array[int]", params: SamplingParams) -> "array[int]":
         if not prompt:
             raise RequestError(field, "a prompt needs at least one token")
-        check_token_ids(field, prompt, self._config.model.vocab_size)
         limit = self._max_request_tokens - (params.max_new_tokens != 0)
         if len(prompt) > limit and not self._config.allow_auto_truncate:
             error = ContextOverflowError(field, len(prompt), 0, limit)
@@ -205,7 +206,7 @@ class InputProcessor:
         return length
 
     def _tokenized(
-        self, request: GenerateRequest, prompt: list[int], settings: Settings, index: int, count: int
+        self, request: GenerateRequest, prompt: "array[int]", settings: Settings, index: int, count: int
     ) -> TokenizedRequest:
         def own(field: str, value: Any) -> Any:
             return request.of_prompt(field, value, index, count)
@@ -221,6 +222,7 @@ class InputProcessor:
             length,
         )
         salts = own("cache_salt", request.cache_salt), own("extra_key", request.extra_key)
+        salt = repr(salts) if any(salts) else ""
         rid = own("rid", request.rid)
         is_shared_rid = request.is_batch and rid and isinstance(request.rid, str)
         sampling = replace(settings.sampling, max_new_tokens=length)
@@ -229,10 +231,11 @@ class InputProcessor:
         return TokenizedRequest(
             message=Generate(
                 key=0,
-                input_ids=prompt,
+                input_ids=prompt.tobytes(),
+                page_hashes=b"" if self._config.disable_radix_cache else hash_pages(self._config, prompt, salt, ()),
                 sampling=sampling,
                 logprob_params=logprob_params if wants_logprobs else None,
-                cache_salt=repr(salts) if any(salts) else "",
+                cache_salt=salt,
                 dp_rank=self._dp_rank(request, index, count),
             ),
             rid=f"{rid}_{index}" if is_shared_rid else rid or uuid.uuid4().hex,
@@ -297,7 +300,7 @@ class InputProcessor:
 def _charge(quota: limits.Quota, req: TokenizedRequest, n: int, field: str) -> None:
     """Narrow logprobs of the output are free: the length is often the whole context, and they come one by one."""
     message, sampling, logprob_params = req.message, req.message.sampling, req.message.logprob_params
-    num_ids = len(message.input_ids) + len(sampling.logit_bias) + len(sampling.stop_token_ids)
+    num_ids = message.num_prompt_tokens + len(sampling.logit_bias) + len(sampling.stop_token_ids)
     quota.charge(limits.SEQUENCES, "n" if n > 1 else field, n)
     quota.charge(limits.TOKEN_IDS, "n" if n > 1 else field, n * num_ids)
     num_characters = len(sampling.grammar) + len(message.cache_salt)
@@ -305,7 +308,7 @@ def _charge(quota: limits.Quota, req: TokenizedRequest, n: int, field: str) -> N
     if logprob_params:
         quota.charge(limits.TOKEN_IDS, "token_ids_logprob", n * len(logprob_params.token_ids))
         width = logprob_params.num_top + len(logprob_params.token_ids)
-        num_positions = len(message.input_ids) - logprob_params.prompt_from if logprob_params.prompt_from else 0
+        num_positions = message.num_prompt_tokens - logprob_params.prompt_from if logprob_params.prompt_from else 0
         num_positions += sampling.max_new_tokens if width > ALWAYS_ALLOWED_LOGPROBS else 0
         quota.charge(limits.LOGPROBS, "top_logprobs_num", n * (width + 1) * num_positions)
 

@@ -81,7 +81,7 @@ class TokenizerManager:
         reqs = check() if request.is_small and not constraint else await asyncio.to_thread(check)
         if sender:
             sender.reservation.take(SERVER_SEQUENCES, len(reqs))
-            sender.reservation.take(SERVER_TOKENS, sum(len(req.message.input_ids) for req in reqs))
+            sender.reservation.take(SERVER_TOKENS, sum(req.message.num_prompt_tokens for req in reqs))
         for grammar, req in {req.message.sampling.grammar: req for req in reversed(reqs)}.items():
             if grammar and (problem := await self.grammar_problem(grammar)):
                 with in_batch(req.batch_index if isinstance(request.sampling_params, list) else None):

@@ -26,7 +26,7 @@ class MetricsCollector:
         self._recent: dict[int, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=RECENT_PROMPTS))
 
     def start(self, request: Generate) -> None:
-        self._clocks[request.key] = _Clock(len(request.input_ids), time.monotonic())
+        self._clocks[request.key] = _Clock(request.num_prompt_tokens, time.monotonic())
 
     def observe(self, output: Output) -> None:
         if (clock := self._clocks.get(output.key)) is None or (output.finish and output.finish.kind == "abort"):

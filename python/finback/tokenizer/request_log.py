@@ -57,7 +57,7 @@ class RequestLog:
             self._end(index, {"finish_reason": "abort", "error": str(error)})
 
     def _describe(self, req: TokenizedRequest) -> dict[str, Any]:
-        prompt, sampling = req.message.input_ids, req.message.sampling
+        prompt, sampling = req.message.prompt_ids(), req.message.sampling
         fields: dict[str, Any] = {"prompt_tokens": len(prompt)}
         if self._level >= SAMPLING_LEVEL:
             settings = msgspec.structs.asdict(sampling)

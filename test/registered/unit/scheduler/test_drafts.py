@@ -5,7 +5,7 @@ import math
 import pytest
 
 from finback.config.speculation import SpeculativeConfig
-from finback.messages.requests import Finish, Generate, Logprobs, Sampling
+from finback.messages.requests import Finish, Generate, Logprobs, Sampling, pack_ids
 from finback.scheduler.request import NOT_FINITE, Request
 from support.register import register_cpu_ci, run_tests
 from support.simulation import Simulation, ints, make_config, prompt
@@ -59,7 +59,9 @@ def test_the_next_step_is_planned_before_a_run_is_known():
     ],
 )
 def test_a_run_is_cut_at_the_first_ending(run, max_new_tokens, kept, finish, num_accepted):
-    request = Request(Generate(0, [7], Sampling(max_new_tokens=max_new_tokens, stop_token_ids=(9,))), make_config())
+    request = Request(
+        Generate(0, pack_ids([7]), Sampling(max_new_tokens=max_new_tokens, stop_token_ids=(9,))), make_config()
+    )
     entries = [Logprobs(token_id, [], [], []) for token_id in run]
     output = request.emit(run, entries, verified=True)
     assert (output.token_ids, output.output_logprobs) == (run[:kept], entries[:kept])

@@ -35,7 +35,7 @@ def test_conversations_keep_their_group_and_a_system_prompt_attracts_no_crowd(la
         assert turn == 0 or all(
             c.last.cached_tokens >= len(ids) - 16 for c, ids in zip(clients, histories, strict=True)
         )
-        histories = [client.message.input_ids + client.token_ids for client in clients]
+        histories = [client.message.prompt_ids() + client.token_ids for client in clients]
 
 
 def test_new_prompts_go_by_load_and_then_by_turn():

@@ -105,7 +105,7 @@ def test_long_conversations_keep_their_hits_in_a_small_window_pool(chunk, decode
     simulation = Simulation(pages=4 * 64, window_pages=56, chunk=chunk, **shape)
     turns = [simulation.run(prompt(seed, length + 3), 40) for seed in (0, 1)]
     for turn in turns:
-        history = turn.message.input_ids + turn.token_ids
+        history = turn.message.prompt_ids() + turn.token_ids
         assert len(history) - hit(simulation, [*history, 1, 2]) <= page_size + window * decoder_replay
 
     middle = length // 2 + 5 * page_size

@@ -21,6 +21,7 @@ from finback.messages.requests import (
     Sampling,
     StopProfile,
     ToTokenizer,
+    pack_ids,
 )
 from support.processes import strange_messages
 from support.register import register_cpu_ci, run_tests
@@ -69,7 +70,7 @@ def test_a_client_that_saw_its_end_finds_the_server_idle():
     with scheduler(context_length=1000) as (frontend, worker, _):
         worker.send(CAPACITY)
         assert frontend.receive() == Ready(160, 160, 3)
-        frontend.send(Generate(1, [5] * 20, Sampling(stop_token_ids=(7,))))
+        frontend.send(Generate(1, pack_ids([5] * 20), Sampling(stop_token_ids=(7,))))
         assert isinstance(worker.receive(), Plan) and isinstance(worker.receive(), Plan)
         frontend.send(FlushCache(2))
         assert frontend.receive() == Reply(2, {"flushed": False})
@@ -95,7 +96,7 @@ def test_malformed_messages_from_a_peer_are_dropped(tmp_path):
             frontend.socket.send(message)
         worker.send(CAPACITY)
         assert isinstance(frontend.receive(), Ready)
-        frontend.send(Generate(1, [5], Sampling(max_new_tokens=1)))
+        frontend.send(Generate(1, pack_ids([5]), Sampling(max_new_tokens=1)))
         assert isinstance(worker.receive(), Plan)
         worker.send(sampled(7))
         assert frontend.receive().items[0].token_ids == [7] and not (tmp_path / "marker").exists()
@@ -115,7 +116,7 @@ def test_the_watchdog_ends_a_stuck_step_but_not_an_idle_server():
         assert isinstance(frontend.receive(), Ready)
         answer_pings([worker], 1.0)
         assert not frontend.socket.poll(0)
-        frontend.send(Generate(1, [5], Sampling()))
+        frontend.send(Generate(1, pack_ids([5]), Sampling()))
         assert "a step took longer than --watchdog-timeout" in frontend.receive().message
         assert process.wait(30) == 1
 
@@ -135,7 +136,7 @@ def test_a_groups_ranks_get_its_plan_and_any_rank_can_fail():
         for worker, num_pages in zip(workers, (12, 11, 10, 13), strict=True):
             worker.send(Capacity(8, num_pages, 9))
         assert frontend.receive() == Ready(160, 160, 3)
-        frontend.send(Generate(1, [5] * 3, Sampling(max_new_tokens=1), dp_rank=1))
+        frontend.send(Generate(1, pack_ids([5] * 3), Sampling(max_new_tokens=1), dp_rank=1))
         idle, idle_peer, busy, busy_peer = (worker.receive() for worker in workers)
         assert (idle, busy) == (idle_peer, busy_peer) and not idle.req_indices and idle.group_tokens == (0, 3)
         workers[2].send(sampled(7))

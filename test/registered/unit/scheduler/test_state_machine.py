@@ -103,7 +103,7 @@ class Traffic(RuleBasedStateMachine):
     def submit(self, parent, shared, fresh, max_new_tokens, prompt_from, salt, ending, copies):
         clients = self.simulation.clients
         earlier = clients[parent % len(clients)] if clients else None
-        ids = [*earlier.message.input_ids, *earlier.token_ids][:shared] if earlier else []
+        ids = [*earlier.message.prompt_ids(), *earlier.token_ids][:shared] if earlier else []
         ids += prompt(len(clients), fresh if ids else fresh + 1) + [POISON] * (ending == "poison")
         stops = tuple(range(100)) if ending == "stop" else ()
         for _ in range(copies):
@@ -181,7 +181,7 @@ class TieredTraffic(Traffic):
         self.step(random.choice([5, 30, 60]), send=False)
         simulation.submit(prompt(seed, 1), 12)
         for turn in turns:
-            simulation.submit([*turn.message.input_ids, *turn.token_ids, *prompt(seed, 12)], 2)
+            simulation.submit([*turn.message.prompt_ids(), *turn.token_ids, *prompt(seed, 12)], 2)
             self.step(random.randint(0, 3), send=False)
         self.abort(random.randint(0, 5))
 

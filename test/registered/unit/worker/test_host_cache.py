@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from finback.config.window import Pool
 from finback.messages.plans import Capacity, Copies, Copy, Direction
-from finback.messages.requests import Generate, LogprobParams, Sampling
+from finback.messages.requests import Generate, LogprobParams, Sampling, pack_ids
 from finback.models.kv_cache import KVCache
 from finback.scheduler.core import Scheduler
 from finback.worker import host_cache
@@ -37,7 +37,7 @@ class Server:
         ids = np.random.default_rng(seed).integers(3, self.config.model.vocab_size, length).tolist()
         self.num_requests += 1
         sampling = Sampling(max_new_tokens=num_new, temperature=0.0)
-        self.scheduler.submit(Generate(self.num_requests, ids, sampling, LogprobParams(num_top=8)))
+        self.scheduler.submit(Generate(self.num_requests, pack_ids(ids), sampling, LogprobParams(num_top=8)))
         (replica,), plans, in_flight, results = self.scheduler.replicas, [], deque(), []
         while self.scheduler.has_requests or in_flight:
             while planned := replica.plan():
