@@ -4,6 +4,7 @@ import argparse
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from io import BytesIO
 from typing import Any, TypeVar
 
 import aiohttp
@@ -15,6 +16,7 @@ Json = dict[str, Any]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+JSON_TYPE = "application/json"
 CONNECT_SECONDS = 30.0
 SILENT_SECONDS = 3600.0  # an unstreamed reply is silent while it queues and generates
 
@@ -32,6 +34,11 @@ class Remote:
         """Posts the body, or gets the path if there is none."""
         async with self._open(path, body) as reply:
             return orjson.loads(await reply.read())
+
+    async def post(self, path: str, body: Json) -> None:
+        """For a route whose reply says nothing."""
+        async with self._open(path, body):
+            pass
 
     async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
         async with self._open(path, body) as reply:
@@ -56,8 +63,10 @@ class Remote:
     @asynccontextmanager
     async def _open(self, path: str, body: Json | None) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self._url + path
+        # The standard library would take 8 ms of a long prompt's TTFT to encode it.
+        data = None if body is None else aiohttp.BytesIOPayload(BytesIO(orjson.dumps(body)), content_type=JSON_TYPE)
         try:
-            async with self._session.request("GET" if body is None else "POST", url, json=body) as reply:
+            async with self._session.request("GET" if body is None else "POST", url, data=data) as reply:
                 if reply.status != 200:
                     raise ServerError(f"{url} answered {reply.status}: {(await reply.text(errors='replace'))[:500]}")
                 yield reply

@@ -25,7 +25,7 @@ USAGE = """usage: finback <command> [options]
   serve      run the HTTP server
   plan       check that a launch fits its GPUs, without them
   doctor     check this machine's kernels and links, and print a report
-  bench      measure a model (bench model) or a running server (bench serve)
+  bench      measure steps (bench model), load (bench traffic) or a running server (bench serve)
   eval       score a running server on GSM8K or MMLU
   --version  print the version
 
@@ -43,6 +43,8 @@ def main() -> int:
             return _run_tool("finback.doctor.command", argv)
         case ["bench", "serve", *argv]:
             return _run_tool("finback.bench.serving", argv)
+        case ["bench", "traffic", *argv]:
+            return _run_tool("finback.bench.load_command", argv)
         case ["eval", *argv]:
             return _run_tool("finback.bench.accuracy", argv)
         case ["bench", *argv]:

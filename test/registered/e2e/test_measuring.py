@@ -1,4 +1,4 @@
-"""`/metrics` and `finback bench serve`, against a real scheduler with two attention groups of simulated workers."""
+"""`/metrics` and the HTTP benchmarks, against a real scheduler with two attention groups of simulated workers."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from finback.bench import serving, traffic
+from finback.bench import load_command, loads, serving, traffic
 from finback.bench.remote import ServerError
 from support import counter, parrot
 from support.processes import children_of, frozen
@@ -205,6 +205,29 @@ def test_a_sweep_reports_what_the_server_did(server, tmp_path, capsys):
     assert len(capsys.readouterr().out.splitlines()) == 4
     with pytest.raises(ServerError, match=r"answered 400.*input_ids"):
         serving.main([*line.split(), "--vocab-size", "99999"])
+
+
+def test_each_kind_of_traffic_is_measured_and_leaves_the_server_idle(server, tmp_path, capsys):
+    line = f"--base-url {server.url} --input-len 200 --output-len 20 --vocab-size 500 --streams 2"
+    line += f" --json {tmp_path}/out.json --workloads traffic-4 burst-2 cached-99999 cached-1024 beside-1024"
+    assert load_command.main(line.split()) == 1
+    steady, burst, too_long, cached, beside = json.loads((tmp_path / "out.json").read_text())["workloads"].values()
+    for row in (steady, burst):
+        assert row["input_tokens_per_second"] / row["output_tokens_per_second"] == pytest.approx(10, rel=0.3)
+    assert "answered 400" in too_long["error"] and 800 < cached["cached_tokens"] <= 1024
+    assert beside["slowdown"] == pytest.approx(beside["ttft_ms"]["mean"] / beside["ttft_alone_ms"])
+    assert len(capsys.readouterr().out.splitlines()) == 7
+    wait_until(lambda: server.http.post("/flush_cache").status_code == 200)
+
+
+def test_a_streams_gaps_are_those_that_end_within_the_measured_time():
+    stream = loads.Stream(0, arrivals=[(1, 1), (2, 2), (8, 5), (9, 6), (20, 7)])
+    assert stream.gaps(2, 9) == [2, 2, 2, 1]
+
+
+def test_a_preset_that_cannot_start_gives_the_cause():
+    with pytest.raises(ServerError, match=r"did not start.*--page-size"):
+        load_command.main(["--preset", "v41-slice", "--page-sise", "16"])
 
 
 def test_the_tokens_of_one_event_share_its_time_and_a_short_reply_is_an_error(monkeypatch):
