@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 import msgspec
+import numpy as np
 
 from finback.config import Config
 from finback.messages.requests import ExtraKey
@@ -31,13 +32,14 @@ class PageHashes:
 
     def of_page(self, index: int) -> bytes:
         """Empty until the page is complete."""
-        return self.of_pages(index, index + 1)
+        offset = index * HASH_BYTES
+        return bytes(self.up_to(index + 1)[offset : offset + HASH_BYTES])
 
-    def of_pages(self, start: int, stop: int) -> bytes:
-        """Those of the complete pages in this range, side by side."""
-        if stop * HASH_BYTES > len(self._hashes):
-            self._compute(min(stop, (len(self._tokens) - self._lookahead) // self._page_size))
-        return bytes(self._hashes[start * HASH_BYTES : stop * HASH_BYTES])
+    def up_to(self, num_pages: int) -> bytearray:
+        """Those of at least this many pages if they are complete, side by side. The caller must not change them."""
+        if num_pages * HASH_BYTES > len(self._hashes):
+            self._compute(min(num_pages, (len(self._tokens) - self._lookahead) // self._page_size))
+        return self._hashes
 
     def _compute(self, num_pages: int) -> None:
         for index in range(len(self._hashes) // HASH_BYTES, num_pages):
@@ -53,4 +55,10 @@ class PageHashes:
 
 def hash_pages(config: Config, tokens: "array[int]", salt: str, extra_keys: Sequence[ExtraKey]) -> bytes:
     """The hashes of a prompt's complete pages."""
-    return PageHashes(config, tokens, salt, extra_keys).of_pages(0, len(tokens) // config.page_size)
+    return bytes(PageHashes(config, tokens, salt, extra_keys).up_to(len(tokens) // config.page_size))
+
+
+def split_hashes(hashes: bytearray) -> list[bytes]:
+    if len(hashes) == HASH_BYTES:  # as for each page that a decode step evicts
+        return [bytes(hashes)]
+    return np.frombuffer(hashes, f"V{HASH_BYTES}").tolist()

@@ -1,5 +1,6 @@
 """`python -m finback.scheduler <ipc folder>`: the scheduler process."""
 
+import gc
 import sys
 
 import zmq
@@ -11,9 +12,13 @@ from finback.messages.requests import Failed, ToScheduler
 from finback.scheduler.service import Service
 from finback.scheduler.workers import WorkerError, Workers
 
+# A full collection would visit the whole prefix cache, and find nothing: what the scheduler drops has no cycles.
+GC_THRESHOLDS = 2000, 1, 2**31 - 1
+
 
 def main() -> None:
     config, folder = start_child("scheduler")
+    gc.set_threshold(*GC_THRESHOLDS)
     context = zmq.Context()
     frontend: Link[ToScheduler] = Link(context, frontend_address(folder), ToScheduler, bind=False)
     try:

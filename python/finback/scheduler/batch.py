@@ -232,7 +232,6 @@ class RunningBatch:
             return 0
         if start == running.start:
             scheduled.add_admit(running)
-            scheduled.add_pages(running, 0, 0)
         samples = stop == known < request.max_length
         self._extend(scheduled, running, stop, decoded if samples else stop)
         scheduled.add_chunk(running, start, stop, SegmentKind.LAST_CHUNK if samples else SegmentKind.CHUNK)

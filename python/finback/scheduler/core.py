@@ -1,6 +1,8 @@
 """All of a server's scheduling, free of sockets. No decision depends on the time."""
 
 import logging
+from collections.abc import Iterator
+from itertools import islice
 
 from finback.config import Config
 from finback.config.window import WindowShape
@@ -15,6 +17,7 @@ from finback.scheduler.router import Router
 logger = logging.getLogger(__name__)
 
 LOPSIDED_PINS = 256  # requests that name a group, before it is clear that the others are never named
+SWEPT_AT_ONCE = 500  # entries of a flushed cache; under a millisecond's worth
 
 
 class Scheduler:
@@ -29,6 +32,7 @@ class Scheduler:
         size = config.attn_dp_size
         self.replicas = [Replica(config, self.groups[at : at + size]) for at in range(0, len(self.groups), size)]
         self._router = Router(self.groups)
+        self._flushed: list[Iterator[None]] = []
         self._num_pins = self._highest_pin = 0
 
     @property
@@ -71,9 +75,14 @@ class Scheduler:
         """Empties every group's cache, or none."""
         if self.has_requests or self.has_steps_in_flight:
             return False
-        for group in self.groups:
-            group.flush_cache()
+        self._flushed += [group.flush_cache() for group in self.groups]
         return True
+
+    def sweep(self) -> bool:
+        """Frees a little of the memory of flushed caches. Returns whether there may be more."""
+        if self._flushed and len(list(islice(self._flushed[-1], SWEPT_AT_ONCE))) < SWEPT_AT_ONCE:
+            self._flushed.pop()
+        return bool(self._flushed)
 
     def progress(self) -> dict[str, list[int]]:
         return {

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -70,7 +71,7 @@ class GroupScheduler:
         match, page_size = self._kv_cache.match(request), self._config.page_size
         if not match.num_pages:
             return 0, 0
-        fork, num_cached = self._kv_cache.find_fork(request, match)
+        fork, num_cached = self._kv_cache.find_fork(request)
         newest = islice(reversed(self._waiting.values()), MAX_SIBLINGS)
         coming = (*newest, *(running.request for running in self._batch.prefilling))
         last_page = request.tokens[fork - page_size : fork]
@@ -119,10 +120,11 @@ class GroupScheduler:
             self._headroom_tokens = max(1.0, self._headroom_tokens * HEADROOM_DECAY**num_ended)
         self._may_admit |= self._batch.release_retired() or bool(scheduled.tokens or self._batch.awaited)
 
-    def flush_cache(self) -> None:
-        self._kv_cache.flush()
+    def flush_cache(self) -> Iterator[None]:
+        """The cache's memory is freed as the result is iterated."""
         if self._batch.verifier:
             self._batch.verifier.restart_average()
+        return self._kv_cache.flush()
 
     def state(self) -> dict[str, Any]:
         kv_cache = self._kv_cache
@@ -161,7 +163,7 @@ class GroupScheduler:
         if not (self._waiting and batch.free_req_indices):
             return
         promised = sum(self._growth(running.request, len(running.pages)) for running in batch.running.values())
-        coming = {running.request.page_hash(len(running.path)): running for running in batch.running.values()}
+        coming = {running.request.page_hash(running.num_cached): running for running in batch.running.values()}
         admitted: list[int] = []
         passed: tuple[Request, PrefixMatch] | None = None  # the last one, if it was passed over
         for request in self._waiting.values():
@@ -176,7 +178,7 @@ class GroupScheduler:
                 continue
             num_pages = pages_for(len(request.tokens), self._config.page_size)
             promised += self._growth(request, num_pages)
-            if num_pages - len(match.path) + match.num_unused + promised > kv_cache.main.available:
+            if num_pages - match.num_in_use + promised > kv_cache.main.available:
                 break
             if not request.num_retractions:
                 self._queue_times.add(time.monotonic() - request.arrived)

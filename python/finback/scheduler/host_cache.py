@@ -1,16 +1,17 @@
-"""The host tier's books: which evicted pages host memory holds, and the copies that plans have to carry.
+"""The host tier's books: its free pages, and the copies that plans have to carry.
 
 A worker runs copies in the order of their numbers, beside its steps. A step waits for the last copy that touches any
 page which its plan hands out, so no result depends on how long a copy takes, on any rank.
 """
 
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from finback.config.window import Pool
 from finback.messages.plans import Capacity, Copies, Copy, Direction
+from finback.scheduler.free_list import FreeList, Pages
 
 # Pages are stored about this far ahead of their eviction, so that the step which reuses one need not wait for it.
 WRITE_AHEAD_TOKENS = 4096
@@ -20,10 +21,13 @@ class _Queued(NamedTuple):
     number: int
     pool: Pool
     direction: Direction
-    sources: dict[int, int]  # by destination, which only its last writer matters to
+    sources: Pages
+    targets: Pages
 
     def message(self) -> Copy:
-        targets, sources = array("i", self.sources).tobytes(), array("i", self.sources.values()).tobytes()
+        """Only the last page that goes to a target matters to it."""
+        unique_targets, places = np.unique(np.frombuffer(self.targets, np.int32)[::-1], return_index=True)
+        targets, sources = unique_targets.tobytes(), np.frombuffer(self.sources, np.int32)[::-1][places].tobytes()
         device_pages, host_pages = (sources, targets) if self.direction is Direction.STORE else (targets, sources)
         return Copy(self.number, self.pool, self.direction, device_pages, host_pages)
 
@@ -36,14 +40,15 @@ class CopyQueue:
         self._copies: list[_Queued] = []
         self._newest: dict[Pool, _Queued] = {}
 
-    def add(self, pool: Pool, direction: Direction, source: int, destination: int) -> int:
-        """Returns the number of the copy that the page joins."""
+    def add(self, pool: Pool, direction: Direction, sources: Pages, targets: Pages) -> int:
+        """Returns the number of the copy that the pages join."""
         copy = self._newest.get(pool)
         if copy is None or copy.direction is not direction:
             self.num_queued += 1
-            copy = self._newest[pool] = _Queued(self.num_queued, pool, direction, {})
+            copy = self._newest[pool] = _Queued(self.num_queued, pool, direction, array("i"), array("i"))
             self._copies.append(copy)
-        copy.sources[destination] = source
+        copy.sources.extend(sources)
+        copy.targets.extend(targets)
         return copy.number
 
     def take(self) -> list[Copy]:
@@ -52,65 +57,50 @@ class CopyQueue:
 
 
 class HostPool:
-    """Host pages 1 to `size` behind one device pool, by content hash. The least recently stored goes first."""
+    """Host pages 1 to `size` behind one device pool, which knows what they hold."""
 
     def __init__(self, pool: Pool, size: int, num_device_pages: int, page_size: int, queue: CopyQueue) -> None:
         self.size = size
         self.write_ahead = min(WRITE_AHEAD_TOKENS // page_size, size // 4, num_device_pages // 8)  # pages
-        self.last_copy = [0] * (num_device_pages + 1)  # for each device page, the last copy that touches it
+        self.last_copy = np.zeros(num_device_pages + 1, np.int64)  # for each device page, the last copy that touches it
         self._pool = pool
         self._queue = queue
-        self._free = list(range(size, 0, -1))
-        self._pages: OrderedDict[bytes, int] = OrderedDict()
-        self._num_evictions = self._num_stored = self._num_loaded = 0
+        self._free = FreeList(size)
+        self._num_stored = self._num_loaded = 0
 
-    def __contains__(self, page_hash: bytes) -> bool:
-        return page_hash in self._pages
+    @property
+    def num_free(self) -> int:
+        return self._free.num_pages
 
     def counts(self) -> dict[str, int]:
         return {
             "size": self.size,
-            "free": len(self._free),
-            "cached": len(self._pages),
+            "free": self.num_free,
+            "cached": self.size - self.num_free,
             "num_stored": self._num_stored,
             "num_loaded": self._num_loaded,
         }
 
-    def note_eviction(self) -> int:
-        """Returns how many of the next victims to store now. It is seldom any, so that copies come in batches."""
-        self._num_evictions += 1
-        return 2 * self.write_ahead if self.write_ahead and (self._num_evictions - 1) % self.write_ahead == 0 else 0
+    def store(self, pages: Pages) -> Pages:
+        """Copies device pages to free host pages, and returns those."""
+        host_pages = self._free.take(len(pages))
+        self.last_copy[np.frombuffer(pages, np.int32)] = self._queue.add(self._pool, Direction.STORE, pages, host_pages)
+        self._num_stored += len(pages)
+        return host_pages
 
-    def store(self, page_hash: bytes, page: int) -> None:
-        """Keeps a device page, unless every host page is about to be loaded."""
-        if page_hash in self._pages:
-            self._pages.move_to_end(page_hash)
-        elif self._free or self._pages:
-            host_page = self._free.pop() if self._free else self._pages.popitem(last=False)[1]
-            self._pages[page_hash] = host_page
-            self.last_copy[page] = self._queue.add(self._pool, Direction.STORE, page, host_page)
-            self._num_stored += 1
+    def load(self, host_pages: Pages, pages: Pages) -> None:
+        """The host pages may be freed at once, since a later store to them runs after this copy."""
+        self.last_copy[np.frombuffer(pages, np.int32)] = self._queue.add(self._pool, Direction.LOAD, host_pages, pages)
+        self._num_loaded += len(pages)
 
-    def claim(self, page_hash: bytes) -> int:
-        """Returns a host page for `load`, and until then hides it from the stores that make room on the device."""
-        return self._pages.pop(page_hash)
+    def free(self, host_pages: Pages) -> None:
+        self._free.give(host_pages)
 
-    def load(self, page_hash: bytes, host_page: int, page: int) -> None:
-        """The host page stays, but is the first to go: the device has it now."""
-        self._pages[page_hash] = host_page
-        self._pages.move_to_end(page_hash, last=False)
-        self.last_copy[page] = self._queue.add(self._pool, Direction.LOAD, host_page, page)
-        self._num_loaded += 1
-
-    def discard(self, page_hash: bytes) -> bool:
-        """For a page that has been computed again, perhaps with other rounding. Returns whether it was here."""
-        if host_page := self._pages.pop(page_hash, 0):
-            self._free.append(host_page)
-        return bool(host_page)
+    def last_copy_of(self, pages: Pages) -> int:
+        return int(self.last_copy[np.frombuffer(pages, np.int32)].max()) if pages else 0
 
     def flush(self) -> None:
-        self._pages.clear()
-        self._free = list(range(self.size, 0, -1))
+        self._free = FreeList(self.size)
 
 
 class HostCache:
@@ -123,11 +113,10 @@ class HostCache:
         self.num_done = 0  # copies that the lead has finished, or that a step may as well wait for
         self._num_awaited = 0  # by the steps so far
 
-    def last_copy(self, pages: Iterable[int], window_pages: Iterable[int]) -> int:
-        main, window = self.main.last_copy.__getitem__, self.window.last_copy.__getitem__
-        return max(max(map(main, pages), default=0), max(map(window, window_pages), default=0))
+    def last_copy(self, pages: Pages, window_pages: Pages) -> int:
+        return max(self.main.last_copy_of(pages), self.window.last_copy_of(window_pages))
 
-    def plan(self, pages: Iterable[int], window_pages: Iterable[int]) -> Copies | None:
+    def plan(self, pages: Pages, window_pages: Pages) -> Copies | None:
         """The copies of a plan that hands out these pages. It has none while the tier is quiet."""
         copies, wait_for = self._queue.take(), self.last_copy(pages, window_pages)
         if not copies and wait_for <= self._num_awaited and self.num_done == self._queue.num_queued:

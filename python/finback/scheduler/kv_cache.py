@@ -1,14 +1,21 @@
 """Which pages each running request holds, and what it takes from and leaves in the prefix cache."""
 
+from array import array
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from finback.config import Config
 from finback.config.window import WindowShape, pages_for
+from finback.messages.hashes import HASH_BYTES, split_hashes
 from finback.messages.plans import Capacity
+from finback.scheduler.free_list import Pages
 from finback.scheduler.host_cache import HostCache
-from finback.scheduler.radix import MainPool, Node, Priority, WindowPool
+from finback.scheduler.main_pool import MainPool
+from finback.scheduler.radix import Node
 from finback.scheduler.request import Request
+from finback.scheduler.window_pool import Priority, WindowPool
 
 # Checkpoints are at least this many windows apart, however large the window pool.
 MIN_CHECKPOINT_WINDOWS = 4
@@ -20,13 +27,11 @@ MIN_PROTECTED_PAGES = 32
 @dataclass(frozen=True)
 class PrefixMatch:
     num_pages: int  # the cached pages that a request can resume after
-    path: list[Node]  # those of them that are on the device; the rest are in the host tier
+    num_in_use: int  # those of them that other requests use, and that therefore do not count as available
     num_shared: int  # the cached main pages within its limit; more than `num_pages` where window pages are missing
 
-    @property
-    def num_unused(self) -> int:
-        """Pages of the path that count as available until the request takes them."""
-        return sum(not node.users for node in self.path)
+
+NO_MATCH = PrefixMatch(0, 0, 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -37,11 +42,13 @@ class RunningRequest:
     req_index: int
     hit: int  # tokens taken from the cache
     start: int  # the position of its first segment
-    path: list[Node]  # a node for each confirmed full page, if there is a cache
-    pages: list[int]
+    leaf: Node  # the end of its path in the tree
+    num_cached: int  # the pages of that path: its confirmed full ones, if there is a cache
+    pages: Pages
     tails: tuple[range, range]  # indices of the window pages that later prompts are likely to resume from
     window_start: int  # the index of `window_pages[0]` in the sequence
     window_pages: deque[int] = field(default_factory=deque)
+    duplicates: Pages = field(default_factory=lambda: array("i"))  # its own, where the path has an equal page
     last_copy: int = 0  # the last that touches the pages of its hit
 
     @property
@@ -61,7 +68,7 @@ class KVCacheManager:
         self.shape = WindowShape.of(config)
         self.host = HostCache(capacity, config.page_size) if capacity.num_host_pages else None
         self.window = WindowPool(capacity.num_window_pages, self.host)
-        self.main = MainPool(capacity.num_pages, self.window, self.host)
+        self.main = MainPool(capacity.num_pages, self.window, self.host and self.host.main)
         self._caching = not config.disable_radix_cache
         self._lookahead = config.speculation.lookahead if config.speculation else 0
         self._rebuilt_tokens = config.model.window if config.enable_encoder_swa_bounded_replay else 0
@@ -86,52 +93,49 @@ class KVCacheManager:
         return len(limits) == 1 and request.page_hash(match.num_shared) == other.page_hash(match.num_shared) != b""
 
     def match(self, request: Request) -> PrefixMatch:
-        path: list[Node] = []
-        node: Node | None = self.main.root
-        usable = run = num_shared = 0
-        for index in range(request.hit_limit // self.page_size):
-            page_hash = request.page_hash(index)
-            if node := node and node.children.get(page_hash):
-                path.append(node)
-            elif self.host is None or page_hash not in self.host.main:
-                break
-            num_shared += 1
-            has_window = (node and node.window_page) or (self.host is not None and page_hash in self.host.window)
-            run = run + 1 if has_window else 0
-            if not self.shape.cached or run >= min(self.shape.reach_pages, num_shared):
-                usable = num_shared
-        return PrefixMatch(usable, path[:usable], num_shared)
+        if not self.main.root.children:
+            return NO_MATCH
+        limit = request.hit_limit // self.page_size
+        hashes = request.hashes.up_to(limit)
+        if not (path := self.main.root.walk(hashes, 0, limit)):
+            return NO_MATCH
+        num_shared = sum(count for _, count in path)
+        num_pages = self._resumable(hashes, num_shared) if self.shape.cached else num_shared
+        return PrefixMatch(num_pages, min(num_pages, sum(count for node, count in path if node.users)), num_shared)
 
-    def find_fork(self, request: Request, match: PrefixMatch) -> tuple[int, int]:
-        """The position at which the request leaves the cached sequences, and how many of them go on from there."""
-        path = list(match.path)
-        if len(path) < match.num_pages:  # the host tier does not know how its sequences branch
-            return match.num_shared * self.page_size, 0
-        while True:
-            parent = self._parent(path)
-            if (node := parent.children.get(request.page_hash(len(path)))) is None:
-                return len(path) * self.page_size, len(parent.children)
-            path.append(node)
+    def find_fork(self, request: Request) -> tuple[int, int]:
+        """The position at which a request with a hit leaves the cached sequences, and how many go on from there."""
+        num_pages = len(request.tokens) // self.page_size
+        path = self.main.root.walk(request.hashes.up_to(num_pages), 0, num_pages)
+        last, num_common = path[-1]
+        num_branches = len(last.children) if num_common == last.num_pages else 1
+        return sum(count for _, count in path) * self.page_size, num_branches
 
     def admit(self, request: Request, req_index: int, match: PrefixMatch) -> RunningRequest:
         """Takes the matched pages, and main pages for every other known token."""
-        for node in match.path:
-            self.main.acquire(node)
-        hit = match.num_pages * self.page_size
+        hashes, hit = request.hashes.up_to(match.num_pages), match.num_pages * self.page_size
         start = max(0, hit - self._rebuilt_tokens)
-        pages = [node.page for node in match.path]
-        tails = self._tails(request, match)
-        running = RunningRequest(
-            request, req_index, hit, start, list(match.path), pages, tails, start // self.page_size
-        )
+        path = self.main.acquire(hashes, match.num_pages)
+        window_start, window_pages = start // self.page_size, []
         if self.shape.cached:
-            running.window_start = max(0, match.num_pages - self.shape.reach_pages)
-            # 0 for those that are in the host tier.
-            on_device = (node.window_page and self.window.acquire(node) for node in match.path[running.window_start :])
-            running.window_pages.extend(on_device)
-            running.window_pages.extend([0] * (match.num_pages - running.window_stop))
+            window_start = max(0, match.num_pages - self.shape.reach_pages)
+            keys = split_hashes(hashes[window_start * HASH_BYTES : match.num_pages * HASH_BYTES])
+            window_pages = self.window.acquire(keys)
+        self.main.load(path, pages_for(len(request.tokens), self.page_size) - match.num_pages)
+        running = RunningRequest(
+            request=request,
+            req_index=req_index,
+            hit=hit,
+            start=start,
+            leaf=path[-1] if path else self.main.root,
+            num_cached=match.num_pages,
+            pages=array("i", b"".join(node.pages for node in path)),
+            tails=self._tails(request, match),
+            window_start=window_start,
+            window_pages=deque(window_pages),
+        )
         if self.host is not None:
-            self._load(running, match.num_pages, self.host)
+            running.last_copy = self.host.last_copy(running.pages, array("i", window_pages))
         self._num_running += 1
         self._extend_main(running, len(request.tokens))
         return running
@@ -140,10 +144,11 @@ class KVCacheManager:
         """Whether a step that ran the request would have to wait for its hit, and hold up the others."""
         return self.host is not None and running.last_copy > self.host.num_done
 
-    def flush(self) -> None:
-        self.main.flush()
+    def flush(self) -> Iterator[None]:
+        """Empties the cache at once. Its memory is freed as the result is iterated."""
         if self.host is not None:
             self.host.flush()
+        return chain(self.main.flush(), self.window.flush())
 
     def reachable(self, running: RunningRequest, wanted: int) -> int:
         """The length, at most `wanted`, to which the window pool lets a prefill run now."""
@@ -171,11 +176,12 @@ class KVCacheManager:
         """Caches the full pages below `length` and frees the window behind it. Returns the next length that matters."""
         # KV entries that depend on tokens after their own are completed by the next step.
         settled = length - self._lookahead
-        for index in range(len(running.path), settled // self.page_size if self._caching else 0):
-            node = self.main.insert(self._parent(running.path), running.request.page_hash(index), running.pages[index])
-            running.path.append(node)
-            if self.shape.cached:
-                self.window.offer(node, running.window_pages[index - running.window_start])
+        if self._caching and (stop := settled // self.page_size) > (start := running.num_cached):
+            hashes, pages = running.request.hashes.up_to(stop), running.pages[start:stop]
+            running.leaf = self.main.insert(running.leaf, hashes, start, pages, running.duplicates)
+            running.num_cached = stop
+            for index in range(start, stop) if self.shape.cached else ():
+                self.window.offer(running.request.page_hash(index), running.window_pages[index - running.window_start])
         first_needed = self.shape.first_needed(settled)
         while running.window_pages and running.window_start < first_needed:
             self._release_window_page(running, self._priority(running, running.window_start))
@@ -185,41 +191,21 @@ class KVCacheManager:
         """Ends a request with no step in flight. The window pages that it still has are the sequence's tail."""
         while running.window_pages:
             self._release_window_page(running, Priority.TAIL)
-        for index, page in enumerate(running.pages):
-            if index >= len(running.path) or running.path[index].page != page:
-                self.main.free(page)
-        for node in reversed(running.path):
-            self.main.release(node)
+        self.main.free(running.duplicates + running.pages[running.num_cached :])
+        self.main.release(running.leaf)
         self._num_running -= 1
 
-    def _load(self, running: RunningRequest, num_pages: int, host: HostCache) -> None:
-        """Brings back what the device lacks of a hit. The pages that it evicts are all stored first, in one copy."""
-        page_hash, path, start = running.request.page_hash, running.path, running.window_start
-        claimed = [host.main.claim(page_hash(index)) for index in range(len(path), num_pages)]
-        missing = (index for index, page in enumerate(running.window_pages, start) if not page)
-        claimed_windows = {index: host.window.claim(page_hash(index)) for index in missing}
-        if claimed:
-            # The first victims were stored ahead. They are left free for the decoding requests, which then do not wait.
-            num_missing = pages_for(len(running.request.tokens), self.page_size) - len(path)
-            self.main.make_room(num_missing + host.main.write_ahead)
-        for index, host_page in enumerate(claimed, len(path)):
-            running.pages.append(page := self.main.allocate())
-            path.append(self.main.insert(self._parent(path), page_hash(index), page))
-            host.main.load(page_hash(index), host_page, page)
-        for index in claimed_windows:
-            running.window_pages[index - start] = self.window.allocate()
-        for index, host_page in claimed_windows.items():
-            self.window.offer(path[index], page := running.window_pages[index - start])
-            path[index].priority = Priority.CHECKPOINT
-            host.window.load(page_hash(index), host_page, page)
-        running.last_copy = host.last_copy(running.pages, running.window_pages)
-
-    def _parent(self, path: list[Node]) -> Node:
-        return path[-1] if path else self.main.root
+    def _resumable(self, hashes: bytearray, num_shared: int) -> int:
+        """The last page boundary, up to `num_shared`, whose window is cached. Mostly that is the last of all."""
+        reach = self.shape.reach_pages
+        if all(self.window.find(hashes[max(0, num_shared - reach) * HASH_BYTES : num_shared * HASH_BYTES])):
+            return num_shared
+        whole_window = bytes([True] * reach)
+        return (whole_window + self.window.find(hashes[: num_shared * HASH_BYTES])).rfind(whole_window)
 
     def _extend_main(self, running: RunningRequest, length: int) -> None:
-        while len(running.pages) * self.page_size < length:
-            running.pages.append(self.main.allocate())
+        if (missing := pages_for(length, self.page_size) - len(running.pages)) > 0:
+            running.pages += self.main.allocate(missing)
 
     def _tails(self, request: Request, match: PrefixMatch) -> tuple[range, range]:
         """Where this prompt left the cached ones, and where a repeat or an extension of it would resume."""
@@ -239,8 +225,8 @@ class KVCacheManager:
     def _release_window_page(self, running: RunningRequest, priority: Priority) -> None:
         self._num_borrowed -= len(running.window_pages) > self._entitlement
         page = running.window_pages.popleft()
-        if self.shape.cached and running.window_start < len(running.path):
-            self.window.release(running.path[running.window_start], page, priority)
+        if self.shape.cached and running.window_start < running.num_cached:
+            self.window.release(running.request.page_hash(running.window_start), page, priority)
         else:
             self.window.free(page)
         running.window_start += 1

@@ -3,6 +3,7 @@
 Only that choice is the caller's. Pages, segments, tail counts and buckets come from the code that plans served steps.
 """
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -46,9 +47,10 @@ class ManualBatch:
         self._config = config
         self._kv_cache = KVCacheManager(replace(config, disable_radix_cache=True), capacity)
         self._free_req_indices = sorted(range(1, capacity.max_num_reqs + 1), reverse=not from_top)
-        for pool in (self._kv_cache.main, self._kv_cache.window):
-            for page in sorted((pool.allocate() for _ in range(pool.size)), reverse=not from_top):
-                pool.free(page)
+        main, window = self._kv_cache.main, self._kv_cache.window
+        main.free(array("i", sorted(main.allocate(main.size), reverse=not from_top)))
+        for page in sorted((window.allocate() for _ in range(window.size)), reverse=not from_top):
+            window.free(page)
 
     def add(
         self,
@@ -102,7 +104,6 @@ class ManualBatch:
             kind = SegmentKind.LAST_CHUNK if count == request.num_unplanned_tokens else SegmentKind.CHUNK
             if not start:
                 scheduled.add_admit(request.running)
-                scheduled.add_pages(request.running, 0, 0)
             self._advance(scheduled, request, count)
             scheduled.add_chunk(request.running, start, request.length, kind)
         return scheduled

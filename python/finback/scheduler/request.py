@@ -22,9 +22,8 @@ class Request:
         self.logprob_params = message.logprob_params
         self.routing_key = message.routing_key
         self.tokens = array("i", message.input_ids)  # the prompt, then the confirmed output
-        self.page_hash = PageHashes(
-            config, self.tokens, message.cache_salt, message.extra_keys, message.page_hashes
-        ).of_page
+        self.hashes = PageHashes(config, self.tokens, message.cache_salt, message.extra_keys, message.page_hashes)
+        self.page_hash = self.hashes.of_page
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + self.sampling.max_new_tokens
         self.stop_ids = frozenset(self.sampling.stop_token_ids)

@@ -44,6 +44,11 @@ class ScheduledBatch:
             self.window_pages.extend((running.req_index, index, running.window_pages[index - running.window_start]))
 
     def add_admit(self, running: RunningRequest) -> None:
+        """Also sends the pages that the request has so far."""
+        num_pages = len(running.pages)
+        columns = np.full(num_pages, running.req_index), np.arange(num_pages), np.frombuffer(running.pages, np.int32)
+        self.pages.frombytes(np.stack(columns, axis=1, dtype=np.int32).tobytes())
+        self.add_pages(running, num_pages, 0)
         request = running.request
         body_floor = running.start if running.start < running.hit else 0
         self.admits.append(

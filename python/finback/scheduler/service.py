@@ -65,7 +65,7 @@ class Service:
         self._workers.poller.register(self._frontend.socket, zmq.POLLIN)
         self._frontend.send(self._scheduler.ready)
         while True:
-            for rank in self._workers.poll(POLL_MILLISECONDS):
+            for rank in self._workers.poll(0 if self._scheduler.sweep() else POLL_MILLISECONDS):
                 self._from_worker(rank)
             self._await_stragglers()
             for message in self._frontend.drain():

@@ -105,7 +105,7 @@ def test_an_idle_server_loads_and_prefills_in_one_step():
     assert hit(simulation, prompt(0, LENGTH + 1)) == LENGTH
     (plan,) = simulation.plans[first:]
     loads = [copy for copy in plan.copies.copies if copy.direction == Direction.LOAD]
-    assert [len(ints(copy.device_pages)) for copy in loads] == [40, 1] and plan.copies.wait_for == loads[-1].number
+    assert [len(ints(copy.device_pages)) for copy in loads] == [1, 40] and plan.copies.wait_for == loads[-1].number
 
 
 def test_pages_are_stored_ahead_of_the_decode_steps_that_evict_them():

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from array import array
 from collections import Counter
 from functools import partial
 from itertools import product
@@ -20,7 +21,7 @@ from finback.messages.hashes import PageHashes
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.host_cache import CopyQueue, HostCache
 from finback.scheduler.kv_cache import KVCacheManager
-from finback.scheduler.radix import WindowPool
+from finback.scheduler.window_pool import WindowPool
 from support.register import register_cpu_ci, run_tests
 from support.simulation import POISON, Simulation, make_config, prompt
 
@@ -223,7 +224,7 @@ def test_traffic_with_a_host_tier(speculation, num_examples):
 
 
 def leak_a_page(release, kv_cache, running):
-    del running.pages[len(running.path) + 1 :]
+    del running.pages[running.num_cached + 1 :]
     release(kv_cache, running)
 
 
@@ -231,8 +232,8 @@ def share_across_salts(init, hashes, config, tokens, salt, *others):
     init(hashes, config, tokens, "", *others)
 
 
-def hit_another_window(acquire, pool, node):
-    return acquire(pool, node) % pool.size + 1
+def hit_another_window(acquire, pool, keys):
+    return [page % pool.size + 1 for page in acquire(pool, keys)]
 
 
 def share_mtp_pages_whatever_follows(init, hashes, config, *arguments):
@@ -241,7 +242,7 @@ def share_mtp_pages_whatever_follows(init, hashes, config, *arguments):
 
 
 def wait_for_no_copy(plan, cache, *pages):
-    return plan(cache, (), ())
+    return plan(cache, array("i"), array("i"))
 
 
 def load_before_storing(take, queue):

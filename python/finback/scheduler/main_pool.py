@@ -1,0 +1,181 @@
+"""The main pool's pages: which are free, which the prefix cache has, and which of those go to the host tier."""
+
+from array import array
+from collections.abc import Iterator
+
+from finback.messages.hashes import HASH_BYTES
+from finback.scheduler.free_list import FreeList, Pages
+from finback.scheduler.host_cache import HostPool
+from finback.scheduler.radix import Node, Queue, new_root
+from finback.scheduler.window_pool import WindowPool
+
+
+class MainPool:
+    """Pages 1 to `size`. Each is free, private to a request, or a node's; a node with no users is evictable.
+
+    With a host tier, such a node is first stored there, then loses its device pages, and at last its host pages,
+    each from its end. A node that is used again gives its host pages back.
+    """
+
+    def __init__(self, size: int, window: WindowPool, host: HostPool | None) -> None:
+        self.size = size
+        self.num_evicted = 0  # pages, to make room
+        self._window = window
+        self._host = host
+        self._start_empty()
+
+    @property
+    def available(self) -> int:
+        return self._free.num_pages + self._unused.num_pages + self._stored.num_pages
+
+    def counts(self) -> dict[str, int]:
+        return {"size": self.size, "free": self._free.num_pages, "evictable": self.available - self._free.num_pages}
+
+    def allocate(self, count: int) -> Pages:
+        if self._free.num_pages < count:
+            self.make_room(count)
+        return self._free.take(count)
+
+    def free(self, pages: Pages) -> None:
+        self._free.give(pages)
+
+    def make_room(self, count: int) -> None:
+        """Evicts until this many pages are free, if it can. Those that were evicted last are allocated first."""
+        while (missing := count - self._free.num_pages) > 0 and (self._stored.nodes or self._unused.nodes):
+            if self._host is not None and self._stored.num_pages < missing + self._host.write_ahead:
+                self._store(missing + 2 * self._host.write_ahead - self._stored.num_pages, self._host)
+            self._evict(self._stored if self._stored.nodes else self._unused, missing)
+
+    def acquire(self, hashes: bytearray, num_pages: int) -> list[Node]:
+        """Takes the nodes of a sequence's first pages, which are cached. `load` must follow."""
+        return [self._acquire(node, count) for node, count in self.root.walk(hashes, 0, num_pages)]
+
+    def load(self, path: list[Node], num_further: int) -> None:
+        """Brings back what the device lacks of a path, and makes room for `num_further` pages after it.
+
+        The pages that this evicts are all stored first, in one copy.
+        """
+        if self._host is None:
+            return
+        stored = [(node, node.host_pages[len(node.pages) :]) for node in path if node.host_pages is not None]
+        sources = array("i", b"".join(host_pages for _, host_pages in stored))
+        if sources:
+            # The first victims were stored ahead. They are left free for the decoding requests, which then do not wait.
+            self.make_room(len(sources) + num_further + self._host.write_ahead)
+            self._host.load(sources, pages := self.allocate(len(sources)))
+            start = 0
+            for node, host_pages in stored:
+                node.pages += pages[start : start + len(host_pages)]
+                start += len(host_pages)
+        for node, _ in stored:
+            self._free_host_pages(node)
+
+    def insert(self, leaf: Node, hashes: bytearray, start: int, pages: Pages, private: Pages) -> Node:
+        """Offers computed pages from index `start` on, and returns the new end of a path that ended at `leaf`.
+
+        A page is added to `private` if others already use an equal one. It replaces an equal one that nobody uses.
+        """
+        if leaf.children:
+            for node, count in leaf.walk(hashes, start, start + len(pages)):
+                leaf = self._acquire(node, count)
+                if leaf.users > 1:
+                    private += pages[:count]
+                else:
+                    self.free(leaf.pages)
+                    self._free_host_pages(leaf)
+                    leaf.pages = pages[:count]
+                start, pages = start + count, pages[count:]
+        if not pages:
+            return leaf
+        own_hashes = hashes[start * HASH_BYTES : (start + len(pages)) * HASH_BYTES]
+        if leaf.users == 1 and not leaf.children:
+            leaf.hashes += own_hashes
+            leaf.pages += pages
+            return leaf
+        leaf = Node(leaf, own_hashes, pages)
+        leaf.users = 1
+        return leaf
+
+    def release(self, leaf: Node) -> None:
+        """Gives up the path that ends there."""
+        node = leaf
+        while node.parent is not None:
+            node.users -= 1
+            if not node.users:
+                self._unused.add(node)
+            node = node.parent
+
+    def flush(self) -> Iterator[None]:
+        """Empties a pool that nobody uses, at once. The old tree is freed as the result is iterated."""
+        queues = self._on_host, self._stored, self._unused
+        self._start_empty()
+        return _dismantle(queues)
+
+    def _start_empty(self) -> None:
+        self.root = new_root()
+        self._free = FreeList(self.size)
+        self._unused, self._stored, self._on_host = Queue(), Queue(), Queue()
+
+    def _acquire(self, node: Node, count: int) -> Node:
+        """Returns the node of the first `count` pages."""
+        if count < node.num_pages:
+            rest, node = node, node.split(count)
+            if rest.queue is self._stored and not rest.pages:
+                self._on_host.add(rest)
+        elif node.queue is not None:
+            node.queue.remove(node)
+        node.users += 1
+        return node
+
+    def _evict(self, queue: Queue, limit: int) -> None:
+        """Frees at most `limit` device pages of the queue's oldest node."""
+        node = queue.oldest
+        count = min(limit, len(node.pages))
+        first = len(node.pages) - count
+        self._window.evict_with(node.hashes[first * HASH_BYTES : len(node.pages) * HASH_BYTES])
+        self._free.give(node.pages[first:][::-1])
+        del node.pages[first:]
+        queue.num_pages -= count
+        self.num_evicted += count
+        if node.host_pages is None:
+            node.shorten(count)
+        elif not node.pages:
+            self._on_host.add(node)
+
+    def _store(self, wanted: int, host: HostPool) -> None:
+        """Copies the next victims to the host tier, as far as that has or can make room."""
+        while wanted and self._unused.nodes:
+            node = self._unused.oldest
+            count = min(wanted, len(node.pages))
+            self._make_host_room(count, host)
+            if not (count := min(count, host.num_free)):
+                return
+            if count < len(node.pages):
+                self._unused.add(node.split(len(node.pages) - count), as_oldest=True)
+            node.host_pages = host.store(node.pages)
+            self._window.store_with(node.hashes)
+            self._stored.add(node)
+            wanted -= count
+
+    def _make_host_room(self, count: int, host: HostPool) -> None:
+        while (missing := count - host.num_free) > 0 and self._on_host.nodes:
+            node = self._on_host.oldest
+            assert node.host_pages is not None
+            dropped = node.host_pages[-missing:]
+            del node.host_pages[-missing:]
+            host.free(dropped)
+            node.shorten(len(dropped))
+
+    def _free_host_pages(self, node: Node) -> None:
+        if self._host is not None and node.host_pages is not None:
+            self._host.free(node.host_pages)
+            node.host_pages = None
+
+
+def _dismantle(queues: tuple[Queue, ...]) -> Iterator[None]:
+    """Leaves go first, so that dropping a node frees that one alone."""
+    for queue in queues:
+        while queue.nodes:
+            node = queue.oldest
+            node.shorten(node.num_pages)
+            yield
