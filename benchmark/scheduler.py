@@ -71,12 +71,13 @@ def answer(plan: Plan, width: int, random: np.random.Generator) -> bytes:
     token_ids = random.integers(2, VOCAB_SIZE, len(plan.req_indices) // 4, np.int32)
     runs = None
     if width > 1 and (count := np.count_nonzero(np.frombuffer(plan.kinds, np.int32) == SegmentKind.DECODE)):
-        num_accepted = random.integers(0, width, count, np.int32).tobytes()
+        num_accepted = random.integers(0, plan.draft_depth + 1, count, np.int32).tobytes()
         run_ids = random.integers(2, VOCAB_SIZE, (count, width), np.int32).tobytes()
         confidences = (1 + random.standard_normal((count, width - 1), np.float32)).tobytes()
         drafts = confidences  # of the right size; they are not read
         runs = VerifyResult(num_accepted, num_accepted, run_ids, {}, drafts, confidences)
-    return msgspec.msgpack.encode(StepResult(token_ids.tobytes(), {}, [], runs))
+    # Every step takes as long, so drafts always pay.
+    return msgspec.msgpack.encode(StepResult(token_ids.tobytes(), {}, [], runs, seconds=0.02))
 
 
 def time_scheduling(config: Config, capacity: Capacity) -> list[float]:

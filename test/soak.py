@@ -22,7 +22,7 @@ from support.soak_clients import NUM_TOKENS, Clients, Prompt
 # Each group has 8 rows and 320 tokens, and a request takes up to 200.
 FLAGS = """
     --tp-size 2 --attn-dp-size 2 --moe-a2a-backend megamoe --speculative-algorithm DSPARK
-    --speculative-dspark-full-verify-rows 16 --engram-config {"placement":"cpu"} --page-size 16 --context-length 1024
+    --speculative-full-verify-rows 16 --engram-config {"placement":"cpu"} --page-size 16 --context-length 1024
     --max-total-tokens 320 --mem-fraction-static 0.99 --max-running-requests 16 --max-queued-requests 6
     --chunked-prefill-size 192 --cuda-graph-bs-decode 2 4 --cuda-graph-bs-prefill 64 --cuda-graph-bs-tail 32
     --watchdog-timeout 120

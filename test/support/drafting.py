@@ -94,6 +94,7 @@ class Greedy:
 
     def __init__(self, sequences, lengths):
         self.sequences, self.lengths, self.logits = sequences, lengths, []
+        self.depth = sequences.config.verify_width - 1
         last_rows = sequences.whole.segment_starts[:-1] + sequences.int32s(lengths) - 1
         last_rows = torch.cat([last_rows, last_rows[:1]])  # and one for the padding
         self.anchor_ids, self.features = sequences.next_ids[last_rows], sequences.features[last_rows]

@@ -109,7 +109,9 @@ def served_steps(runner, count):
         counts = dp_counts(num_tokens, max_num_reqs * config.verify_width)
         yield StageShape(Stage.DECODE, num_tokens, batch, counts), draw(runner.context_limit)
         if config.speculation:
-            yield StageShape(Stage.DRAFT, batch, batch, dp_counts(batch, max_num_reqs)), draw(runner.context_limit)
+            counts = dp_counts(batch, max_num_reqs)
+            shape = StageShape(Stage.DRAFT, batch, batch, counts, config.verify_width - 1)
+            yield shape, draw(runner.context_limit)
 
 
 class PeakMemory(TorchDispatchMode):

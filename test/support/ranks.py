@@ -17,6 +17,7 @@ import torch.distributed as dist
 from finback.config.layout import RankInfo
 from finback.messages.requests import LogprobParams, Sampling
 from finback.parallel import collectives
+from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.manual import GREEDY, ManualBatch
 from finback.scheduler.replica import make_plans
 from finback.worker import checkpoint, sharing, worker
@@ -152,7 +153,7 @@ class _RankDriver(Driver):
             batch.schedule([(sequence.request, count) for sequence, count in own], num_cut_drafts)
             for batch, own in zip(self.batches, segments, strict=True)
         ]
-        plan = make_plans(self.config, batches)[self.group]
+        plan = make_plans(self.config, batches, DraftChoice(self.config.verify_width - 1))[self.group]
         self.launch_plan([sequence for sequence, _ in segments[self.group]], plan)
         self.collect()
 

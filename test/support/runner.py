@@ -94,11 +94,11 @@ class Driver:
         for sequence in sequences:
             self.batch.release(sequence.request)
 
-    def launch(self, *segments, num_cut_drafts=0):
+    def launch(self, *segments, num_cut_drafts=0, depth=None):
         """Queues one step of (sequence, token count) pairs without waiting."""
         requests = [(sequence.request, count) for sequence, count in segments]
         forced = [tokens for sequence, _ in segments if (tokens := sequence.forced_token())]
-        plan = self.batch.plan(requests, bucketed=self.bucketed, num_cut_drafts=num_cut_drafts)
+        plan = self.batch.plan(requests, bucketed=self.bucketed, num_cut_drafts=num_cut_drafts, depth=depth)
         self.launch_plan([seq for seq, _ in segments], replace(plan, tokens=plan.tokens + forced))
 
     def launch_plan(self, sequences, plan):

@@ -140,7 +140,7 @@ class Worker:
             assert request.sampled == (kind == SegmentKind.DECODE) and count >= 1
             assert request.length + count <= plan.max_context
             if kind == SegmentKind.DECODE and self.config.speculation:
-                assert index == len(runs) and tail_count == count <= self.config.verify_width
+                assert index == len(runs) and tail_count == count <= plan.draft_depth + 1
                 runs.append(self._verify(request, count - 1 - cuts[index]))
                 computed.append(None)
                 token_ids.append(VOCAB + 1)
@@ -305,7 +305,9 @@ def check_agreement(config, plans):
     assert {(plan.group_tokens, plan.group_tail_tokens, plan.decoding) for plan in plans} == {(tokens, tails, decoding)}
     assert not (body or tail) if decoding else not decode
     assert max(tokens) <= (decode or body or max(tokens)) and max(tails) <= (tail or max(tails))
-    drafting = tuple(ints(plan.kinds).count(SegmentKind.DECODE) for plan in plans) if config.speculation else ()
+    (depth,) = {plan.draft_depth for plan in plans}
+    runs_drafter = config.speculation and (depth or config.speculation.lookahead)
+    drafting = tuple(ints(plan.kinds).count(SegmentKind.DECODE) for plan in plans) if runs_drafter else ()
     fitting = [size for size in config.cuda_graph_bs_decode if any(drafting) and size >= max(drafting)]
     assert {(plan.group_drafts, plan.draft_bucket) for plan in plans} == {(drafting, min(fitting, default=0))}
 

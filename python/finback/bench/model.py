@@ -132,8 +132,8 @@ def drafter_flags(flags: Json, config: Config, workloads: list[Workload]) -> Jso
         "cuda_graph_max_bs_decode": max(workload.num_decoding for workload in workloads),
         "disable_prefill_cuda_graph": True,
     }
-    # Dummy weights' confidences mean nothing, and the floor counts every draft.
-    flags = defaults | flags | ({"speculative_dspark_full_verify_rows": 0} if is_dspark else {})
+    # The floor counts every draft.
+    flags = defaults | flags | {"speculative_full_verify_rows": 0}
     resolve_config(**flags)  # refuses now what would otherwise end the run after its first engines
     return flags
 

@@ -16,30 +16,31 @@ logger = logging.getLogger(__name__)
 
 MAX_DRAFTS = 15
 DEFAULT_MTP_STEPS = 3
-DEFAULT_FULL_VERIFY_ROWS = 128
+# The CPU is for checking results, which is easier if a small batch's accept lengths do not depend on a clock.
+DEFAULT_FULL_VERIFY_ROWS = {"cuda": 1, "cpu": 128}
 SHAPE_FLAGS = (
     "speculative_num_steps",
     "speculative_eagle_topk",
     "speculative_num_draft_tokens",
     "speculative_dspark_block_size",
-    "speculative_dspark_full_verify_rows",
+    "speculative_full_verify_rows",
     "speculative_draft_model_path",
 )
 
 
-def resolve_speculation(flags: ServerArgs, model: ModelConfig) -> SpeculativeConfig | None:
+def resolve_speculation(flags: ServerArgs, model: ModelConfig, device: str) -> SpeculativeConfig | None:
     if flags.speculative_algorithm is None:
         if given := [spelling(name) for name, value in _shape(flags).items() if value is not None]:
             logger.warning("without --speculative-algorithm nothing is drafted, despite %s", ", ".join(given))
         return None
     _check_supported(flags, model)
-    graphed = not flags.disable_draft_cuda_graph
-    if flags.speculative_algorithm != "dspark":
-        return SpeculativeConfig(drafter="mtp", num_drafts=_mtp_drafts(flags, model), graphed=graphed)
-    rows = flags.speculative_dspark_full_verify_rows
-    full_rows = DEFAULT_FULL_VERIFY_ROWS if rows is None else rows or None
-    num_drafts = _dspark_drafts(flags, model)
-    return SpeculativeConfig(drafter="dspark", num_drafts=num_drafts, graphed=graphed, full_verify_rows=full_rows)
+    is_dspark, rows = flags.speculative_algorithm == "dspark", flags.speculative_full_verify_rows
+    return SpeculativeConfig(
+        drafter="dspark" if is_dspark else "mtp",
+        num_drafts=_dspark_drafts(flags, model) if is_dspark else _mtp_drafts(flags, model),
+        graphed=not flags.disable_draft_cuda_graph,
+        full_verify_rows=DEFAULT_FULL_VERIFY_ROWS[device] if rows is None else rows or None,
+    )
 
 
 def speculation_flags(speculation: SpeculativeConfig | None, model_path: str) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def speculation_flags(speculation: SpeculativeConfig | None, model_path: str) ->
         "speculative_eagle_topk": 1,
         "speculative_num_draft_tokens": speculation.num_drafts + 1,
         "speculative_dspark_block_size": speculation.num_drafts if is_dspark else None,
-        "speculative_dspark_full_verify_rows": (speculation.full_verify_rows or 0) if is_dspark else None,
+        "speculative_full_verify_rows": speculation.full_verify_rows or 0,
         "speculative_draft_model_path": model_path,
         "disable_draft_cuda_graph": not speculation.graphed,
     }

@@ -48,8 +48,8 @@ ADVICE = {
     ),
     "SGLANG_TIMEOUT_KEEP_ALIVE": _Advice("pass --timeout-keep-alive"),
     "SGLANG_RAGGED_VERIFY_MODE": _Advice(
-        "pass --speculative-dspark-full-verify-rows: 0 verifies every draft, as static does",
-        lambda flags: flags.speculative_dspark_full_verify_rows is not None,
+        "pass --speculative-full-verify-rows: 0 verifies every draft, as static does",
+        lambda flags: flags.speculative_full_verify_rows is not None,
     ),
     "SGLANG_DISABLE_DRAFT_EXTEND_CUDA_GRAPH": _Advice(
         "pass --disable-draft-cuda-graph", lambda flags: flags.disable_draft_cuda_graph

@@ -171,8 +171,12 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
         about("the checkpoint's drafter: DSPARK, or EAGLE or NEXTN for an MTP layer", group="speculation"),
     ] = None
     speculative_dspark_block_size: Annotated[Count | None, about("DSpark's drafts a step, if not the model's")] = None
-    speculative_dspark_full_verify_rows: Annotated[
-        Index | None, about("a step with more tokens verifies only the likely drafts; default 128; 0 verifies all")
+    speculative_full_verify_rows: Annotated[
+        Index | None,
+        about(
+            "a step with more tokens runs only the drafts that pay; default 1 on CUDA, 128 on CPU; 0 verifies all",
+            "speculative_dspark_full_verify_rows",
+        ),
     ] = None
     speculative_num_steps: Annotated[Count | None, about("MTP's drafts a step; default 3")] = None
     speculative_num_draft_tokens: Annotated[

@@ -109,7 +109,7 @@ def settle_flags(flags: ServerArgs) -> Config:
         "chunked_prefill_size": _chunk_size(flags, on_cuda, context_length, max_running_requests, sizes.attn_dp_size),
         "enable_decoder_swa_bounded_replay": _decoder_replay(flags, model),
         "enable_encoder_swa_bounded_replay": _encoder_replay(flags, model),
-        "speculation": resolve_speculation(flags, model),
+        "speculation": resolve_speculation(flags, model, "cuda" if on_cuda else "cpu"),
         "default_chat_template_kwargs": flags.default_chat_template_kwargs or {},
         "served_model_name": flags.served_model_name or flags.model_path,
         "tokenizer_path": flags.tokenizer_path or flags.model_path,

@@ -100,8 +100,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def decode_buckets(self) -> tuple[int, ...]:
-        """The decode graphs' sizes in tokens."""
-        return tuple(size * self.verify_width for size in self.cuda_graph_bs_decode)
+        """The decode graphs' sizes in tokens: for each number of requests, with all their drafts and with none."""
+        sizes = self.cuda_graph_bs_decode
+        plain = (size for size in sizes if self.speculation and self.speculation.may_shorten(size))
+        return tuple(sorted({*plain, *(size * self.verify_width for size in sizes)}))
 
     @property
     def max_step_tokens(self) -> int:

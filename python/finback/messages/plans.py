@@ -11,7 +11,7 @@ Fields of type `bytes` are flat int32 arrays, so that planning a large batch cos
 """
 
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -19,6 +19,7 @@ from finback.config.window import Pool
 from finback.messages.requests import Compile, Failed, LogprobParams, Logprobs, Sampling, StartProfile, StopProfile
 
 FORBIDDEN_ID = -2  # stands for a sampled token if the request's grammar left none
+MAX_CONFIDENCE = 6  # a draft's confidence, a logit, counts as lying within plus and minus this
 
 
 class SegmentKind(IntEnum):
@@ -92,6 +93,14 @@ class Copies(Struct, frozen=True, array_like=True):
     wait_for: int  # this step starts only once the copy of this number is done; 0 for none
 
 
+class Calibration(NamedTuple):
+    """The logit of a draft's acceptance is `slope * confidence + intercept + trend * (the drafts before it)`."""
+
+    slope: float = 1.0
+    intercept: float = 0.0
+    trend: float = 0.0
+
+
 class Plan(Struct, frozen=True, tag=True, kw_only=True):
     """One step. It carries the changes to the device tables, and the segments to run once they are applied."""
 
@@ -112,7 +121,7 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     # The rest is the same for all the attention groups of a replica. The tuples have an entry for each group.
     group_tokens: tuple[int, ...] = ()  # the sum of its `counts`, less its cut drafts
     group_tail_tokens: tuple[int, ...] = ()  # likewise of `tail_counts`; if all are 0, the tail stage is skipped
-    group_drafts: tuple[int, ...] = ()  # under speculation, its DECODE segments; if all are 0, nothing is drafted
+    group_drafts: tuple[int, ...] = ()  # its DECODE segments, if the step has work for the drafter
     decoding: bool = False  # every segment of every group is DECODE
 
     # The padded token counts to replay a graph at, or 0 to run that stage eagerly.
@@ -121,7 +130,8 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     tail_bucket: int = 0
     draft_bucket: int = 0  # in requests
 
-    draft_depth: int = 0  # the tokens to draft for each DECODE segment
+    draft_depth: int = 0  # the tokens to draft for each DECODE segment; with 0 the drafter only keeps its cache
+    calibration: Calibration = Calibration()  # by which the drafts to cut are chosen
 
 
 class VerifyResult(Struct, frozen=True, array_like=True):
@@ -131,8 +141,8 @@ class VerifyResult(Struct, frozen=True, array_like=True):
     num_accepted: bytes
     token_ids: bytes  # [G + 1]: the accepted drafts and one more token, which is -1 if its logits were not finite
     output_logprobs: dict[int, list[Logprobs]]  # of those tokens, by segment, for requests with a `LogprobParams`
-    drafts: bytes  # [G]
-    confidences: bytes  # float32 [G] logits; empty if the drafter has no confidence head
+    drafts: bytes  # [the plan's `draft_depth`]
+    confidences: bytes  # float32 logits, likewise; empty if the drafter has no confidence head
 
 
 class StepResult(Struct, frozen=True, tag=True):

@@ -20,6 +20,10 @@ class Drafting(Protocol):
     """The S requests of one draft, padding last. The anchor is at position L, and the target has run all below it."""
 
     @property
+    def depth(self) -> int:
+        """How many tokens to draft for each, from 1. A drafter that makes a block at once is always asked for all."""
+
+    @property
     def anchor_ids(self) -> Tensor:
         """int32 [S]."""
 
@@ -42,8 +46,8 @@ class Drafting(Protocol):
 
 
 class Drafts(NamedTuple):
-    token_ids: Tensor  # int32 [S, num_drafts]
-    confidences: Tensor | None  # float32 [S, num_drafts]: the logit of being accepted if the earlier drafts are
+    token_ids: Tensor  # int32 [S, depth]
+    confidences: Tensor | None  # float32 [S, depth]: the logit of being accepted if the earlier drafts are
 
 
 class Drafter(Protocol):
@@ -57,7 +61,8 @@ class Drafter(Protocol):
         """Writes the drafter's KV cache for all tokens of the target's final stage, before any is accepted.
 
         `next_ids` [T] is the id after each token. It is only a guess for the token that will be a request's last kept
-        one, so a drafter that reads it must write that token's KV again when it drafts.
+        one, so a drafter that reads it must write that token's KV again when it drafts. A step that drafts
+        nothing absorbs that token again instead, if `SpeculativeConfig.lookahead` says so.
         """
 
     def draft(self, drafting: Drafting, cache: Any) -> Drafts: ...

@@ -30,7 +30,6 @@ class Mtp(Generic[Layer]):
     embedding: VocabParallelEmbedding  # the target's
     head: VocabParallelEmbedding  # the target's
     kept_width: int
-    num_drafts: int
 
     def absorb(self, step: Step, cache: Any, features: Tensor, next_ids: Tensor) -> None:
         self.layer.store(features, self.embedding.embed(next_ids), step, cache)
@@ -38,7 +37,7 @@ class Mtp(Generic[Layer]):
     def draft(self, drafting: Drafting, cache: Any) -> Drafts:
         """The first pass writes the last kept token's KV again, now with the true token after it."""
         features, token_ids, drafts = drafting.features, drafting.anchor_ids, []
-        for index in range(self.num_drafts):
+        for index in range(drafting.depth):
             hidden, features = self.layer(features, self.embedding.embed(token_ids), drafting.step(index - 1, 1), cache)
             token_ids = drafting.choose(index, self.head.logits(hidden))
             drafts.append(token_ids)

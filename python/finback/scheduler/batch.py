@@ -6,11 +6,12 @@ from finback.config import Config
 from finback.config.window import pages_for
 from finback.messages.plans import SegmentKind, StepResult, VerifyResult
 from finback.messages.requests import Decoded, Finish, Logprobs, Output, Ready
+from finback.scheduler.draft_counts import DraftCounts
+from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch, RunningRequest
 from finback.scheduler.plain import PlainTokens
 from finback.scheduler.request import FAILED_SAMPLES, Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
-from finback.scheduler.verifier import Verifier
 
 NEVER = np.iinfo(np.int64).max
 
@@ -32,7 +33,7 @@ class RunningBatch:
         self._ending: list[RunningRequest] = []  # ended, and waiting for their steps in flight
         self._num_steps = 0
         self._plain = PlainTokens(max_num_reqs)
-        self.verifier = config.speculation and Verifier(config.speculation)
+        self.draft_counts = config.speculation and DraftCounts()
         self._pages_per_step = pages_for(config.verify_width, config.page_size)  # the most that a decoding request adds
 
         self._planned = np.zeros(max_num_reqs + 1, np.int64)  # the length once the steps in flight have run
@@ -45,6 +46,11 @@ class RunningBatch:
     @property
     def num_running(self) -> int:
         return len(self.running) - len(self._ending)
+
+    @property
+    def num_decoding(self) -> int:
+        """The requests that the next step will decode."""
+        return int(np.count_nonzero(self._planned - self._drafted < self._decode_until))
 
     @property
     def num_unplanned_tokens(self) -> int:
@@ -81,15 +87,13 @@ class RunningBatch:
             self._stop_caching(running)
             self._ending.remove(running)
             self.free_req_indices.append(self.running.pop(running.req_index).req_index)
-        if self.verifier and not self.running:
-            self.verifier.forget_confidences()
         return bool(done)
 
     def can_decode(self) -> bool:
         """Whether the main pool has the pages that the next step's decoding requests need."""
         if self._kv_cache.main.available >= len(self.running) * self._pages_per_step:
             return True
-        req_indices, lengths = self._next_decode()
+        req_indices, lengths = self._next_decode(self._config.verify_width - 1)
         crossing = lengths > self._covered[req_indices]
         wanted = zip(req_indices[crossing].tolist(), lengths[crossing].tolist(), strict=True)
         missing = (
@@ -98,14 +102,14 @@ class RunningBatch:
         )
         return sum(max(0, count) for count in missing) <= self._kv_cache.main.available
 
-    def schedule(self) -> ScheduledBatch | None:
+    def schedule(self, drafting: DraftChoice) -> ScheduledBatch | None:
         """Schedules the next step, if there is anything to run. `can_decode` must hold."""
-        req_indices, lengths = self._next_decode()
+        req_indices, lengths = self._next_decode(drafting.depth)
         scheduled = ScheduledBatch(self._config, req_indices, lengths.item(lengths.argmax()) if len(req_indices) else 0)
-        if self.verifier:
+        if drafting.depth:
             caps = lengths - self._planned[req_indices]
             self._drafted[req_indices] += caps - 1
-            scheduled.add_drafts(caps, self.verifier.num_to_run(len(req_indices), int(caps.sum())))
+            scheduled.add_drafts(drafting.depth, caps, max(len(caps), min(int(caps.sum()), drafting.max_tokens)))
         self._planned[req_indices] = lengths
         for req_index in req_indices[lengths > self._covered[req_indices]].tolist():
             length = self._planned.item(req_index)
@@ -133,6 +137,8 @@ class RunningBatch:
         token_ids, count = memoryview(result.token_ids).cast("i").tolist(), scheduled.num_decodes
         others: list[int]
         if result.runs:
+            assert self.draft_counts
+            self.draft_counts.observe(result.runs, scheduled.draft_depth, self._decode_until[req_indices[:count]] > 0)
             outputs, others = self._absorb_runs(req_indices[:count], counts[:count], result.runs), []
         else:
             decoded, others = self._plain.take(req_indices[:count], lengths[:count], token_ids[:count])
@@ -145,21 +151,19 @@ class RunningBatch:
             self._due[req_index] = self._kv_cache.confirm(self.running[req_index], self._confirmed.item(req_index))
         return outputs
 
-    def _next_decode(self) -> tuple[np.ndarray, np.ndarray]:
+    def _next_decode(self, depth: int) -> tuple[np.ndarray, np.ndarray]:
         """The next step's decoding requests, and their lengths after it if every draft is accepted."""
-        if not self.verifier:
+        if not self._config.speculation:
             req_indices = (self._planned < self._decode_until).nonzero()[0]
             return req_indices, self._planned[req_indices] + 1
         # Drafts stop at the context limit but not at a request's own, or what is accepted would depend on timing.
         req_indices = ((self._planned - self._drafted < self._decode_until) & (self._planned < self._limit)).nonzero()[
             0
         ]
-        return req_indices, np.minimum(self._planned[req_indices] + self._config.verify_width, self._limit)
+        return req_indices, np.minimum(self._planned[req_indices] + (depth + 1), self._limit)
 
     def _absorb_runs(self, req_indices: np.ndarray, caps: np.ndarray, runs: VerifyResult) -> list[Output | Decoded]:
         """Takes back the drafts that were not accepted, and emits the runs."""
-        assert self.verifier
-        self.verifier.observe(runs, self._decode_until[req_indices] > 0)
         run_lengths = np.frombuffer(runs.num_accepted, np.int32) + 1
         self._planned[req_indices] -= caps - run_lengths
         self._confirmed[req_indices] -= caps - run_lengths

@@ -12,6 +12,7 @@ from finback.messages.histogram import Histogram
 from finback.messages.plans import Capacity, StepResult
 from finback.messages.requests import Decoded, Finish, Output, Ready
 from finback.scheduler.batch import RunningBatch
+from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch
 from finback.scheduler.request import Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
@@ -50,6 +51,14 @@ class GroupScheduler:
     @property
     def num_requests(self) -> int:
         return len(self._waiting) + self._batch.num_running
+
+    @property
+    def num_decoding(self) -> int:
+        return self._batch.num_decoding
+
+    @property
+    def is_prefilling(self) -> bool:
+        return bool(self._batch.prefilling)
 
     @property
     def num_unplanned_tokens(self) -> int:
@@ -100,7 +109,7 @@ class GroupScheduler:
         self._batch.release_retired()
         self._may_admit = True
 
-    def schedule(self) -> ScheduledBatch | None:
+    def schedule(self, drafting: DraftChoice) -> ScheduledBatch | None:
         """Returns its part of the next step, or None if it has none until a result or a request arrives."""
         if not self._batch.can_decode():
             if self._batch.num_in_flight:
@@ -108,7 +117,7 @@ class GroupScheduler:
             self._retract()
         if self._may_admit:
             self._admit()
-        return self._batch.schedule()
+        return self._batch.schedule(drafting)
 
     def absorb(self, scheduled: ScheduledBatch, result: StepResult) -> None:
         self.num_steps += 1
@@ -122,8 +131,8 @@ class GroupScheduler:
 
     def flush_cache(self) -> Iterator[None]:
         """The cache's memory is freed as the result is iterated."""
-        if self._batch.verifier:
-            self._batch.verifier.restart_average()
+        if self._batch.draft_counts:
+            self._batch.draft_counts.restart_average()
         return self._kv_cache.flush()
 
     def state(self) -> dict[str, Any]:
@@ -148,7 +157,7 @@ class GroupScheduler:
             "effective_max_running_requests_per_dp": self.max_num_reqs,
             "window_checkpoint_tokens": kv_cache.checkpoint_pages * kv_cache.page_size if kv_cache.shape.cached else 0,
             **({"host_pools": self.host_cache.state()} if self.host_cache else {}),
-            **(self._batch.verifier.state() if self._batch.verifier else {}),
+            **(self._batch.draft_counts.state() if self._batch.draft_counts else {}),
         }
 
     def _admit(self) -> None:

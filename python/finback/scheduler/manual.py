@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from finback.config import Config
 from finback.messages.plans import Capacity, Plan, SegmentKind
 from finback.messages.requests import Generate, LogprobParams, Sampling, pack_ids
+from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.kv_cache import KVCacheManager, RunningRequest
 from finback.scheduler.replica import make_plans
 from finback.scheduler.request import Request
@@ -75,12 +76,18 @@ class ManualBatch:
         request.length -= num_drafts - num_accepted
         request.num_unsettled -= num_drafts
 
-    def plan(self, segments: Sequence[Segment], *, bucketed: bool = True, num_cut_drafts: int = 0) -> Plan:
-        """The next step, if every attention group runs the same one. Unless `bucketed`, it uses no graph."""
+    def plan(
+        self, segments: Sequence[Segment], *, bucketed: bool = True, num_cut_drafts: int = 0, depth: int | None = None
+    ) -> Plan:
+        """The next step, if every attention group runs the same one. Unless `bucketed`, it uses no graph.
+
+        The drafter makes all its drafts, unless `depth` says fewer.
+        """
         config = self._config
+        drafting = DraftChoice(config.verify_width - 1 if depth is None else depth)
         if not bucketed:
             config = replace(config, cuda_graph_bs_decode=(), cuda_graph_bs_prefill=(), cuda_graph_bs_tail=())
-        return make_plans(config, [self.schedule(segments, num_cut_drafts)] * config.attn_dp_size)[0]
+        return make_plans(config, [self.schedule(segments, num_cut_drafts)] * config.attn_dp_size, drafting)[0]
 
     def schedule(self, segments: Sequence[Segment], num_cut_drafts: int = 0) -> ScheduledBatch:
         """This group's part of the next step. Decoding requests come first."""
@@ -91,7 +98,7 @@ class ManualBatch:
         )
         if self._config.speculation:
             caps = np.array([count for _, count in decodes], np.int32)
-            scheduled.add_drafts(caps, int(caps.sum()) - num_cut_drafts)
+            scheduled.add_drafts(self._config.verify_width - 1, caps, int(caps.sum()) - num_cut_drafts)
         for request, _ in segments:  # steps run in order, so this one may reuse window pages that those before it read
             self._kv_cache.confirm(request.running, request.length - request.num_unsettled)
         for request, count in decodes:

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from finback.config import Config
 from finback.config.window import STEPS_IN_FLIGHT
-from finback.messages.plans import Plan, StepResult
+from finback.messages.plans import Plan, StepResult, VerifyResult
+from finback.scheduler.draft_policy import DraftChoice, DraftPolicy
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.scheduled_batch import ScheduledBatch
 from finback.scheduler.step_times import StepTimes
@@ -23,14 +24,17 @@ class Replica:
         self._idle = ScheduledBatch(config, np.empty(0, np.int32), max_context=1)
         self._unanswered: list[deque[ScheduledBatch]] = [deque() for _ in groups]
         self.num_in_flight = 0  # steps that some group has yet to answer
-        self._plans: deque[Plan] = deque()  # the first group's, for each of those
+        # For each of those: the first group's plan, and the runs that have come back.
+        self._steps: deque[tuple[Plan, list[VerifyResult]]] = deque()
         self._times = StepTimes(config.decode_buckets, config.cuda_graph_bs_decode)
+        self._policy = config.speculation and DraftPolicy(config, self._times)
 
     def plan(self) -> list[Plan]:
         """Returns each group's plan for the next step, or none until a result or a request arrives."""
         if self.num_in_flight >= self._max_in_flight:
             return []
-        batches = [group.schedule() or self._idle for group in self.groups]
+        drafting = self._policy.choose([group.num_decoding for group in self.groups]) if self._policy else DraftChoice()
+        batches = [group.schedule(drafting) or self._idle for group in self.groups]
         if all(scheduled is self._idle for scheduled in batches):
             # With nothing else to run, a step may as well wait on the device for pages that are on their way.
             hurried = [] if self.num_in_flight else [cache.stop_waiting() for cache in self._host_caches]
@@ -38,8 +42,10 @@ class Replica:
         for unanswered, scheduled in zip(self._unanswered, batches, strict=True):
             unanswered.append(scheduled)
         self.num_in_flight += 1
-        plans = make_plans(self._config, batches)
-        self._plans.append(plans[0])
+        plans = make_plans(self._config, batches, drafting)
+        self._steps.append((plans[0], []))
+        if self._policy:
+            self._policy.note_plan(plans[0], is_backlogged=any(group.is_prefilling for group in self.groups))
         for index, cache in enumerate(self._host_caches):
             if copies := cache.plan(batches[index].pages[2::3], batches[index].window_pages[2::3]):
                 plans[index] = replace(plans[index], copies=copies)
@@ -52,6 +58,8 @@ class Replica:
 
     def absorb(self, attn_dp_rank: int, result: StepResult) -> bool:
         """Takes a group's next result. Returns whether that completes a step."""
+        if result.runs:
+            self._steps[-len(self._unanswered[attn_dp_rank])][1].append(result.runs)
         scheduled = self._unanswered[attn_dp_rank].popleft()
         if result.num_copies_done:
             self._host_caches[attn_dp_rank].report(result.num_copies_done)
@@ -60,18 +68,22 @@ class Replica:
         before, self.num_in_flight = self.num_in_flight, max(map(len, self._unanswered))
         if self.num_in_flight == before:
             return False
-        self._times.record(self._plans.popleft(), result)
+        plan, runs = self._steps.popleft()
+        self._times.record(plan, result)
+        if self._policy:
+            self._policy.observe(plan, runs)
         return True
 
 
-def make_plans(config: Config, batches: list[ScheduledBatch]) -> list[Plan]:
+def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftChoice) -> list[Plan]:
     """Makes one step of every attention group's batch."""
     tokens = tuple(scheduled.num_tokens for scheduled in batches)
     tail_tokens = tuple(scheduled.num_tail_tokens for scheduled in batches)
     decoding = not any(scheduled.tokens for scheduled in batches)
     decode_bucket = body_bucket = tail_bucket = 0
-    drafting = tuple(scheduled.num_decodes for scheduled in batches) if config.speculation else ()
-    draft_bucket = _bucket(config.cuda_graph_bs_decode, max(drafting)) if any(drafting) else 0
+    runs_drafter = config.speculation is not None and (drafting.depth or config.speculation.lookahead)
+    drafters = tuple(scheduled.num_decodes for scheduled in batches) if runs_drafter else ()
+    draft_bucket = _bucket(config.cuda_graph_bs_decode, max(drafters)) if any(drafters) else 0
     longest = config.cuda_graph_max_seq_len_prefill
     if decoding:
         decode_bucket = _bucket(config.decode_buckets, max(tokens))
@@ -94,13 +106,14 @@ def make_plans(config: Config, batches: list[ScheduledBatch]) -> list[Plan]:
             num_cut_drafts=scheduled.num_cut_drafts,
             group_tokens=tokens,
             group_tail_tokens=tail_tokens,
-            group_drafts=drafting,
+            group_drafts=drafters,
             decoding=decoding,
             decode_bucket=decode_bucket,
             body_bucket=body_bucket,
             tail_bucket=tail_bucket,
             draft_bucket=draft_bucket,
-            draft_depth=config.verify_width - 1,
+            draft_depth=drafting.depth,
+            calibration=drafting.calibration,
         )
         for scheduled in batches
     ]

@@ -17,7 +17,7 @@ class ScheduledBatch:
     def __init__(self, config: Config, decode_req_indices: np.ndarray, max_context: int) -> None:
         self._config = config
         self.num_decodes = self.num_tokens = self.num_tail_tokens = len(decode_req_indices)
-        self.num_cut_drafts = 0
+        self.draft_depth = self.num_cut_drafts = 0
         self.max_context = max_context
         self.req_indices = array("i", decode_req_indices.astype(np.int32).tobytes())
         self.kinds = _DECODE * self.num_decodes
@@ -29,8 +29,9 @@ class ScheduledBatch:
         self.pages = array("i")
         self.window_pages = array("i")
 
-    def add_drafts(self, caps: np.ndarray, num_tokens: int) -> None:
-        """Widens the decode segments to at most these tokens, of which `num_tokens` run. It comes before any chunk."""
+    def add_drafts(self, depth: int, caps: np.ndarray, num_tokens: int) -> None:
+        """Widens the decode segments to at most `caps` tokens, of which `num_tokens` run. It comes before any chunk."""
+        self.draft_depth = depth
         self.counts = array("i", caps.astype(np.int32).tobytes())
         self.tail_counts = self.counts[:]
         self.num_tokens = self.num_tail_tokens = num_tokens

@@ -64,7 +64,7 @@ class GrammarManager:
     def fetch_drafts(self, layout: StepLayout) -> PendingDrafts | None:
         """Queues the copies ahead of the forward pass, so that masks can be built during it."""
         speculator, count = self._stages.speculator, len(layout.caps)
-        if speculator is None or not count or not self._is_lead:
+        if speculator is None or not (count and layout.draft_depth and self._is_lead):
             return None
         starts = self._stages.tables.first.starts[: count + 1]
         return PendingDrafts(to_host(speculator.proposals[:count]), to_host(starts), Mark(starts.device))

@@ -1,6 +1,6 @@
 """Where a plan's tokens lie in each stage of its step. Host arithmetic only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
 
@@ -33,12 +33,14 @@ class StageShape:
     num_tokens: int
     num_segments: int
     dp_counts: tuple[int, ...] = ()  # every attention group's `num_tokens`
+    draft_depth: int = 0  # of a draft: the tokens that it makes for each request
 
     @classmethod
     def of_bucket(cls, stage: Stage, bucket: int, config: Config, max_num_reqs: int) -> "StageShape":
         one_token_each = stage is (Stage.DECODE if config.speculation is None else Stage.DRAFT)
         num_segments = bucket if one_token_each else min(bucket, max_num_reqs)
-        return cls(stage, bucket, num_segments, stage_dp_counts(bucket, (0,) * config.attn_dp_size))
+        depth = config.verify_width - 1 if stage is Stage.DRAFT else 0
+        return cls(stage, bucket, num_segments, stage_dp_counts(bucket, (0,) * config.attn_dp_size), depth)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class StepLayout:
 
     req_indices: np.ndarray  # of each of the plan's segments
     caps: np.ndarray  # the planned count of each segment that has drafts
-    draft: StageLayout | None  # None if no group has such a segment
+    draft: StageLayout | None  # None if no group has work for the drafter
     first: StageLayout
     tail: StageLayout | None  # None if the first stage is final, or if no group has a segment that reaches the tail
     tail_sources: np.ndarray  # for each of the tail's tokens, the body's token that feeds it
@@ -63,6 +65,10 @@ class StepLayout:
     sampling_segments: np.ndarray
     sampled_counts: np.ndarray  # how many of each one's last tokens are sampled
     sampling_sources: np.ndarray  # those tokens of the final stage
+
+    @property
+    def draft_depth(self) -> int:
+        return 0 if self.draft is None else self.draft.shape.draft_depth
 
 
 def int32s(data: bytes) -> np.ndarray:
@@ -74,6 +80,7 @@ def lay_out(plan: Plan, config: Config, max_num_reqs: int) -> StepLayout:
     req_indices, kinds = int32s(plan.req_indices), int32s(plan.kinds)
     caps = int32s(plan.counts)[: np.count_nonzero(kinds == SegmentKind.DECODE) if config.speculation else 0]
     assert (kinds[: len(caps)] == SegmentKind.DECODE).all(), "segments with drafts must come first"
+    assert (caps <= plan.draft_depth + 1).all(), "a segment would verify more tokens than are drafted"
     counts = _less_cut_drafts(int32s(plan.counts), len(caps), plan.num_cut_drafts)
     stage, bucket = (Stage.DECODE, plan.decode_bucket) if plan.decoding else (Stage.PREFILL, plan.body_bucket)
     lay_out_stage = partial(_lay_out_stage, config, max_num_reqs)
@@ -83,6 +90,7 @@ def lay_out(plan: Plan, config: Config, max_num_reqs: int) -> StepLayout:
     if any(plan.group_drafts):
         dp_counts = stage_dp_counts(plan.draft_bucket, plan.group_drafts)
         draft = lay_out_stage(Stage.DRAFT, plan.draft_bucket, dp_counts, req_indices[: len(caps)], np.ones_like(caps))
+        draft = replace(draft, shape=replace(draft.shape, draft_depth=plan.draft_depth))
 
     tail, tail_sources = None, np.empty(0, np.int32)
     final_ends = body_ends = counts.cumsum()

@@ -45,12 +45,15 @@ class PendingVerifyResult:
     """Host tensors with a row for each decode segment."""
 
     runs: Tensor
-    proposals: Tensor
+    proposals: Tensor | None  # None if nothing was drafted
+    depth: int
     has_confidences: bool
 
     def read(self, by_segment: list[tuple[int, Logprobs]]) -> VerifyResult:
         """`by_segment` pairs segments with the logprobs of their tokens, in order, whether or not those were kept."""
-        runs, (drafts, confidences) = self.runs.numpy(), np.hsplit(self.proposals.numpy(), 2)
+        runs, drafts, confidences = self.runs.numpy(), b"", b""
+        if self.proposals is not None:
+            drafts, confidences = (half[:, : self.depth].tobytes() for half in np.hsplit(self.proposals.numpy(), 2))
         logprobs: dict[int, list[Logprobs]] = {}
         for segment, entry in by_segment:
             if segment < len(runs) and len(kept := logprobs.setdefault(segment, [])) <= runs[segment, NUM_ACCEPTED]:
@@ -60,8 +63,8 @@ class PendingVerifyResult:
             num_accepted=runs[:, NUM_ACCEPTED].tobytes(),
             token_ids=runs[:, TOKENS:].tobytes(),
             output_logprobs=logprobs,
-            drafts=drafts.tobytes(),
-            confidences=confidences.tobytes() if self.has_confidences else b"",
+            drafts=drafts,
+            confidences=confidences if self.has_confidences else b"",
         )
 
 

@@ -68,7 +68,8 @@ class ModelRunner:
         if layout.draft is not None:
             self._run(layout.draft, plan.max_context)
         if plan.num_cut_drafts and (speculator := self.stages.speculator) is not None:
-            speculator.cut(len(layout.caps), int(layout.caps.sum()) - len(layout.caps) - plan.num_cut_drafts)
+            num_kept = int(layout.caps.sum()) - len(layout.caps) - plan.num_cut_drafts
+            speculator.cut(len(layout.caps), num_kept, plan.calibration)
         if layout.draft is not None:
             drafted = Mark(self.device)
         masking = (
@@ -155,8 +156,10 @@ class ModelRunner:
         token_ids, runs = sampled.token_ids, sampled.runs
         on_host = to_host((token_ids if runs is None else runs)[: len(sampling)])
         if num_decodes and (speculator := self.stages.speculator) is not None:
-            proposals = to_host(speculator.proposals[:num_decodes])
-            pending_runs = PendingVerifyResult(on_host[:num_decodes], proposals, speculator.has_confidences)
+            proposals = to_host(speculator.proposals[:num_decodes]) if layout.draft_depth else None
+            pending_runs = PendingVerifyResult(
+                on_host[:num_decodes], proposals, layout.draft_depth, speculator.has_confidences
+            )
         first_ids = on_host if runs is None else on_host[:, TOKENS]
         return AsyncOutput(
             len(layout.req_indices),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from finback.config import Config
+from finback.messages.plans import MAX_CONFIDENCE, Calibration
 from finback.models.drafter import Drafter, Target
 from finback.models.model import Model
 from finback.models.step import Host, Step
@@ -23,7 +24,15 @@ from finback.worker.outputs import ModelOutput, SamplerOutput, TokenInfo
 from finback.worker.sampler import GrammarBitmask, Sampler
 from finback.worker.tables import Segments, Tables
 from finback_kernels.sampling.tokens import Pending
-from finback_kernels.step.speculation import Drafters, Kept, accept_runs, expand_drafters, next_tokens, put_drafts
+from finback_kernels.step.speculation import (
+    Drafters,
+    Kept,
+    accept_runs,
+    cut_drafts,
+    expand_drafters,
+    next_tokens,
+    put_drafts,
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Speculator:
         dtype, anchors = torch.float32 if config.dtype == "float32" else torch.bfloat16, tables.anchors
         kept = Kept(anchors, anchors.new_zeros(len(anchors), target.drafter.kept_width, dtype=dtype))
         proposals = anchors.new_zeros(len(tables.drafters.req_indices), 2 * config.speculation.num_drafts)
-        settings = config.page_size, config.dsa_topk_backend, config.speculation.drafter == "dspark"
+        settings = config.page_size, config.dsa_topk_backend, config.speculation.has_confidences
         return cls(target, target.drafter, tables, sampler, group, *settings, kept, proposals)
 
     @property
@@ -58,28 +67,27 @@ class Speculator:
     def draft(self, shape: StageShape, host: Host, cache: Any) -> None:
         """Leaves the drafts in the token ring, after each request's anchor, and in `proposals`."""
         drafting = _Drafting(self, shape, host)
+        if not drafting.depth:  # the last kept token was absorbed with a guess at the one after it
+            self.drafter.absorb(drafting.step(-1, 1), cache, drafting.features, drafting.anchor_ids)
+            return
         drafts = self.drafter.draft(drafting, cache)
         proposals = self.proposals[: shape.num_segments]
-        proposals[:, : self.num_drafts].copy_(drafts.token_ids)
+        proposals[:, : drafting.depth].copy_(drafts.token_ids)
         if drafts.confidences is not None:
             proposals[:, self.num_drafts :].view(torch.float32).copy_(drafts.confidences)
-        agreed = from_lead(proposals, self.group)[:, : self.num_drafts]
+        agreed = from_lead(proposals, self.group)[:, : drafting.depth]
         put_drafts(self.tables.requests.token_ring, drafting.anchors.req_indices, drafting.anchors.positions, agreed)
 
-    def cut(self, num_requests: int, num_kept_drafts: int) -> None:
+    def cut(self, num_requests: int, num_kept_drafts: int, calibration: Calibration) -> None:
         """Keeps the drafts that are likeliest to be accepted, by moving the bounds between the requests' segments.
 
         Their total is the host's, so the chunks after them stay where it has put them.
         """
-        confidences = self.proposals[:num_requests, self.num_drafts :].view(torch.float32)
-        survivals = confidences.T.sigmoid().nan_to_num(0.0).cumprod(0)
-        depths = torch.arange(1, self.num_drafts + 1, device=survivals.device)
-        survivals = survivals.masked_fill(depths[:, None] >= self.tables.drafters.caps[:num_requests], -1.0)
-        chosen = survivals.flatten().argsort(descending=True, stable=True)[:num_kept_drafts]
-        counts = torch.zeros(survivals.numel(), dtype=torch.int32, device=chosen.device).index_fill_(0, chosen, 1)
-        ends = (counts.view(survivals.shape).sum(0) + 1).cumsum(0)
-        for segments in (self.tables.first, self.tables.tail, self.tables.sampling):
-            segments.starts[1 : num_requests + 1] = ends
+        tables, confidences = self.tables, self.proposals[:, self.num_drafts :].view(torch.float32)
+        starts = (tables.first.starts, tables.tail.starts, tables.sampling.starts)
+        cut_drafts(
+            confidences, tables.drafters.caps, starts, num_requests, num_kept_drafts, MAX_CONFIDENCE, calibration
+        )
 
     def tail(self, step: Step, cache: Any, carried: Any) -> ModelOutput:
         """The target's tail, which the drafter absorbs."""
@@ -111,6 +119,7 @@ class _Drafting:
 
     def __init__(self, speculator: Speculator, shape: StageShape, host: Host) -> None:
         self._speculator, self._shape, self._host = speculator, shape, host
+        self.depth = shape.draft_depth
         self.anchors = self.step(0, 1)
 
     @property

@@ -78,6 +78,33 @@ def put_drafts(token_ring: Tensor, req_indices: Tensor, positions: Tensor, token
 
 
 @any_dtype_op
+def cut_drafts(
+    confidences: Tensor,
+    caps: Tensor,
+    starts: tuple[Tensor, Tensor, Tensor],
+    num_requests: int,
+    num_kept: int,
+    bound: float,
+    calibration: tuple[float, float, float],
+) -> None:
+    """Keeps the `num_kept` drafts that are likeliest to be reached and accepted, and of equals the shallowest.
+
+    The first `num_requests` rows of float32 `confidences` [S, G] and `caps` [S] count. Each of `starts` gets the ends
+    of their segments, from its second entry on. A confidence is clamped to plus and minus `bound`, with NaN lowest.
+    `calibration` weighs it, 1 and its depth for the logit of its acceptance.
+    """
+    slope, intercept, trend = calibration
+    depths = torch.arange(confidences.shape[1], device=caps.device)[:, None]
+    clamped = confidences[:num_requests].T.nan_to_num(-bound).clamp(-bound, bound)
+    survivals = (slope * clamped + intercept + trend * depths).sigmoid().cumprod(0)
+    survivals = survivals.masked_fill(depths + 1 >= caps[:num_requests], -1.0)
+    chosen = survivals.flatten().argsort(descending=True, stable=True)[:num_kept]
+    ends = chosen.new_ones(num_requests).index_add_(0, chosen % num_requests, torch.ones_like(chosen)).cumsum(0)
+    for table in starts:
+        table[1 : num_requests + 1] = ends
+
+
+@any_dtype_op
 def accept_runs(
     tables: RequestTables,
     kept: Kept,

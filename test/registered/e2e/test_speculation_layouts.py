@@ -33,11 +33,11 @@ def assert_ran(engine, *kinds):
 
 
 def test_v41_matches_the_replay_goldens_with_shortened_verification():
-    with V41.start(**RANKS, **SMALL, **PREFILL_GRAPHS, **HOST_ENGRAM, speculative_dspark_full_verify_rows=8) as engine:
+    with V41.start(**RANKS, **SMALL, **PREFILL_GRAPHS, **HOST_ENGRAM, speculative_full_verify_rows=8) as engine:
         # One group verifies while the other prefills, outside the buckets and then inside them.
         V41.assert_tokens(engine, [203, 46, 1, 17, 7], replay=True, routed_dp_rank=[0, 1, 1, 1, 1])
         state = group_states(engine)[1]
-        assert state["spec_num_verified_drafts"] < state["spec_num_proposed_drafts"]
+        assert 0 < state["spec_num_verified_drafts"] < 5 * state["spec_verify_ct"]
         V41.assert_tokens(engine, [46, 11], replay=True, routed_dp_rank=[1, 0])
         V41.assert_runs(engine, [15], routed_dp_rank=1)  # within the window, and too few rows to shorten
         assert_ran(engine, "draft_graph", "decode_graph", "prefill_graph", "prefill_eager", "tail_graph", "tail_eager")

@@ -123,12 +123,12 @@ def test_refusals_are_one_line_that_names_the_flag(line, words):
 @pytest.mark.parametrize(
     ("name", "line", "fields"),
     [
-        ("v41-tiny", "DSPARK", {"drafter": "dspark", "num_drafts": 5, "full_verify_rows": 128}),
+        ("v41-tiny", "DSPARK", {"drafter": "dspark", "num_drafts": 5}),
         (
             "v4-dspark-tiny",
             "DSPARK --speculative-dspark-block-size 3 --speculative-num-draft-tokens 4 --speculative-num-steps 1 "
             "--speculative-dspark-full-verify-rows 0 --speculative-accept-threshold-acc 1",
-            {"drafter": "dspark", "num_drafts": 3},
+            {"drafter": "dspark", "num_drafts": 3, "full_verify_rows": None},
         ),
         ("v4-tiny", "EAGLE --speculative-eagle-topk 1", {"drafter": "mtp", "num_drafts": 3}),
         ("v4-tiny", "NEXTN --speculative-num-draft-tokens 3", {"drafter": "mtp", "num_drafts": 2}),
@@ -142,7 +142,7 @@ def test_refusals_are_one_line_that_names_the_flag(line, words):
 def test_speculation_flags_resolve_and_are_reported_as_they_could_be_given(name, line, fields):
     model = DATA / name / "model"
     config = launch(f"--speculative-algorithm {line}", model)
-    assert config.speculation == SpeculativeConfig(**fields)
+    assert config.speculation == SpeculativeConfig(**{"full_verify_rows": 128} | fields)
     reported = speculation_flags(config.speculation, config.model_path)
     assert resolve_config(model_path=str(model), **reported).speculation == config.speculation
 

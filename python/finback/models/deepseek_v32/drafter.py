@@ -71,4 +71,4 @@ def load_drafter(
         norm=read_gain(loader, "shared_head.norm", hidden),
         frequencies=common.hf_config.frequencies().to(root.device),
     )
-    return Mtp(layer, embedding, head, hidden, config.speculation.num_drafts)
+    return Mtp(layer, embedding, head, hidden)

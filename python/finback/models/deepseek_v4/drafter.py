@@ -110,7 +110,7 @@ def load_drafter(config: Config, root: WeightLoader, common: Common[DeepseekV4Co
         loader, hidden = root.below("mtp.0"), hf_config.hidden_size
         projections = NormedLinear.load(loader, "h", hidden), NormedLinear.load(loader, "e", hidden)
         layer = NextLayer(*projections, Stage.load(root, 0, own), load_merge(loader, hf_config), shell.metadata_builder)
-        return Mtp(layer, shell.embedding, shell.head, hf_config.hc_mult * hidden, num_drafts)
+        return Mtp(layer, shell.embedding, shell.head, hf_config.hc_mult * hidden)
     settings = read_settings(config.model.settings, DsparkSettings, "DSpark")
     stages = tuple(Stage.load(root, number, own) for number in range(settings.num_stages))
     merge = load_merge(root.below(f"mtp.{len(stages) - 1}"), hf_config)

@@ -1,7 +1,7 @@
 """Captures the graph of every bucket and gives them to the runner."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tqdm import tqdm
@@ -76,10 +76,16 @@ def _bucket_shapes(runner: ModelRunner) -> list[StageShape]:
         Stage.PREFILL: config.cuda_graph_bs_prefill,
         Stage.TAIL: config.cuda_graph_bs_tail if config.cuda_graph_bs_prefill else (),
         Stage.DECODE: config.decode_buckets,
-        Stage.DRAFT: config.cuda_graph_bs_decode if config.speculation and config.speculation.graphed else (),
     }
-    return [
+    shapes = [
         StageShape.of_bucket(stage, size, config, max_num_reqs)
         for stage, sizes in buckets.items()
         for size in reversed(sizes)
     ]
+    if config.speculation and config.speculation.graphed:
+        shapes += [
+            replace(StageShape.of_bucket(Stage.DRAFT, size, config, max_num_reqs), draft_depth=depth)
+            for size in reversed(config.cuda_graph_bs_decode)
+            for depth in reversed(config.speculation.depths(size))
+        ]
+    return shapes

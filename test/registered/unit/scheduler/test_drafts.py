@@ -1,11 +1,12 @@
 """Planning with a drafter. The simulation checks every page, token and score besides."""
 
-import math
+from random import Random
 
 import pytest
 
 from finback.config.speculation import SpeculativeConfig
 from finback.messages.requests import Finish, Generate, Logprobs, Sampling, pack_ids
+from finback.scheduler.draft_policy import DraftChoice, DraftPolicy
 from finback.scheduler.request import NOT_FINITE, Request
 from support.register import register_cpu_ci, run_tests
 from support.simulation import Simulation, ints, make_config, prompt
@@ -93,33 +94,18 @@ def test_an_mtp_page_is_shared_only_with_the_token_after_it():
     assert simulation.run([*ids[:32], ids[32] + 1]).last.cached_tokens == 16
 
 
-def verified_tokens(num_requests, confidence):
-    speculation = SpeculativeConfig(drafter="dspark", num_drafts=5, full_verify_rows=24)
-    simulation = accepting(1, speculation, max_num_reqs=32, pages=512, window_pages=512, chunk=256)
-    simulation.workers[0].confidence = lambda _, offset: confidence[offset]
-    for _ in range(2):
-        first = len(simulation.plans)
-        for seed in range(num_requests):
-            simulation.submit(prompt(seed, 4), 12)
-        simulation.drain()
-        counts = [plan.group_tokens[0] for plan in simulation.plans[first + 1 :]]
-        assert counts[:2] == [6 * num_requests] * 2, "confidences outlived their batch"
-    return counts[2]
-
-
-@pytest.mark.parametrize(
-    ("num_requests", "confidence", "expected"),
-    [
-        (4, [-9] * 5, 24),
-        (16, [9] * 5, 96),
-        (16, [9, 9, -9, 9, 9], 48),
-        (16, [-9] * 5, 24),
-        (30, [-1000] * 5, 30),
-        (16, [math.inf, math.nan, 9, 9, 9], 32),
-    ],
-)
-def test_only_a_large_batch_leaves_out_unlikely_drafts(num_requests, confidence, expected):
-    assert verified_tokens(num_requests, confidence) == expected
+@pytest.mark.parametrize("speculation", [DSPARK, MTP], ids=["dspark", "mtp"])
+def test_drafts_of_any_length_follow_each_other_on_all_groups(speculation, monkeypatch):
+    """Pages run short, and steps of different depths are in flight together."""
+    random, depths = Random(0), range(4) if speculation is MTP else (0, 5)
+    monkeypatch.setattr(DraftPolicy, "choose", lambda *_: DraftChoice(random.choice(depths), random.randrange(20)))
+    simulation = Simulation(pages=20, speculation=speculation, tp_size=2, attn_dp_size=2, cuda_graph_bs_decode=(2, 8))
+    clients = [simulation.submit(prompt(seed, 20), 100) for seed in range(8)]
+    simulation.drain()
+    assert all(len(client.token_ids) == 100 for client in clients)
+    state = simulation.state()
+    assert 0 < state["spec_num_verified_drafts"] < state["spec_num_proposed_drafts"] and state["num_retractions"]
+    assert state["spec_num_proposed_drafts"] < 0.7 * state["spec_verify_ct"] * speculation.num_drafts
 
 
 @pytest.mark.parametrize("speculation", [DSPARK, MTP], ids=["dspark", "mtp"])

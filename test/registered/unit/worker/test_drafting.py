@@ -28,11 +28,14 @@ DRAFTERS = {"v41": (5, "dspark"), "v4-dspark": (5, "dspark"), "v4": (3, "mtp"), 
 BUCKETS = {"cuda_graph_bs_prefill": [48], "cuda_graph_bs_decode": [4]}
 
 
-def make_config(name, device="cpu", num_drafts=None, graphed=True, **flags):
+def make_config(name, device="cpu", num_drafts=None, graphed=True, full_verify_rows=None, **flags):
     page_size = 128 if name.startswith("v4-") or name == "v4" else 16
     flags = {"page_size": page_size, "context_length": 512, "enable_decoder_swa_bounded_replay": False} | flags
     config = tiny_config(device, model_path=str(TINY.parent / f"{name}-tiny" / "model"), **flags)
-    return with_drafter(config, num_drafts or DRAFTERS[name][0], DRAFTERS[name][1], graphed=graphed)
+    default_drafts, drafter = DRAFTERS[name]
+    return with_drafter(
+        config, num_drafts or default_drafts, drafter, graphed=graphed, full_verify_rows=full_verify_rows
+    )
 
 
 @dataclasses.dataclass
@@ -94,6 +97,39 @@ def test_accept_lengths_are_those_of_the_goldens_graphed_and_eager(name):
         with mode:
             assert_golden_runs(run_goldens(driver, goldens, 8), goldens)
         assert set(driver.runner.step_counts) == {f"{stage}_{how}" for stage in ("draft", "decode", "prefill")}
+
+
+def drafts_after(driver, prompt, depths, output_length):
+    """Runs steps of these depths, then undrafted ones up to this length, and returns a whole draft's run."""
+    driver.reset()
+    sequence = driver.start(prompt)
+    driver.prefill([sequence])
+    for depth in depths:
+        driver.launch((sequence, depth + 1), depth=depth)
+    driver.collect()
+    while len(sequence.token_ids) < output_length:
+        driver.launch((sequence, 1), depth=None if not depths else 0)
+        driver.collect()
+    driver.decode([sequence], 1)
+    return sequence
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_steps_that_draft_less_or_nothing_leave_the_drafters_cache_as_it_would_be(name, device):
+    """The other run drafts in full at every step, and verifies nothing."""
+    driver = Driver(make_config(name, device, full_verify_rows=1, cuda_graph_bs_decode=[1], max_running_requests=1))
+    prompt, is_mtp = read_goldens(name)[1].prompt, DRAFTERS[name][1] == "mtp"
+    caches, sequences = [], []
+    for depths in ([0, 0, 1, 0] if is_mtp else [0], []):
+        sequences.append(drafts_after(driver, prompt, depths, 8))
+        caches.append([pool.clone() for pool in tensors_in(driver.runner.stages.cache)])
+        assert not {"draft_eager", "decode_eager"} & set(driver.runner.step_counts)
+    paused, steady = sequences
+    assert [len(run.drafts) for run in paused.runs[:3]] == [0, 0, is_mtp] and paused.runs[-1].anchor == 7
+    if device == "cpu" or not is_mtp:  # in bfloat16 a step of two tokens may round otherwise
+        assert paused.token_ids == steady.token_ids and paused.runs[-1].drafts == steady.runs[-1].drafts
+        torch.testing.assert_close(*caches, rtol=0, atol=1e-3, equal_nan=True)
 
 
 def test_an_eager_drafter_leaves_the_target_its_graphs():
