@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    epilog = "`finback bench traffic` and `finback bench serve` measure through HTTP, and have their own --help."
+    epilog = "`finback bench traffic`, `serve`, `speculation` and `sampling` each have their own --help."
     parser = argparse.ArgumentParser(prog="finback bench", epilog=epilog, allow_abbrev=False)
     model = parser.add_subparsers(required=True).add_parser(
         "model",

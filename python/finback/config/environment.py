@@ -76,7 +76,9 @@ ADVICE = {
     "SGLANG_REQ_WAITING_TIMEOUT": _TIMEOUT,
     "SGLANG_REQ_RUNNING_TIMEOUT": _TIMEOUT,
     "SGLANG_ENABLE_DETERMINISTIC_INFERENCE": _Advice("results can differ in their last bits from batch to batch"),
-    "SGLANG_SIMULATE_ACC_LEN": _Advice("drafts are accepted only on their merits", idle_values=_LIMIT_OFF),
+    "SGLANG_SIMULATE_ACC_LEN": _Advice(
+        "no server simulates acceptance; run `finback bench speculation`", idle_values=_LIMIT_OFF
+    ),
     "SGLANG_DSV4_FP4_EXPERTS": _Advice("only FP4 experts are served", idle_values=("", "1", "true", "yes", "y")),
 }
 

@@ -25,7 +25,7 @@ USAGE = """usage: finback <command> [options]
   serve      run the HTTP server
   plan       check that a launch fits its GPUs, without them
   doctor     check this machine's kernels and links, and print a report
-  bench      measure steps (bench model), load (bench traffic) or a running server (bench serve)
+  bench      measure a preset (bench model, traffic, speculation or sampling) or a running server (bench serve)
   eval       score a running server on GSM8K or MMLU
   --version  print the version
 
@@ -45,6 +45,8 @@ def main() -> int:
             return _run_tool("finback.bench.serving", argv)
         case ["bench", "traffic", *argv]:
             return _run_tool("finback.bench.load_command", argv)
+        case ["bench", "speculation" | "sampling" as name, *argv]:
+            return _run_tool(f"finback.bench.{name}", argv)
         case ["eval", *argv]:
             return _run_tool("finback.bench.accuracy", argv)
         case ["bench", *argv]:

@@ -10,7 +10,7 @@ from finback.messages.plans import VerifyResult
 class DraftCounts:
     def __init__(self) -> None:
         self._num_steps = 0  # a step counts once for each of its requests, whether or not it drafted
-        self._num_proposed = self._num_verified = self._num_accepted = 0
+        self._num_proposed = self._num_verified = self._num_accepted = self._num_rejections = 0
         self._steps_before_flush = self._accepted_before_flush = 0
 
     def observe(self, runs: VerifyResult, depth: int, is_live: np.ndarray) -> None:
@@ -19,8 +19,10 @@ class DraftCounts:
         self._num_steps += num_live
         if depth:
             self._num_proposed += num_live * depth
-            self._num_verified += int(np.frombuffer(runs.num_verified, np.int32).dot(is_live))
-            self._num_accepted += int(np.frombuffer(runs.num_accepted, np.int32).dot(is_live))
+            verified, accepted = np.frombuffer(runs.num_verified, np.int32), np.frombuffer(runs.num_accepted, np.int32)
+            self._num_verified += int(verified.dot(is_live))
+            self._num_accepted += int(accepted.dot(is_live))
+            self._num_rejections += int(np.count_nonzero((accepted < verified) & is_live))
 
     def restart_average(self) -> None:
         self._steps_before_flush, self._accepted_before_flush = self._num_steps, self._num_accepted
@@ -31,6 +33,7 @@ class DraftCounts:
             "spec_num_proposed_drafts": self._num_proposed,
             "spec_num_verified_drafts": self._num_verified,
             "spec_num_correct_drafts": self._num_accepted,
+            "spec_num_rejections": self._num_rejections,
         }
         if num_steps := self._num_steps - self._steps_before_flush:
             state["avg_spec_accept_length"] = 1 + (self._num_accepted - self._accepted_before_flush) / num_steps
