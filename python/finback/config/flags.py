@@ -150,6 +150,10 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=-1, lt=2**31)] | None,
         about("tokens per step of a replica; -1 fits any prompt; default 8192 on CUDA or less to fit, 2048 on CPU"),
     ] = None
+    step_time_budget: Annotated[
+        Annotated[float, Meta(ge=0, le=1e6)] | None,
+        about("milliseconds that prompt chunks may fill a decode step up to; 0 for no limit; default 55 on CUDA"),
+    ] = None
     disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
     enable_hierarchical_cache: Annotated[
         bool, about("keep evicted KV cache pages in host memory", "enable_hicache")

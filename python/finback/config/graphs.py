@@ -8,6 +8,8 @@ from finback.errors import StartupError
 
 MIN_PREFILL_BUCKET = 16
 MAX_TAIL_BUCKET = 2048
+# Quarter steps, where a step that is sized by `--step-time-budget` tends to lie.
+BUDGETED_BUCKETS = (1792, 2560)
 # The largest default prefill bucket when no flag gives a chunk size to cover.
 DEFAULT_PREFILL_BUCKET = {"cuda": 8192, "cpu": 512}
 
@@ -26,6 +28,7 @@ def with_graph_buckets(config: Config, flags: ServerArgs) -> Config:
         covers_chunk = config.device == "cuda" and flags.chunked_prefill_size != -1
         largest = prefill.max_bs or (chunk_size if covers_chunk else DEFAULT_PREFILL_BUCKET[config.device])
         ladder = _ladder(config, MIN_PREFILL_BUCKET, largest, halves_from=128)
+        ladder += [size for size in BUDGETED_BUCKETS if size < largest and config.device == "cuda"]
         prefill_buckets = _sizes(prefill.bs or ladder, min(chunk_size, prefill.max_bs or chunk_size))
     if prefill_buckets and config.enable_decoder_swa_bounded_replay:
         largest = min(prefill_buckets[-1], MAX_TAIL_BUCKET if config.device == "cuda" else 64)

@@ -25,6 +25,7 @@ from finback.errors import StartupError
 logger = logging.getLogger(__name__)
 
 MIN_PAGE_SIZE = 16
+STEP_TIME_BUDGET = 55.0  # milliseconds; at less, the late layers' weight reads slow a long prefill by over 30%
 SMALLER_CHUNKS = (4096, 2048)  # of a replica, for GPUs that the default does not fit
 
 
@@ -107,6 +108,7 @@ def settle_flags(flags: ServerArgs) -> Config:
         "page_size": _page_size(flags, model),
         "max_running_requests": max_running_requests,
         "chunked_prefill_size": _chunk_size(flags, on_cuda, context_length, max_running_requests, sizes.attn_dp_size),
+        "step_time_budget": _step_time_budget(flags, on_cuda),
         "enable_decoder_swa_bounded_replay": _decoder_replay(flags, model),
         "enable_encoder_swa_bounded_replay": _encoder_replay(flags, model),
         "speculation": resolve_speculation(flags, model, "cuda" if on_cuda else "cpu"),
@@ -163,6 +165,12 @@ def _chunk_size(
     if flags.chunked_prefill_size == -1:  # the longest prompt, beside a decode token of every other request
         return min(context_length, flags.max_total_tokens or context_length) + max_running_requests
     return max(1, (flags.chunked_prefill_size or (8192 if on_cuda else 2048)) // num_groups)
+
+
+def _step_time_budget(flags: ServerArgs, on_cuda: bool) -> float:
+    if flags.step_time_budget is not None:
+        return flags.step_time_budget
+    return STEP_TIME_BUDGET if on_cuda else 0.0
 
 
 def _decoder_replay(flags: ServerArgs, model: ModelConfig) -> bool:

@@ -49,6 +49,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     max_running_requests: int = 32
     max_queued_requests: int | None = None
     chunked_prefill_size: int = 2048  # the most tokens in one step, decode tokens included
+    step_time_budget: float = 0.0  # milliseconds, for a step that decoding requests wait for; 0 for none
     disable_radix_cache: bool = False
     enable_hierarchical_cache: bool = False
     hicache_ratio: float = 2.0

@@ -12,6 +12,7 @@ from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch, RunningReque
 from finback.scheduler.plain import PlainTokens
 from finback.scheduler.request import FAILED_SAMPLES, Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
+from finback.scheduler.step_budget import Backlog
 
 NEVER = np.iinfo(np.int64).max
 
@@ -55,6 +56,16 @@ class RunningBatch:
     @property
     def num_unplanned_tokens(self) -> int:
         return sum(len(running.request.tokens) - self._planned.item(running.req_index) for running in self.prefilling)
+
+    def backlog(self) -> Backlog:
+        num_tokens = num_tail_tokens = furthest = 0
+        for running in self.prefilling:
+            if not self._kv_cache.is_loading(running):
+                position, known = self._planned.item(running.req_index), len(running.request.tokens)
+                num_tokens += known - position
+                num_tail_tokens += known - max(position, running.request.floor)
+                furthest = max(furthest, position)
+        return Backlog(num_tokens, num_tail_tokens, furthest)
 
     def admit(self, request: Request, match: PrefixMatch) -> RunningRequest:
         running = self._kv_cache.admit(request, self.free_req_indices.pop(), match)
@@ -102,7 +113,7 @@ class RunningBatch:
         )
         return sum(max(0, count) for count in missing) <= self._kv_cache.main.available
 
-    def schedule(self, drafting: DraftChoice) -> ScheduledBatch | None:
+    def schedule(self, drafting: DraftChoice, step_tokens: int) -> ScheduledBatch | None:
         """Schedules the next step, if there is anything to run. `can_decode` must hold."""
         req_indices, lengths = self._next_decode(drafting.depth)
         scheduled = ScheduledBatch(self._config, req_indices, lengths.item(lengths.argmax()) if len(req_indices) else 0)
@@ -115,7 +126,7 @@ class RunningBatch:
             length = self._planned.item(req_index)
             self._extend(scheduled, self.running[req_index], length, length)
         if self.prefilling:
-            self._add_chunks(scheduled, max(1, self._config.chunked_prefill_size - scheduled.num_tokens))
+            self._add_chunks(scheduled, max(1, step_tokens - scheduled.num_tokens))
         if not scheduled.req_indices:
             return None
         self._num_steps += 1

@@ -1,4 +1,4 @@
-"""All of a server's scheduling, free of sockets. No decision depends on the time."""
+"""All of a server's scheduling, free of sockets. Its only clock is the step times in the results."""
 
 import logging
 from collections.abc import Iterator
@@ -53,6 +53,7 @@ class Scheduler:
             self._outbox.append(request.end(Finish("abort", reason, 400)))
             return
         request.dp_rank = self._router.choose(request) if message.dp_rank is None else message.dp_rank
+        self.replicas[request.dp_rank // self._config.attn_dp_size].note_arrival()
         self.groups[request.dp_rank].submit(request)
         if message.dp_rank is not None:
             self._note_pin(message.dp_rank)

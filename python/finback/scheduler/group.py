@@ -16,6 +16,7 @@ from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch
 from finback.scheduler.request import Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
+from finback.scheduler.step_budget import Backlog
 
 ABORTED = Finish("abort", "Aborted")
 QUEUE_FULL = Finish("abort", "The request queue is full.", 503)
@@ -109,15 +110,22 @@ class GroupScheduler:
         self._batch.release_retired()
         self._may_admit = True
 
-    def schedule(self, drafting: DraftChoice) -> ScheduledBatch | None:
-        """Returns its part of the next step, or None if it has none until a result or a request arrives."""
+    def backlog(self) -> Backlog:
+        return self._batch.backlog()
+
+    def prepare(self) -> bool:
+        """Retracts and admits. Returns whether the group can take part in the next step, or must await a result."""
         if not self._batch.can_decode():
             if self._batch.num_in_flight:
-                return None
+                return False
             self._retract()
         if self._may_admit:
             self._admit()
-        return self._batch.schedule(drafting)
+        return True
+
+    def schedule(self, drafting: DraftChoice, step_tokens: int) -> ScheduledBatch | None:
+        """Returns its part of the next step, or None if it has none until a result or a request arrives."""
+        return self._batch.schedule(drafting, step_tokens)
 
     def absorb(self, scheduled: ScheduledBatch, result: StepResult) -> None:
         self.num_steps += 1

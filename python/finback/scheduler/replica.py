@@ -12,6 +12,7 @@ from finback.messages.plans import Plan, StepResult, VerifyResult
 from finback.scheduler.draft_policy import DraftChoice, DraftPolicy
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.scheduled_batch import ScheduledBatch
+from finback.scheduler.step_budget import StepBudget, StepSize
 from finback.scheduler.step_times import StepTimes
 
 
@@ -24,17 +25,24 @@ class Replica:
         self._idle = ScheduledBatch(config, np.empty(0, np.int32), max_context=1)
         self._unanswered: list[deque[ScheduledBatch]] = [deque() for _ in groups]
         self.num_in_flight = 0  # steps that some group has yet to answer
-        # For each of those: the first group's plan, and the runs that have come back.
-        self._steps: deque[tuple[Plan, list[VerifyResult]]] = deque()
+        # For each of those: the first group's plan, the runs that have come back, and every group's batch.
+        self._steps: deque[tuple[Plan, list[VerifyResult], list[ScheduledBatch]]] = deque()
         self._times = StepTimes(config.decode_buckets, config.cuda_graph_bs_decode)
         self._policy = config.speculation and DraftPolicy(config, self._times)
+        self._budget = StepBudget(config) if config.step_time_budget else None
+        self._has_planned = self._is_shared = False  # since it was last idle: a step, and then a request's arrival
 
     def plan(self) -> list[Plan]:
         """Returns each group's plan for the next step, or none until a result or a request arrives."""
         if self.num_in_flight >= self._max_in_flight:
             return []
+        are_ready = [group.prepare() for group in self.groups]
         drafting = self._policy.choose([group.num_decoding for group in self.groups]) if self._policy else DraftChoice()
-        batches = [group.schedule(drafting) or self._idle for group in self.groups]
+        size = self._step_size(drafting)
+        batches = [
+            (group.schedule(drafting, size.num_tokens) if is_ready else None) or self._idle
+            for group, is_ready in zip(self.groups, are_ready, strict=True)
+        ]
         if all(scheduled is self._idle for scheduled in batches):
             # With nothing else to run, a step may as well wait on the device for pages that are on their way.
             hurried = [] if self.num_in_flight else [cache.stop_waiting() for cache in self._host_caches]
@@ -42,10 +50,12 @@ class Replica:
         for unanswered, scheduled in zip(self._unanswered, batches, strict=True):
             unanswered.append(scheduled)
         self.num_in_flight += 1
+        self._has_planned = True
         plans = make_plans(self._config, batches, drafting)
-        self._steps.append((plans[0], []))
+        self._steps.append((plans[0], [], batches))
         if self._policy:
-            self._policy.note_plan(plans[0], is_backlogged=any(group.is_prefilling for group in self.groups))
+            is_backlogged = not size.is_spread and any(group.is_prefilling for group in self.groups)
+            self._policy.note_plan(plans[0], is_backlogged=is_backlogged)
         for index, cache in enumerate(self._host_caches):
             if copies := cache.plan(batches[index].pages[2::3], batches[index].window_pages[2::3]):
                 plans[index] = replace(plans[index], copies=copies)
@@ -68,11 +78,30 @@ class Replica:
         before, self.num_in_flight = self.num_in_flight, max(map(len, self._unanswered))
         if self.num_in_flight == before:
             return False
-        plan, runs = self._steps.popleft()
+        plan, runs, batches = self._steps.popleft()
         self._times.record(plan, result)
         if self._policy:
             self._policy.observe(plan, runs)
+        if self._budget and result.seconds:
+            self._budget.observe(batches, result.seconds)
         return True
+
+    def note_arrival(self) -> None:
+        """Comes before a request joins one of the groups.
+
+        Requests that reach an idle replica together are an offline batch. They get full chunks, which end it soonest,
+        and the same steps and so the same bits every time. The budget holds once another request joins them.
+        """
+        if not any(group.num_requests for group in self.groups):
+            self._has_planned = False
+        self._is_shared = self._has_planned
+
+    def _step_size(self, drafting: DraftChoice) -> StepSize:
+        if not (self._budget and self._is_shared and any(group.is_prefilling for group in self.groups)):
+            return StepSize(self._config.chunked_prefill_size)
+        counts = [group.num_decoding for group in self.groups]
+        decode_tokens = [max(count, min(count * (1 + drafting.depth), drafting.max_tokens)) for count in counts]
+        return self._budget.choose(decode_tokens, [group.backlog() for group in self.groups])
 
 
 def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftChoice) -> list[Plan]:

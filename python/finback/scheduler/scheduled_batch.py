@@ -16,9 +16,10 @@ class ScheduledBatch:
 
     def __init__(self, config: Config, decode_req_indices: np.ndarray, max_context: int) -> None:
         self._config = config
-        self.num_decodes = self.num_tokens = self.num_tail_tokens = len(decode_req_indices)
+        self.num_decodes = self.num_decode_tokens = self.num_tokens = self.num_tail_tokens = len(decode_req_indices)
         self.draft_depth = self.num_cut_drafts = 0
         self.max_context = max_context
+        self.prompt_context = 0  # the sum of the positions of its chunks' tokens
         self.req_indices = array("i", decode_req_indices.astype(np.int32).tobytes())
         self.kinds = _DECODE * self.num_decodes
         self.counts = _ONE * self.num_decodes
@@ -34,7 +35,7 @@ class ScheduledBatch:
         self.draft_depth = depth
         self.counts = array("i", caps.astype(np.int32).tobytes())
         self.tail_counts = self.counts[:]
-        self.num_tokens = self.num_tail_tokens = num_tokens
+        self.num_decode_tokens = self.num_tokens = self.num_tail_tokens = num_tokens
         self.num_cut_drafts = int(caps.sum()) - num_tokens
 
     def add_pages(self, running: RunningRequest, first: int, first_window: int) -> None:
@@ -81,5 +82,6 @@ class ScheduledBatch:
         self.counts.append(stop - start)
         self.tail_counts.append(tail_count)
         self.num_tokens += stop - start
+        self.prompt_context += (stop - start) * (start + stop) // 2
         self.num_tail_tokens += tail_count
         self.max_context = max(self.max_context, stop)

@@ -1,0 +1,98 @@
+"""Chooses how many tokens a step may have while requests decode, since each of them waits for all of it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from finback.config import Config
+from finback.scheduler.scheduled_batch import ScheduledBatch
+from finback.scheduler.step_cost import StepCost, Work
+
+MIN_PROMPT_TOKENS = 256  # that a step has room for, whatever it is thought to cost
+# A step may always take this many times as long as it would without prompts, or they could not keep up with a large
+# batch's decoding.
+MAX_STRETCH = 3.25
+# The wait of this many prompt tokens weighs as much as that of one decoding request.
+TOKENS_PER_WAITER = 512
+EAGER_SIZES = tuple(size << shift for shift in range(7, 13) for size in (2, 3))
+
+
+class Backlog(NamedTuple):
+    """What is left of the prompts that one attention group could run now."""
+
+    num_tokens: int = 0
+    num_tail_tokens: int = 0
+    position: int = 0  # the furthest that any has got
+
+
+class StepSize(NamedTuple):
+    num_tokens: int  # the most of each group
+    is_spread: bool = False  # it could be larger, so prompts that are left waiting are no sign of overload
+
+
+class StepBudget:
+    """One replica's. A step of its choice fills a graph bucket, and fits `--step-time-budget`."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._cost = StepCost()
+        sizes = (*(config.cuda_graph_bs_prefill or EAGER_SIZES), config.chunked_prefill_size)
+        self._sizes = np.unique(np.minimum(sizes, config.chunked_prefill_size))
+        self._tail_sizes = np.array((0, *config.cuda_graph_bs_tail))
+
+    def choose(self, decode_tokens: list[int], backlogs: list[Backlog]) -> StepSize:
+        """The lists have an entry for each group."""
+        most_decoding, longest = max(decode_tokens), max(backlog.num_tokens for backlog in backlogs)
+        sizes = self._sizes[self._sizes >= most_decoding + MIN_PROMPT_TOKENS]
+        sizes = sizes[: 1 + sizes.searchsorted(most_decoding + longest)]
+        if not most_decoding or len(sizes) <= 1:
+            return StepSize(self._config.chunked_prefill_size)
+
+        # A row for each size, after one for a step that runs no prompt tokens, and a column for each group.
+        decoding, (waiting, waiting_tails, positions) = np.array(decode_tokens), np.array(backlogs).T
+        prompt_tokens = np.clip(np.append(0, sizes)[:, None] - decoding, 0, waiting)
+        tails = (decoding + prompt_tokens * waiting_tails / np.maximum(waiting, 1)).max(axis=1)
+        work = Work(
+            has_prompts=prompt_tokens.any(axis=1),
+            num_decode_tokens=most_decoding,
+            mean_tokens=(decoding + prompt_tokens).mean(axis=1),
+            body_tokens=np.append(most_decoding, sizes),
+            tail_tokens=self._padded_tail(tails),
+            context=(prompt_tokens * (positions + prompt_tokens / 2)).max(axis=1),
+        )
+        times, doubts = self._cost.predict(work)
+        decode_time, times, doubts = times[0], times[1:], doubts[1:]
+
+        # Where launches outweigh the work, even the smallest size is over the budget, and larger ones cost little more.
+        limit = max(self._config.step_time_budget, MAX_STRETCH * decode_time, 2 * times[0])
+        fits = times + doubts / 2 <= limit
+        fits[0] = True
+        # The waiting prompts lose all of a step's time, and decoding requests only what it adds. So a short backlog
+        # goes in small steps that share their weight reads with decoding, and a long one as fast as the budget allows.
+        # A size that is in doubt is thought cheap, so that it gets tried.
+        decoding_share = decoding.sum() / (decoding.sum() + waiting.sum() / TOKENS_PER_WAITER)
+        loss_per_token = (times - doubts / 2 - decoding_share * decode_time) / prompt_tokens[1:].sum(axis=1)
+        best = int(sizes[fits][loss_per_token[fits].argmin()])
+        return StepSize(best, is_spread=2 * best <= sizes[fits].item(-1))
+
+    def observe(self, batches: list[ScheduledBatch], seconds: float) -> None:
+        """Takes the time of a step that ran these batches."""
+        tokens = [scheduled.num_tokens for scheduled in batches]
+        has_prompts, body = any(scheduled.tokens for scheduled in batches), max(tokens)
+        work = Work(
+            has_prompts=has_prompts,
+            num_decode_tokens=max(scheduled.num_decode_tokens for scheduled in batches),
+            mean_tokens=sum(tokens) / len(tokens),
+            body_tokens=_padded(self._sizes, body) if has_prompts and self._config.cuda_graph_bs_prefill else body,
+            tail_tokens=self._padded_tail(max(scheduled.num_tail_tokens for scheduled in batches)),
+            context=max(scheduled.prompt_context for scheduled in batches),
+        )
+        self._cost.observe(work, seconds * 1e3)
+
+    def _padded_tail(self, tokens: np.ndarray | int) -> np.ndarray | int:
+        return _padded(self._tail_sizes, tokens) if self._config.enable_decoder_swa_bounded_replay else 0
+
+
+def _padded(buckets: np.ndarray, tokens: np.ndarray | int) -> np.ndarray:
+    """Above the largest bucket nothing is padded."""
+    return np.maximum(tokens, buckets[np.minimum(buckets.searchsorted(tokens), len(buckets) - 1)])
