@@ -1,14 +1,16 @@
-"""Measures how many tokens the tokenizer process can stream in a second of one core. It needs no GPU and no torch.
+"""Measures how many tokens the tokenizer processes can stream in a second. It needs no GPU and no torch.
 
-    python benchmark/tokenizer.py
+    python benchmark/tokenizer.py [--tokenizer-worker-num N]
 
-It starts a real server on one core and a free loopback port. Its scheduler is simulated, on the same core: each step
-gives every request one random token. Clients only count the events. Each route is measured twice:
+It starts a real server on a free loopback port, with a core for each tokenizer process if there are enough. Its
+scheduler is simulated, on the same cores: each step gives every request one random token. Clients only count the
+events. Each route is measured twice:
 
 - Paced: steps come at a fixed rate, whatever the server does, and the figure is what the clients get by the clock.
-  It needs two idle cores. A server that falls behind writes several events at a time, which makes each cheaper.
+  It needs an idle core for the clients too. A server that falls behind writes several events at a time, which makes
+  each cheaper.
 - In lockstep: a step waits until the clients have the last one's events, so each token takes a write of its own.
-  The figure is tokens for each second of the server's CPU time.
+  The figure is all tokens for each second of the busiest tokenizer process's CPU time.
 """
 
 import argparse
@@ -21,36 +23,39 @@ import sys
 import tempfile
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import uvloop
 import zmq
 from scheduler import cpu_seconds
 
 from finback.messages import requests
 from finback.messages.child import start_child
-from finback.messages.links import Link, frontend_address
+from finback.messages.frontends import Frontends
+from finback.tokenizer.peers import MODULE as PEER_MODULE
 
 HERE = Path(__file__).resolve().parent
-TARGET_TOKENS_PER_SECOND = 20_000
+TARGET_TOKENS_PER_SECOND = 40_000
 PACE_VARIABLE = "BENCHMARK_PACE_FIFO"  # a byte written there asks the simulated scheduler for a step
 TIMEOUT_SECONDS = 300
 BODIES = {
     "/v1/chat/completions": lambda count: {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": count},
     "/v1/completions": lambda count: {"prompt": "Hello", "max_tokens": count},
     "/generate": lambda count: {"text": "Hello", "sampling_params": {"max_new_tokens": count}},
+    "/v1/messages": lambda count: {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": count},
+    "/v1/responses": lambda count: {"input": "Hello", "max_output_tokens": count},
 }
 
 
 def simulate_scheduler() -> None:
     config, folder = start_child("scheduler")
-    link = Link(zmq.Context(), frontend_address(folder), requests.ToScheduler, bind=False)
+    link = Frontends(zmq.Context(), folder)
     link.send(requests.Ready(2**20, config.context_length, 4096))
     token_ids, random = _word_ids(Path(config.tokenizer_folder)), np.random.default_rng(0)
     pace, poller, running = os.open(os.environ[PACE_VARIABLE], os.O_RDWR), zmq.Poller(), {}
-    poller.register(link.socket, zmq.POLLIN)
+    link.register(poller)
     poller.register(pace, zmq.POLLIN)
     while ready := dict(poller.poll()):
         for message in link.drain():
@@ -73,7 +78,8 @@ def _word_ids(folder: Path) -> np.ndarray:
 
 
 def serve(argv: list[str]) -> None:
-    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    num_cores = int(argv[argv.index("--tokenizer-worker-num") + 1])
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-num_cores:])
     from finback.entrypoints import cli
     from finback.tokenizer import children
 
@@ -97,8 +103,10 @@ class Client(asyncio.Protocol):
         self._progress.set()
 
 
-async def measure(port: int, pid: int, pace: int, path: str, given: argparse.Namespace, *, paced: bool) -> float:
-    """Returns tokens for each second: of the clock if `paced`, else of the CPU time of all the server's threads."""
+async def measure(
+    port: int, pids: list[int], pace: int, path: str, given: argparse.Namespace, *, paced: bool
+) -> list[float]:
+    """Returns the seconds that the run took: of the clock if `paced`, else of each process's CPU time."""
     num_clients, num_steps = given.clients, given.steps
     body = json.dumps(BODIES[path](num_steps + 2) | {"stream": True})
     request = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -115,21 +123,34 @@ async def measure(port: int, pid: int, pace: int, path: str, given: argparse.Nam
             client.num_events = 0
 
     await await_events(1)
-    clock = time.perf_counter if paced else partial(cpu_seconds, pid)
-    began = clock()
+
+    def clocks() -> np.ndarray:
+        return np.array([time.perf_counter()] if paced else list(map(cpu_seconds, pids)))
+
+    began = clocks()
     for step in range(1, num_steps + 1):
         if paced:
-            await asyncio.sleep(began + step * num_clients / given.rate - clock())
+            await asyncio.sleep(began[0] + step * num_clients / given.rate - time.perf_counter())
         os.write(pace, b".")
         if not paced:
             await await_events(1)
     if paced:
         await await_events(num_steps)
-    seconds = clock() - began
+    seconds = clocks() - began
     for transport, _ in connections:
         transport.abort()
     await asyncio.sleep(0.5)  # for the server to drop them
-    return num_clients * num_steps / seconds
+    return seconds.tolist()
+
+
+def measure_route(port: int, pids: list[int], pace: int, path: str, given: argparse.Namespace) -> float:
+    """Prints both figures, and returns the paced one."""
+    runs = (measure(port, pids, pace, path, given, paced=paced) for paced in (True, False))
+    on_clock, of_processes = (uvloop.run(asyncio.wait_for(run, TIMEOUT_SECONDS)) for run in runs)
+    rate, alone = (given.clients * given.steps / max(seconds) for seconds in (on_clock, of_processes))
+    shares = ", ".join(f"{seconds:.2f}" for seconds in of_processes)
+    print(f"{path:<22}{rate:>8,.0f} tokens/s paced;{alone:>8,.0f} for each CPU second in lockstep ({shares} s)")
+    return rate
 
 
 def main() -> int:
@@ -137,23 +158,23 @@ def main() -> int:
     parser.add_argument("--model-path", default=str(HERE.parent / "test/data/v41-tiny/model"), help="for its tokenizer")
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--steps", type=int, default=256, help="tokens for each client")
-    parser.add_argument("--rate", type=float, default=22_000, help="tokens a second that a paced run offers")
+    parser.add_argument("--rate", type=float, default=44_000, help="tokens a second that a paced run offers")
     parser.add_argument("--routes", nargs="+", choices=BODIES, default=list(BODIES))
+    parser.add_argument("--tokenizer-worker-num", default="1")
     given, flags = parser.parse_known_args()
     flags = ["--model-path", given.model_path, "--load-format", "dummy", *flags, "--host", "127.0.0.1", "--port", "0"]
+    flags += ["--tokenizer-worker-num", given.tokenizer_worker_num]
     with tempfile.TemporaryDirectory() as folder:
         os.mkfifo(fifo := f"{folder}/pace")
         pace, environment = os.open(fifo, os.O_RDWR), os.environ | {PACE_VARIABLE: fifo}
         command = [sys.executable, __file__, "serve", *flags]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
             try:
-                port, rates = _await_port(server), []
+                port = _await_port(server)
                 threading.Thread(target=server.stderr.read, daemon=True).start()  # a full pipe would stop the server
-                for path in given.routes:
-                    runs = (measure(port, server.pid, pace, path, given, paced=paced) for paced in (True, False))
-                    rate, alone = (uvloop.run(asyncio.wait_for(run, TIMEOUT_SECONDS)) for run in runs)
-                    print(f"{path:<22}{rate:>8,.0f} tokens/s paced;{alone:>8,.0f} for each CPU second in lockstep")
-                    rates.append(rate)
+                children = psutil.Process(server.pid).children()
+                pids = [server.pid, *(child.pid for child in children if PEER_MODULE in child.cmdline())]
+                rates = [measure_route(port, pids, pace, path, given) for path in given.routes]
             finally:
                 server.terminate()
     return int(min(rates) < TARGET_TOKENS_PER_SECOND)

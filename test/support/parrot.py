@@ -14,7 +14,7 @@ import zmq
 
 from finback.messages import requests
 from finback.messages.child import start_child
-from finback.messages.links import Link, frontend_address
+from finback.messages.frontends import Frontends
 
 MODULES = {"scheduler": "support.parrot"}
 COMMAND = (sys.executable, "-m", "support.parrot")
@@ -74,12 +74,13 @@ def _ended(key, *finish):
 
 def _schedule():
     config, folder = start_child("parrot")
-    link = Link(zmq.Context(), frontend_address(folder), requests.ToScheduler, bind=False)
+    link, poller = Frontends(zmq.Context(), folder), zmq.Poller()
+    link.register(poller)
     num_cache_tokens = config.max_total_tokens or CACHE_TOKENS
     link.send(requests.Ready(num_cache_tokens, min(config.context_length, num_cache_tokens), MAX_REQUESTS))
     running, last, num_tokens, arrivals = {}, None, 0, []
     while True:
-        link.socket.poll(2 if running else None)
+        poller.poll(2 if running else None)
         outputs = []
         messages = link.drain()
         if count := sum(isinstance(message, requests.Generate) for message in messages):

@@ -41,7 +41,7 @@ _HARMLESS = (
     speculative_enable_w4a4_mxfp4_megamoe""",
     # They tune SGLang's loader, processes and log.
     """model_loader_extra_config= weight_loader_* startup_weight_load_mode= checkpoint_prepare_on_startup warmups=
-    tokenizer_worker_num= detokenizer_worker_num= tokenizer_backend= enable_dynamic_batch_tokenizer dynamic_batch_*
+    detokenizer_worker_num= tokenizer_backend= enable_dynamic_batch_tokenizer dynamic_batch_*
     disable_tokenizer_batch_decode batch_notify_size= enable_http_worker_reuseport numa_node= gc_* log_level_http=
     soft_watchdog_timeout= decode_log_interval= uvicorn_access_log_* show_time_cost disable_outlines_disk_cache""",
     # They are for other kinds of model.

@@ -95,6 +95,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         list[Origin] | None, about("origins whose pages may call the server, besides loopback ones; * allows all")
     ] = None
+    tokenizer_worker_num: Annotated[int, Meta(ge=1, le=64), about("processes that take HTTP requests")] = 1
     timeout_keep_alive: Annotated[Count, about("seconds for which an idle connection stays open")] = 900
     heartbeat_interval: Annotated[Seconds, about("seconds of silence before a stream's heartbeat; 0 sends none")] = 15.0
     shutdown_timeout: Annotated[Seconds, about("seconds that SIGTERM gives open requests to finish")] = 600.0

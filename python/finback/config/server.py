@@ -86,6 +86,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: int = 30000
     allowed_origins: list[str] | None = None
+    tokenizer_worker_num: int = 1
     timeout_keep_alive: int = 900
     heartbeat_interval: float = 15.0
     shutdown_timeout: float = 600.0

@@ -8,9 +8,11 @@ import msgspec
 from starlette.requests import Request
 
 from finback.errors import RequestError, ServingError
-from finback.tokenizer.limits import SERVER_BYTES, Reservation
+from finback.tokenizer.limits import LANE_BYTES, SERVER_BYTES
+from finback.tokenizer.reservation import Reservation
 
-MAX_BYTES = 32 * 2**20
+MAX_BYTES = LANE_BYTES[-1]
+PIECE_BYTES = 2**16
 MAX_DEPTH = 128
 MAX_VALUES = 2**22
 MAX_OBJECTS = 2**20  # strings, arrays and objects cost several times what a number does
@@ -19,14 +21,19 @@ NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
 
 
-async def receive_body(http: Request, reservation: Reservation) -> bytes:
+async def receive_body(http: Request, reservation: Reservation | None) -> list[bytearray]:
+    """In pieces, since even joining the largest takes a while."""
     _check_size(int(http.headers.get("content-length", 0)), MAX_BYTES, "bytes")
-    body = bytearray()
+    pieces, num_bytes = [bytearray()], 0
     async for chunk in http.stream():
-        _check_size(len(body) + len(chunk), MAX_BYTES, "bytes")
-        reservation.take(SERVER_BYTES, len(chunk))
-        body += chunk
-    return bytes(body)
+        num_bytes += len(chunk)
+        _check_size(num_bytes, MAX_BYTES, "bytes")
+        if reservation:
+            reservation.take(SERVER_BYTES, len(chunk))
+        if len(pieces[-1]) >= PIECE_BYTES:
+            pieces.append(bytearray())
+        pieces[-1] += chunk
+    return pieces
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
@@ -55,7 +62,8 @@ def _parse(body: bytes) -> Any:
 
 
 def _check_shape(body: bytes) -> None:
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE)
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
+    marks = unescaped.translate(None, NOT_STRUCTURE)
     num_strings = marks.count(b'"') // 2
     _check_size(num_strings, MAX_OBJECTS, "strings, arrays and objects")
     outside_strings = b"".join(marks.split(b'"')[::2])

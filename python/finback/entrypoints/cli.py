@@ -1,11 +1,9 @@
 """The `finback` command. Slow imports wait until the flags have been read."""
 
-import gc
 import importlib
 import logging
 import resource
 import signal
-import socket
 import sys
 
 from finback import __version__
@@ -13,13 +11,11 @@ from finback.config.flags import ServerArgs
 from finback.config.parsing import parse_flags
 from finback.config.resolution import resolve_flags
 from finback.entrypoints.command_line import read_command_line
+from finback.entrypoints.listener import open_port
 from finback.errors import StartupError
 from finback.messages.log import log_unless_configured, set_up_logging
 from finback.nodes.secret import read_secret
 
-LISTEN_BACKLOG = 4096
-# Above what one step's events hold at a time. With Python's default, collections take a sixth of streaming's CPU time.
-YOUNG_OBJECTS = 10_000
 USAGE = """usage: finback <command> [options]
 
   serve      run the HTTP server
@@ -102,21 +98,9 @@ def _run(flags: ServerArgs) -> str | None:
         from finback.nodes.relay import run_node
 
         return run_node(config)
-    with _listen(flags.host, flags.port) as listener:
+    # This comes first, so that a busy port is found before any download or load.
+    with open_port(flags.host, flags.port, is_shared=flags.tokenizer_worker_num > 1) as listener:
         config = resolve_flags(flags)
         from finback.entrypoints.server import run_server
 
-        gc.set_threshold(YOUNG_OBJECTS)
         return run_server(config, listener)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Comes first, so that a busy port is found before any download or load."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=LISTEN_BACKLOG)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0]
-        raise StartupError(f"cannot listen on {host} port {port} ({cause}); choose another --port or --host") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

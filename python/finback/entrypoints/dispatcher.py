@@ -1,7 +1,7 @@
 """What a request passes before its route's handler: the key, the body's limits and a place in the queue."""
 
 import asyncio
-from collections import Counter
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -14,14 +14,19 @@ from starlette.types import Receive, Scope, Send
 
 from finback.entrypoints.access import Access, check_access
 from finback.entrypoints.body import parse_body, receive_body
+from finback.entrypoints.forwarding import ForwardedResponse
 from finback.entrypoints.serving_base import ANTHROPIC_PATH, RequestContext, error_response, run_by_size
 from finback.entrypoints.tracking import HttpCounts, metadata_of
 from finback.errors import RequestError, ServingError
-from finback.tokenizer.limits import Limit, Reservation
+from finback.tokenizer.ledger import DRAINING, WORKING
+from finback.tokenizer.limits import LANE_BYTES, BulkRequestError
 from finback.tokenizer.manager import Sender, TokenizerManager
+from finback.tokenizer.peers import Peers
+from finback.tokenizer.reservation import Reservation
 
 # Large bodies take turns, which bounds the tokenizer's memory and leaves threads for the small ones.
-LARGE_BYTES, NUM_LARGE_AT_ONCE = 2**20, 4
+NUM_LARGE_AT_ONCE = 4
+LAST_LANE = len(LANE_BYTES) - 1
 MAX_ROUTING_KEY = 256  # characters that are told apart
 
 
@@ -37,41 +42,49 @@ class Route(NamedTuple):
 class Dispatcher:
     """Every route answers 503 while there is no `manager`: before the model is loaded, and at the very end."""
 
-    def __init__(self) -> None:
+    def __init__(self, peers: Peers) -> None:
         self.manager: TokenizerManager | None = None
-        self.is_draining = False
-        self.num_working = 0  # open requests to routes that are work
         self.counts = HttpCounts()
-        self._held: Counter[Limit] = Counter()
+        self._peers = peers
         self._large = asyncio.Semaphore(NUM_LARGE_AT_ONCE)
+
+    @property
+    def num_working(self) -> int:
+        """The whole server's open requests to routes that are work."""
+        return self._peers.ledger.total(WORKING)
+
+    def drain(self) -> None:
+        """Makes every process refuse new work."""
+        self._peers.ledger.add(DRAINING, 1)
 
     async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         """A request keeps its reservation until the whole reply has been sent."""
-        self.num_working += route.is_work
+        ledger = self._peers.ledger
+        is_new_work = route.is_work and not self._peers.lane  # a bulk process's was let in where it arrived
+        ledger.add(WORKING, is_new_work)
         try:
-            with closing(Reservation(self._held)) as reservation:
-                response = await self._answer(route, Request(scope, receive), reservation)
-                if self.is_draining and route.is_work:
+            with closing(Reservation(self._peers)) as reservation:
+                is_late = is_new_work and ledger.total(DRAINING) > 0
+                response = await self._answer(route, Request(scope, receive), reservation, is_late=is_late)
+                if is_new_work and ledger.total(DRAINING):
                     response.headers["Connection"] = "close"  # so that the retry may reach another server
                 await response(scope, receive, send)
         finally:
-            self.num_working -= route.is_work
+            ledger.add(WORKING, -is_new_work)
 
-    async def _answer(self, route: Route, http: Request, reservation: Reservation) -> Response:
+    async def _answer(self, route: Route, http: Request, reservation: Reservation, *, is_late: bool) -> Response:
         metadata = metadata_of(http.scope)
         try:
             manager = self._admit(http, route.access)
-            if self.is_draining and route.is_work:
+            if is_late:
                 raise ServingError("the server is stopping, and takes no new requests")
-            data = await receive_body(http, reservation) if route.has_body else b""
-            async with self._large if len(data) > LARGE_BYTES else nullcontext():
-                body = await run_by_size(len(data), parse_body, data)
-                routing_key = metadata.routing_key or body.get("routing_key")
-                routing_key = (
-                    ascii(routing_key[:MAX_ROUTING_KEY]) if routing_key and isinstance(routing_key, str) else ""
-                )
-                sender = Sender(reservation, metadata.request_id, routing_key)
-                return await route.handler(RequestContext(manager, http, body, len(data), sender, self.counts))
+            pieces = await receive_body(http, None if self._peers.lane else reservation) if route.has_body else []
+            if (lane := bisect_left(LANE_BYTES, sum(map(len, pieces)))) <= self._peers.lane:
+                try:
+                    return await self._handle(route, manager, http, b"".join(pieces), reservation)
+                except BulkRequestError:
+                    lane = LAST_LANE
+            return ForwardedResponse(await self._peers.start_bulk(lane), pieces)
         except (RequestError, ServingError) as error:
             response = error_response(error, http.scope)
             if route.access == "open" and response.status_code == 503:
@@ -79,6 +92,17 @@ class Dispatcher:
             return response
         except ClientDisconnect:
             return error_response(ServingError("the client left before its body had arrived", 400), http.scope)
+
+    async def _handle(
+        self, route: Route, manager: TokenizerManager, http: Request, data: bytes, reservation: Reservation
+    ) -> Response:
+        metadata = metadata_of(http.scope)
+        async with self._large if len(data) > LANE_BYTES[0] else nullcontext():
+            body = await run_by_size(len(data), parse_body, data)
+            routing_key = metadata.routing_key or body.get("routing_key")
+            routing_key = ascii(routing_key[:MAX_ROUTING_KEY]) if routing_key and isinstance(routing_key, str) else ""
+            sender = Sender(reservation, metadata.request_id, routing_key, defers_bulk=self._peers.lane < LAST_LANE)
+            return await route.handler(RequestContext(manager, http, body, len(data), sender, self._peers))
 
     async def answer_stray(self, http: Request, miss: Exception) -> Response:
         """For an unknown path or method, which only the holder of the key learns of."""

@@ -1,6 +1,5 @@
 """`/metrics`, with SGLang's Prometheus names. The scheduler's figures are asked for at each scrape."""
 
-import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -14,10 +13,9 @@ from prometheus_client.registry import Collector
 
 from finback.config import Config
 from finback.config.layout import RankInfo, group_ranks
-from finback.entrypoints.tracking import HttpCounts
+from finback.entrypoints.tally import Tallies
 from finback.messages.histogram import BOUNDS_SECONDS
 from finback.tokenizer.manager import TokenizerManager
-from finback.tokenizer.metrics_collector import MetricsCollector
 
 Json = dict[str, Any]
 Series = Mapping[tuple[str, ...], float]  # by the values of its labels
@@ -64,24 +62,20 @@ GRAPH_PHASES = ("prefill", "decode", "target_verify", "draft_prefill", "draft_de
 KEY_BOUNDS = (1, 2, 3, 5, 7, 10, 20, 50, 100, 200)  # of the requests that share a routing key
 
 
-def render_metrics(manager: TokenizerManager, counts: HttpCounts, state: Json) -> bytes:
+def render_metrics(manager: TokenizerManager, tallies: Tallies, state: Json) -> bytes:
     """`state` is the answer to `GetState`."""
-    return generate_latest(_Scrape(manager, counts, state))
+    return generate_latest(_Scrape(manager, tallies, state))
 
 
 @dataclass(frozen=True)
 class _Scrape(Collector):
     manager: TokenizerManager
-    counts: HttpCounts
+    tallies: Tallies
     state: Json
 
     @property
     def config(self) -> Config:
         return self.manager.config
-
-    @property
-    def metrics(self) -> MetricsCollector:
-        return self.manager.client.metrics
 
     @property
     def state_cache(self) -> list[Json]:
@@ -92,16 +86,17 @@ class _Scrape(Collector):
             yield from part()
 
     def _http(self) -> Iterator[Metric]:
-        counts, names = self.counts, ["endpoint", "method"]
-        yield _family(CounterMetricFamily, "http_requests", "HTTP requests begun.", names, counts.requests)
-        yield _family(GaugeMetricFamily, "http_requests_active", "Open HTTP requests.", names, counts.active)
+        counts, names = self.tallies.http, ["endpoint", "method"]
+        yield _family(CounterMetricFamily, "http_requests", "HTTP requests begun.", names, counts("requests"))
+        yield _family(GaugeMetricFamily, "http_requests_active", "Open HTTP requests.", names, counts("active"))
         names = [*names, "status_code"]
-        yield _family(CounterMetricFamily, "http_responses", "HTTP requests ended.", names, counts.responses)
-        num_keys = sum(map(bool, counts.routing_keys))
+        yield _family(CounterMetricFamily, "http_responses", "HTTP requests ended.", names, counts("responses"))
+        num_keys = self.tallies.num_routing_keys()
         yield GaugeMetricFamily(PREFIX + "routing_keys_active", "Routing keys of open HTTP requests.", num_keys)
 
     def _processes(self) -> Iterator[Metric]:
-        seconds: Series = {("tokenizer",): time.process_time(), ("scheduler",): self.state["scheduler"]["cpu_seconds"]}
+        tokenizers, scheduler = self.tallies.total("cpu_seconds"), self.state["scheduler"]["cpu_seconds"]
+        seconds: Series = {("tokenizer",): tokenizers, ("scheduler",): scheduler}
         yield _family(CounterMetricFamily, "process_cpu_seconds", "CPU time.", ["component"], seconds)
         age = self.state["state_age_seconds"]
         yield GaugeMetricFamily("finback:state_age_seconds", "The age of the oldest worker's figures.", age)
@@ -127,18 +122,18 @@ class _Scrape(Collector):
         return totals
 
     def _requests(self) -> Iterator[Metric]:
-        metrics, model = self.metrics, [self.config.served_model_name]
+        model = [self.config.served_model_name]
         for name, description in REQUEST_COUNTERS.items():
             counter = CounterMetricFamily(PREFIX + name, description, labels=["model_name"])
-            counter.add_metric(model, metrics.totals[name])
+            counter.add_metric(model, self.tallies.total(name))
             yield counter
         for name, description, tally in (
-            ("time_to_first_token", "From a tokenized prompt to its first token.", metrics.first_token),
-            ("inter_token_latency", "From one output token to the next.", metrics.between_tokens),
-            ("e2e_request_latency", "From a tokenized prompt to its last token.", metrics.whole),
+            ("time_to_first_token", "From a tokenized prompt to its first token.", "first_token"),
+            ("inter_token_latency", "From one output token to the next.", "between_tokens"),
+            ("e2e_request_latency", "From a tokenized prompt to its last token.", "whole"),
         ):
             histogram = HistogramMetricFamily(f"{PREFIX}{name}_seconds", description, labels=["model_name"])
-            _add_tally(histogram, model, tally.state())
+            _add_tally(histogram, model, self.tallies.histogram(tally))
             yield histogram
 
     def _groups(self) -> Iterator[Metric]:
@@ -209,12 +204,12 @@ class _Scrape(Collector):
             "kv_evictable_tokens": main["evictable"] * page_size,
             "hicache_host_total_tokens": host["size"] * page_size,
             "hicache_host_used_tokens": host["cached"] * page_size,
-            "cache_hit_rate": self.metrics.hit_rate(state["dp_rank"]),
+            "cache_hit_rate": self.tallies.hit_rate(state["dp_rank"]),
             "gen_throughput": state["last_gen_throughput"] if state["num_running_reqs"] else 0,
             "num_retracted_reqs": state["num_retractions"],
             "spec_accept_length": 1 + num_accepted / num_verify_steps if num_verify_steps else 0,
             "spec_accept_rate": num_accepted / (state.get("spec_num_proposed_drafts") or 1),
-            "num_grammar_queue_reqs": 0 if state["dp_rank"] else self.metrics.num_compiling,
+            "num_grammar_queue_reqs": 0 if state["dp_rank"] else self.tallies.total("num_compiling"),
             "num_unique_running_routing_keys": len(state["routing_key_counts"]["running"]),
             "weight_memory_usage_gb": state["memory_usage"]["weight_bytes"] / GIB,
             "kv_cache_memory_usage_gb": state["memory_usage"]["kvcache_bytes"] / GIB,

@@ -28,13 +28,16 @@ from finback.entrypoints.serving_base import (
     RequestContext,
     json_response,
 )
+from finback.entrypoints.tally import Tallies
 from finback.entrypoints.tracking import OTHER, TrackingMiddleware, metadata_of
 from finback.errors import ContextOverflowError, RequestError, ServingError
+from finback.messages.peers import AbortRid, GetTally
 from finback.tokenizer import profiling
 from finback.tokenizer.client import Job
 from finback.tokenizer.field_table import Api, check_fields
 from finback.tokenizer.fields import read_fields
 from finback.tokenizer.grammars import read_constraint
+from finback.tokenizer.health import do_all_answer
 from finback.tokenizer.input_processor import read_request
 
 RANK_HEADER = "X-Data-Parallel-Rank"
@@ -42,7 +45,8 @@ RANK_HEADER = "X-Data-Parallel-Rank"
 
 async def generate(context: RequestContext) -> Response:
     manager, request = context.manager, await context.run(read_request, _routed_body(context))
-    job = await manager.submit(request, context.sender)
+    sender = context.sender._replace(is_cumulative=not manager.config.incremental_streaming_output)
+    job = await manager.submit(request, sender)
     renderer = GenerateRenderer(manager, job.reqs, is_batch=request.is_batch)
     return JobResponse(manager, job, renderer, stream=request.stream)
 
@@ -166,7 +170,8 @@ async def ready(context: RequestContext) -> Response:
 
 
 async def health(context: RequestContext) -> Response:
-    return Response(status_code=200 if await context.manager.is_healthy() else 503)
+    checks = await asyncio.gather(context.manager.is_healthy(), do_all_answer(context.peers))
+    return Response(status_code=200 if all(checks) else 503)
 
 
 async def server_info(context: RequestContext) -> Response:
@@ -184,8 +189,8 @@ async def metrics(context: RequestContext) -> Response:
         raise ServingError("/metrics needs --enable-metrics", 404)
     from finback.entrypoints.metrics import CONTENT_TYPE, render_metrics  # only such a server loads Prometheus
 
-    state = await manager.state_cache.last_known()
-    return Response(render_metrics(manager, context.counts, state), media_type=CONTENT_TYPE)
+    state, tallies = await asyncio.gather(manager.state_cache.last_known(), context.peers.ask_all(GetTally()))
+    return Response(render_metrics(manager, Tallies(tallies), state), media_type=CONTENT_TYPE)
 
 
 async def flush_cache(context: RequestContext) -> Response:
@@ -195,7 +200,7 @@ async def flush_cache(context: RequestContext) -> Response:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
         raise RequestError("timeout", "must be a number of seconds, 0 or more")
-    if await context.manager.flush_cache(seconds):
+    if await context.manager.flush_cache(seconds, context.peers):
         return PlainTextResponse("Cache flushed.\n")
     refusal = "Cache not flushed: requests are running or waiting. ?timeout=S waits for them."
     metadata_of(context.http.scope).failure = 400, refusal
@@ -211,7 +216,7 @@ async def abort_request(context: RequestContext) -> Response:
     fields = read_fields(context.body, AbortFields)
     if not fields.rid and not fields.abort_all:
         raise RequestError("rid", "is required unless abort_all is true")
-    context.manager.client.abort(None if fields.abort_all else fields.rid)
+    await context.peers.ask_all(AbortRid(None if fields.abort_all else fields.rid))
     return Response()
 
 

@@ -15,10 +15,11 @@ from starlette.types import Receive, Scope, Send
 
 from finback.entrypoints.connection import ChunkWriter
 from finback.entrypoints.replies import Json, Renderer, values_per_token
-from finback.entrypoints.tracking import HttpCounts, metadata_of
+from finback.entrypoints.tracking import metadata_of
 from finback.errors import KnownRefusalError, RequestError, ServingError
 from finback.tokenizer.client import Job
 from finback.tokenizer.manager import Sender, TokenizerManager
+from finback.tokenizer.peers import Peers
 from finback.tokenizer.sequence import RequestOutput
 
 Result = TypeVar("Result")
@@ -59,7 +60,7 @@ class RequestContext:
     body: Json
     num_bytes: int
     sender: Sender
-    counts: HttpCounts
+    peers: Peers
 
     async def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """For work that grows with the body."""
@@ -69,6 +70,11 @@ class RequestContext:
 async def run_by_size(size: int, work: Callable[..., Result], *arguments: Any) -> Result:
     """Large work goes to a thread, so that the streams go on."""
     return work(*arguments) if size <= INLINE_SIZE else await asyncio.to_thread(work, *arguments)
+
+
+async def until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def json_response(value: Any, status_code: int = 200) -> Response:
@@ -145,8 +151,7 @@ class JobResponse(Response):
             self._client.cancel(self._job)
 
     async def _watch_connection(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await until_disconnect(receive)
         self._give_up("the client has gone")
 
     async def _watch_reader(self) -> None:

@@ -13,9 +13,14 @@ logger = logging.getLogger(__name__)
 Incoming = TypeVar("Incoming")
 
 
-def frontend_address(folder: str) -> str:
-    """Where the tokenizer process binds and the scheduler connects."""
-    return f"ipc://{folder}/frontend"
+def frontend_address(folder: str, index: int = 0) -> str:
+    """Where a tokenizer process binds and the scheduler connects."""
+    return f"ipc://{folder}/frontend{index}"
+
+
+def peer_address(folder: str, index: int) -> str:
+    """Where a further tokenizer process binds and the first connects."""
+    return f"ipc://{folder}/peer{index}"
 
 
 def worker_address(folder: str, rank: int) -> str:

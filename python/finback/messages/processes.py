@@ -17,19 +17,17 @@ MAX_TEMP_ROOT_BYTES = 64  # a socket's whole path must fit in 107
 class Processes:
     """They share a folder that only this user can enter."""
 
-    def __init__(self, config: Config) -> None:
-        root = tempfile.gettempdir()
-        root = root if len(root.encode()) <= MAX_TEMP_ROOT_BYTES else "/tmp"
-        self.folder = tempfile.mkdtemp(prefix="finback-", dir=root)
+    def __init__(self, config: Config, folder: str | None = None) -> None:
+        """`folder` is that of earlier processes."""
+        self.folder = folder or _make_folder(config)
         self.by_name: dict[str, subprocess.Popen[bytes]] = {}
         self._config = config
         self._stopped_since: dict[str, float] = {}
-        write_config(config, self.folder)
 
-    def spawn(self, name: str, module: str) -> None:
+    def spawn(self, name: str, module: str, *arguments: str) -> None:
         """Starts a worker for each of this node's ranks, and one of anything else."""
         if name != "worker":
-            self.by_name[name] = spawn_child(module, self.folder)
+            self.by_name[name] = spawn_child(module, self.folder, *arguments)
             return
         for rank in node_ranks(self._config, self._config.node_rank):
             label = name if self._config.num_ranks == 1 else f"worker of rank {rank}"
@@ -58,6 +56,14 @@ class Processes:
         elif time.monotonic() - self._stopped_since.setdefault(name, time.monotonic()) > timeout:
             return f"was frozen for longer than --watchdog-timeout ({timeout:g} s)"
         return None
+
+
+def _make_folder(config: Config) -> str:
+    root = tempfile.gettempdir()
+    root = root if len(root.encode()) <= MAX_TEMP_ROOT_BYTES else "/tmp"
+    folder = tempfile.mkdtemp(prefix="finback-", dir=root)
+    write_config(config, folder)
+    return folder
 
 
 def _is_stopped(pid: int) -> bool:

@@ -7,8 +7,8 @@ import zmq
 
 from finback.errors import StartupError
 from finback.messages.child import start_child
-from finback.messages.links import Link, frontend_address
-from finback.messages.requests import Failed, ToScheduler
+from finback.messages.frontends import Frontends
+from finback.messages.requests import Failed
 from finback.scheduler.service import Service
 from finback.scheduler.workers import WorkerError, Workers
 
@@ -20,7 +20,7 @@ def main() -> None:
     config, folder = start_child("scheduler")
     gc.set_threshold(*GC_THRESHOLDS)
     context = zmq.Context()
-    frontend: Link[ToScheduler] = Link(context, frontend_address(folder), ToScheduler, bind=False)
+    frontend = Frontends(context, folder)
     try:
         Service(config, frontend, Workers(config, context, folder)).run()
     except (StartupError, WorkerError) as error:

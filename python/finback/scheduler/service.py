@@ -5,11 +5,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-import zmq
-
 from finback.config import Config
 from finback.config.layout import group_ranks
-from finback.messages.links import Link
+from finback.messages.frontends import Frontends
 from finback.messages.plans import Compiled, GetWorkerState, StepResult, WorkerState
 from finback.messages.requests import (
     Abort,
@@ -45,7 +43,7 @@ class _Pending:
 
 
 class Service:
-    def __init__(self, config: Config, frontend: Link[ToScheduler], workers: Workers) -> None:
+    def __init__(self, config: Config, frontend: Frontends, workers: Workers) -> None:
         started = time.monotonic()
         self._config = config
         self._scheduler = Scheduler(config, workers.wait_for_capacity())
@@ -62,7 +60,7 @@ class Service:
 
     def run(self) -> None:
         """Serves until the process is ended, or raises `WorkerError`."""
-        self._workers.poller.register(self._frontend.socket, zmq.POLLIN)
+        self._frontend.register(self._workers.poller)
         self._frontend.send(self._scheduler.ready)
         while True:
             for rank in self._workers.poll(0 if self._scheduler.sweep() else POLL_MILLISECONDS):

@@ -6,10 +6,11 @@ from contextlib import suppress
 import zmq
 
 from finback.config import Config
+from finback.messages.frontends import FromFrontend
 from finback.messages.links import Link, frontend_address, hub_address
 from finback.messages.nodes import Drain, Stop, ToParent
 from finback.messages.processes import Processes
-from finback.messages.requests import ToScheduler, ToTokenizer
+from finback.messages.requests import ToTokenizer
 from finback.nodes.secret import read_secret
 
 # The slowest to start goes first.
@@ -17,21 +18,43 @@ MODULES = {"worker": "finback.worker", "scheduler": "finback.scheduler"}
 FAREWELL_SECONDS = 2.0  # for the hub to tell the other nodes why the server ends
 
 
-class ChildProcesses:
+class SchedulerLink:
+    """Tokenizer process `index`'s link to the scheduler. Only process 0 watches and ends other processes."""
+
+    def __init__(self, folder: str, index: int) -> None:
+        self.folder = folder
+        self.index = index
+        self._context = zmq.Context()
+        self.link: Link[ToTokenizer] = Link(self._context, frontend_address(folder, index), ToTokenizer, bind=True)
+        self.link.socket.sndtimeo = 0
+
+    def send(self, message: FromFrontend) -> None:
+        with suppress(zmq.Again):  # the scheduler is gone, which process 0 reports
+            self.link.send(message)
+
+    def faults(self) -> str:
+        return ""
+
+    def hub_failure(self) -> str | None:
+        return None
+
+    def close(self, failure: str | None = None) -> None:
+        self._context.destroy(linger=0)
+
+
+class ChildProcesses(SchedulerLink):
     """The processes, and the link to the scheduler."""
 
     def __init__(self, config: Config) -> None:
         if config.nnodes > 1:
             read_secret()
         self._processes = Processes(config)
-        self._context = zmq.Context()
         self.leaving_node: int | None = None  # one that has had SIGTERM
         self._hub: Link[ToParent] | None = None
         self._hub_failure: str | None = None
         folder = self._processes.folder
         try:
-            self.link: Link[ToTokenizer] = Link(self._context, frontend_address(folder), ToTokenizer, bind=True)
-            self.link.socket.sndtimeo = 0
+            super().__init__(folder, 0)
             for name, module in MODULES.items():
                 self._processes.spawn(name, module)
             if config.nnodes > 1:
@@ -41,10 +64,6 @@ class ChildProcesses:
         except BaseException:
             self.close()
             raise
-
-    def send(self, *messages: ToScheduler) -> None:
-        with suppress(zmq.Again):  # the scheduler is gone, which `faults` reports
-            self.link.send(*messages)
 
     def faults(self) -> str:
         """Says which children or nodes have ended or are frozen. Empty while all run."""
@@ -65,4 +84,4 @@ class ChildProcesses:
                 hub.send(Stop(failure))
                 self._processes.by_name["hub"].wait(FAREWELL_SECONDS)
         self._processes.close()
-        self._context.destroy(linger=0)
+        super().close()

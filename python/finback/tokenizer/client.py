@@ -1,13 +1,13 @@
-"""The scheduler's one client: sends requests, hands out their results, and notices when no more can come."""
+"""A client of the scheduler: sends requests, hands out their results, and notices when no more can come."""
 
 import asyncio
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import zmq
 
 from finback.errors import RequestError, ServingError, StartupError
+from finback.messages.frontends import FromFrontend, GenerateAll, query_keys
 from finback.messages.requests import (
     Abort,
     Compile,
@@ -20,9 +20,8 @@ from finback.messages.requests import (
     Query,
     Ready,
     Reply,
-    ToScheduler,
 )
-from finback.tokenizer.children import ChildProcesses
+from finback.tokenizer.children import SchedulerLink
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.metrics_collector import MetricsCollector
 from finback.tokenizer.request_log import RequestLog
@@ -30,6 +29,7 @@ from finback.tokenizer.sequence import RequestOutput, Sequence, TokenizedRequest
 
 TICK_SECONDS = 0.1
 LAST_WORDS_SECONDS = 1.0  # a failing worker exits before its message has come through the scheduler
+DUPLICATE_RID = "must differ from that of every other open request"
 
 Shortcut = Callable[[list[RequestOutput]], bool]
 
@@ -106,7 +106,8 @@ class Job:
 class SchedulerClient:
     """Lives on one event loop. `closed` is set once the children are gone; `failure` then says why, if unasked."""
 
-    def __init__(self, children: ChildProcesses, watchdog_seconds: float) -> None:
+    def __init__(self, children: SchedulerLink, watchdog_seconds: float) -> None:
+        self.index = children.index  # of this tokenizer process
         self.closed = asyncio.Event()
         self.failure: str | None = None
         self.metrics = MetricsCollector()
@@ -119,7 +120,7 @@ class SchedulerClient:
         self._rids: set[str] = set()
         self._updated: dict[Job, None] = {}  # since the last announcement
         self._calls: dict[int, asyncio.Future[dict[str, Any]]] = {}
-        self._call_keys = itertools.count(-1, -1)  # sequences count up from 0
+        self._call_keys = query_keys(self.index)
         self._silent_seconds = 0.0
         self._descriptor = int(children.link.socket.getsockopt(zmq.FD))
         self._loop.add_reader(self._descriptor, self._receive)
@@ -143,10 +144,10 @@ class SchedulerClient:
         *,
         is_probe: bool = False,
     ) -> Job:
-        self._check_open()
+        self.check_open()
         rids = {req.rid for req in reqs}
         if len(rids) < len(reqs) or not self._rids.isdisjoint(rids):
-            raise RequestError("rid", "must differ from that of every other open request")
+            raise RequestError("rid", DUPLICATE_RID)
         self._rids |= rids
         job = Job(reqs, log, is_probe=is_probe)
         if log:
@@ -155,8 +156,7 @@ class SchedulerClient:
             self._open[req.message.key] = Sequence(req, index, codec), job
             if not is_probe:
                 self.metrics.start(req.message)
-        # Sent as one, so that a batch on an idle server always makes the same steps, and so the same bits.
-        self._send(*(req.message for req in reqs))
+        self._send(GenerateAll([req.message for req in reqs]))
         return job
 
     def cancel(self, job: Job) -> None:
@@ -175,7 +175,7 @@ class SchedulerClient:
             self._send(Abort(keys))
 
     async def call(self, kind: Callable[[int], Query | GetProgress | Compile]) -> dict[str, Any]:
-        self._check_open()
+        self.check_open()
         key = next(self._call_keys)
         answer = self._calls[key] = self._loop.create_future()
         self._send(kind(key))
@@ -204,12 +204,12 @@ class SchedulerClient:
     def _closed_error(self) -> ServingError:
         return ServingError(f"finback has stopped: {self.failure}" if self.failure else "finback has been shut down")
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self.closed.is_set():
             raise self._closed_error()
 
-    def _send(self, *messages: ToScheduler) -> None:
-        self._children.send(*messages)
+    def _send(self, message: FromFrontend) -> None:
+        self._children.send(message)
         # ZeroMQ's descriptor signals edges, and a send can swallow one.
         self._loop.call_soon(self._receive)
 
@@ -238,7 +238,7 @@ class SchedulerClient:
         if isinstance(item, Output):
             self._deliver(item)
             return
-        stop = 0
+        stop = 0  # the keys are those of every tokenizer process
         for key, length in zip(item.keys, item.run_lengths or [1] * len(item.keys), strict=True):
             start, stop = stop, stop + length
             if key in self._open:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from finback.messages.requests import GetProgress
 from finback.tokenizer.client import Job, SchedulerClient
 from finback.tokenizer.input_processor import GenerateRequest
+from finback.tokenizer.peers import Peers
 
 logger = logging.getLogger(__name__)
 
@@ -40,3 +41,13 @@ async def is_healthy(client: SchedulerClient, submit_probe: Callable[[], Awaitab
     finally:
         if job:
             client.cancel(job)
+
+
+async def do_all_answer(peers: Peers) -> bool:
+    """A frozen tokenizer process still gets its share of the connections."""
+    try:
+        await asyncio.wait_for(peers.is_busy(), HEALTH_SECONDS)
+    except TimeoutError:
+        logger.warning("Unhealthy: a tokenizer process did not answer in %g s", HEALTH_SECONDS)
+        return False
+    return True

@@ -1,6 +1,5 @@
 """Checks a `/generate` request, to which every route reduces, and splits it into tokenized ones, a sequence each."""
 
-import itertools
 import random
 import uuid
 from array import array
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from finback.config import Config
 from finback.errors import ContextOverflowError, RequestError
+from finback.messages.frontends import sequence_keys
 from finback.messages.hashes import hash_pages
 from finback.messages.requests import Generate, LogprobParams, Sampling
 from finback.tokenizer import limits
@@ -101,12 +101,13 @@ class Settings(NamedTuple):
 class InputProcessor:
     """Holds what the checks need to know of the server. It may be called from any thread."""
 
-    def __init__(self, config: Config, codec: Codec | None, max_request_tokens: int) -> None:
+    def __init__(self, config: Config, codec: Codec | None, max_request_tokens: int, index: int = 0) -> None:
+        """`index` is the tokenizer process's. Each has its own keys and seeds."""
         self._config = config
         self._codec = codec
         self._max_request_tokens = max_request_tokens
-        self._seeds = random.Random(config.request_seed)
-        self._keys = itertools.count()
+        self._seeds = random.Random(f"{config.request_seed} {index}" if index else config.request_seed)
+        self._keys = sequence_keys(index)
         tokenizer_eos = codec.eos_token_id() if codec else None
         self.eos_token_ids = config.model.eos_token_ids
         if tokenizer_eos is not None and tokenizer_eos < config.model.vocab_size:
@@ -118,13 +119,19 @@ class InputProcessor:
         return self._codec
 
     def process(
-        self, request: GenerateRequest, constraint: Constraint | None = None, *, is_limited: bool = False
+        self,
+        request: GenerateRequest,
+        constraint: Constraint | None = None,
+        quota: limits.Quota | None = None,
+        *,
+        is_cumulative: bool = False,
     ) -> list[TokenizedRequest]:
         """Prompt by prompt, with a prompt's `n` samples side by side.
 
-        `constraint` outranks the request's own, and must itself leave room for a thought.
+        `constraint` outranks the request's own, and must itself leave room for a thought. The events of a stream
+        that `is_cumulative` repeat all of the output.
         """
-        field, quota = "input_ids" if request.text is None else "text", limits.Quota(is_limited=is_limited)
+        field, quota = "input_ids" if request.text is None else "text", quota or limits.Quota(is_limited=False)
         count = len(request.text or request.input_ids or ()) if request.is_batch else 1
         if not count:
             raise RequestError(field, "is an empty batch")
@@ -147,6 +154,7 @@ class InputProcessor:
                 grammars.add(own.sampling.grammar)
                 quota.check(limits.GRAMMARS, own.grammar_field, len(grammars))
             _charge(quota, req, own.params.n, field)
+            _charge_reply(quota, req.message, own.params.n, is_whole=is_cumulative or not request.stream)
             reqs += self._samples(req, own.params)
         return reqs
 
@@ -311,6 +319,15 @@ def _charge(quota: limits.Quota, req: TokenizedRequest, n: int, field: str) -> N
         num_positions = message.num_prompt_tokens - logprob_params.prompt_from if logprob_params.prompt_from else 0
         num_positions += sampling.max_new_tokens if width > ALWAYS_ALLOWED_LOGPROBS else 0
         quota.charge(limits.LOGPROBS, "top_logprobs_num", n * (width + 1) * num_positions)
+
+
+def _charge_reply(quota: limits.Quota, message: Generate, n: int, *, is_whole: bool) -> None:
+    num_positions = message.sampling.max_new_tokens if is_whole else 1
+    quota.charge(limits.REPLY_TOKENS, "n", n * num_positions)
+    if logprob_params := message.logprob_params:
+        num_positions += message.num_prompt_tokens - (logprob_params.prompt_from or message.num_prompt_tokens)
+        width = 1 + logprob_params.num_top + len(logprob_params.token_ids)
+        quota.charge(limits.REPLY_LOGPROBS, "top_logprobs_num", n * width * num_positions)
 
 
 def _as_list(value: str | list[str]) -> list[str]:

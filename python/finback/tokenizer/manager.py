@@ -23,15 +23,17 @@ from finback.tokenizer.grammar_sandbox import GrammarSandbox
 from finback.tokenizer.grammars import Constraint
 from finback.tokenizer.health import PROBE, is_healthy
 from finback.tokenizer.input_processor import GenerateRequest, InputProcessor
-from finback.tokenizer.limits import SERVER_SEQUENCES, SERVER_TOKENS, Reservation
+from finback.tokenizer.limits import SERVER_SEQUENCES, SERVER_TOKENS, Quota
+from finback.tokenizer.peers import Peers
 from finback.tokenizer.request_log import RequestLog
+from finback.tokenizer.reservation import Reservation
 from finback.tokenizer.state_cache import StateCache
 
 POLL_SECONDS = 0.01
 WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still have steps in flight
 WEIGHT_VERSION = "default"
 # SGLang's flags of which finback has one setting.
-FIXED = {"pp_size": 1, "schedule_policy": "fcfs", "tokenizer_mode": "auto", "tokenizer_worker_num": 1}
+FIXED = {"pp_size": 1, "schedule_policy": "fcfs", "tokenizer_mode": "auto"}
 
 
 class Sender(NamedTuple):
@@ -40,6 +42,8 @@ class Sender(NamedTuple):
     reservation: Reservation
     request_id: str
     routing_key: str
+    defers_bulk: bool  # whether a later lane is there to take it
+    is_cumulative: bool = False  # whether each event of its stream repeats the output
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,8 @@ class TokenizerManager:
         codec = None if config.skip_tokenizer_init else await asyncio.to_thread(Codec, Path(config.tokenizer_folder))
         chat_encoder = await asyncio.to_thread(load_chat_encoder, config, codec) if codec else None
         limits = await client.ready()
-        processor, state_cache = InputProcessor(config, codec, limits.max_request_tokens), StateCache(client)
+        processor = InputProcessor(config, codec, limits.max_request_tokens, client.index)
+        state_cache = StateCache(client)
         try:
             await state_cache.current()
         except ServingError as error:
@@ -77,7 +82,10 @@ class TokenizerManager:
         constraint: Constraint | None = None,
     ) -> Job:
         """A request with a `sender` is held to the limits."""
-        check = partial(self.processor.process, request, constraint, is_limited=sender is not None)
+        check = partial(self.processor.process, request, constraint)
+        if sender:
+            quota = Quota(is_limited=True, defers_bulk=sender.defers_bulk)
+            check = partial(check, quota, is_cumulative=sender.is_cumulative)
         reqs = check() if request.is_small and not constraint else await asyncio.to_thread(check)
         if sender:
             sender.reservation.take(SERVER_SEQUENCES, len(reqs))
@@ -91,6 +99,8 @@ class TokenizerManager:
         if sender and sender.routing_key:
             keyed = (msgspec.structs.replace(req.message, routing_key=sender.routing_key) for req in reqs)
             reqs = [msgspec.structs.replace(req, message=each) for req, each in zip(reqs, keyed, strict=True)]
+        if sender:
+            await sender.reservation.take_rids([req.rid for req in reqs])
         log = None
         if self.config.log_requests:
             log = await asyncio.to_thread(RequestLog, self.config, self.codec, reqs, sender and sender.request_id)
@@ -105,19 +115,19 @@ class TokenizerManager:
         finally:
             self.client.metrics.num_compiling -= 1
 
-    async def flush_cache(self, timeout_seconds: float = 0.0) -> bool:
+    async def flush_cache(self, timeout_seconds: float = 0.0, peers: Peers | None = None) -> bool:
         """False if requests are still running when the time is up."""
         deadline = time.monotonic() + timeout_seconds
-        while not await self._flush_if_idle():
+        while not await self._flush_if_idle(peers):
             if time.monotonic() >= deadline:
                 return False
             await asyncio.sleep(POLL_SECONDS)
         return True
 
-    async def _flush_if_idle(self) -> bool:
+    async def _flush_if_idle(self, peers: Peers | None) -> bool:
         async with self._flushing:
             deadline = time.monotonic() + WIND_DOWN_SECONDS
-            while not self.client.is_busy and time.monotonic() < deadline:
+            while not (await peers.is_busy() if peers else self.client.is_busy) and time.monotonic() < deadline:
                 if (await self.client.call(FlushCache))["flushed"]:
                     return True
                 await asyncio.sleep(POLL_SECONDS)

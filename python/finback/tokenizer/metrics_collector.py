@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from finback.messages.histogram import Histogram
 from finback.messages.requests import Generate, Output
@@ -17,13 +18,19 @@ class _Clock:
     last_token: float | None = None
 
 
+class Prompt(NamedTuple):
+    served: float  # on the machine's monotonic clock
+    cached_tokens: int
+    num_tokens: int
+
+
 class MetricsCollector:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self.num_compiling = 0  # requests that wait for a grammar
         self.first_token, self.between_tokens, self.whole = Histogram(), Histogram(), Histogram()
         self._clocks: dict[int, _Clock] = {}
-        self._recent: dict[int, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=RECENT_PROMPTS))
+        self.recent_prompts: dict[int, deque[Prompt]] = defaultdict(lambda: deque(maxlen=RECENT_PROMPTS))
 
     def start(self, request: Generate) -> None:
         self._clocks[request.key] = _Clock(request.num_prompt_tokens, time.monotonic())
@@ -35,7 +42,7 @@ class MetricsCollector:
         if clock.last_token is None:
             self.first_token.add(now - clock.started)
             self.totals.update(prompt_tokens=clock.num_prompt_tokens, cached_tokens=output.cached_tokens)
-            self._recent[output.dp_rank].append((output.cached_tokens, clock.num_prompt_tokens))
+            self.recent_prompts[output.dp_rank].append(Prompt(now, output.cached_tokens, clock.num_prompt_tokens))
         elif num_tokens:
             self.between_tokens.add(now - clock.last_token, num_tokens)
         clock.last_token = now
@@ -47,7 +54,3 @@ class MetricsCollector:
         self.totals.update(num_requests=1, num_aborted_requests=int(is_aborted))
         if not is_aborted:
             self.whole.add(time.monotonic() - clock.started)
-
-    def hit_rate(self, dp_rank: int) -> float:
-        recent = self._recent[dp_rank]
-        return sum(cached for cached, _ in recent) / max(sum(length for _, length in recent), 1)

@@ -14,6 +14,7 @@ from finback.entrypoints.routes import make_app
 from finback.errors import RequestError
 from finback.tokenizer import children, limits, manager
 from finback.tokenizer.client import SchedulerClient
+from finback.tokenizer.peers import Hub
 from support import parrot
 from support.chats import CODEC
 from support.register import register_cpu_ci, run_tests
@@ -244,11 +245,13 @@ def test_stalled_reader_keeps_its_place_but_not_its_work(monkeypatch, module, na
     monkeypatch.setattr(module, name, getattr(limits, name)._replace(size=size))
     monkeypatch.setattr(serving_base, "MAX_STALL_SECONDS", 0.05)
     monkeypatch.setattr(serving_base, "READER_CHECK_SECONDS", 0.01)
-    config, dispatcher = resolve_config(model_path=TINY_V41), Dispatcher()
-    app = make_app(config, dispatcher)
+    config = resolve_config(model_path=TINY_V41)
 
     async def run():
-        with closing(SchedulerClient(children.ChildProcesses(config), 300)) as client:
+        processes = children.ChildProcesses(config)
+        with closing(SchedulerClient(processes, 300)) as client, closing(Hub(config, processes, client, None)) as hub:
+            dispatcher = Dispatcher(hub)
+            app = make_app(config, dispatcher)
             dispatcher.manager = await manager.TokenizerManager.start(config, client)
             stalled = Caller(app, request_to("/generate", 2900, {"stream": True}))
             await until(lambda: len(stalled.messages) == 2 and not client.is_busy)

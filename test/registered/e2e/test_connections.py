@@ -20,6 +20,7 @@ from finback.config.parsing import parse_flags
 from finback.entrypoints.dispatcher import Dispatcher
 from finback.entrypoints.routes import make_app
 from finback.tokenizer import children
+from finback.tokenizer.ledger import Ledger
 from support import chats, parrot
 from support.processes import children_of, frozen
 from support.register import register_cpu_ci, run_tests
@@ -193,8 +194,9 @@ def test_each_error_has_one_line_in_the_log(server, path, body, code):
     assert server.log().count(f"(request {request_id})") == 1
 
 
-def test_a_crash_in_a_route_is_an_error_with_an_id(caplog):
-    config, dispatcher = resolve_config(model_path=TINY_V41), Dispatcher()
+def test_a_crash_in_a_route_is_an_error_with_an_id(caplog, tmp_path):
+    config = resolve_config(model_path=TINY_V41)
+    dispatcher = Dispatcher(SimpleNamespace(lane=0, ledger=Ledger(tmp_path, 0, 1)))
     dispatcher.manager = SimpleNamespace(config=config)  # which lacks what the route needs
 
     async def ask():

@@ -1,16 +1,22 @@
-"""Prompts of a million tokens, and the worst bodies within the limits. With `-s` it prints docs/limits.md's figures."""
+"""Prompts of a million tokens, and the worst bodies within the limits. With `-s` it prints the docs' figures."""
 
 import time
+from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
+import httpx
 import orjson
 import psutil
 import pytest
 
 from finback.entrypoints import body as limits
+from finback.tokenizer.limits import LANE_BYTES
+from finback.tokenizer.peers import MODULE, bulk_path
 from support import parrot
 from support.chats import ids_of
+from support.processes import children_of
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41, launch_server
 
@@ -18,6 +24,7 @@ register_cpu_ci(est_time=60, nightly=True)
 pytestmark = pytest.mark.slow
 
 MILLION = 1_000_000
+MAX_PAUSE_SECONDS = 0.1
 LINE = "The <b>quick</b> brown fox jumps over the lazy dog, 漢字 12345.\n"
 ONE_TOKEN = {"max_tokens": 1, "max_output_tokens": 1, "sampling_params": {"max_new_tokens": 1}}
 
@@ -60,59 +67,116 @@ def serve(model):
 @pytest.fixture(scope="module", params=["v41-tiny", "v32-tiny"])
 def server(request):
     with serve(Path(TINY_V41).parents[1] / request.param / "model") as server:
-        server.post("/tokenize", messages=[{"role": "user", "content": "<think>"}])  # loads the chat encoder
+        for size in (0, *LANE_BYTES[:-1]):  # starts each lane, and loads its chat encoder
+            server.post("/tokenize", messages=[{"role": "user", "content": "<think>"}], padding=" " * size)
         yield server
 
 
-def measure(server, path, content):
-    """The status, the server's CPU seconds, the most of them that passed during one `/ready`, and its added MiB."""
-    process = psutil.Process(server.process.pid)
+class Cost(NamedTuple):
+    status: int
+    seconds: float  # of all tokenizer processes' CPU time
+    pause: float  # the most CPU seconds that the first spent between two answers to `/ready`
+    long_pause: float  # the same for the process that streams to long prompts
+    mebibytes: float
 
-    def seconds():
+
+def measure(server, path, content):
+    children, folder = children_of(server.process)
+    processes = [psutil.Process(server.process.pid), children[f"{MODULE} 1"], children[f"{MODULE} 2"]]
+
+    def seconds(process):
         return sum(process.cpu_times()[:2])
 
-    began, resident, pause, peak = seconds(), process.memory_info().rss, 0.0, 0
-    with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(server.http.post, path, content=content)
+    def resident():
+        return sum(process.memory_info().rss for process in processes)
+
+    def watch(process, http):
+        pause, peak, last = 0.0, 0, seconds(process)
         while not reply.done():
-            before = seconds()
-            server.http.get("/ready")
-            pause, peak = max(pause, seconds() - before), max(peak, process.memory_info().rss - resident)
-            time.sleep(0.02)
-    return reply.result().status_code, seconds() - began, pause, peak / 2**20
+            time.sleep(0.01)
+            http.get("/ready")
+            before, last = last, seconds(process)
+            pause, peak = max(pause, last - before), max(peak, resident())
+        return pause, peak
+
+    began, before = sum(map(seconds, processes)), resident()
+    transport = httpx.HTTPTransport(uds=bulk_path(folder, 1))
+    with ThreadPoolExecutor(3) as pool, httpx.Client(transport=transport, base_url=server.url, timeout=60) as middle:
+        reply = pool.submit(server.http.post, path, content=content)
+        (pause, peak), (long_pause, _) = pool.map(watch, processes, (server.http, middle))
+    spent = sum(map(seconds, processes)) - began
+    return Cost(reply.result().status_code, spent, pause, long_pause, max(peak - before, 0) / 2**20)
+
+
+def best_of_two(server, path, content):
+    """The first time may pay far more for fresh pages of memory than for its work. Memory is the larger figure."""
+    first, second = (measure(server, path, content) for _ in range(2))
+    assert first.status == second.status
+    return Cost(*map(min, first, second))._replace(mebibytes=max(first.mebibytes, second.mebibytes))
+
+
+def check(name, cost):
+    print(
+        f"\n{name}: {cost.seconds:.2f} s, pauses {cost.pause:.2f} and {cost.long_pause:.2f} s, {cost.mebibytes:.0f} MiB"
+    )
+    assert cost.pause <= MAX_PAUSE_SECONDS and cost.mebibytes < 2048
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_time_is_linear_in_the_prompt(server, case):
     path, make = CASES[case]
-    quarters, wholes = (
-        [measure(server, path, orjson.dumps(make(size) | ONE_TOKEN)) for _ in range(2)]
-        for size in (MILLION // 4, MILLION)
-    )
-    # Each size runs twice, since the first time may pay far more for fresh pages of memory than for its work.
-    short, long = (min(seconds for _, seconds, _, _ in runs) for runs in (quarters, wholes))
-    statuses, _, pauses, mebibytes = zip(*quarters, *wholes, strict=True)
-    print(f"\n{case}: {short:.2f} s and {long:.2f} s, pause {max(pauses):.2f} s, {max(mebibytes):.0f} MiB")
-    assert set(statuses) == {200} and long < 8 * short + 0.2 and max(mebibytes) < 2048
+    short, long = (best_of_two(server, path, orjson.dumps(make(size) | ONE_TOKEN)) for size in (MILLION // 4, MILLION))
+    check(f"{case}, a quarter", short)
+    check(case, long)
+    assert short.status == long.status == 200 and long.seconds < 8 * short.seconds + 0.2
+
+
+def repeated(head, item, tail, max_count=2**30):
+    """Makes a body of a given size."""
+    return lambda size: head + item * min((size - len(head + tail)) // len(item), max_count) + tail
 
 
 WORST = {
-    "arrays": lambda: b'{"x": [' + b"[]," * (limits.MAX_OBJECTS - 10) + b"NaN]}",
-    "floats": lambda: b'{"input_ids": [' + b"1.2e-99," * (limits.MAX_VALUES - 10) + b"NaN]}",
-    "huge integers": lambda: b'{"input_ids": [' + (b"9" * 4000 + b",") * 8000 + b"1]}",
-    "long name": lambda: orjson.dumps({"text": "a", "sampling_params": {"a" * 30 * MILLION: 1}}),
-    "long text": lambda: orjson.dumps({"text": "x y " * 8 * MILLION}),
-    "samples": lambda: orjson.dumps({"input_ids": [1000] * MILLION, "sampling_params": {"n": 16}}),
-    "sequences": lambda: orjson.dumps({"input_ids": [[5]] * 2**16, "sampling_params": {"stop": "a"}}),
+    "arrays": repeated(b'{"x": [', b"[],", b"NaN]}", limits.MAX_OBJECTS - 10),
+    "floats": repeated(b'{"input_ids": [', b"1.2e-99,", b"NaN]}", limits.MAX_VALUES - 10),
+    "digits": repeated(b'{"input_ids": [', b"1,", b"-1]}", limits.MAX_VALUES - 10),
+    "huge integers": repeated(b'{"input_ids": [', b"9" * 4000 + b",", b"1]}"),
+    "long name": repeated(b'{"text": "a", "sampling_params": {"', b"a", b'": 1}}'),
+    "long text": repeated(b'{"sampling_params": {"max_new_tokens": 1048576}, "text": "', b"x y ", b'"}'),
+    "empty texts": repeated(b'{"text": [', b'"",', b'""]}', limits.MAX_OBJECTS - 10),
 }
 
 
+@pytest.mark.parametrize("size", LANE_BYTES)
 @pytest.mark.parametrize("case", WORST)
-def test_worst_bodies_leave_the_server_serving(server, case):
-    status, seconds, pause, mebibytes = measure(server, "/generate", WORST[case]())
-    print(f"\n{case}: {status} after {seconds:.2f} s, pause {pause:.2f} s, {mebibytes:.0f} MiB")
-    assert status == {"samples": 200, "sequences": 503}.get(case, 400)
-    assert pause < 5 and mebibytes < 2048
+def test_the_worst_bodies_of_each_lane_do_not_pause_the_streams(server, case, size):
+    if "v41" not in server.process.args[server.process.args.index("--model-path") + 1]:
+        pytest.skip("no chat encoder has a part in this")
+    content = WORST[case](size)
+    if LANE_BYTES[bisect_left(LANE_BYTES, len(content))] != size:
+        pytest.skip("the limits keep it to an earlier lane")
+    cost = best_of_two(server, "/generate", content)
+    check(f"{case}, {size >> 20} MiB", cost)
+    assert cost.status == 400
+    assert cost.long_pause <= MAX_PAUSE_SECONDS or size == LANE_BYTES[1]
+
+
+LOGPROBS = {"return_logprob": True, "logprob_start_len": 0, "return_text_in_logprobs": True}
+MULTIPLIED = {
+    "samples": (200, {"input_ids": [1000] * MILLION, "sampling_params": {"n": 16, "max_new_tokens": 1}}),
+    "sequences": (503, {"input_ids": [[5]] * 2**16, "sampling_params": {"stop": "a"}}),
+    "sequences that stay": (503, {"input_ids": [[5] * 500] * 512, "sampling_params": {"stop": "a"}}),
+    "logprobs": (200, {"input_ids": [5] * 1000, "top_logprobs_num": 1000, **LOGPROBS, **ONE_TOKEN}),
+    "logprobs that stay": (200, {"input_ids": [5] * 2**16, **LOGPROBS, **ONE_TOKEN}),
+}
+
+
+@pytest.mark.parametrize("case", MULTIPLIED)
+def test_what_a_body_multiplies_does_not_pause_the_streams(server, case):
+    status, body = MULTIPLIED[case]
+    cost = best_of_two(server, "/generate", orjson.dumps(body))
+    check(case, cost)
+    assert cost.status == status
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ def assert_sockets_are_private(server, processes, folder, marker):
     connections = [connection for process in processes for connection in process.net_connections("all")]
     assert {each.laddr.ip for each in connections if each.family != socket.AF_UNIX} == {"127.0.0.1"}
     paths = {Path(each.laddr) for each in connections if each.family == socket.AF_UNIX and each.laddr}
-    assert paths == {folder / name for name in ("frontend", "worker0", "worker1")}
+    assert paths == {folder / name for name in ("frontend0", "worker0", "worker1")}
     assert folder.stat().st_mode & 0o777 == 0o700
     with zmq.Context() as context:
         for path in paths:
@@ -174,7 +174,8 @@ def test_ranks_with_host_engram_keep_strangers_out_and_leave_nothing(ending, tmp
         assert_sockets_are_private(server, processes, folder, tmp_path / "marker")
         # Memory with no name goes with the last process that maps it.
         mapped = set().union(*map(shared_mappings, processes))
-        assert "/memfd:finback-table (deleted)" in mapped and not any(Path(name).exists() for name in mapped)
+        assert "/memfd:finback-table (deleted)" in mapped
+        assert {Path(name).parent for name in mapped if Path(name).exists()} <= {folder}
         events = server.stream(**LONG)
         next(events)
         server.process.send_signal(ending)
