@@ -39,23 +39,29 @@ def main(argv: list[str]) -> int:
 @contextmanager
 def serve_preset(name: str, flags: list[str]) -> Iterator[str]:
     """Runs `finback serve` on the preset's dummy weights, and gives its address once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(PRESETS[name].settings))
-        log_path = Path(folder, "server.log")
         command = [sys.executable, "-m", "launch_server", "--model-path", folder, "--load-format", "dummy"]
-        command += ["--skip-tokenizer-init", *flags, "--host", "127.0.0.1", "--port", str(port), "--log-level", "info"]
-        with log_path.open("wb") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
-            try:
-                while b"ready to roll" not in log_path.read_bytes():
-                    if server.poll() is not None:
-                        cause = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-                        raise ServerError(f"the server did not start: {cause.removeprefix('finback: error: ')}")
-                    time.sleep(0.1)
-                yield f"http://127.0.0.1:{port}"
-            finally:
-                server.terminate()
+        with run_server([*command, "--skip-tokenizer-init", *flags], Path(folder, "server.log")) as url:
+            yield url
+
+
+@contextmanager
+def run_server(command: list[str], log_path: Path) -> Iterator[str]:
+    """Runs a finback or SGLang server on a free port, and gives its address once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port), "--log-level", "info"]
+    with log_path.open("wb") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            while b"ready to roll" not in log_path.read_bytes():
+                if server.poll() is not None:
+                    cause = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
+                    raise ServerError(f"the server did not start: {cause.removeprefix('finback: error: ')}")
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
 
 
 async def _run(url: str, options: argparse.Namespace) -> int:
