@@ -56,25 +56,28 @@ class ChatChoices:
         return extras
 
     def deltas(self, update: RequestOutput) -> list[Json]:
-        deltas: list[Json] = [{"delta": self._delta(update.index, part)} for part in self._parts(update)]
+        deltas: list[Json] = []
+        for part in self._parts(update):
+            deltas.append({"delta": self._delta(update.index, part)})
         if update.output_logprobs:
-            deltas = deltas or [{"delta": {"content": ""}}]
+            deltas = deltas or [{"delta": {"content": "", "reasoning_content": None}}]
             deltas[-1]["logprobs"] = self._logprobs(update)
         if update.index not in self._begun:
             self._begun.add(update.index)
-            deltas.insert(0, {"delta": {"role": "assistant", "content": ""}})
+            deltas.insert(0, {"delta": {"role": "assistant", "content": "", "reasoning_content": None}})
         if update.finish_reason:
-            deltas.append({"delta": {}})
-        for delta in deltas:  # OpenAI's client has the attribute only if the key is there
-            delta["delta"].setdefault("reasoning_content", None)
+            deltas.append({"delta": {"reasoning_content": None}})
         return deltas
 
     def _delta(self, index: int, part: Part) -> Json:
-        if part.kind in ("text", "reasoning"):
-            return {"content" if part.kind == "text" else "reasoning_content": part.text}
+        """OpenAI's client has the attribute `reasoning_content` only if the key is there, so every delta has it."""
+        if part.kind == "text":
+            return {"content": part.text, "reasoning_content": None}
+        if part.kind == "reasoning":
+            return {"reasoning_content": part.text}
         self._num_calls[index] += part.kind == "call"
         call = _call(part.text) if part.kind == "call" else {"function": {"arguments": part.text}}
-        return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}
+        return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}], "reasoning_content": None}
 
     def _parts(self, update: RequestOutput) -> list[Part]:
         if self._fields.separate_reasoning:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any, Protocol
 
+import orjson
+
 from finback.messages.requests import Generate, Logprobs
 from finback.tokenizer.manager import WEIGHT_VERSION, TokenizerManager
 from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
@@ -30,41 +32,68 @@ class Renderer(Protocol):
 class Transcript:
     """All that one sequence of a cumulative stream has given."""
 
-    def __init__(self) -> None:
+    def __init__(self, values_per_token: int) -> None:
+        self._values_per_token = values_per_token
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: defaultdict[str, list[Any]] = defaultdict(list)
-        self._num_sent = 0
+        self._num_prompt_positions = self._num_sent = 0
 
-    def add(self, update: RequestOutput) -> None:
+    def event(self, update: RequestOutput, meta: Json) -> Json | None:
+        """Adds the update, and returns all so far if that is due."""
+        self._add(update)
+        if self._values_per_token > 1:
+            for name in (name for name in meta if name.endswith("_logprobs")):
+                self._logprobs[name] += meta[name]
+            self._num_prompt_positions = len(self._logprobs["input_token_logprobs"])
+        num_repeated = (self._num_sent + self._num_prompt_positions) * self._values_per_token
+        num_new = update.num_output_tokens - self._num_sent
+        if self._num_sent and not update.finish_reason and num_repeated > num_new * MAX_REPEATED_VALUES:
+            return None
+        self._num_sent = update.num_output_tokens
+        for name, value in self._logprobs.items():
+            meta[name] = value[:]
+        return self._whole(meta)
+
+    def _add(self, update: RequestOutput) -> None:
         self._pieces.append(update.text)
         self._token_ids += update.token_ids
 
-    def add_logprobs(self, meta: Json) -> None:
-        for name, value in meta.items():
-            if name.endswith("_logprobs"):
-                self._logprobs[name] += value
-
-    def is_due(self, values_per_token: int) -> bool:
-        num_positions = self._num_sent + len(self._logprobs.get("input_token_logprobs", ()))
-        num_new = len(self._token_ids) - self._num_sent
-        return not self._num_sent or num_positions * values_per_token <= num_new * MAX_REPEATED_VALUES
-
-    def event(self, meta: Json) -> Json:
-        """Builds new lists, as an `Engine` caller may keep or change the earlier events."""
-        self._pieces, self._num_sent = ["".join(self._pieces)], len(self._token_ids)
-        for name, value in self._logprobs.items():
-            meta[name] = value[:]
+    def _whole(self, meta: Json) -> Json:
+        """With a new list, as an `Engine` caller may keep or change the earlier events."""
+        self._pieces = ["".join(self._pieces)]
         return {"text": self._pieces[0], "output_ids": self._token_ids[:], "meta_info": meta}
 
 
+class EncodedTranscript(Transcript):
+    """Keeps the text and the ids as JSON, so that an event only copies them."""
+
+    def __init__(self, values_per_token: int) -> None:
+        super().__init__(values_per_token)
+        self._text_json, self._ids_json = bytearray(), bytearray()
+
+    def _add(self, update: RequestOutput) -> None:
+        self._text_json += orjson.dumps(update.text)[1:-1]
+        for token_id in update.token_ids:
+            self._ids_json += b",%d" % token_id if self._ids_json else b"%d" % token_id
+
+    def _whole(self, meta: Json) -> Json:
+        text, token_ids = orjson.Fragment(b'"%b"' % self._text_json), orjson.Fragment(b"[%b]" % self._ids_json)
+        return {"text": text, "output_ids": token_ids, "meta_info": meta}
+
+
 class GenerateRenderer:
-    def __init__(self, manager: TokenizerManager, reqs: list[TokenizedRequest], *, is_batch: bool) -> None:
+    def __init__(
+        self, manager: TokenizerManager, reqs: list[TokenizedRequest], *, is_batch: bool, is_for_http: bool = False
+    ) -> None:
+        """Events that are for HTTP are good for nothing but `orjson.dumps`."""
         self._manager = manager
         self._reqs = reqs
         self._is_list = is_batch or len(reqs) > 1
-        self._transcripts: defaultdict[int, Transcript] = defaultdict(Transcript)  # of the open sequences
-        self._ignored_stops: dict[int, Json] = {}
+        self._shows_rank = manager.config.num_groups > 1
+        self._new_transcript = EncodedTranscript if is_for_http else Transcript
+        self._transcripts: dict[int, Transcript] = {}  # of the open sequences
+        self._ignored_stops: dict[int, int] = {}  # the position of each sequence's first EOS
         self._thought_lengths: dict[int, int] = {}  # of the thoughts that have ended
         self._begun: set[int] = set()
 
@@ -83,16 +112,10 @@ class GenerateRenderer:
         return [event]
 
     def _cumulative(self, update: RequestOutput) -> Json | None:
-        transcript, meta = self._transcripts[update.index], self.meta_info(update)
-        message = self._reqs[update.index].message
-        transcript.add(update)
-        if message.logprob_params:
-            transcript.add_logprobs(meta)
-        if update.finish_reason:
-            del self._transcripts[update.index]
-        elif not transcript.is_due(values_per_token(message)):
-            return None
-        return transcript.event(meta)
+        if update.index not in self._transcripts:
+            self._transcripts[update.index] = self._new_transcript(values_per_token(self._reqs[update.index].message))
+        transcript = self._transcripts.pop(update.index) if update.finish_reason else self._transcripts[update.index]
+        return transcript.event(update, self.meta_info(update))
 
     def heartbeat(self) -> bytes:
         return b"\n\n"  # not a comment, since SGLang's clients parse every line that is not blank
@@ -115,7 +138,7 @@ class GenerateRenderer:
             "num_retractions": update.num_retractions,
             "weight_version": WEIGHT_VERSION,
         }
-        if self._manager.config.num_groups > 1:
+        if self._shows_rank:
             meta["dp_rank"] = update.dp_rank
         if update.accept_histogram:
             meta |= self._speculation(update)
@@ -140,16 +163,16 @@ class GenerateRenderer:
         return self._thought_lengths.get(update.index, update.num_output_tokens)
 
     def _finish_reason(self, update: RequestOutput) -> Json | None:
-        first_position = update.num_output_tokens - len(update.token_ids)
-        for position, token_id in enumerate(update.token_ids, first_position):
-            if token_id in self._manager.processor.eos_token_ids:
-                self._ignored_stops.setdefault(update.index, {"position": position})
+        for token_id in self._manager.processor.eos_token_ids:
+            if token_id in update.token_ids:
+                position = update.num_output_tokens - len(update.token_ids) + update.token_ids.index(token_id)
+                self._ignored_stops[update.index] = min(position, self._ignored_stops.get(update.index, position))
         if (finish_reason := update.finish_reason) is None:
             return None
         if finish_reason.kind == "stop":
             return {"type": "stop", "matched": finish_reason.matched}
         if finish_reason.kind == "length":
-            ignored = self._ignored_stops.get(update.index)
+            ignored = {"position": self._ignored_stops[update.index]} if update.index in self._ignored_stops else None
             return {"type": "length", "length": update.num_output_tokens, "ignored_stop": ignored}
         return {"type": "abort", "message": finish_reason.message, "status_code": None, "err_type": None}
 

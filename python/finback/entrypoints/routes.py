@@ -47,7 +47,7 @@ async def generate(context: RequestContext) -> Response:
     manager, request = context.manager, await context.run(read_request, _routed_body(context))
     sender = context.sender._replace(is_cumulative=not manager.config.incremental_streaming_output)
     job = await manager.submit(request, sender)
-    renderer = GenerateRenderer(manager, job.reqs, is_batch=request.is_batch)
+    renderer = GenerateRenderer(manager, job.reqs, is_batch=request.is_batch, is_for_http=True)
     return JobResponse(manager, job, renderer, stream=request.stream)
 
 

@@ -114,21 +114,22 @@ class Sequence:
         return self._take(output) if self.finish_reason or (interval and len(self._token_ids) >= interval) else None
 
     def _add_tokens(self, output: Output) -> None:
-        ends_with_stop_token = output.finish is not None and output.finish.kind == "stop"
-        for position, token_id in enumerate(output.token_ids):
+        token_ids, num_before = output.token_ids, self._num_tokens
+        is_trimmed = output.finish is not None and output.finish.kind == "stop" and not self.req.keep_stop
+        last_shown = num_before + len(token_ids) - is_trimmed
+        for token_id in token_ids:
             self._num_tokens += 1
             self._token_ids.append(token_id)
-            if output.output_logprobs:
-                self._output_logprobs.append(output.output_logprobs[position])
-            is_stop_token = ends_with_stop_token and position == len(output.token_ids) - 1
-            if self._detokenizer and (self.req.keep_stop or not is_stop_token):
+            if self._detokenizer and self._num_tokens <= last_shown:
                 piece = self._detokenizer.add(token_id)
                 if self._parser:
                     self._add_parts(self._parser.add(token_id, piece))
                 else:
                     self._add_text(piece)
             if self.finish_reason:
-                return
+                break
+        if output.output_logprobs:
+            self._output_logprobs += output.output_logprobs[: self._num_tokens - num_before]
 
     def _count_step(self, num_accepted: int) -> None:
         self._accept_histogram += [0] * (num_accepted + 1 - len(self._accept_histogram))
@@ -143,7 +144,8 @@ class Sequence:
             if part.kind == "text":
                 self._add_text(part.text)
                 continue
-            self._release(self._matcher.flush())
+            if self.req.stops:
+                self._release(self._matcher.flush())
             if part.kind == "call" and self._has_calls and self.req.parser_config.single_call:
                 self.finish_reason = FinishReason("stop")
                 return
