@@ -33,5 +33,5 @@ class ChunkWriter:
         return not (self._transport.get_write_buffer_size() or self._transport.is_closing())
 
     def write(self, data: bytes) -> None:
-        """`data` must not be empty: that would end the reply."""
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if data:  # an empty chunk would end the reply
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))

@@ -17,7 +17,7 @@ from finback.entrypoints.connection import ChunkWriter
 from finback.entrypoints.replies import Json, Renderer, values_per_token
 from finback.entrypoints.tracking import metadata_of
 from finback.errors import KnownRefusalError, RequestError, ServingError
-from finback.tokenizer.client import Job
+from finback.tokenizer.client import Job, Write
 from finback.tokenizer.manager import Sender, TokenizerManager
 from finback.tokenizer.peers import Peers
 from finback.tokenizer.sequence import RequestOutput
@@ -190,7 +190,7 @@ class JobResponse(Response):
     async def _stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         writer = ChunkWriter.of(scope)
-        shortcut = partial(self._write_at_once, writer) if writer else None
+        shortcut = partial(self._render_at_once, writer) if writer else None
         try:
             while (updates := await self._job.poll(shortcut)) or self._job.num_open:
                 await self._send_updates(updates, send)
@@ -207,22 +207,21 @@ class JobResponse(Response):
         body = b"".join(map(self._frame, last)) + (b"" if self._names_events else b"data: [DONE]\n\n")
         await send({"type": "http.response.body", "body": body})
 
-    def _write_at_once(self, writer: ChunkWriter, updates: list[RequestOutput]) -> bool:
+    def _render_at_once(self, writer: ChunkWriter, updates: list[RequestOutput]) -> Write | None:
         """Takes the usual updates: a few small ones in mid-sequence, for a client that has kept up."""
         if len(updates) > MAX_UPDATES_AT_ONCE or not writer.is_clear():
-            return False
+            return None
         size = 0
         for update in updates:
             size += self._size(update)
             if update.finish_reason or size > INLINE_SIZE:
-                return False
+                return None
         body = b""
         for update in updates:
             body += self._frames(update)
         if body:
-            writer.write(body)
             self._last_sent = time.monotonic()
-        return True
+        return partial(writer.write, body)
 
     async def _send_updates(self, updates: list[RequestOutput], send: Send) -> None:
         """A write costs as much as rendering an event, so a backlog goes out in one for each turn.

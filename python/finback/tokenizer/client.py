@@ -31,7 +31,8 @@ TICK_SECONDS = 0.1
 LAST_WORDS_SECONDS = 1.0  # a failing worker exits before its message has come through the scheduler
 DUPLICATE_RID = "must differ from that of every other open request"
 
-Shortcut = Callable[[list[RequestOutput]], bool]
+Write = Callable[[], None]
+Shortcut = Callable[[list[RequestOutput]], Write | None]
 
 
 class Job:
@@ -57,16 +58,19 @@ class Job:
         if self._log:
             self._log.observe(update)
 
-    def announce(self) -> None:
-        """Hands what has been added to the reader."""
+    def announce(self) -> Write | None:
+        """Hands what has been added to the reader. If its shortcut took that, the caller must make the write."""
         try:
-            if self._shortcut and self._shortcut(self._updates):
-                self._updates = []
-            else:
-                self._changed.set()
+            write = self._shortcut(self._updates) if self._shortcut else None
         except Exception as error:  # it is the reader's, and must not cost other jobs their updates
             self._updates, self._shortcut = [], None
             self.fail(error)
+            return None
+        if write:
+            self._updates = []
+        else:
+            self._changed.set()
+        return write
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
@@ -88,7 +92,7 @@ class Job:
         """Like `take`, but may also return none when woken.
 
         Waking a task costs as much as rendering an event. So while it waits, updates go to `shortcut` first, and
-        those for which that returns true are done with.
+        those for which that returns a write are done with.
         """
         if not self._updates and self.num_open:
             if self._error:
@@ -231,8 +235,9 @@ class SchedulerClient:
                     self.close(cause)
         # Only now, so that a server that has fallen behind writes several events at a time, and catches up.
         updated, self._updated = self._updated, {}
-        for job in updated:
-            job.announce()
+        # Rendering all and then writing all takes a quarter less time than going to and fro.
+        for write in [write for job in updated if (write := job.announce())]:
+            write()
 
     def _deliver_item(self, item: Output | Decoded) -> None:
         if isinstance(item, Output):

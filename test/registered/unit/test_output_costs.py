@@ -33,7 +33,7 @@ register_cpu_ci(est_time=5)
 CONFIG = resolve_config(model_path=TINY_V41)
 MANAGER = SimpleNamespace(config=CONFIG, codec=CODEC, processor=InputProcessor(CONFIG, CODEC, 4096))
 RENDERERS = {
-    "generate": lambda req: GenerateRenderer(MANAGER, [req], is_batch=False),
+    "generate": lambda req: GenerateRenderer(MANAGER, [req], is_batch=False, is_for_http=True),
     "completions": lambda req: OpenAiRenderer(
         MANAGER,
         CommonFields(),
@@ -64,11 +64,21 @@ def events(route, length, opening="", repeated="a few words ", num_top=None, **p
 def test_long_cumulative_stream_spaces_out_its_events():
     num_top, num_values, length = 41, 127, 1000
     lengths = []
-    for event in events("generate", length, repeated="a", num_top=num_top):
+    for encoded in map(orjson.dumps, events("generate", length, repeated="a", num_top=num_top)):
+        event = orjson.loads(encoded)
         lengths.append(len(event["output_ids"]))
         assert event["text"] == "a" * lengths[-1] and len(event["meta_info"]["output_top_logprobs"]) == lengths[-1]
     assert lengths[:64] == list(range(1, 65)) and lengths[-1] == length
     assert sum(lengths[:-1]) * num_values <= length * MAX_REPEATED_VALUES
+
+
+def test_a_cumulative_event_is_the_same_encoded_or_not(monkeypatch):
+    def stream():
+        return list(map(orjson.dumps, events("generate", 60, repeated='a "漢字" \\ \n🙂\x01')))
+
+    encoded = stream()
+    monkeypatch.setitem(RENDERERS, "generate", lambda req: GenerateRenderer(MANAGER, [req], is_batch=False))
+    assert [line.partition(b"e2e")[0] for line in encoded] == [line.partition(b"e2e")[0] for line in stream()]
 
 
 def test_pattern_that_is_slow_but_never_times_out_is_ended(monkeypatch):
