@@ -16,17 +16,18 @@ async def _serve(config: Config, folder: str, index: int) -> None:
     from finback.entrypoints.frontend import Frontend
     from finback.tokenizer.children import SchedulerLink
     from finback.tokenizer.client import SchedulerClient
-    from finback.tokenizer.peers import Spoke, bulk_path
+    from finback.tokenizer.peers import Secondary, bulk_path
     from finback.tokenizer.text_files import with_kept_text_files
 
     client = SchedulerClient(SchedulerLink(folder, index), config.watchdog_timeout)
-    peers = Spoke(config, folder, index)
+    peers = Secondary(config, folder, index)
     frontend = Frontend(with_kept_text_files(config, folder) if peers.lane else config, client, peers)
     loading = asyncio.create_task(frontend.load())
 
     async def answer(question: ToPeer) -> object:
         if not isinstance(question, Listen):
             return await frontend.answer(question)
+        peers.listen = question
         await loading
         if peers.lane:
             frontend.listen(socket.create_server(bulk_path(folder, index), family=socket.AF_UNIX))
@@ -40,7 +41,7 @@ async def _serve(config: Config, folder: str, index: int) -> None:
     except StartupError as error:
         client.close(f"tokenizer process {index}: {error}")
     await client.closed.wait()
-    await peers.ask_hub(Close(client.failure))
+    await peers.ask_primary(Close(client.failure))
     await asyncio.Event().wait()
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import re
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,6 @@ from starlette.routing import Route as PathRoute
 from starlette.types import ASGIApp
 
 from finback.config import Config
-from finback.config.keys import command_without_keys
 from finback.entrypoints import anthropic, anthropic_input, chat, completions, responses, responses_input, tokens
 from finback.entrypoints.chat_choices import ChatChoices
 from finback.entrypoints.cors import OriginMiddleware
@@ -176,7 +174,7 @@ async def health(context: RequestContext) -> Response:
 
 async def server_info(context: RequestContext) -> Response:
     info = await context.manager.server_info(waits=False)
-    return json_response(info | {"launch_command": command_without_keys(sys.orig_argv)})
+    return json_response(info | {"launch_command": context.peers.listen.launch_command})
 
 
 async def model_info(context: RequestContext) -> Response:

@@ -4,17 +4,19 @@ import asyncio
 import logging
 import signal
 import socket
+import sys
 from contextlib import closing, suppress
 
 import uvloop
 
 from finback.config import Config
+from finback.config.keys import command_without_keys
 from finback.entrypoints.frontend import Frontend
 from finback.errors import ServingError, StartupError
 from finback.messages.peers import Close, Listen, Retire
 from finback.tokenizer.children import ChildProcesses
 from finback.tokenizer.client import SchedulerClient
-from finback.tokenizer.peers import Hub
+from finback.tokenizer.peers import Primary
 from finback.tokenizer.text_files import keep_text_files
 
 logger = logging.getLogger(__name__)
@@ -34,9 +36,10 @@ async def _serve(config: Config, listener: socket.socket, children: ChildProcess
     keep_text_files(config, children.folder)
     loop = asyncio.get_running_loop()
     client = SchedulerClient(children, config.watchdog_timeout)
-    hub = Hub(config, children, client, Listen(*listener.getsockname()[:2]))
-    frontend = Frontend(config, client, hub)
-    hub.answer = frontend.answer
+    host, port, *_ = listener.getsockname()
+    primary = Primary(config, children, client, Listen(host, port, command_without_keys(sys.orig_argv)))
+    frontend = Frontend(config, client, primary)
+    primary.answer = frontend.answer
     dispatcher, terminated = frontend.dispatcher, asyncio.Event()
 
     def terminate() -> None:
@@ -54,7 +57,7 @@ async def _serve(config: Config, listener: socket.socket, children: ChildProcess
             async with asyncio.timeout(config.shutdown_timeout):
                 while dispatcher.num_working:
                     await asyncio.sleep(POLL_SECONDS)
-                await hub.ask_all(Retire())
+                await primary.ask_all(Retire())
         if dispatcher.num_working:
             logger.warning("--shutdown-timeout has passed, so %d open requests get an error", dispatcher.num_working)
         is_unasked = children.leaving_node and not terminated.is_set()
@@ -66,7 +69,7 @@ async def _serve(config: Config, listener: socket.socket, children: ChildProcess
     frontend.listen(listener)
     try:
         await frontend.load()
-        await hub.open_port()
+        await primary.open_port()
         logger.info("Serving %s at %s", config.served_model_name, url)
         logger.info("The server is fired up and ready to roll!")
         await client.closed.wait()
@@ -77,8 +80,8 @@ async def _serve(config: Config, listener: socket.socket, children: ChildProcess
     finally:
         client.close()
         draining.cancel()
-        with closing(hub):
-            await hub.say_goodbye(Close(client.failure), GOODBYE_SECONDS)
+        with closing(primary):
+            await primary.say_goodbye(Close(client.failure), GOODBYE_SECONDS)
     return client.failure
 
 

@@ -1,4 +1,4 @@
-"""Messages between the tokenizer processes of one server. Process 0 is their hub."""
+"""Messages between the tokenizer processes of one server. Process 0 is the primary."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ class Listen(Struct, frozen=True, tag=True):
 
     host: str
     port: int
+    launch_command: str  # the server's, without keys
 
 
 class AbortRid(Struct, frozen=True, tag=True):
@@ -29,7 +30,7 @@ class Retire(Struct, frozen=True, tag=True):
 
 
 class Close(Struct, frozen=True, tag=True):
-    """Answered once open requests have had their errors. Sent to the hub, it ends the server."""
+    """Answered once open requests have had their errors. Sent to the primary, it ends the server."""
 
     failure: str | None
 
@@ -59,12 +60,12 @@ class Start(Struct, frozen=True, tag=True):
     index: int
 
 
-ToHub = AskAll | ClaimRids | ReleaseRids | Start | Close
+ToPrimary = AskAll | ClaimRids | ReleaseRids | Start | Close
 
 
 class Question(Struct, frozen=True, tag=True):
     key: int | None  # `None` wants no answer
-    content: ToPeer | ToHub
+    content: ToPeer | ToPrimary
 
 
 class Answer(Struct, frozen=True, tag=True):

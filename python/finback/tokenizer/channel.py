@@ -9,7 +9,7 @@ import zmq
 
 from finback.errors import ServingError, StartupError
 from finback.messages.links import Link
-from finback.messages.peers import Answer, Question, ToHub, ToPeer
+from finback.messages.peers import Answer, Question, ToPeer, ToPrimary
 
 Answerer = Callable[[Any], Awaitable[Any]]
 
@@ -32,10 +32,10 @@ class Channel:
     def is_closed(self) -> bool:
         return self._link.socket.closed
 
-    def tell(self, content: ToPeer | ToHub) -> None:
+    def tell(self, content: ToPeer | ToPrimary) -> None:
         self._send(Question(None, content))
 
-    async def ask(self, content: ToPeer | ToHub) -> Any:
+    async def ask(self, content: ToPeer | ToPrimary) -> Any:
         if self.is_closed:
             raise ServingError("the server is stopping")
         key = next(self._keys)

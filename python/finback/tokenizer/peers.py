@@ -26,8 +26,8 @@ from finback.messages.peers import (
     Listen,
     ReleaseRids,
     Start,
-    ToHub,
     ToPeer,
+    ToPrimary,
 )
 from finback.messages.processes import Processes
 from finback.tokenizer.channel import Answerer, Channel
@@ -49,6 +49,7 @@ class Peers(ABC):
     """One process's view of all of them. Its owner sets `answer`, for this process's part in `ask_all`."""
 
     answer: Answerer
+    listen: Listen  # what the primary tells each process that it starts
 
     def __init__(self, config: Config, folder: str, index: int) -> None:
         self.folder = folder
@@ -58,14 +59,14 @@ class Peers(ABC):
         self._lane_size = config.tokenizer_worker_num
 
     @abstractmethod
-    async def ask_hub(self, question: ToHub) -> Any: ...
+    async def ask_primary(self, question: ToPrimary) -> Any: ...
 
     @abstractmethod
     def release_rids(self, digests: list[bytes]) -> None: ...
 
     async def ask_all(self, question: ToPeer) -> list[Any]:
         """This process too."""
-        return await self.ask_hub(AskAll(question))
+        return await self.ask_primary(AskAll(question))
 
     async def is_busy(self) -> bool:
         return any(await self.ask_all(IsBusy()))
@@ -73,32 +74,32 @@ class Peers(ABC):
     async def start_bulk(self, lane: int) -> str:
         """Returns the path of its socket."""
         index = lane * self._lane_size + self.index % self._lane_size
-        await self.ask_hub(Start(index))
+        await self.ask_primary(Start(index))
         return bulk_path(self.folder, index)
 
 
-class Spoke(Peers):
+class Secondary(Peers):
     """Any process but the first."""
 
     def __init__(self, config: Config, folder: str, index: int) -> None:
         super().__init__(config, folder, index)
-        self._hub = Channel(zmq.Context(), peer_address(folder, index), lambda asked: self.answer(asked), bind=True)
+        self._primary = Channel(zmq.Context(), peer_address(folder, index), lambda asked: self.answer(asked), bind=True)
 
-    async def ask_hub(self, question: ToHub) -> Any:
-        return await self._hub.ask(question)
+    async def ask_primary(self, question: ToPrimary) -> Any:
+        return await self._primary.ask(question)
 
     def release_rids(self, digests: list[bytes]) -> None:
-        self._hub.tell(ReleaseRids(digests))
+        self._primary.tell(ReleaseRids(digests))
 
 
-class Hub(Peers):
+class Primary(Peers):
     """Process 0, which starts and watches the others. If one of them ends, it closes `client`."""
 
     def __init__(self, config: Config, children: ChildProcesses, client: SchedulerClient, listen: Listen) -> None:
         super().__init__(config, children.folder, 0)
         self._children = children
         self._client = client
-        self._listen = listen
+        self.listen = listen
         self._context = zmq.Context()
         self._processes = Processes(config, children.folder)
         self._channels: dict[int, Channel] = {}
@@ -117,7 +118,7 @@ class Hub(Peers):
         """Returns once all of lane 0 take requests."""
         await asyncio.gather(*map(self._start, range(1, self._lane_size)))
 
-    async def ask_hub(self, question: ToHub) -> Any:
+    async def ask_primary(self, question: ToPrimary) -> Any:
         match question:
             case AskAll():
                 others = (self._ask(index, question.question) for index in self._listening())
@@ -174,12 +175,12 @@ class Hub(Peers):
             self._spawn(index)
         if index not in self._starts:
             self._children.send(Attach(index))
-            self._starts[index] = asyncio.create_task(self._channels[index].ask(self._listen))
+            self._starts[index] = asyncio.create_task(self._channels[index].ask(self.listen))
         await asyncio.shield(self._starts[index])
 
     def _spawn(self, index: int) -> None:
         self._processes.spawn(_name(index), MODULE, str(index))
-        self._channels[index] = Channel(self._context, peer_address(self.folder, index), self.ask_hub, bind=False)
+        self._channels[index] = Channel(self._context, peer_address(self.folder, index), self.ask_primary, bind=False)
         self._watcher = self._watcher or asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:

@@ -29,7 +29,7 @@ class Reservation:
 
     async def take_rids(self, rids: list[str]) -> None:
         digests = [blake2b(rid.encode(), digest_size=16).digest() for rid in rids]
-        if not await self._peers.ask_hub(ClaimRids(digests)):
+        if not await self._peers.ask_primary(ClaimRids(digests)):
             raise RequestError("rid", DUPLICATE_RID)
         self._digests += digests
 

@@ -14,7 +14,7 @@ from finback.entrypoints.routes import make_app
 from finback.errors import RequestError
 from finback.tokenizer import children, limits, manager
 from finback.tokenizer.client import SchedulerClient
-from finback.tokenizer.peers import Hub
+from finback.tokenizer.peers import Primary
 from support import parrot
 from support.chats import CODEC
 from support.register import register_cpu_ci, run_tests
@@ -249,8 +249,11 @@ def test_stalled_reader_keeps_its_place_but_not_its_work(monkeypatch, module, na
 
     async def run():
         processes = children.ChildProcesses(config)
-        with closing(SchedulerClient(processes, 300)) as client, closing(Hub(config, processes, client, None)) as hub:
-            dispatcher = Dispatcher(hub)
+        with (
+            closing(SchedulerClient(processes, 300)) as client,
+            closing(Primary(config, processes, client, None)) as primary,
+        ):
+            dispatcher = Dispatcher(primary)
             app = make_app(config, dispatcher)
             dispatcher.manager = await manager.TokenizerManager.start(config, client)
             stalled = Caller(app, request_to("/generate", 2900, {"stream": True}))

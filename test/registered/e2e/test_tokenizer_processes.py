@@ -100,6 +100,13 @@ def test_an_open_request_is_known_everywhere(server, clients, holder, padding):
     assert {http.post("/generate", json=again).status_code for http in clients * 10} == {200}
 
 
+def test_all_describe_the_same_launch(clients):
+    first, second = (http.get("/server_info").json() for http in clients)
+    assert (
+        first == second and first["tokenizer_worker_num"] == 2 and "--tokenizer-worker-num 2" in first["launch_command"]
+    )
+
+
 def test_a_profile_is_the_servers(clients):
     assert clients[0].post("/start_profile", headers=ADMIN).status_code == 200
     assert "trace.json" in clients[1].post("/stop_profile", headers=ADMIN).text

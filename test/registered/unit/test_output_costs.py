@@ -78,7 +78,9 @@ def test_a_cumulative_event_is_the_same_encoded_or_not(monkeypatch):
 
     encoded = stream()
     monkeypatch.setitem(RENDERERS, "generate", lambda req: GenerateRenderer(MANAGER, [req], is_batch=False))
-    assert [line.partition(b"e2e")[0] for line in encoded] == [line.partition(b"e2e")[0] for line in stream()]
+    assert [line.partition(b"meta_info")[0] for line in encoded] == [
+        line.partition(b"meta_info")[0] for line in stream()
+    ]
 
 
 def test_pattern_that_is_slow_but_never_times_out_is_ended(monkeypatch):
