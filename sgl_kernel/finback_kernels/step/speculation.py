@@ -77,6 +77,7 @@ def put_drafts(token_ring: Tensor, req_indices: Tensor, positions: Tensor, token
     return valid
 
 
+@any_dtype_op
 def cut_drafts(
     confidences: Tensor,
     caps: Tensor,

@@ -158,6 +158,67 @@ def put_drafts(token_ring: Tensor, req_indices: Tensor, positions: Tensor, token
     return out
 
 
+@triton.jit(do_not_specialize=["num_requests", "num_kept"], do_not_specialize_on_alignment=["confidences"])
+def _cut_drafts_kernel(
+    confidences: tl.tensor,
+    caps: tl.tensor,
+    first_starts: tl.tensor,
+    second_starts: tl.tensor,
+    third_starts: tl.tensor,
+    num_requests: int,
+    num_kept: int,
+    bound: float,
+    slope: float,
+    intercept: float,
+    trend: float,
+    STRIDE: tl.constexpr,
+    NUM_DRAFTS: tl.constexpr,
+    REQUESTS: tl.constexpr,
+    DEPTHS: tl.constexpr,
+) -> None:
+    """One program. Floats that are not negative order as their bits do, so it finds the threshold bit by bit."""
+    pdl_wait_and_trigger()
+    request, depth = tl.arange(0, REQUESTS), tl.arange(0, DEPTHS)[None, :]
+    inside = request < num_requests
+    is_draft = (depth < NUM_DRAFTS) & (depth + 1 < tl.load(caps + request, inside, other=0)[:, None])
+    confidence = tl.load(confidences + request[:, None] * STRIDE + depth, is_draft, other=0.0)
+    clamped = tl.where(confidence > -bound, tl.minimum(confidence, bound), -bound)
+    survivals = tl.cumprod(tl.sigmoid(slope * clamped + intercept + trend * depth), 1)
+    keys = tl.where(is_draft, survivals.to(tl.int32, bitcast=True), -1)
+
+    threshold = tl.zeros([], tl.int32)
+    for shift in range(30):  # no key exceeds the bits of 1.0
+        higher = threshold | ((1 << 29) >> shift)
+        threshold = tl.where(tl.sum((keys >= higher).to(tl.int32)) >= num_kept, higher, threshold)
+    above, tied = (keys > threshold).to(tl.int32), (keys == threshold).to(tl.int32)
+    by_depth = tl.sum(tied, 0)
+    ranks = (tl.cumsum(by_depth, 0) - by_depth)[None, :] + tl.cumsum(tied, 0)
+    kept = tl.where(ranks <= num_kept - tl.sum(above), above + tied, above)
+    ends = tl.cumsum(tl.sum(kept, 1) + 1, 0)
+    tl.store(first_starts + 1 + request, ends, inside)
+    tl.store(second_starts + 1 + request, ends, inside)
+    tl.store(third_starts + 1 + request, ends, inside)
+
+
+def cut_drafts(
+    confidences: Tensor,
+    caps: Tensor,
+    starts: tuple[Tensor, Tensor, Tensor],
+    num_requests: int,
+    num_kept: int,
+    bound: float,
+    calibration: tuple[float, float, float],
+) -> None:
+    assert confidences.shape[1] == 1 or confidences.stride(1) == 1
+    requests, depths = map(triton.next_power_of_2, confidences.shape)
+    reals = map(float, (bound, *calibration))
+    sizes = (confidences.stride(0), confidences.shape[1], requests, depths)
+    num_warps = min(max(requests * depths // 512, 1), 32)
+    _cut_drafts_kernel[(1,)](
+        confidences, caps, *starts, num_requests, num_kept, *reals, *sizes, num_warps=num_warps, launch_pdl=True
+    )
+
+
 @triton.jit
 def _accept_runs_kernel(
     lengths: tl.tensor,

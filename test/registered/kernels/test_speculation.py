@@ -5,7 +5,15 @@ import torch
 
 from finback_kernels.sampling import tokens as sampling
 from finback_kernels.step.segments import RequestTables, expand_segments
-from finback_kernels.step.speculation import Drafters, Kept, accept_runs, expand_drafters, next_tokens, put_drafts
+from finback_kernels.step.speculation import (
+    Drafters,
+    Kept,
+    accept_runs,
+    cut_drafts,
+    expand_drafters,
+    next_tokens,
+    put_drafts,
+)
 from support.kernels import to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
@@ -87,6 +95,35 @@ def test_drafting_kernels_equal_their_twins(kernel_device, count, num_unused, of
         return step, starts, valid, form(next_tokens)(tables.token_ring, step.req_indices, step.positions)
 
     assert_kernel_equals_twin(run, (random_tables(), draw(20), drafters, drawn), kernel_device)
+
+
+@pytest.mark.parametrize(
+    ("calibration", "counts"), [((1, 0, 0), [1, 3, 3]), ((0, 0, 0), [3, 2, 2]), ((-1, 0, 0), [4, 1, 2])], ids=str
+)
+def test_a_cut_keeps_the_likeliest_drafts_and_of_equals_the_shallowest(calibration, counts):
+    confidences = torch.tensor([[torch.nan, -9, -9], [torch.inf, 9, 9], [1, 1, 1], [9, 9, 9]])
+    starts = tuple(torch.full((5,), -1, dtype=torch.int32) for _ in range(3))
+    cut_drafts.twin(confidences, ints([4, 3, 4, 4]), starts, 3, 4, 6, calibration)
+    assert [table.tolist() for table in starts] == [[-1, *ints(counts).cumsum(0).tolist(), -1]] * 3
+
+
+@pytest.mark.parametrize(("size", "count", "num_drafts"), [(1, 1, 5), (6, 4, 1), (256, 200, 5), (80, 80, 15)])
+@pytest.mark.parametrize("calibration", [(0.7, 0.3, -0.1), (0, 0, 0), (99, 0, 0)], ids=str)
+def test_cutting_kernel_equals_its_twin(kernel_device, size, count, num_drafts, calibration):
+    """Saturated chances are exactly 0 or 1, so rounding cannot order them otherwise."""
+    both = torch.randn(size, 2 * num_drafts) * 3
+    both = (both.sign() * 6 if calibration[0] > 9 else both).index_fill(
+        1, torch.tensor([2 * num_drafts - 1]), torch.nan
+    )
+    caps = torch.randint(1, num_drafts + 2, (size,), dtype=torch.int32)
+    most = int(caps[:count].sum()) - count
+
+    def run(form, both, caps, starts):
+        for tables, num_kept in zip(starts, (0, most // 3, most), strict=True):
+            form(cut_drafts)(both.view(torch.float32)[:, num_drafts:], caps, tables, count, num_kept, 6, calibration)
+
+    starts = [tuple(torch.zeros(size + 1, dtype=torch.int32) for _ in range(3)) for _ in range(3)]
+    assert_kernel_equals_twin(run, (both.view(torch.int32), caps, starts), kernel_device)
 
 
 @pytest.mark.parametrize(("num_drafts", "feature_width"), [(1, 5000), (5, 0), (7, 24)])
