@@ -37,7 +37,9 @@ from finback_kernels.gemm import tiles
 from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
+from finback_kernels.sampling.logprobs import Queries, score_tokens
 from finback_kernels.sampling.masking import WORD_BITS, mask_logits
+from finback_kernels.step.speculation import cut_drafts
 from support import dry_run
 from support.layouts import assertions, layout_fault
 from support.pipelines import overwritten_operands
@@ -180,6 +182,9 @@ def record_launches(every_size):
     logits = torch.empty(1, GQA["vocab_size"], device=dry_run.META)
     words = logits.new_empty(1, GQA["vocab_size"] // WORD_BITS, dtype=torch.int32)
     mask_logits(logits, words, words.new_empty(1))
+    ids = words.new_empty(2)
+    score_tokens(logits, ids, Queries(ids[:1], logits.new_empty(1), ids, ids), 5)
+    cut_drafts(logits.new_empty(256, 5), ids, (ids,) * 3, 1, 1, 6, (1, 0, 0))
     portable = sorted(variants)
     for empty_tiles in (tiles.empty_tiles, partial(rescaled, tiles.empty_tiles)):
         tiles.empty_tiles = empty_tiles

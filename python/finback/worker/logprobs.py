@@ -5,13 +5,15 @@ Nothing here waits for the device. Results are copied to the host behind the ste
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from finback.messages.requests import LogprobParams, Logprobs
 from finback.worker.sampler import upload
+from finback_kernels.sampling.logprobs import Queries, score_tokens
 
 _PROMPT_BLOCK_TOKENS = 256  # bounds the logits that are alive at once
 
@@ -44,29 +46,34 @@ class PendingLogprobs:
         return [entry for block in self.blocks for entry in block.read()]
 
 
-def gather_logprobs(logits: Tensor, token_ids: Tensor, logprob_params: Sequence[LogprobParams]) -> PendingLogprobs:
-    """The logprobs of `token_ids` [N] under `logits` [N, V], each as its own request asks."""
-    return PendingLogprobs((_gather_block(logits, token_ids, logprob_params),))
-
-
 def compute_prompt_logprobs(
     head: Callable[[Tensor], Tensor], hidden: Tensor, next_ids: Tensor, logprob_params: LogprobParams
 ) -> PendingLogprobs:
     """The logprobs of `next_ids` [N] under the logits that `head` makes of one request's `hidden` [N, D]."""
-    blocks = []
+    blocks: list[_Block] = []
     for start in range(0, len(hidden), _PROMPT_BLOCK_TOKENS):
         span = slice(start, start + _PROMPT_BLOCK_TOKENS)
-        blocks.append(_gather_block(head(hidden[span]), next_ids[span], [logprob_params] * len(hidden[span])))
+        blocks += gather_logprobs(head(hidden[span]), next_ids[span], [logprob_params] * len(hidden[span])).blocks
     return PendingLogprobs(tuple(blocks))
 
 
-def _gather_block(logits: Tensor, token_ids: Tensor, logprob_params: Sequence[LogprobParams]) -> _Block:
-    vocab_size = logits.shape[1]
-    logprobs = logits.log_softmax(-1)
-    own = logprobs.gather(1, token_ids.long().clamp(min=0)[:, None])[:, 0]  # a failed sample's token is -1
-    top = logprobs.topk(min(max(params.num_top for params in logprob_params), vocab_size))
-    cells = [index * vocab_size + token for index, params in enumerate(logprob_params) for token in params.token_ids]
-    asked = logprobs.take(upload(np.array(cells, dtype=np.int64), logits.device)) if cells else own[:0]
-    return _Block(
-        logprob_params, *(part.to("cpu", non_blocking=True) for part in (own, top.indices, top.values, asked))
+def gather_logprobs(
+    logits: Tensor,
+    token_ids: Tensor,
+    logprob_params: Sequence[LogprobParams],
+    rows: Tensor | None = None,
+    temperatures: Sequence[float] | None = None,
+) -> PendingLogprobs:
+    """The logprobs of `token_ids` [T] under `logits` [T, V], in all rows or in `rows`, as each one asks."""
+    count, asked = len(logprob_params), [params.token_ids for params in logprob_params]
+    columns = (
+        np.arange(count, dtype=np.int32),
+        np.array(temperatures or [1] * count, np.float32).view(np.int32),
+        np.cumsum([0, *map(len, asked)], dtype=np.int32),
+        np.fromiter(chain.from_iterable(asked), np.int32),
     )
+    every_row, divisors, *spans = upload(np.concatenate(columns), logits.device).split(list(map(len, columns)))
+    queries = Queries(every_row if rows is None else rows, divisors.view(torch.float32), *spans)
+    num_top = min(max(params.num_top for params in logprob_params), logits.shape[1])
+    scores = score_tokens(logits, token_ids, queries, num_top)
+    return PendingLogprobs((_Block(logprob_params, *(part.to("cpu", non_blocking=True) for part in scores)),))

@@ -53,28 +53,31 @@ def compute_output_logprobs(
 
 
 def _compute_block(sampled: SamplerOutput, asked: Sequence[_Sample], stages: Stages) -> PendingLogprobs:
+    """Logits are copied only if a mask or a penalty changes them."""
     device, samplings = sampled.logits.device, [sample.admit.sampling for sample in asked]
-    segments, offsets, req_indices = upload(
-        np.array([(sample.segment, sample.offset, sample.admit.req_index) for sample in asked]), device
-    ).T
+    places = np.array([(sample.segment, sample.offset, sample.admit.req_index) for sample in asked], np.int32)
+    segments, offsets, req_indices = upload(np.ascontiguousarray(places.T), device)
     sources = segments
     if sampled.runs is not None:
         sources = (sampled.runs[:, FIRST_ROW].index_select(0, segments) + offsets).clamp(max=len(sampled.logits) - 1)
+    logprob_params = [sample.admit.logprob_params for sample in asked if sample.admit.logprob_params]
+    if stages.config.return_original_logprob:
+        return gather_logprobs(sampled.logits, sampled.token_ids, logprob_params, sources)
+    divisors, adjusts = [divisor(sampling) for sampling in samplings], any(map(is_adjusted, samplings))
+    if sampled.masks is None and not adjusts:
+        return gather_logprobs(sampled.logits, sampled.token_ids, logprob_params, sources, divisors)
+
     logits, token_ids = sampled.logits.index_select(0, sources), sampled.token_ids.index_select(0, sources)
-    if not stages.config.return_original_logprob:
-        if sampled.masks is not None:
-            logits = mask_logits(logits, sampled.masks.words, sampled.masks.indices.index_select(0, sources))
-        divisors = np.array([divisor(sampling) for sampling in samplings], np.float32)
-        if any(map(is_adjusted, samplings)):
-            tables, positions = stages.sampler.tables, sampled.tokens.positions.index_select(0, sources)
-            counts = tables.tallies.index_select(0, req_indices) // ONE_USE
-            _take_back(counts, sampled, segments, offsets)
-            logits = adjust_logits(logits, req_indices, positions, counts, upload(divisors, device), tables)
-        elif (divisors != 1).any():
-            logits /= upload(divisors, device)[:, None]
-    return gather_logprobs(
-        logits, token_ids, [sample.admit.logprob_params for sample in asked if sample.admit.logprob_params]
-    )
+    if sampled.masks is not None:
+        logits = mask_logits(logits, sampled.masks.words, sampled.masks.indices.index_select(0, sources))
+    if not adjusts:
+        return gather_logprobs(logits, token_ids, logprob_params, temperatures=divisors)
+    tables, positions = stages.sampler.tables, sampled.tokens.positions.index_select(0, sources)
+    counts = tables.tallies.index_select(0, req_indices) // ONE_USE
+    _take_back(counts, sampled, segments, offsets)
+    temperatures = upload(np.array(divisors, np.float32), device)
+    logits = adjust_logits(logits, req_indices, positions, counts, temperatures, tables)
+    return gather_logprobs(logits, token_ids, logprob_params)
 
 
 def _take_back(counts: Tensor, sampled: SamplerOutput, segments: Tensor, offsets: Tensor) -> None:
