@@ -30,6 +30,9 @@ class Card:
         stages = sum(np.interp(size, self.tokens, self.stage) for size in (body, tail) if size)
         return self.scale * (stages + (not plan.decoding) * (self.launch + self.context * body * position / 2**30))
 
+    def draft_milliseconds(self, num_requests, depth):
+        return self.scale * depth * (0.25 + 0.007 * num_requests)
+
 
 @dataclass
 class Stream:
@@ -39,9 +42,10 @@ class Stream:
 
 
 class TimedTraffic:
-    def __init__(self, card=Card(), step_time_budget=55.0, num_groups=1, noise=0.02):
+    def __init__(self, card=Card(), step_time_budget=55.0, num_groups=1, noise=0.02, speculation=None):
         graphs = {"cuda_graph_bs_prefill": BUCKETS, "cuda_graph_bs_tail": BUCKETS[:16]}
         graphs |= {"cuda_graph_bs_decode": DECODE_BUCKETS, "tp_size": num_groups, "attn_dp_size": num_groups}
+        graphs |= {"speculation": speculation}
         config = make_config(128, 64, 8192, True, context_length=2**20, step_time_budget=step_time_budget, **graphs)
         self.scheduler = Scheduler(config, Capacity(256, 40_000, 4000))
         self.card, self.noise, self.now = card, noise, 0.0
@@ -64,18 +68,27 @@ class TimedTraffic:
             self._in_flight.append(plans)
         plans = self._in_flight.popleft()
         position = max((tokens.start for plan in plans for tokens in plan.tokens), default=0)
-        milliseconds = stall + self.card.milliseconds(plans[0], position) * self.random.normal(1, self.noise)
+        draft = self.card.draft_milliseconds(max(plans[0].group_drafts, default=0), plans[0].draft_depth)
+        milliseconds = stall + draft + self.card.milliseconds(plans[0], position) * self.random.normal(1, self.noise)
         self.now += milliseconds
         self.steps.append((plans[0], milliseconds))
         for group, plan in enumerate(plans):
-            replica.absorb(group, StepResult(bytes(len(plan.kinds)), {}, [], seconds=milliseconds / 1e3))
+            times = {"seconds": milliseconds / 1e3, "draft_seconds": draft / 1e3}
+            replica.absorb(group, StepResult(bytes(len(plan.kinds)), {}, [], self.verify(plan), **times))
         while plans := replica.plan():  # the next is planned before any client has heard
             self._in_flight.append(plans)
         for item in self.scheduler.take_outputs().items:
-            for key in item.keys if isinstance(item, Decoded) else [item.key]:
-                self.streams[key].times.append(self.now)
+            if isinstance(item, Decoded):
+                counts = zip(item.keys, item.run_lengths or [1] * len(item.keys), strict=True)
+            else:
+                counts = [(item.key, len(item.token_ids))]
+            for key, count in counts:
+                self.streams[key].times += [self.now] * count
             if not isinstance(item, Decoded) and item.finish and self.streams[item.key].then:
                 self.streams[item.key].then()
+
+    def verify(self, plan):
+        """A test with a drafter gives the step's runs."""
 
     def run_until(self, is_reached):
         while not is_reached():

@@ -7,12 +7,13 @@ import numpy as np
 from finback.config import Config
 from finback.messages.plans import Calibration, Plan, VerifyResult
 from finback.scheduler.acceptance import AcceptanceModel
-from finback.scheduler.step_times import StepTimes
+from finback.scheduler.step_times import MEAN_WEIGHT, Estimate, StepTimes
 
 TRIAL_SHARE = 0.005  # of the throughput, spent on choices that look worse, to learn whether they still are
 MIN_TRIAL_LOSS = 0.08  # in steps; it keeps trials 16 steps apart
 BACKLOG_STEPS = 16  # once this many steps in a row have left prompt tokens waiting, a spare token is better spent there
 DECAY, MIN_DECAY = 0.97, 0.8  # what the evidence on acceptance keeps for each step, and between two drafts at least
+MIXED_MARGIN = 1.04  # beside prompts, times are only fitted, so drafting must look this much better
 MAX_OBSERVED_REQUESTS = 256  # of a step; more would cost time and tell nothing new
 
 
@@ -24,14 +25,14 @@ class DraftChoice(NamedTuple):
 
 class _Option(NamedTuple):
     choice: DraftChoice
+    kind: int  # its tokens for each request, in halves, which outlasts a change in their number
     num_expected: float  # output tokens, in all groups
-    seconds: float  # if not `is_measured`, a lower bound
-    is_measured: bool
-    last_step: int  # since which both of its stages have been timed
+    seconds: float  # if not `is_known`, a lower bound
+    is_known: bool
 
     @property
     def rate(self) -> float:
-        return self.num_expected / max(self.seconds, 1e-9)
+        return self.num_expected / self.seconds
 
 
 class DraftPolicy:
@@ -44,8 +45,10 @@ class DraftPolicy:
         self._times = times
         self._acceptance = AcceptanceModel(config.speculation.num_drafts)
         self._last_draft = self._next_trial = 0  # steps
+        self._last_chosen: dict[int, int] = {}  # likewise, by an option's kind
+        self._accept_length = 1.0  # a running mean
         self._num_backlogged = 0
-        self._is_decoding = True  # the last plan had no chunks, so the next will probably be timed too
+        self._is_decoding = True  # the last plan had no chunks, so the next will probably fill a cell of the table
 
     def choose(self, group_requests: list[int]) -> DraftChoice:
         """Takes each group's number of decoding requests."""
@@ -54,16 +57,9 @@ class DraftPolicy:
             return DraftChoice(num_drafts)
         if self._num_backlogged >= BACKLOG_STEPS:
             return DraftChoice()
-        plain, *_ = options = self._options(np.array([count for count in group_requests if count]))
-        if not plain.is_measured:
-            return plain.choice
-        best = max((option for option in options if option.is_measured), key=lambda option: option.rate)
-        if self._is_decoding and (promising := max(options, key=lambda option: option.rate)) is not best:
-            return promising.choice
-        others = [option for option in options if option.is_measured and option is not best]
-        if others and self._times.num_steps >= self._next_trial:
-            return self._trial(best, others)
-        return best.choice
+        chosen = self._pick(self._options(np.array([count for count in group_requests if count])))
+        self._last_chosen[chosen.kind] = self._times.num_steps
+        return chosen.choice
 
     def note_plan(self, plan: Plan, *, is_backlogged: bool) -> None:
         self._is_decoding = plan.decoding
@@ -71,13 +67,16 @@ class DraftPolicy:
 
     def observe(self, plan: Plan, results: list[VerifyResult]) -> None:
         """Takes a finished step, with the runs of the groups that had any."""
-        if not (plan.draft_depth and results and self._speculation.full_verify_rows):
+        if not (results and self._speculation.full_verify_rows):
             return
         num_drafts, step = self._speculation.num_drafts, self._times.num_steps
         first = step % len(results)  # so that the groups take turns at being observed
         results = [*results[first:], *results[:first]]
-        num_verified = _column([runs.num_verified for runs in results], np.int32, 1)[:, 0]
         num_accepted = _column([runs.num_accepted for runs in results], np.int32, 1)[:, 0]
+        self._accept_length += MEAN_WEIGHT * (1 + num_accepted.mean() - self._accept_length)
+        if not plan.draft_depth:
+            return
+        num_verified = _column([runs.num_verified for runs in results], np.int32, 1)[:, 0]
         if self._speculation.has_confidences:
             confidences = _column([runs.confidences for runs in results], np.float32, num_drafts)
         else:
@@ -85,7 +84,19 @@ class DraftPolicy:
         decay, self._last_draft = max(DECAY ** (step - self._last_draft), MIN_DECAY), step
         self._acceptance.observe(confidences, num_verified, num_accepted, decay)
 
-    def _trial(self, best: _Option, others: list[_Option]) -> DraftChoice:
+    def _pick(self, options: list[_Option]) -> _Option:
+        """The best that is known, unless an untimed one could be better or a trial is due."""
+        if not options[0].is_known:
+            return options[0]
+        known = [option for option in options if option.is_known]
+        best, promising = (max(some, key=lambda option: option.rate) for some in (known, options))
+        if promising is not best and (self._is_decoding or self._times.is_mixed):
+            return promising
+        if len(known) > 1 and self._times.num_steps >= self._next_trial:
+            return self._trial(best, [option for option in known if option is not best])
+        return best
+
+    def _trial(self, best: _Option, others: list[_Option]) -> _Option:
         """Runs the option that has waited longest for what it loses, and waits until that loss is a small share."""
         step = self._times.num_steps
 
@@ -93,30 +104,31 @@ class DraftPolicy:
             """In steps of the best option."""
             return max((option.seconds - option.num_expected / best.rate) / best.seconds, MIN_TRIAL_LOSS)
 
-        tried = max(others, key=lambda option: (step - option.last_step) / loss(option))
+        tried = max(others, key=lambda option: (step - self._last_chosen.get(option.kind, 0)) / loss(option))
         self._next_trial = step + round(loss(tried) / TRIAL_SHARE)
-        return tried.choice
+        return tried
 
     def _options(self, group_requests: np.ndarray) -> list[_Option]:
         """The first is to draft nothing."""
-        num_requests, decode = int(group_requests.max()), self._times.decode
+        num_requests, times = int(group_requests.max()), self._times
         shapes = self._shapes(num_requests)
-        depths, sizes = np.array(shapes).T[..., None]
-        num_verified = np.minimum(depths, sizes / group_requests - 1)  # per request, by option and group
+        depths, sizes = np.array(shapes).T
+        num_verified = np.minimum(depths[:, None], sizes[:, None] / group_requests - 1)  # by option and group
         yields = (1 + self._acceptance.expected(num_requests, num_verified)) @ group_requests
+        if times.is_mixed:
+            # Requests that end sooner are followed sooner by new ones, so the prompts grow with the output.
+            seconds = times.mixed_seconds(sizes, yields / group_requests.sum() / self._accept_length)
+            passes = [Estimate(each, True) for each in (seconds * np.where(depths, MIXED_MARGIN, 1)).tolist()]
+        else:
+            passes = [times.decode.estimate(size) for _, size in shapes]
+
         options = []
-        for (depth, size), num_expected in zip(shapes, yields.tolist(), strict=True):
-            stages = [(decode, size)]
-            if depth or self._speculation.lookahead:
-                stages.append((self._times.drafts[depth], num_requests))
-            option = _Option(
-                DraftChoice(depth, size, self._acceptance.calibration),
-                num_expected,
-                seconds=sum(table.least_seconds(count) for table, count in stages),
-                is_measured=all(table.seconds(count) is not None for table, count in stages),
-                last_step=min(table.last_step(count) for table, count in stages),
-            )
-            options.append(option)
+        for (depth, size), num_expected, verify in zip(shapes, yields.tolist(), passes, strict=True):
+            runs_drafter = depth or self._speculation.lookahead
+            draft = times.drafts[depth].estimate(num_requests) if runs_drafter else Estimate(0.0, True)
+            choice = DraftChoice(depth, size, self._acceptance.calibration)
+            seconds, is_known = draft.seconds + verify.seconds, draft.is_known and verify.is_known
+            options.append(_Option(choice, round(2 * size / num_requests), num_expected, seconds, is_known))
         return options
 
     def _shapes(self, num_requests: int) -> list[tuple[int, int]]:

@@ -27,9 +27,9 @@ class Replica:
         self.num_in_flight = 0  # steps that some group has yet to answer
         # For each of those: the first group's plan, the runs that have come back, and every group's batch.
         self._steps: deque[tuple[Plan, list[VerifyResult], list[ScheduledBatch]]] = deque()
-        self._times = StepTimes(config.decode_buckets, config.cuda_graph_bs_decode)
+        self._times = StepTimes(config)
         self._policy = config.speculation and DraftPolicy(config, self._times)
-        self._budget = StepBudget(config) if config.step_time_budget else None
+        self._budget = StepBudget(config, self._times) if config.step_time_budget else None
         self._has_planned = self._is_shared = False  # since it was last idle: a step, and then a request's arrival
 
     def plan(self) -> list[Plan]:
@@ -79,11 +79,10 @@ class Replica:
         if self.num_in_flight == before:
             return False
         plan, runs, batches = self._steps.popleft()
-        self._times.record(plan, result)
+        if self._policy or self._budget:
+            self._times.record(plan, batches, result)
         if self._policy:
             self._policy.observe(plan, runs)
-        if self._budget and result.seconds:
-            self._budget.observe(batches, result.seconds)
         return True
 
     def note_arrival(self) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from finback.config import Config
-from finback.scheduler.scheduled_batch import ScheduledBatch
-from finback.scheduler.step_cost import StepCost, Work
+from finback.scheduler.step_cost import Work
+from finback.scheduler.step_times import StepTimes
 
 MIN_PROMPT_TOKENS = 256  # that a step has room for, whatever it is thought to cost
 # A step may always take this many times as long as it would without prompts, or they could not keep up with a large
@@ -33,12 +33,11 @@ class StepSize(NamedTuple):
 class StepBudget:
     """One replica's. A step of its choice fills a graph bucket, and fits `--step-time-budget`."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, times: StepTimes) -> None:
         self._config = config
-        self._cost = StepCost()
+        self._times = times
         sizes = (*(config.cuda_graph_bs_prefill or EAGER_SIZES), config.chunked_prefill_size)
         self._sizes = np.unique(np.minimum(sizes, config.chunked_prefill_size))
-        self._tail_sizes = np.array((0, *config.cuda_graph_bs_tail))
 
     def choose(self, decode_tokens: list[int], backlogs: list[Backlog]) -> StepSize:
         """The lists have an entry for each group."""
@@ -57,10 +56,10 @@ class StepBudget:
             num_decode_tokens=most_decoding,
             mean_tokens=(decoding + prompt_tokens).mean(axis=1),
             body_tokens=np.append(most_decoding, sizes),
-            tail_tokens=self._padded_tail(tails),
+            tail_tokens=self._times.padded_tail(tails),
             context=(prompt_tokens * (positions + prompt_tokens / 2)).max(axis=1),
         )
-        times, doubts = self._cost.predict(work)
+        times, doubts = self._times.cost.predict(work)
         decode_time, times, doubts = times[0], times[1:], doubts[1:]
 
         # Where launches outweigh the work, even the smallest size is over the budget, and larger ones cost little more.
@@ -74,25 +73,3 @@ class StepBudget:
         loss_per_token = (times - doubts / 2 - decoding_share * decode_time) / prompt_tokens[1:].sum(axis=1)
         best = int(sizes[fits][loss_per_token[fits].argmin()])
         return StepSize(best, is_spread=2 * best <= sizes[fits].item(-1))
-
-    def observe(self, batches: list[ScheduledBatch], seconds: float) -> None:
-        """Takes the time of a step that ran these batches."""
-        tokens = [scheduled.num_tokens for scheduled in batches]
-        has_prompts, body = any(scheduled.tokens for scheduled in batches), max(tokens)
-        work = Work(
-            has_prompts=has_prompts,
-            num_decode_tokens=max(scheduled.num_decode_tokens for scheduled in batches),
-            mean_tokens=sum(tokens) / len(tokens),
-            body_tokens=_padded(self._sizes, body) if has_prompts and self._config.cuda_graph_bs_prefill else body,
-            tail_tokens=self._padded_tail(max(scheduled.num_tail_tokens for scheduled in batches)),
-            context=max(scheduled.prompt_context for scheduled in batches),
-        )
-        self._cost.observe(work, seconds * 1e3)
-
-    def _padded_tail(self, tokens: np.ndarray | int) -> np.ndarray | int:
-        return _padded(self._tail_sizes, tokens) if self._config.enable_decoder_swa_bounded_replay else 0
-
-
-def _padded(buckets: np.ndarray, tokens: np.ndarray | int) -> np.ndarray:
-    """Above the largest bucket nothing is padded."""
-    return np.maximum(tokens, buckets[np.minimum(buckets.searchsorted(tokens), len(buckets) - 1)])

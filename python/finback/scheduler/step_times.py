@@ -3,11 +3,23 @@
 import math
 from collections import defaultdict, deque
 from statistics import median_low
+from typing import NamedTuple
 
+import numpy as np
+
+from finback.config import Config
 from finback.messages.plans import Plan, StepResult
+from finback.scheduler.scheduled_batch import ScheduledBatch
+from finback.scheduler.step_cost import NOISE_MILLISECONDS, StepCost, Work
 
 NUM_SAMPLES = 3  # to a median
 FRESH_STEPS = 64  # after which a new sample replaces the older ones, since the contexts have changed meanwhile
+MEAN_WEIGHT = 0.03  # of the newest step in a running mean
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    is_known: bool  # or else that is a lower bound
 
 
 class TimeTable:
@@ -31,18 +43,11 @@ class TimeTable:
         if is_known or len(samples) > 1:
             self._medians[cell] = median_low(samples)
 
-    def seconds(self, size: int) -> float | None:
-        return self._medians.get(self._cell(size))
-
-    def least_seconds(self, size: int) -> float:
-        """Its own time if that is known, or else that of the nearest smaller size, or else 0."""
-        if (seconds := self.seconds(size)) is not None:
-            return seconds
-        return self._medians.get(max((cell for cell in self._medians if cell < size), default=0), 0.0)
-
-    def last_step(self, size: int) -> int:
-        """When it was last measured."""
-        return self._last_steps.get(self._cell(size), 0)
+    def estimate(self, size: int) -> Estimate:
+        """A size that has not been timed takes at least as long as the nearest smaller one that has."""
+        if (seconds := self._medians.get(self._cell(size))) is not None:
+            return Estimate(seconds, True)
+        return Estimate(self._medians.get(max((cell for cell in self._medians if cell < size), default=0), 0.0), False)
 
     def _cell(self, size: int) -> int:
         if size not in self._cells:
@@ -52,20 +57,64 @@ class TimeTable:
 
 
 class StepTimes:
-    """Decoding is far from linear in its tokens, which first reach more experts and then share them: hence tables."""
+    """All that a replica knows of its steps' times, for the prefill budget and the draft policy alike.
 
-    def __init__(self, decode_buckets: tuple[int, ...], draft_buckets: tuple[int, ...]) -> None:
+    Steps with prompts differ in too many ways to list, so `cost` fits them. Drafts and plain decode steps have one size
+    each and must be compared to within a percent, so they are also kept in tables.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._body_sizes = np.array((0, *config.cuda_graph_bs_prefill))
+        self._tail_sizes = np.array((0, *config.cuda_graph_bs_tail))
         self.num_steps = 0
-        self.decode = TimeTable(decode_buckets)  # a step without chunks, less its draft; by the fullest group's tokens
+        self.cost = StepCost()  # of any step, less its draft
+        self._mean_work = np.zeros(len(Work._fields))
+        self.decode = TimeTable(config.decode_buckets)  # likewise without prompts, by the fullest group's tokens
         # By the drafts for each request, and then by the fullest group's requests.
-        self.drafts: defaultdict[int, TimeTable] = defaultdict(lambda: TimeTable(draft_buckets))
+        self.drafts: defaultdict[int, TimeTable] = defaultdict(lambda: TimeTable(config.cuda_graph_bs_decode))
 
-    def record(self, plan: Plan, result: StepResult) -> None:
-        """Takes a finished step: any group's plan, and the last result."""
+    def record(self, plan: Plan, batches: list[ScheduledBatch], result: StepResult) -> None:
+        """Takes a finished step: any group's plan, every group's batch, and the last result."""
         self.num_steps += 1
         if not result.seconds:
             return
+        seconds, most_tokens = result.seconds - result.draft_seconds, max(plan.group_tokens)
         if plan.decoding:
-            self.decode.record(max(plan.group_tokens), result.seconds - result.draft_seconds, self.num_steps)
+            self.decode.record(most_tokens, seconds, self.num_steps)
         if any(plan.group_drafts):
             self.drafts[plan.draft_depth].record(max(plan.group_drafts), result.draft_seconds, self.num_steps)
+        work = Work(
+            has_prompts=not plan.decoding,
+            num_decode_tokens=max(scheduled.num_decode_tokens for scheduled in batches),
+            mean_tokens=sum(plan.group_tokens) / len(batches),
+            body_tokens=most_tokens if plan.decoding else _padded(self._body_sizes, most_tokens),
+            tail_tokens=self.padded_tail(max(plan.group_tail_tokens)),
+            context=max(scheduled.prompt_context for scheduled in batches),
+        )
+        self.cost.observe(work, seconds * 1e3)
+        self._mean_work += MEAN_WEIGHT * (np.array(work) - self._mean_work)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether most of the latest steps had prompts."""
+        return Work(*self._mean_work).has_prompts > 0.5
+
+    def mixed_seconds(self, decode_tokens: np.ndarray, prompt_scales: np.ndarray) -> np.ndarray:
+        """Of steps with these decode tokens, beside these multiples of the latest steps' prompts."""
+        mean = Work(*self._mean_work)
+        spread, body, tail = (
+            decode_tokens + prompt_scales * (tokens - mean.num_decode_tokens)
+            for tokens in (mean.mean_tokens, mean.body_tokens, mean.tail_tokens)
+        )
+        tail *= self._config.enable_decoder_swa_bounded_replay
+        work = Work(True, decode_tokens, spread, body, tail, prompt_scales * mean.context)
+        return np.maximum(self.cost.predict(work)[0], NOISE_MILLISECONDS) / 1e3  # a young fit may be below zero
+
+    def padded_tail(self, tokens: np.ndarray | int) -> np.ndarray | int:
+        return _padded(self._tail_sizes, tokens) if self._config.enable_decoder_swa_bounded_replay else 0
+
+
+def _padded(buckets: np.ndarray, tokens: np.ndarray | int) -> np.ndarray:
+    """Above the largest bucket nothing is padded."""
+    return np.maximum(tokens, buckets[np.minimum(buckets.searchsorted(tokens), len(buckets) - 1)])

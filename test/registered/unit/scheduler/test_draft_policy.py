@@ -12,6 +12,7 @@ from finback.scheduler.core import Scheduler
 from finback.scheduler.step_times import TimeTable
 from support.register import register_cpu_ci, run_tests
 from support.simulation import ints, make_config, packed
+from support.timed_traffic import TimedTraffic
 
 register_cpu_ci(est_time=6)
 
@@ -67,27 +68,37 @@ class Device:
             draft = self.draft_milliseconds(max(first.group_drafts, default=0), first.draft_depth)
             whole = draft + self.decode_milliseconds(max(first.group_tokens)) * self.random.normal(1, 0.005)
             for group, plan in enumerate(plans):
-                runs = self._verify(plan)
+                runs = verify(plan, self.config.speculation, self.random, self.chance, self.spread)
                 num_tokens += sum(count + 1 for count in ints(runs.num_accepted)) if runs else 0
                 replica.absorb(group, StepResult(plan.kinds, {}, [], runs, 0, whole / 1000, draft / 1000))
             self.scheduler.take_outputs()
             total += whole
         return num_tokens / total
 
-    def _verify(self, plan):
-        count, depth = ints(plan.kinds).count(SegmentKind.DECODE), plan.draft_depth
-        if not count:
-            return None
-        confidences = self.random.normal(0, 2, (count, depth))
-        chances = sigmoid(np.log(self.chance / (1 - self.chance)) + self.spread * confidences)
-        slope, intercept, trend = plan.calibration
-        survivals = sigmoid(slope * confidences + intercept + trend * np.arange(depth)).cumprod(1)
-        kept = np.argsort(-survivals.T, axis=None, kind="stable")[: count * depth - plan.num_cut_drafts]
-        verified = np.bincount(kept % count, minlength=count)
-        accepted = np.minimum((self.random.random(chances.shape) < chances).cumprod(1).sum(1), verified)
-        told = packed(confidences, np.float32) if self.config.speculation.has_confidences else b""
-        token_ids = bytes(4 * count * self.config.verify_width)
-        return VerifyResult(packed(verified), packed(accepted), token_ids, {}, b"", told)
+
+class DraftedTraffic(TimedTraffic):
+    def __init__(self, chance):
+        super().__init__(speculation=DSPARK)
+        self.chance = chance
+
+    def verify(self, plan):
+        return verify(plan, DSPARK, self.random, self.chance)
+
+
+def verify(plan, speculation, random, chance, spread=0.0):
+    count, depth = ints(plan.kinds).count(SegmentKind.DECODE), plan.draft_depth
+    if not count:
+        return None
+    confidences = random.normal(0, 2, (count, depth))
+    chances = sigmoid(np.log(chance / (1 - chance)) + spread * confidences)
+    slope, intercept, trend = plan.calibration
+    survivals = sigmoid(slope * confidences + intercept + trend * np.arange(depth)).cumprod(1)
+    kept = np.argsort(-survivals.T, axis=None, kind="stable")[: count * depth - plan.num_cut_drafts]
+    verified = np.bincount(kept % count, minlength=count)
+    accepted = np.minimum((random.random(chances.shape) < chances).cumprod(1).sum(1), verified)
+    told = packed(confidences, np.float32) if speculation.has_confidences else b""
+    token_ids = bytes(4 * count * (speculation.num_drafts + 1))
+    return VerifyResult(packed(verified), packed(accepted), token_ids, {}, b"", told)
 
 
 def sigmoid(logits):
@@ -130,6 +141,24 @@ def test_drafting_stops_when_a_token_comes_to_cost_more():
     assert device.run(200) > 0.97 * device.rate_at(0)
 
 
+def requests_per_millisecond(traffic, num_clients, input_len, output_len):
+    for phase in traffic.random.integers(1, output_len + 1, num_clients).tolist():
+        traffic.submit(128, phase, lambda: traffic.client(input_len, output_len))
+    traffic.run_until(lambda: len(traffic.streams) > 2 * num_clients)
+    start, first = traffic.now, len(traffic.streams)
+    traffic.run_until(lambda: len(traffic.streams) >= first + 2 * num_clients)
+    return (len(traffic.streams) - first) / (traffic.now - start)
+
+
+@pytest.mark.parametrize(("shape", "gain"), [((64, 2048, 256), 1.15), ((256, 256, 256), 0.97)], ids=str)
+def test_drafting_never_loses_where_most_steps_have_prompts(shape, gain):
+    plain, low, high = (
+        requests_per_millisecond(traffic, *shape)
+        for traffic in (TimedTraffic(), DraftedTraffic(0.334), DraftedTraffic(0.78))
+    )
+    assert low > 0.97 * plain and high > gain * plain
+
+
 def test_a_backlog_of_prompts_gets_the_tokens_that_drafts_would():
     device = Device(DSPARK, [8], 0.9)
     device.run(40)
@@ -151,11 +180,11 @@ def test_a_step_within_the_flag_verifies_every_draft():
 def test_a_table_passes_over_a_slow_first_launch_and_keeps_graphs_apart():
     table = TimeTable((144, 192))
     table.record(140, 9.0, step=1)
-    assert table.seconds(140) is None and table.least_seconds(140) == 0
+    assert table.estimate(140) == (0, False)
     table.record(144, 1.0, step=2)
-    assert (table.seconds(130), table.seconds(145), table.least_seconds(145)) == (1.0, None, 1.0)
+    assert (table.estimate(130), table.estimate(145)) == ((1.0, True), (1.0, False))
     table.record(144, 2.0, step=1000)
-    assert table.seconds(144) == 2.0
+    assert table.estimate(144) == (2.0, True)
 
 
 if __name__ == "__main__":
