@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from finback_kernels.attention import sparse_attention_hopper as attention
+from finback_kernels.exchange import all_reduce_gpu
 from finback_kernels.gemm import tiled_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.cards import Feature
@@ -17,7 +18,7 @@ from finback_kernels.indexer import indexer_hopper as indexer
 from finback_kernels.mhc import advance_streams, wide_boundary
 from finback_kernels.moe import route_few
 
-TRITON, NCCL, ALL_REDUCE = "Triton", "NCCL", "all_reduce.cu"
+TRITON, NCCL = "Triton", "NCCL"
 _CUDA, _WGMMA = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA
 
 
@@ -57,8 +58,8 @@ PROVIDERS = {
         Provider(TRITON),
     ),
     # These two are asked at start-up, before their links are checked.
-    "small_all_reduce": (
-        Provider(ALL_REDUCE, _CUDA),
+    "custom_all_reduce": (
+        Provider(all_reduce_gpu.SOURCE, _CUDA),
         Provider(NCCL),
     ),
     "exchange_experts": (

@@ -118,8 +118,8 @@ def with_peer_kernels(ranks, config):
         megamoe = symmetric.MegaMoe.create(peers(ranks.replica), experts, num_chosen, config.max_step_tokens, 1)
         return SymmetricTransport(megamoe, experts)
 
-    small = symmetric.SmallAllReduce.create(peers(ranks.attention), dry_run.META, 1)
-    attention = replace(ranks.attention, small_all_reduce=small if ranks.attention.size > 1 else None)
+    custom = symmetric.CustomAllReduce.create(peers(ranks.attention), dry_run.META, 1, config.max_decode_tokens)
+    attention = replace(ranks.attention, custom_all_reduce=custom if ranks.attention.size > 1 else None)
     megamoe_pool = SimpleNamespace(transport=transport) if ranks.dispatches else None
     return replace(ranks, attention=attention, megamoe_pool=megamoe_pool)
 

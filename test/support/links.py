@@ -73,7 +73,7 @@ def _run_rank(rank, config, folder, cases):
                 outcomes.append(str(error))
                 continue
             seconds, transports = time.monotonic() - started, fault.load(chosen, device)
-        served = chosen.attention.small_all_reduce is not None, chosen.megamoe_pool is not None
+        served = chosen.attention.custom_all_reduce is not None, chosen.megamoe_pool is not None
         warnings = [record.getMessage() for record in log.buffer if record.levelno >= logging.WARNING]
         outcomes.append(Outcome(chosen.links, *served, transports, warnings, seconds, late_bytes))
         log.flush()
@@ -186,12 +186,21 @@ def one_rank_leaves_the_rendezvous(fault):
 def all_reduce_reads_a_stale_value(fault):
     def stale(x, buffers):
         out = reduce(x, buffers)
-        if next(calls) == 50:
+        if next(calls) == 40:
             out[-1] += 1
         return out
 
-    reduce, calls = symmetric.small_all_reduce, itertools.count()
-    fault.plant(symmetric, "small_all_reduce", stale)
+    reduce, calls = symmetric.custom_all_reduce, itertools.count()
+    fault.plant(symmetric, "custom_all_reduce", stale)
+
+
+def stream_update_receives_a_stale_value(fault):
+    def stale(streams, *rest):
+        is_stale = streams.mailboxes is not None and next(calls) == 5
+        return advance(streams._replace(output=streams.output + is_stale), *rest)
+
+    advance, calls = link_checks.advance_streams, itertools.count()
+    fault.plant(link_checks, "advance_streams", stale)
 
 
 def exchange_loses_a_pair(fault):
@@ -211,7 +220,7 @@ def kernel_traps(fault):
     def trap(x, buffers):
         raise RuntimeError("CUDA error: unspecified launch failure\nSearch for it in the documentation")
 
-    fault.patch.setattr(symmetric, "small_all_reduce", trap)
+    fault.patch.setattr(symmetric, "custom_all_reduce", trap)
 
 
 def one_clock_runs_ahead(fault):

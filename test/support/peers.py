@@ -1,16 +1,20 @@
 """One rank's side of the symmetric-memory tests."""
 
 import os
+import random
 import time
 
 import torch
 import torch.distributed as dist
 
-from finback.parallel.symmetric import MegaMoe, SmallAllReduce
-from finback_kernels.exchange.peers import exchange_experts, small_all_reduce
+from finback.parallel.symmetric import CustomAllReduce, MegaMoe
+from finback_kernels.exchange import all_reduce
+from finback_kernels.exchange.all_reduce import Mailboxes, custom_all_reduce
+from finback_kernels.exchange.peers import Peers, exchange_experts
 from finback_kernels.formats import Format
 from finback_kernels.gemm import tiles
 from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.mhc.streams import MixWeights, Streams, advance_streams, split_projection
 from finback_kernels.moe.experts import Experts, routed_experts
 from finback_kernels.moe.router import Gate, route
 from support.kernels import relative_errors
@@ -95,25 +99,112 @@ def check_megamoe(num_experts, hidden, width, many, num_replays):
 
 
 def check_all_reduce():
-    reduce = SmallAllReduce.create(dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()), TIMEOUT)
+    reduce = CustomAllReduce.create(dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()), TIMEOUT, 1536)
     for dtype in (torch.bfloat16, torch.float32):
-        for size in (8, 5120, 25 * 5120, 5120):
-            x = torch.randn(size, device="cuda").to(dtype)
+        for shape in ((1, 8), (1, 5120), (65, 5120), (1, 5120), (450, 5128)):
+            x = torch.randn(shape, device="cuda").to(dtype)
             assert reduce.takes(x)
-            assert torch.equal(reduce(x), small_all_reduce.twin(x, reduce.buffers))
+            assert torch.equal(reduce(x), custom_all_reduce.twin(x, reduce.mailboxes))
+    x = torch.full((1536, 5120), 1 + dist.get_rank(), dtype=torch.bfloat16, device="cuda")  # 256 requests' drafts
+    assert reduce.takes(x) and (reduce(x) == sum(range(1, 1 + dist.get_world_size()))).all()
+
+    few, many = (torch.empty(count, 5120, device="cuda") for count in (1, 100))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        total = reduce(x.normal_())
+        totals = reduce(few.normal_()), reduce(many.normal_())
     for _ in range(5):
         graph.replay()
-        assert torch.equal(total, small_all_reduce.twin(x, reduce.buffers))
+        for x, total in zip((few, many), totals, strict=True):
+            assert torch.equal(total, custom_all_reduce.twin(x, reduce.mailboxes))
 
 
-def run_rank(rank, num_ranks, store):
+def run_rank(rank, num_ranks, store, num_replays=1000):
     os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1", GLOO_SOCKET_IFNAME="lo")
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=num_ranks)
-    check_megamoe(24, 5120, 2304, 600, num_replays=10)
-    check_megamoe(8, 128, 96, 100, num_replays=1000)
     check_all_reduce()
+    check_megamoe(24, 5120, 2304, 1100, num_replays=10)  # two waves
+    check_megamoe(20, 128, 96, 4200, num_replays=num_replays)  # a wave for each expert or two
     dist.barrier()
+
+
+class StreamRanks:
+    """Ranks of one process, each with a stream. Unlike processes they run at the same time, and so can race."""
+
+    def __init__(self, count):
+        data = torch.zeros(count, count, all_reduce.mailbox_bytes(count), dtype=torch.uint8, device="cuda")
+        places = torch.arange(count, device="cuda") * data.stride(0)
+        peers = (Peers(places - places[rank], rank, count, TIMEOUT, None) for rank in range(count))
+        self.mailboxes = [Mailboxes(each, places.new_zeros(1), data[each.rank]) for each in peers]
+        self.streams = [torch.cuda.Stream() for _ in range(count)]
+
+    def run(self, calls):
+        """Each call takes a rank's mailboxes. Returns each call's results by rank."""
+        alone = CustomAllReduce.looped_back(len(self.streams), torch.device("cuda"), 0).mailboxes
+        for stream in self.streams:  # loading a kernel or allocating could wait for a rank that waits for this one
+            torch.cuda.synchronize()
+            with stream:
+                results = [(torch.cuda._sleep(1), call(alone)) for call in calls]
+        torch.cuda.synchronize()
+        results = [[] for _ in calls]
+        for stream, mailboxes in zip(self.streams, self.mailboxes, strict=True):
+            with stream:
+                for call, by_rank in zip(calls, results, strict=True):
+                    torch.cuda._sleep(random.choice((1, 1, 1, 3000, 30_000)))  # the ranks drift apart
+                    by_rank.append(call(mailboxes))
+        torch.cuda.synchronize()
+        return results
+
+
+def race_all_reduces(_, num_ranks):
+    """In a process of its own, since a fault traps."""
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # or streams could queue behind each other
+    all_reduce._BYTES_IN_FLIGHT = 96 * 1024  # so that all ranks' blocks fit the GPU together
+    random.seed(0), torch.manual_seed(0)
+    ranks = StreamRanks(num_ranks)
+    race_plain_calls(ranks, num_ranks)
+    race_stream_updates(ranks, num_ranks)
+
+
+def sum_in_order(parts):
+    return sum((part.float() for part in parts[1:]), parts[0].float()).to(parts.dtype)
+
+
+def race_plain_calls(ranks, num_ranks):
+    largest = all_reduce.one_shot_bytes(num_ranks) // 10_240
+    sizes = [random.choice((1, 2, largest, largest + 1, 2 * largest + 5)) for _ in range(60)]
+    inputs = [torch.randn(num_ranks, size, 5120, device="cuda").bfloat16() for size in sizes]
+    for x in inputs:
+        x[0, 0, :16].view(torch.int16).fill_(-1)  # the NaN whose inverse is an empty place
+        x[:, 0, 16:32] = 0
+    results = ranks.run([lambda own, x=x: custom_all_reduce(x[own.peers.rank], own) for x in inputs])
+    for x, by_rank in zip(inputs, results, strict=True):
+        for actual in by_rank:
+            torch.testing.assert_close(actual, sum_in_order(x), rtol=0, atol=0, equal_nan=True)
+
+
+def race_stream_updates(ranks, num_ranks):
+    """The all-reduce inside `advance_streams`, and before it for more tokens, against the update of the known sum."""
+
+    def normal(*shape):
+        return torch.randn(*shape, device="cuda").bfloat16()
+
+    projection = split_projection(normal(24, 4 * 2048).float() / 90, torch.bfloat16)
+    weights, norm = MixWeights(projection, normal(24).float(), torch.ones(3, device="cuda"), 20, 1e-6), normal(2048)
+    calls, expected = [], []
+    for size in (1, 1, 3, 1, 2, all_reduce.one_shot_bytes(num_ranks) // 4096 + 1) * 5:
+        values, parts, terms = normal(size, 4, 2048), normal(num_ranks, size, 2048), normal(num_ranks, size, 6, 2048)
+        mix = advance_streams(Streams(values, torch.rand(size, 24, device="cuda")), norm, 1e-6, True, weights).mix
+        streams = Streams(values, torch.rand(size, 24, device="cuda") if mix is None else mix)
+        total = sum_in_order(sum_in_order(torch.cat([parts[None], terms.movedim(2, 0)])))
+        expected.append(advance_streams(streams._replace(output=total), norm, 1e-6, True, weights))
+
+        def call(own, streams=streams, parts=parts, terms=terms):
+            pending = streams._replace(output=parts[own.peers.rank], routed=terms[own.peers.rank], mailboxes=own)
+            return advance_streams(pending, norm, 1e-6, True, weights)
+
+        calls.append(call)
+    for wanted, by_rank in zip(expected, ranks.run(calls), strict=True):
+        for actual in by_rank:
+            assert torch.equal(actual.values, wanted.values) and torch.equal(actual.x, wanted.x)
+            assert wanted.mix is None or torch.equal(actual.mix.parts, wanted.mix.parts)

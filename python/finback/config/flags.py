@@ -81,6 +81,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     ] = "none"
     enable_deepep_moe: Annotated[bool, about("the older spelling of --moe-a2a-backend deepep, here megamoe")] = False
     disable_custom_all_reduce: Annotated[bool, about("leave every all-reduce to NCCL")] = False
+    loopback_ranks: Annotated[Ranks, about("for benchmarks: one rank runs the all-reduces of so many, alone")] = 1
     enable_nccl_nvls: Annotated[bool, about("let NCCL reduce in the NVLink switches")] = False
     gpu_id_step: Annotated[Index, about("from one rank's GPU to the next; with 0 the ranks share one")] = 1
     nnodes: Annotated[Ranks, about("the machines that the ranks are spread over")] = 1

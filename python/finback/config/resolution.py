@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 MIN_PAGE_SIZE = 16
 STEP_TIME_BUDGET = 55.0  # milliseconds; at less, the late layers' weight reads slow a long prefill by over 30%
+MAX_LOOPBACK_RANKS = 8
 SMALLER_CHUNKS = (4096, 2048)  # of a replica, for GPUs that the default does not fit
 
 
@@ -85,6 +86,7 @@ def settle_flags(flags: ServerArgs) -> Config:
         raise StartupError(
             "--enable-hierarchical-cache extends the prefix cache, which --disable-radix-cache turns off; remove one"
         )
+    _check_loopback(flags)
     on_cuda = flags.device == "cuda" or (flags.device == "auto" and has_cuda())
     context_length = _context_length(flags, model)
     sizes = resolve_sizes(flags, model)
@@ -118,6 +120,16 @@ def settle_flags(flags: ServerArgs) -> Config:
         "tokenizer_folder": str(tokenizer_folder),
     }
     return with_graph_buckets(Config(**given | resolved), flags)
+
+
+def _check_loopback(flags: ServerArgs) -> None:
+    if flags.loopback_ranks > MAX_LOOPBACK_RANKS:
+        raise StartupError(f"--loopback-ranks is at most {MAX_LOOPBACK_RANKS}, the GPUs of a node")
+    if flags.loopback_ranks > 1 and (flags.load_format != "dummy" or flags.tp_size * flags.dp_size > 1):
+        raise StartupError(
+            "--loopback-ranks times one rank and gives meaningless outputs, so it needs --load-format dummy and "
+            "a single rank; remove it to serve a model"
+        )
 
 
 def _check_formats(flags: ServerArgs, model: ModelConfig) -> None:

@@ -32,6 +32,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     dp_size: int = 1  # replicas
     moe_a2a_backend: Literal["none", "megamoe"] = "none"
     disable_custom_all_reduce: bool = False
+    loopback_ranks: int = 1
     enable_nccl_nvls: bool = False
     gpu_id_step: int = 1
     nnodes: int = 1
@@ -108,9 +109,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(sorted({*plain, *(size * self.verify_width for size in sizes)}))
 
     @property
+    def max_decode_tokens(self) -> int:
+        return self.max_running_requests * self.verify_width
+
+    @property
     def max_step_tokens(self) -> int:
         """Decode tokens alone may exceed the chunk size."""
-        return max(self.chunked_prefill_size, self.max_running_requests * self.verify_width)
+        return max(self.chunked_prefill_size, self.max_decode_tokens)
 
     @property
     def attn_tp_size(self) -> int:

@@ -85,7 +85,7 @@ class _Tracer:
     def cross(self, op: str, arguments: Arguments) -> None:
         """Notes the output that a boundary takes, and which sublayer it starts."""
         if "streams" in arguments:
-            streams = arguments["streams"]
+            streams = arguments["streams"].reduced()
             terms = [] if streams.output is None else [streams.output[:, None], streams.routed]
         else:
             terms = [arguments["updates"]]

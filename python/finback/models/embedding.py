@@ -31,7 +31,7 @@ class VocabParallelEmbedding:
     def embed(self, token_ids: Tensor) -> Tensor:
         """[T] to [T, D]."""
         if self.group.size == 1:
-            return self.weight.index_select(0, token_ids)
+            return all_reduce(self.weight.index_select(0, token_ids), self.group)
         offsets = token_ids - self.group.rank * len(self.weight)
         held = offsets.clamp(0, len(self.weight) - 1)
         return all_reduce(self.weight.index_select(0, held) * (held == offsets)[:, None], self.group)

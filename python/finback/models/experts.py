@@ -9,7 +9,7 @@ from torch import Tensor
 from finback.errors import StartupError
 from finback.models.step import Step
 from finback.models.weight_loader import WeightLoader
-from finback.parallel.exchange import Exchange, Inputs, make_exchange, sum_terms
+from finback.parallel.exchange import Exchange, Inputs, Output, make_exchange, sum_output, sum_terms
 from finback.parallel.groups import WHOLE, Group, Share
 from finback_kernels.formats import SCALE_BLOCK, Format, Records, Rows
 from finback_kernels.moe.experts import Experts, routed_experts, shared_expert
@@ -82,7 +82,7 @@ class FusedMoe:
         held = routed.load(loader, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
         transport = ranks.megamoe_pool.transport(held, num_chosen) if ranks.megamoe_pool else None
         exchange = make_exchange(ranks, _HeldExperts(held, quantize), count, transport)
-        splits = ranks.attention.size > 1 and shared.width % (shared.block * ranks.attention.size) == 0
+        splits = ranks.attention.reduces and shared.width % (shared.block * ranks.attention.size) == 0
         own = shared.load(loader, ["shared_experts"], ranks.attention.share if splits else WHOLE)
         return cls(exchange, own, splits, ranks.attention, quantize)
 
@@ -92,8 +92,7 @@ class FusedMoe:
     def run_routed(self, x: Rows, routing: Routing, step: Step) -> Tensor:
         return self.exchange(x, routing, step.dp)
 
-    def combine(self, shared: Tensor, routed: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The layer's output, as [T, D] and any terms [T, n, D] that are still to be added to it."""
+    def combine(self, shared: Tensor, routed: Tensor) -> Output:
         if self.shared_is_split:
-            return sum_terms(routed, self.attention, shared)[:, 0], None
-        return shared, sum_terms(routed, self.attention)
+            return sum_output(shared, self.attention, routed)
+        return Output(shared, sum_terms(routed, self.attention))

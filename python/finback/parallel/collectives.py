@@ -40,8 +40,8 @@ class _Collective(Op[Params, Result]):
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
     """The sum of contiguous `x` over the group, with the same bits on every rank. It may overwrite `x`."""
-    if group.small_all_reduce is not None and group.small_all_reduce.takes(x):
-        return group.small_all_reduce(x)
+    if group.custom_all_reduce is not None and group.custom_all_reduce.takes(x):
+        return group.custom_all_reduce(x)
     return x if group.size == 1 else _all_reduce(x, group)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from finback.parallel.collectives import Counts, all_reduce, gather_together, reduce_rows, return_rows
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import Group, Ranks, Share
+from finback_kernels.exchange.all_reduce import Mailboxes
 from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.moe.router import Routing
 
@@ -41,15 +42,31 @@ def make_exchange(
     return Gathering(ranks.dp, experts, held)
 
 
-def sum_terms(terms: Tensor, attention: Group, addend: Tensor | None = None) -> Tensor:
-    """Sums an exchange's result over the group, with each rank's `addend` [T, D]. Returns [T, 1, D].
+def sum_terms(terms: Tensor, attention: Group) -> Tensor:
+    """Sums an exchange's result over the group. Returns [T, 1, D].
 
     A group of one gets its terms back, since the kernel that reads them next sums them for free.
     """
-    if attention.size == 1 and addend is None:
+    if attention.size == 1:
         return terms
-    total = terms[:, 0] if terms.shape[1] == 1 and addend is None else sum_choices(terms, addend)
-    return all_reduce(total, attention)[:, None]
+    return all_reduce(terms[:, 0] if terms.shape[1] == 1 else sum_choices(terms), attention)[:, None]
+
+
+class Output(NamedTuple):
+    """A sublayer's output, as the last fields of `Streams`."""
+
+    rows: Tensor  # [T, D]
+    terms: Tensor | None = None  # [T, n, D], still to be added to them
+    mailboxes: Mailboxes | None = None  # if given, both are still to be summed over the ranks
+
+
+def sum_output(rows: Tensor, attention: Group, terms: Tensor | None = None) -> Output:
+    """Sums each rank's rows and terms over the group. Our own all-reduce is left to the kernel that reads them next."""
+    if attention.custom_all_reduce is not None and attention.custom_all_reduce.takes(rows):
+        return Output(rows, terms, attention.custom_all_reduce.mailboxes)
+    if attention.size == 1:
+        return Output(rows, terms)
+    return Output(all_reduce(rows if terms is None else sum_choices(terms, rows), attention))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 
 from finback.parallel.links import Links
 from finback.parallel.megamoe import MegaMoePool
-from finback.parallel.symmetric import SmallAllReduce
+from finback.parallel.symmetric import CustomAllReduce
 
 
 class Share(NamedTuple):
@@ -36,11 +36,16 @@ class Group:
     rank: int = 0
     size: int = 1
     process_group: ProcessGroup | None = None
-    small_all_reduce: SmallAllReduce | None = None
+    custom_all_reduce: CustomAllReduce | None = None
 
     @property
     def share(self) -> Share:
         return Share(self.rank, self.size)
+
+    @property
+    def reduces(self) -> bool:
+        """Whether an all-reduce does anything. In a group of one it does under `--loopback-ranks`."""
+        return self.size > 1 or self.custom_all_reduce is not None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ race. Every rank of the server must call these functions, which raise `LinkError
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +18,13 @@ from finback.parallel.exchange import AllToAll
 from finback.parallel.groups import Group, Ranks
 from finback.parallel.links import Link, LinkError
 from finback.parallel.megamoe import SymmetricTransport
-from finback.parallel.symmetric import MAX_SMALL_BYTES, MegaMoe, SmallAllReduce
+from finback.parallel.symmetric import CustomAllReduce, MegaMoe
+from finback_kernels.exchange.all_reduce import Mailboxes, one_shot_bytes, two_shot_bytes
 from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records, Rows
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.matrices import prepare_matrix
+from finback_kernels.mhc.streams import MixSums, MixWeights, Streams, advance_streams
 from finback_kernels.moe.experts import Experts, routed_experts
 from finback_kernels.moe.router import Routing
 
@@ -29,6 +33,7 @@ BURST = 16
 ROW_BYTES = 10_240  # a decoding token's all-reduce in V4.1
 # The exchange's experts. Every rank sends rows to each of them in most calls, so their counters are contended.
 NUM_HELD, NUM_CHOSEN, NUM_TOKENS, HIDDEN_SIZE, WIDTH = 4, 4, 32, 1024, 256
+MAX_TOKENS = 1024  # every other call announces so many, which makes it travel in two waves
 # Of an output, over its row's RMS. The two round their sums differently, by up to 0.03; a stale value is off by 1.
 MAX_EXCHANGE_ERROR = 0.1
 _HOLD_CYCLES = 20_000_000  # about 10 ms
@@ -36,26 +41,53 @@ _HOLD_CYCLES = 20_000_000  # about 10 ms
 Call = Callable[[], object]
 
 
-def check_all_reduce(ours: SmallAllReduce, ranks: Ranks) -> Link:
-    group, device = ranks.attention, ours.buffers.data.device
+def check_all_reduce(ours: CustomAllReduce, ranks: Ranks) -> Link:
+    """Both protocols, alone and inside the update of the streams, in an order that has each follow the other."""
+    group, device = ranks.attention, ours.mailboxes.data.device
     random = torch.Generator(device).manual_seed(ranks.server.rank)
-    sizes, bound = (ROW_BYTES, 16, MAX_SMALL_BYTES, 7 * ROW_BYTES), max(256 // group.size, 1)
+    bound, one_shot = max(128 // group.size, 1), one_shot_bytes(group.size)
+    two_passes = group.size * two_shot_bytes(group.size) + ROW_BYTES
+    sizes = (ROW_BYTES, 16, one_shot, one_shot + 16, two_passes, ROW_BYTES)
+    update = _StreamUpdate.create(random)
 
-    def draw(num_bytes: int, dtype: torch.dtype) -> Tensor:
+    def draw(dtype: torch.dtype, *shape: int) -> Tensor:
         """Integers whose sums are exact in any order."""
-        shape = (num_bytes // dtype.itemsize,)
         return torch.randint(-bound, bound + 1, shape, generator=random, device=device, dtype=dtype)
 
     def count_wrong() -> int:
-        dtypes = (torch.bfloat16, torch.float32) * (BURST // 2)
-        inputs = [draw(size, dtype) for dtype in dtypes for size in sizes]
+        dtypes = (torch.bfloat16, torch.float32) * (BURST // 4)
+        inputs = [draw(dtype, size // dtype.itemsize) for dtype in dtypes for size in sizes]
+        outputs = [draw(torch.bfloat16, 1 + call % 8, 2, HIDDEN_SIZE) for call in range(BURST)]
+        parts = [(output[:, 0].contiguous(), output[:, 1:].contiguous()) for output in outputs]
         _hold(device)
-        actual = torch.cat([ours(x) for x in inputs])
-        return int((actual != all_reduce(torch.cat(inputs), group)).sum())
+        actual = [*map(ours, inputs), *(update(*part, ours.mailboxes) for part in parts)]
+        totals = all_reduce(torch.cat(outputs).sum(1), group).split([len(output) for output in outputs])
+        expected = [all_reduce(torch.cat(inputs), group), *map(update, totals)]
+        return int((torch.cat(actual) != torch.cat(expected)).sum())
 
-    count = _compare("all-reduce", count_wrong, BURST * len(sizes), ranks.server)
-    x = draw(ROW_BYTES, torch.bfloat16)
+    count = _compare("all-reduce", count_wrong, BURST // 2 * len(sizes) + BURST, ranks.server)
+    x = draw(torch.bfloat16, ROW_BYTES // 2)
     return _timed(count, partial(ours, x), partial(all_reduce, x, group), device)
+
+
+class _StreamUpdate(NamedTuple):
+    """A hyper-connection of one stream, whose results show what each of its blocks has received."""
+
+    norm: Tensor
+    weights: MixWeights
+
+    @classmethod
+    def create(cls, random: torch.Generator) -> "_StreamUpdate":
+        projection = torch.randn(2, 3, HIDDEN_SIZE, generator=random, device=random.device, dtype=torch.bfloat16)
+        ones = projection.new_ones(3, dtype=torch.float32)
+        return cls(projection.new_ones(HIDDEN_SIZE), MixWeights(projection / HIDDEN_SIZE, ones, ones, 1, 1e-6))
+
+    def __call__(self, output: Tensor, terms: Tensor | None = None, mailboxes: Mailboxes | None = None) -> Tensor:
+        mix = self.weights.base.repeat(len(output), 1)
+        streams = Streams(torch.zeros_like(output[:, None]), mix, output, terms, mailboxes)
+        advanced = advance_streams(streams, self.norm, 1e-6, True, self.weights)
+        projected = advanced.mix.parts if isinstance(advanced.mix, MixSums) else advanced.mix
+        return torch.cat([result.flatten() for result in (advanced.values, projected) if result is not None])
 
 
 def check_exchange(megamoe: MegaMoe, experts: Experts, ranks: Ranks) -> Link:
@@ -69,8 +101,10 @@ def check_exchange(megamoe: MegaMoe, experts: Experts, ranks: Ranks) -> Link:
 
     transport, nccl = SymmetricTransport(megamoe, experts), AllToAll(group, run_held, group.share.span(num_experts))
 
+    announced = cycle([counts, (MAX_TOKENS,) * group.size])
+
     def ours(rows: Rows, routing: Routing) -> Tensor:
-        return sum_choices(transport(rows, routing, counts), None, routing.experts, 0, num_experts)
+        return sum_choices(transport(rows, routing, next(announced)), None, routing.experts, 0, num_experts)
 
     def theirs(rows: Rows, routing: Routing) -> Tensor:
         return nccl(rows, routing, counts)[:, 0]
@@ -90,7 +124,7 @@ def check_exchange(megamoe: MegaMoe, experts: Experts, ranks: Ranks) -> Link:
         return int((~close).sum())
 
     count, full = _compare("exchange", count_wrong, BURST, ranks.server), draw(NUM_TOKENS)
-    return _timed(count, partial(ours, *full), partial(theirs, *full), device)
+    return _timed(count, partial(transport, *full, counts), partial(theirs, *full), device)
 
 
 def random_experts(seed: int, device: torch.device) -> Experts:

@@ -1,4 +1,4 @@
-"""Gives the small all-reduce and the expert exchange to our kernels where they work, and to NCCL elsewhere.
+"""Gives the custom all-reduce and the expert exchange to our kernels where they work, and to NCCL elsewhere.
 
 All the ranks of a server reach the same choice, and the first says so in at most one warning.
 """
@@ -19,7 +19,7 @@ from finback.parallel.collectives import CollectiveError, share_integers
 from finback.parallel.groups import Group, Ranks
 from finback.parallel.links import Link, LinkError, Links
 from finback.parallel.megamoe import MegaMoePool
-from finback.parallel.symmetric import MegaMoe, SmallAllReduce
+from finback.parallel.symmetric import CustomAllReduce, MegaMoe
 from finback.parallel.votes import cause_of, first_problem
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 def choose_links(ranks: Ranks, config: Config, attention: Group, replica: Group, device: torch.device) -> Ranks:
     """`attention` and `replica` are those groups for host tensors."""
     reduce, exchange = _ruled_out(config)
-    warns_of_reduce, small, megamoe_pool = reduce is None, None, None
+    warns_of_reduce, custom, megamoe_pool = reduce is None, None, None
     if reduce is None and (problem := _unreachable(attention, ranks.server, config)):
         reduce = Link("NCCL", problem)
     if exchange is None and (problem := _unreachable(replica, ranks.server, config)):
@@ -38,19 +38,22 @@ def choose_links(ranks: Ranks, config: Config, attention: Group, replica: Group,
     try:
         if reduce is None:
             with _naming_a_crash("all-reduce", "--disable-custom-all-reduce"):
-                small, reduce = _open_all_reduce(ranks, config, attention, device)
+                custom, reduce = _open_all_reduce(ranks, config, attention, device)
         if exchange is None:
             with _naming_a_crash("exchange", "--moe-a2a-backend none"):
                 megamoe_pool, exchange = _open_exchange(ranks, config, replica, device)
     except LinkError as error:
         # Both use the same memory and flags, so neither is trusted. Nor does torch recover from a failed rendezvous.
-        failure, small = Link("NCCL", str(error), failed=True), None
+        failure, custom = Link("NCCL", str(error), failed=True), None
         reduce = failure if reduce is None or reduce.served_by == "finback" else reduce
         exchange = exchange or failure
+    if config.loopback_ranks > 1 and _has_our_all_reduce(device):
+        custom = CustomAllReduce.looped_back(config.loopback_ranks, device, config.max_decode_tokens)
+        reduce = Link("finback", "--loopback-ranks is given")
     links = Links(reduce, exchange)
     if ranks.server.rank == 0:
         _warn(links, warns_of_reduce, config.moe_a2a_backend == "megamoe")
-    attention = replace(ranks.attention, small_all_reduce=small)
+    attention = replace(ranks.attention, custom_all_reduce=custom)
     return replace(ranks, attention=attention, megamoe_pool=megamoe_pool, links_at_start=links)
 
 
@@ -75,16 +78,23 @@ def _ruled_out(config: Config) -> tuple[Link | None, Link | None]:
     return reduce, exchange
 
 
+def _has_our_all_reduce(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    from finback_kernels import providers  # needs CUDA's bindings
+
+    return providers.choose("custom_all_reduce", device) != providers.NCCL
+
+
 def _unreachable(group: Group, server: Group, config: Config) -> str:
     """Why the GPUs of some such group cannot share symmetric memory, or ""."""
-    from finback_kernels import providers  # needs CUDA's bindings
-    from finback_kernels.gpu import nvrtc
+    from finback_kernels.gpu import nvrtc  # needs CUDA's bindings
 
     own = RankInfo.of(config, server.rank)
     nodes, gpus = zip(*share_integers([own.node, own.gpu], group), strict=True)
     if len(set(nodes)) > 1:
         problem = "the group spans several nodes"
-    elif providers.choose("small_all_reduce", torch.device("cuda", own.gpu)) == providers.NCCL:
+    elif not _has_our_all_reduce(torch.device("cuda", own.gpu)):
         problem = f"GPU {own.gpu} is not a Hopper GPU"
     elif apart := [gpu for gpu in gpus if gpu != own.gpu and not nvrtc.has_native_atomics(own.gpu, gpu)]:
         problem = f"GPU {own.gpu} has no NVLink with native atomics to GPU {apart[0]}"
@@ -103,17 +113,18 @@ def _without_tiles(server: Group, device: torch.device) -> str:
 
 def _open_all_reduce(
     ranks: Ranks, config: Config, attention: Group, device: torch.device
-) -> tuple[SmallAllReduce, Link]:
+) -> tuple[CustomAllReduce, Link]:
+    group, timeout = _process_group(attention), config.watchdog_timeout
     with _on_all_or_none(ranks.server):
-        small = SmallAllReduce.create(_process_group(attention), device, config.watchdog_timeout)
-    return small, link_checks.check_all_reduce(small, ranks)
+        custom = CustomAllReduce.create(group, device, timeout, config.max_decode_tokens)
+    return custom, link_checks.check_all_reduce(custom, ranks)
 
 
 def _open_exchange(ranks: Ranks, config: Config, replica: Group, device: torch.device) -> tuple[MegaMoePool, Link]:
     group, timeout = _process_group(replica), config.watchdog_timeout
     experts = link_checks.random_experts(ranks.server.rank, device)
     with _on_all_or_none(ranks.server):
-        trial = MegaMoe.create(group, experts, link_checks.NUM_CHOSEN, link_checks.NUM_TOKENS, timeout)
+        trial = MegaMoe.create(group, experts, link_checks.NUM_CHOSEN, link_checks.MAX_TOKENS, timeout)
     link = link_checks.check_exchange(trial, experts, ranks)
     return MegaMoePool(group, ranks.attention.share.block(config.max_step_tokens), timeout, trial), link
 

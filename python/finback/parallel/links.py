@@ -1,4 +1,4 @@
-"""What serves a rank's small all-reduces and its expert exchange, and why."""
+"""What serves a rank's all-reduces and its expert exchange, and why."""
 
 from typing import Literal
 
@@ -26,7 +26,7 @@ class Links(msgspec.Struct, frozen=True):
     exchange: Link = Link()
 
     def __str__(self) -> str:
-        return f"small all-reduces by {self.all_reduce}; expert exchange by {self.exchange}"
+        return f"all-reduces by {self.all_reduce}; expert exchange by {self.exchange}"
 
 
 class LinkError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Symmetric memory for the ranks of one node, and what runs on it: MegaMoE and the small all-reduce."""
+"""Symmetric memory for the ranks of one node, and what runs on it: MegaMoE and the custom all-reduce."""
 
 import math
 from dataclasses import dataclass
@@ -8,21 +8,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from finback.parallel.mapping import map_buffer
-from finback_kernels.exchange.peers import (
-    BLOCK_BYTES,
-    AllReduceBuffers,
-    Peers,
-    RecvBuffers,
-    exchange_experts,
-    small_all_reduce,
-)
+from finback_kernels.exchange.all_reduce import CHUNK_BYTES, Mailboxes, custom_all_reduce, mailbox_bytes
+from finback_kernels.exchange.peers import MAX_WAVES, Peers, RecvBuffers, exchange_experts
 from finback_kernels.formats import Rows
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
 
-# Every rank sends its whole tensor to every peer, which beats a ring only while latency is most of the cost.
-MAX_SMALL_BYTES = 512 * 1024
+# Of a prefill's all-reduce. Beyond this the links' rate is the whole cost, and NCCL is known to reach it.
+MAX_PREFILL_BYTES = 8 * 2**20
 _ALIGNMENT = 256
+_LOOPBACK_TIMEOUT = 10.0  # seconds
 
 
 def _allocate(
@@ -39,27 +34,36 @@ def _allocate(
 
 
 @dataclass(frozen=True)
-class SmallAllReduce:
-    buffers: AllReduceBuffers
+class CustomAllReduce:
+    mailboxes: Mailboxes
+    max_decode_tokens: int  # it takes so many rows of any width
 
     @classmethod
-    def create(cls, group: dist.ProcessGroup, device: torch.device, timeout: float) -> "SmallAllReduce":
-        num_blocks, ranks = MAX_SMALL_BYTES // BLOCK_BYTES, group.size()
-        peers, tensors = _allocate(
-            group,
-            device,
-            timeout,
-            (torch.int32, (num_blocks,)),
-            (torch.int32, (num_blocks, ranks)),
-            (torch.uint8, (num_blocks, 2, ranks, BLOCK_BYTES)),
-        )
-        return cls(AllReduceBuffers(peers, *tensors))
+    def create(
+        cls, group: dist.ProcessGroup, device: torch.device, timeout: float, max_decode_tokens: int
+    ) -> "CustomAllReduce":
+        shape = (group.size(), mailbox_bytes(group.size()))
+        peers, (calls, data) = _allocate(group, device, timeout, (torch.int64, (1,)), (torch.uint8, shape))
+        return cls(Mailboxes(peers, calls, data), max_decode_tokens)
+
+    @classmethod
+    def looped_back(cls, num_ranks: int, device: torch.device, max_decode_tokens: int) -> "CustomAllReduce":
+        """For timing one rank alone: what it sends to a peer arrives in its own mailbox for that peer.
+
+        The kernels then store and poll all that they would among `num_ranks`, but their sums mean nothing.
+        """
+        data = torch.zeros(num_ranks, mailbox_bytes(num_ranks), dtype=torch.uint8, device=device)
+        distances = torch.arange(num_ranks, device=device) * data.stride(0)
+        peers = Peers(distances, 0, num_ranks, _LOOPBACK_TIMEOUT, None)
+        return cls(Mailboxes(peers, distances.new_zeros(1), data), max_decode_tokens)
 
     def takes(self, x: Tensor) -> bool:
-        return x.dtype in (torch.bfloat16, torch.float32) and 0 < x.nbytes <= MAX_SMALL_BYTES and x.nbytes % 16 == 0
+        """`x` has a row for each token."""
+        fits = len(x) <= self.max_decode_tokens or x.nbytes <= MAX_PREFILL_BYTES
+        return fits and x.dtype in (torch.bfloat16, torch.float32) and x.nbytes > 0 and x.nbytes % CHUNK_BYTES == 0
 
     def __call__(self, x: Tensor) -> Tensor:
-        return small_all_reduce(x, self.buffers)
+        return custom_all_reduce(x, self.mailboxes)
 
 
 @dataclass(frozen=True)
@@ -75,11 +79,11 @@ class MegaMoe:
         """`experts` are this rank's, and `max_tokens` the most that any rank will send in one call."""
         ranks, num_local, hidden = group.size(), len(experts.down.data), experts.down.num_outputs
         num_rows = ranks * max_tokens
-        peers, (counters, enlisted, finished, arrived, values, scales, *rest) = _allocate(
+        peers, (counters, arrived, finished, values, scales, *rest) = _allocate(
             group,
             experts.down.data.device,
             timeout,
-            *((torch.int32, (size,)) for size in (4, ranks, ranks, num_rows)),
+            *((torch.int32, (size,)) for size in (3 + MAX_WAVES, MAX_WAVES * ranks, ranks)),
             (torch.float8_e4m3fn, (num_rows, hidden)),
             (torch.float32, (num_rows, 1)),
             (torch.int32, (num_local,)),
@@ -87,7 +91,7 @@ class MegaMoe:
             (torch.float32, (num_rows, num_chosen)),
             (torch.bfloat16, (max_tokens, num_chosen, hidden)),
         )
-        return cls(RecvBuffers(peers, counters, enlisted, finished, arrived, Rows(values, scales), *rest))
+        return cls(RecvBuffers(peers, counters, arrived, finished, Rows(values, scales), *rest))
 
     def __call__(self, x: Rows, routing: Routing, experts: Experts, max_tokens: int) -> Tensor:
         """Each choice's weighted output [T, k, D], valid until the next call. `max_tokens` bounds every rank's T."""

@@ -123,7 +123,7 @@ class Worker:
             "graph_stages": self.captured.stages,
             "compilations_since_ready": self.compilations.count() if self.compilations else 0,
             "symmetric_memory": {
-                "all_reduce": self.ranks.attention.small_all_reduce is not None,
+                "all_reduce": self.ranks.attention.custom_all_reduce is not None,
                 "megamoe": self.ranks.megamoe_pool is not None and self.ranks.megamoe_pool.in_use,
             },
             "links": msgspec.to_builtins(self.ranks.links),

@@ -1,45 +1,42 @@
-// A small all-reduce in one launch: each block pushes its part into every rank's buffer, then adds what it was sent,
-// in rank order and in float32, so that all ranks get the same bits.
+// An all-reduce in one launch, with a thread for each chunk of 16 bytes. A block waits only for the same block of the
+// other ranks. See `mailboxes.cuh` for the protocols.
 //
-// A block counts its own calls and alternates between two buffers. It cannot be two calls ahead of a peer, because it
-// waits for that peer's flag in each. Macro: BF16 (otherwise float32).
-#include "exchange/peers.cuh"
+// Macros: RANKS, ONE_SHOT, BF16 (otherwise float32), TERMS (BF16 rows to add to each row of x first).
+#include "exchange/mailboxes.cuh"
 
-constexpr int THREADS = 256;  // each moves 16 bytes
+struct Problem {
+  const uint4* x;      // [T, row_chunks]
+  const uint4* terms;  // [T, TERMS, row_chunks]
+  uint4* out;
+  int num_chunks, row_chunks;
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    all_reduce(const Peers peers, u32* calls, u32* flags, uint4* buffers, const uint4* x, uint4* out,
-               int num_chunks) {
-  const int chunk = blockIdx.x * THREADS + threadIdx.x, ranks = peers.num_ranks;
-  pdl_trigger();  // the stream update has work that can be done meanwhile
-  pdl_wait();
-  const u32 call = calls[blockIdx.x] + 1;
-  uint4* buffer = buffers + (2 * blockIdx.x + call % 2) * ranks * THREADS + threadIdx.x;
-  flags += blockIdx.x * ranks;
-  if (chunk < num_chunks) {
-    const uint4 own = x[chunk];
-    for (int peer = 0; peer < ranks; ++peer) *peers.at(peer, buffer + peers.rank * THREADS) = own;
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) calls[blockIdx.x] = call;
-  if (threadIdx.x < ranks) {
-    release(peers.at(threadIdx.x, flags + peers.rank), call);
-    peers.await(flags + threadIdx.x, call);
-  }
-  __syncthreads();
-  if (chunk >= num_chunks) return;
-
-  float sums[8] = {};
-#pragma unroll 8
-  for (int peer = 0; peer < ranks; ++peer) {
-    const uint4 part = buffer[peer * THREADS];
-    const u32 words[4] = {part.x, part.y, part.z, part.w};
+  DEVICE uint4 own(int chunk) const {
+    if constexpr (TERMS == 0) return __ldcg(x + chunk);
+    const uint4* first = terms + (u64)(chunk / row_chunks) * TERMS * row_chunks + chunk % row_chunks;
+    Eight total = widen(__ldcg(x + chunk));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sums[2 * i] += BF16 ? low_bf16(words[i]) : __uint_as_float(words[i]);
-      sums[2 * i + 1] += high_bf16(words[i]);
+    for (int term = 0; term < TERMS; ++term) add(total, 1, widen(__ldcg(first + term * row_chunks)));
+    return narrow(total);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(256, ONE_SHOT ? 1 : 4)
+    all_reduce(const __grid_constant__ Mailboxes m, const __grid_constant__ Problem p) {
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
+  pdl_trigger();  // the stream update has work that can be done meanwhile
+  if constexpr (ONE_SHOT) {
+    OneShot shot(m);
+    pdl_wait();
+    shot.begin();
+    if (thread < p.num_chunks) shot.send(thread, p.own(thread));
+    shot.count_block();
+    if (thread < p.num_chunks) p.out[thread] = shot.receive_sum<BF16>(thread);
+  } else {
+    const TwoShot shots(m, thread);
+    pdl_wait();
+    for (int chunk = thread; chunk - (int)threadIdx.x < p.num_chunks; chunk += gridDim.x * blockDim.x) {
+      const uint4 sum = shots.reduce<BF16>(p.own(min(chunk, p.num_chunks - 1)));
+      if (chunk < p.num_chunks) p.out[chunk] = sum;
     }
   }
-  auto word = [&](int i) { return BF16 ? pack_bf16(sums[2 * i], sums[2 * i + 1]) : __float_as_uint(sums[2 * i]); };
-  out[chunk] = {word(0), word(1), word(2), word(3)};
 }

@@ -1,9 +1,11 @@
 // MegaMoE inside `tiled_gemm.cu`: the gate-and-up launch dispatches tokens, the down launch returns results (combine).
 //
 // Token t of rank r has row `r * max_tokens + t` in every rank's receive buffer, and its choice j the pair
-// `row * k + j`. One dispatch warp in each block first enlists this rank's pairs with their experts' owners, then sends
-// the rows, each once to a rank, in the order in which the owners need them. Blocks start on tiles once every rank has
-// enlisted, and a tile waits for its own rows only. Dispatch warps draw tickets, so it does not matter which blocks are
+// `row * k + j`. The call is cut into *waves*, each an equal share of every owner's experts; a decode step has one.
+// One dispatch warp in each block first enlists this rank's pairs with their experts' owners, then sends the rows, each
+// once to a rank, wave by wave. Whichever warp ends a wave announces it to all ranks, behind the wave's one system
+// fence. Blocks start on tiles once every rank has announced the first wave, and a tile waits for its expert's wave, so
+// the later ones travel while it is multiplied. Dispatch warps draw tickets, so it does not matter which blocks are
 // resident.
 //
 // The down launch stores each row into its source's results. Its last block then tells every rank, and waits for
@@ -11,15 +13,17 @@
 #pragma once
 #include "exchange/peers.cuh"
 
+constexpr int MAX_WAVES = 8, WAVE_TOKENS = 512;  // a wave carries at least so many of a rank's tokens
+
 struct Counters {
-  u32 calls, tickets, enlisted, finished;
+  u32 calls, tickets, finished, sent[MAX_WAVES];
 };
 
 struct Exchange {
   Peers peers;
   Counters* counters;
-  u32 *enlisted, *finished;  // flags, [ranks]
-  u32* arrived;              // flags, by received row
+  u32* arrived;   // flags, [MAX_WAVES, ranks]
+  u32* finished;  // flags, [ranks]
   // What this rank sends: its rows, and their routing over all experts.
   const u8* x;
   const float* x_scales;
@@ -30,6 +34,23 @@ struct Exchange {
 
   DEVICE u32 call() const { return counters->calls + 1; }
   DEVICE int count(int expert) const { return num_tokens ? counts[expert] : 0; }
+
+  // How many of an owner's `num_experts` are in a wave. All ranks agree on it.
+  DEVICE int wave_experts(int num_experts) const {
+    const int num_waves = min(max(max_tokens / WAVE_TOKENS, 1), MAX_WAVES);
+    return (num_experts + num_waves - 1) / num_waves;
+  }
+
+  // A whole warp waits for every rank's waves from `first` to `last`.
+  DEVICE void await_waves(int first, int last) const {
+    for (int i = first * peers.num_ranks + threadIdx.x % 32; i < (last + 1) * peers.num_ranks; i += 32)
+      peers.await(arrived + i, call());
+    __syncwarp();
+  }
+
+  // The lists come with the first wave. A row may have come with any wave up to its expert's.
+  DEVICE void await_lists() const { await_waves(0, 0); }
+  DEVICE void await_rows(int expert, int num_experts) const { await_waves(1, expert / wave_experts(num_experts)); }
 };
 
 // An owner's receive buffers, at this rank's addresses.
@@ -43,7 +64,6 @@ struct RecvBuffers {
 
 DEVICE void enlist(const Exchange& e, const RecvBuffers& recv, int owner, int local, int lane) {
   const int expert = owner * recv.num_experts + local, count = e.count(expert);
-  if (count == 0) return;
   int place = lane == 0 ? atomicAdd_system(e.peers.at(owner, recv.counts + local), count) : 0;
   place = __shfl_sync(~0u, place, 0);
   int* list = e.peers.at(owner, recv.pairs + local * e.peers.num_ranks * e.max_tokens + place);
@@ -57,8 +77,7 @@ DEVICE void enlist(const Exchange& e, const RecvBuffers& recv, int owner, int lo
 }
 
 // Sends every `step`th of an expert's tokens, unless the token also chose an earlier expert of the same owner.
-DEVICE void send_rows(const Exchange& e, const RecvBuffers& recv, int owner, int local, int first, int step, u32 call,
-                      int lane) {
+DEVICE void send_rows(const Exchange& e, const RecvBuffers& recv, int owner, int local, int first, int step, int lane) {
   const int expert = owner * recv.num_experts + local, count = e.count(expert), chunks = recv.num_inputs / 16;
   for (int i = first; i < count; i += step) {
     const int token = e.pairs[(u64)expert * e.num_tokens + i] / recv.num_chosen;
@@ -76,42 +95,48 @@ DEVICE void send_rows(const Exchange& e, const RecvBuffers& recv, int owner, int
         if (start + 32 * j < chunks) target[start + 32 * j] = held[j];
     }
     if (lane == 0) *e.peers.at(owner, recv.x_scales + row) = e.x_scales[token];
-    __syncwarp();
-    if (lane == 0) release(e.peers.at(owner, e.arrived + row), call);
   }
 }
 
+// Each expert has one ticket for its list, and then `shares` for its rows.
 DEVICE void dispatch_tokens(const Exchange& e, const RecvBuffers& recv, int lane) {
   const int ranks = e.peers.num_ranks, experts = ranks * recv.num_experts;
   const int shares = 1 + e.num_tokens * recv.num_chosen / (8 * experts);  // of an expert's rows: about 8 in each
+  const int num_tickets = experts * (1 + shares), wave_tickets = e.wave_experts(recv.num_experts) * ranks * shares;
+  auto end_of = [&](int wave) { return wave < 0 ? 0 : min(experts + (wave + 1) * wave_tickets, num_tickets); };
   const u32 call = e.call();
+  int wave = 0, num_done = 0;  // this warp's tickets of the wave
+  bool wrote = false;
   for (;;) {
     const int ticket = __shfl_sync(~0u, lane == 0 ? atomicAdd(&e.counters->tickets, 1) : 0, 0);
-    if (ticket >= experts * (1 + shares)) return;
-    const int place = ticket < experts ? ticket : (ticket - experts) / shares;
-    const int owner = (place + e.peers.rank) % ranks, local = place / ranks;
-    if (ticket >= experts) {
-      send_rows(e, recv, owner, local, (ticket - experts) % shares, shares, call, lane);
-      continue;
+    if (num_done > 0 && ticket >= end_of(wave)) {
+      __syncwarp();
+      if (lane == 0 && completes(e.counters->sent + wave, num_done, end_of(wave) - end_of(wave - 1), wrote))
+        e.peers.announce(e.arrived + wave * ranks, call);
+      num_done = 0, wrote = false;
     }
-    enlist(e, recv, owner, local, lane);
-    __syncwarp();
-    const int before = __shfl_sync(~0u, lane == 0 ? arrive(&e.counters->enlisted) : 0, 0);
-    __syncwarp();
-    if (before == experts - 1 && lane < ranks) release(e.peers.at(lane, e.enlisted + e.peers.rank), call);
+    if (ticket >= num_tickets) return;
+    wave = max(ticket - experts, 0) / wave_tickets, ++num_done;
+
+    const bool enlists = ticket < experts;
+    const int place = enlists ? ticket : (ticket - experts) / shares;
+    const int owner = (place + e.peers.rank) % ranks, local = place / ranks;
+    if (e.count(owner * recv.num_experts + local) == 0) continue;
+    if (enlists) enlist(e, recv, owner, local, lane);
+    else send_rows(e, recv, owner, local, (ticket - experts) % shares, shares, lane);
+    wrote = true;
   }
 }
 
-// One warp of each block of the down launch calls this once the block's results are stored.
-DEVICE void finish_exchange(const Exchange& e, const RecvBuffers& recv, int num_blocks, int lane) {
+// One warp of each block of the down launch calls this once the block's results, if it had any, are stored.
+DEVICE void finish_exchange(const Exchange& e, const RecvBuffers& recv, int num_blocks, bool wrote, int lane) {
   const u32 call = e.call();
   __syncwarp();
-  if (__shfl_sync(~0u, lane == 0 ? arrive(&e.counters->finished) : 0, 0) != num_blocks - 1) return;
-  __syncwarp();
+  if (!__shfl_sync(~0u, lane == 0 && completes(&e.counters->finished, 1, num_blocks, wrote), 0)) return;
   for (int expert = lane; expert < recv.num_experts; expert += 32) recv.counts[expert] = 0;
-  if (lane == 0) *e.counters = {call, 0, 0, 0};
+  if (lane == 0) *e.counters = {call};
   __syncwarp();
-  if (lane >= e.peers.num_ranks) return;
-  release(e.peers.at(lane, e.finished + e.peers.rank), call);
-  e.peers.await(e.finished + lane, call);
+  if (lane == 0) e.peers.announce(e.finished, call);
+  __syncwarp();
+  if (lane < e.peers.num_ranks) e.peers.await(e.finished + lane, call);
 }

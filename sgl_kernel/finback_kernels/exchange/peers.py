@@ -1,6 +1,6 @@
-"""Collectives over symmetric memory: a buffer that every rank of a node lays out alike and maps from every peer.
+"""MegaMoE over symmetric memory: a buffer that every rank of a node lays out alike and maps from every peer.
 
-The twins do the same through the process group. Every rank of the group must make each call, idle or not.
+The twin does the same through the process group. Every rank of the group must make each call, idle or not.
 """
 
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from torch import Tensor
 from finback_kernels.formats import Rows
 from finback_kernels.moe.experts import Experts, routed_experts
 from finback_kernels.moe.router import Routing, group_by_expert
-from finback_kernels.op import any_dtype_op, op
+from finback_kernels.op import op
 
-BLOCK_BYTES = 4096  # of a tensor, for each block of the all-reduce kernel
+MAX_WAVES = 8  # as in `exchange.cuh`
 
 
 class Peers(NamedTuple):
@@ -22,39 +22,21 @@ class Peers(NamedTuple):
     rank: int
     num_ranks: int
     timeout: float  # seconds that a kernel waits for a peer before it fails
-    group: dist.ProcessGroup
-
-
-class AllReduceBuffers(NamedTuple):
-    """For tensors of up to B blocks. All are zero at first."""
-
-    peers: Peers
-    calls: Tensor  # [B] int32
-    flags: Tensor  # [B, R] int32
-    data: Tensor  # [B, 2, R, BLOCK_BYTES] uint8
+    group: dist.ProcessGroup | None  # for the twins
 
 
 class RecvBuffers(NamedTuple):
     """For up to C tokens from each rank to this rank's B experts. All are zero at first."""
 
     peers: Peers
-    counters: Tensor  # [4] int32
-    enlisted: Tensor  # [R] int32
+    counters: Tensor  # [3 + MAX_WAVES] int32
+    arrived: Tensor  # [MAX_WAVES * R] int32
     finished: Tensor  # [R] int32
-    arrived: Tensor  # [R * C] int32
     rows: Rows  # [R * C, D] E4M3
     counts: Tensor  # [B] int32
     pairs: Tensor  # [B * R * C] int32
     factors: Tensor  # [R * C, k] float32
     results: Tensor  # [C, k, D] BF16, for this rank's own tokens
-
-
-@any_dtype_op
-def small_all_reduce(x: Tensor, buffers: AllReduceBuffers) -> Tensor:
-    """Adds the ranks' contiguous BF16 or float32 tensors, a multiple of 16 bytes long, in rank order and in float32."""
-    parts: list[Tensor] = [x] * buffers.peers.num_ranks
-    dist.all_gather_object(parts, x.cpu(), buffers.peers.group)
-    return sum((part.float() for part in parts[1:]), parts[0].float()).to(x)
 
 
 @op

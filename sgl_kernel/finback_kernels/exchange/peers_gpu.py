@@ -1,33 +1,17 @@
-"""Launches `all_reduce.cu`, and the expert exchange of `exchange.cuh`."""
+"""Launches the expert exchange of `exchange.cuh`."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.exchange.peers import BLOCK_BYTES, AllReduceBuffers, Peers, RecvBuffers
+from finback_kernels.exchange.peers import RecvBuffers
 from finback_kernels.formats import Layout, Rows
 from finback_kernels.gemm import tiled_gemm_structs as structs
 from finback_kernels.gemm.linear_gpu import empty_rows, quantize_row
 from finback_kernels.gemm.tiled_gemm import Lists, choose_tiling, tiled_gemm
-from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
-from finback_kernels.providers import ALL_REDUCE
-
-
-def _struct(peers: Peers) -> structs.Peers:
-    return structs.Peers(distances=peers.distances, rank=peers.rank, num_ranks=peers.num_ranks, timeout=peers.timeout)
-
-
-def small_all_reduce(x: Tensor, buffers: AllReduceBuffers) -> Tensor:
-    peers, calls, flags, data = buffers
-    out, num_blocks = torch.empty_like(x), triton.cdiv(x.nbytes, BLOCK_BYTES)
-    assert x.is_contiguous() and x.nbytes % 16 == 0 and 0 < num_blocks <= len(calls)
-    kernel = nvrtc.load_kernel(ALL_REDUCE, "all_reduce", BF16=x.dtype == torch.bfloat16)
-    kernel.launch((num_blocks,), BLOCK_BYTES // 16, 0, _struct(peers), calls, flags, data, x, out, x.nbytes // 16)
-    return out
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -55,11 +39,10 @@ def exchange_experts(x: Rows, routing: Routing, experts: Experts, recv: RecvBuff
     capacity = peers.num_ranks * max_tokens
     lists = Lists(recv.counts, recv.pairs, recv.factors[:capacity], peers.num_ranks)
     exchange = structs.Exchange(
-        peers=_struct(peers),
+        peers=structs.Peers.of(peers),
         counters=recv.counters,
-        enlisted=recv.enlisted,
-        finished=recv.finished,
         arrived=recv.arrived,
+        finished=recv.finished,
         x=x.values,
         x_scales=x.scales,
         experts=routing.experts,

@@ -76,10 +76,7 @@ struct Schedule {
   DEVICE void read_counts() {
     const int lane = threadIdx.x % 32;
     if (!p.settled) pdl_wait();
-    if constexpr (DISPATCH) {
-      if (lane < e.peers.num_ranks) e.peers.await(e.enlisted + lane, e.call());
-      __syncwarp();
-    }
+    if constexpr (DISPATCH) e.await_lists();
     int own = 0;
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) {

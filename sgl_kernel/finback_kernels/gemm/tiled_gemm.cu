@@ -14,6 +14,7 @@
 // HELD_CHUNKS (if not 0, x is BF16 and a lane holds this many chunks of a row; see gemm_inputs.cuh), NORMS (x is the
 // latents of `store_window`), RESCALES (FP8 records end in their shifts).
 #define A_IS_E5M2 FP4
+#include "exchange/combine.cuh"
 #include "gemm/gemm_schedule.cuh"
 #include "gpu/wgmma_fp8.cuh"
 
@@ -96,11 +97,7 @@ DEVICE void gather_tokens(const Schedule& s, Ring ring, u32 stages, int thread) 
   constexpr int ROWS = 4 * CONSUMERS, PASSES = TOKENS / ROWS;
   const int chunk = thread % 8, first_row = thread / 8;
   for (Tile tile = s.first; tile.num_tokens > 0; tile = s.after(tile)) {
-    if constexpr (DISPATCH) {
-      for (int row = first_row + chunk * ROWS; row < tile.num_tokens; row += 8 * ROWS)
-        s.e.peers.await(s.e.arrived + s.x_row(s.out_row(tile, row)), s.e.call());
-      __syncwarp();
-    }
+    if constexpr (DISPATCH) s.e.await_rows(tile.index, s.p.batch);
     u32 offsets[PASSES];  // in chunks of 16 bytes
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
@@ -235,11 +232,15 @@ DEVICE void multiply_rescaled(const Schedule& s, Ring& ring, u32 x_stages, const
   rescale(sums[0], 0, shifts, RESCALED), rescale(sums[1], 1, shifts, RESCALED);
 }
 
+DEVICE uint2 scaled(float4 sums, float4 scales, float scale) {
+  return {pack_bf16(sums.x * scales.x * scale, sums.y * scales.y * scale),
+          pack_bf16(sums.z * scales.z * scale, sums.w * scales.w * scale)};
+}
+
 // Stores a thread's four consecutive outputs of one token.
 DEVICE void store(const Problem& p, const Column column, u32 output, float4 scales, float4 sums) {
   const bool live = column.out;
-  const u32 first = pack_bf16(sums.x * scales.x * column.scale, sums.y * scales.y * column.scale);
-  const u32 second = pack_bf16(sums.z * scales.z * column.scale, sums.w * scales.w * column.scale);
+  const auto [first, second] = scaled(sums, scales, column.scale);
   __builtin_assume(__isGlobal(column.out));  // or each store would hold up the next column's load
   if constexpr (GATED) {
     auto swiglu = [&](u32 pair) {
@@ -290,6 +291,18 @@ DEVICE void add_and_store(const Problem& p, const Memory& m, const Column* colum
   }
 }
 
+// Sends a tile's outputs to their tokens' ranks.
+DEVICE void combine(const Problem& p, const Column* columns, int unit, float4 scales, const Sums& sums, int group,
+                    int thread) {
+  RunWriter writer(group, thread);
+#pragma unroll
+  for (int i = 0; i < TOKENS / 4; ++i) {
+    const int token = token_of(i, thread);
+    writer.put(token % 8, scaled(sums_of(sums, i), scales, columns[token].scale));
+    if (i % 2) writer.flush(columns[i / 2 * 8 + thread / 16].out, unit, p.width);
+  }
+}
+
 // Leaves the codes of this block's share of its tile's rows in `m.x`, and their scales in `m.x_scales`.
 // Lane t of each warp has token t's row.
 DEVICE void quantize_tokens(const Schedule& s, const Memory& m, int row, const OwnRow& gains) {
@@ -321,8 +334,8 @@ DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow&
     const float4 scales =
         ((const float4*)p.weight_scales)[(tile.index * p.num_units + min(unit, p.num_units - 1)) * 32 + thread / 4];
     Column own = {};
+    if constexpr (DISPATCH) s.e.await_rows(tile.index, p.batch);
     if (const int row = next_row; threadIdx.x < tile.num_tokens) {
-      if constexpr (DISPATCH) s.e.peers.await(s.e.arrived + s.x_row(row), s.e.call());
       own = {s.destination(row), QUANTIZES ? 1.0f : p.x_scales[s.x_row(row)], ROUTED && GATED ? p.factors[row] : 1.0f};
     }
     __syncwarp();
@@ -343,6 +356,10 @@ DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow&
 
     if (threadIdx.x < TOKENS) columns[threadIdx.x] = own;
     sync_threads(1, 128 * CONSUMERS);
+    if constexpr (COMBINE) {
+      combine(p, columns, unit, scales, sums, group, thread);
+      continue;
+    }
     if constexpr (!WIDE && TOKENS > 16) {
       if (gridDim.x == 2) return add_and_store<2>(p, m, columns, output, scales, sums, thread);
       if (gridDim.x == 4) return add_and_store<4>(p, m, columns, output, scales, sums, thread);
@@ -390,10 +407,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0) - 4 * CONSUMERS;
   if (warp < 0) {
     if constexpr (WIDE) grow_registers<216>();
-    consume(Schedule(p, e, w), m, ring, gains);
+    const Schedule s(p, e, w);
+    consume(s, m, ring, gains);
     if constexpr (COMBINE) {
       sync_threads(1, 128 * CONSUMERS);
-      if (threadIdx.x < 32) finish_exchange(e, p.recv(), gridDim.y * gridDim.z, lane);
+      if (threadIdx.x < 32) finish_exchange(e, p.recv(), gridDim.y * gridDim.z, s.first.num_tokens > 0, lane);
     }
     return;
   }

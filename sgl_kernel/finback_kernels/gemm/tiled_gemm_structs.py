@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from finback_kernels.exchange import peers as exchange
 from finback_kernels.gpu.arguments import Pointer
 
 
@@ -54,15 +55,18 @@ class Peers(NamedTuple):
     num_ranks: int
     timeout: float
 
+    @classmethod
+    def of(cls, peers: exchange.Peers) -> "Peers":
+        return cls(distances=peers.distances, rank=peers.rank, num_ranks=peers.num_ranks, timeout=peers.timeout)
+
 
 class Exchange(NamedTuple):
     """In `exchange/exchange.cuh`."""
 
     peers: Peers
     counters: Tensor
-    enlisted: Tensor
-    finished: Tensor
     arrived: Tensor
+    finished: Tensor
     x: Tensor
     x_scales: Tensor
     experts: Tensor

@@ -7,12 +7,15 @@
 //   starts while the sublayer still runs.
 //
 // Macros: N (streams), WIDTH, CLUSTER (blocks), WRITES (an output is to be written), ROUTED (expert outputs to add to
-// it), FLOAT_NORM (the norm's weight is float32, not BF16), FINISHES (the mix comes as sums), PROJECTS.
+// it), FLOAT_NORM (the norm's weight is float32, not BF16), FINISHES (the mix comes as sums), PROJECTS, RANKS (if
+// more than 1, the output is this rank's part of a sum: the readers send it, and both jobs receive the total).
+#include "exchange/mailboxes.cuh"
 #include "gpu/eight.cuh"
 #include "mhc/mix_sums.cuh"
 
 constexpr int CLUSTER_WARPS = CLUSTER * WARPS, CHUNKS = WIDTH / 8;
 constexpr int GROUP = 8, TILES = (MIX + 7) / 8;
+constexpr bool REDUCES = RANKS > 1;
 static_assert(!PROJECTS || (TILES <= 3 && CLUSTER_WARPS >= GROUP));
 
 struct Problem {
@@ -76,20 +79,24 @@ struct Mix {
 struct Columns {
   uint4 streams[N] = {}, outputs[1 + ROUTED] = {};
 
-  DEVICE void load(const Problem& p, const Place& at) {
+  DEVICE void load(const Problem& p, const Place& at, bool with_outputs) {
     auto rows = [&](const uint4* all, int count) { return all + (at.token * count * CHUNKS + at.chunk); };
-    if constexpr (WRITES) outputs[0] = __ldcg(rows(p.output, 1));
+    if (WRITES && with_outputs) outputs[0] = __ldcg(rows(p.output, 1));
 #pragma unroll
-    for (int i = 0; i < ROUTED; ++i) outputs[1 + i] = __ldcg(rows(p.routed, ROUTED) + i * CHUNKS);
+    for (int i = 0; i < ROUTED * with_outputs; ++i) outputs[1 + i] = __ldcg(rows(p.routed, ROUTED) + i * CHUNKS);
 #pragma unroll
     for (int i = 0; i < N; ++i) streams[i] = __ldcg(rows(p.values, N) + i * CHUNKS);
   }
 
-  DEVICE void write_output(const Mix& mix) {
-    Eight y = widen(outputs[0]), sources[N];
+  DEVICE uint4 own_output() const {
+    Eight y = widen(outputs[0]);
 #pragma unroll
     for (int i = 0; i < ROUTED; ++i) add(y, 1, widen(outputs[1 + i]));
-    if constexpr (ROUTED > 0) y = widen(narrow(y));
+    return ROUTED > 0 ? narrow(y) : outputs[0];
+  }
+
+  DEVICE void write_output(uint4 output, const Mix& mix) {
+    Eight y = widen(output), sources[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) sources[i] = widen(streams[i]);
 #pragma unroll
@@ -106,6 +113,7 @@ struct Columns {
 // Reads, norms and quantises a token's next input, and stores its streams.
 struct Reader {
   static constexpr int TOKENS = 1;
+  static constexpr bool SENDS = true;
   Place place;
   using Weights = Eight;  // the norm's
 
@@ -170,6 +178,7 @@ struct Reader {
 // tile's rows are the high and the low terms of eight rows of the projection.
 struct Projector {
   static constexpr int TOKENS = GROUP;
+  static constexpr bool SENDS = false;
   Place place;
   int part;
   struct Weights {
@@ -245,7 +254,7 @@ struct Projector {
 // A mix that comes as sums is finished before the wait. They may still be being written then, so they are read again
 // after it. Meanwhile the other warps rehearse the job on zeros, storing nothing, to bring its code into the caches.
 template <typename Job>
-DEVICE void run(const Problem& p, const MixWeights& w, u32 barrier) {
+DEVICE void run(const Problem& p, const MixWeights& w, const Mailboxes& mailboxes, u32 barrier) {
   const Job job(p, barrier);
   const Place& place = job.place;
   Sums<Job::TOKENS> early, late;
@@ -263,29 +272,33 @@ DEVICE void run(const Problem& p, const MixWeights& w, u32 barrier) {
     typename Job::Weights weights = {};
     Columns columns;
     Mix mix;
+    uint4 total = {};  // over the ranks
     if (real) {
+      const int chunk = place.token * CHUNKS + place.chunk;
+      OneShot shot(mailboxes);
       const float* own = FINISHES ? mixes[place.token - place.first] : p.mixes + place.token * MIX;
       weights = job.load_weights(p);
       if constexpr (FINISHES) __syncthreads(), mix.load(own);
       pdl_wait();
-      columns.load(p, place);
-      if constexpr (FINISHES) {
-        late.load(p.mixes, place.first, place.num_tokens);
-        if (late.differ_in_block(early)) late.finish(mixes, w), __syncthreads(), mix.load(own);
-      } else {
-        mix.load(own);
-      }
+      if constexpr (REDUCES) shot.begin();
+      columns.load(p, place, !REDUCES || Job::SENDS);
+      if constexpr (FINISHES) late.load(p.mixes, place.first, place.num_tokens);
+      else mix.load(own);
+      if constexpr (REDUCES && Job::SENDS) shot.send(chunk, columns.own_output());
+      if (FINISHES && late.differ_in_block(early)) late.finish(mixes, w), __syncthreads(), mix.load(own);
+      if constexpr (REDUCES) shot.count_block(), total = shot.receive_sum<true>(chunk);
     }
-    if constexpr (WRITES) columns.write_output(mix);
+    if constexpr (WRITES) columns.write_output(REDUCES ? total : columns.own_output(), mix);
     job(p, weights, columns.streams, mix, real);
   }
 }
 
 // The grid's x is the cluster. Along y come the tokens, and then the parts of each group.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    advance_streams(const __grid_constant__ Problem p, const __grid_constant__ MixWeights w) {
+    advance_streams(const __grid_constant__ Problem p, const __grid_constant__ MixWeights w,
+                    const __grid_constant__ Mailboxes mailboxes) {
   __shared__ u64 barrier;
   pdl_trigger();
-  if (PROJECTS && blockIdx.y >= p.num_tokens) run<Projector>(p, w, shared_address(&barrier));
-  else run<Reader>(p, w, shared_address(&barrier));
+  if (PROJECTS && blockIdx.y >= p.num_tokens) run<Projector>(p, w, mailboxes, shared_address(&barrier));
+  else run<Reader>(p, w, mailboxes, shared_address(&barrier));
 }

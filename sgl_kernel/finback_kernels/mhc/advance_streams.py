@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from finback_kernels.exchange.all_reduce_gpu import MailboxesStruct
 from finback_kernels.gemm.linear_gpu import empty_rows
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import Argument, Pointer, absent
@@ -54,6 +55,13 @@ def fits(streams: Streams, norm: Tensor, weights: MixWeights | None) -> bool:
     return num_tokens <= _MAX_TOKENS and width <= _MAX_CLUSTER * _THREADS * 8
 
 
+def reduces(streams: Streams) -> bool:
+    """Whether the launch can also do the all-reduce that is pending."""
+    return (
+        streams.output is not None and streams.mailboxes is not None and streams.mailboxes.is_one_shot(streams.output)
+    )
+
+
 def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | None) -> Advanced:
     num_tokens, n, width = streams.values.shape
     values = None if streams.output is None else torch.empty_like(streams.values)
@@ -89,6 +97,7 @@ def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | No
         FLOAT_NORM=norm.dtype == torch.float32,
         FINISHES=finished is not None,
         PROJECTS=sums is not None,
+        RANKS=1 if streams.mailboxes is None else streams.mailboxes.peers.num_ranks,
     )
     problem = Problem(
         values=streams.values,
@@ -106,5 +115,6 @@ def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | No
         num_tokens=num_tokens,
         eps=eps,
     )
-    kernel.launch((cluster, num_clusters), _THREADS, 0, problem, finish, cluster=cluster)
+    mailboxes = absent(MailboxesStruct) if streams.mailboxes is None else MailboxesStruct.of(streams.mailboxes)
+    kernel.launch((cluster, num_clusters), _THREADS, 0, problem, finish, mailboxes, cluster=cluster)
     return Advanced(values, x, rows, sums, finished)

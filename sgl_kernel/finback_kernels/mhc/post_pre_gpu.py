@@ -127,6 +127,7 @@ def _read_streams_kernel(
 
 
 def hc_post_pre(streams: Streams, weights: MixWeights, norm: Tensor, eps: float) -> Advanced:
+    streams = streams.reduced()
     if providers.choose("hc_post_pre", norm.device, streams, norm, weights) == wide_boundary.SOURCE:
         return wide_boundary.advance(streams, norm, eps, weights, computes_pre=True)
     num_tokens, n, width = streams.values.shape

@@ -5,12 +5,14 @@ and the n by n matrix that mixes the streams, source stream first.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from finback_kernels.elementwise.norm import rms, rms_norm
+from finback_kernels.exchange.all_reduce import Mailboxes, custom_all_reduce
 from finback_kernels.formats import Rows
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.op import op
@@ -39,6 +41,13 @@ class Streams(NamedTuple):
     mix: Tensor | MixSums
     output: Tensor | None = None  # [T, D]
     routed: Tensor | None = None  # [T, k, D], to be added to `output`
+    mailboxes: Mailboxes | None = None  # if given, both are this rank's part, and their all-reduce is pending too
+
+    def reduced(self, all_reduce: Callable[..., Tensor] = custom_all_reduce) -> "Streams":
+        """With that all-reduce done, in a launch of its own."""
+        if self.mailboxes is None or self.output is None:
+            return self
+        return Streams(self.values, self.mix, all_reduce(self.output, self.mailboxes, self.routed))
 
     @property
     def num_routed(self) -> int:
@@ -73,6 +82,7 @@ def advance_streams(
 
     Given that sublayer's `weights` it may compute its mix too. A kernel does so at the sizes where that pays.
     """
+    streams = streams.reduced(custom_all_reduce.twin)
     values, n, dtype = streams.values, streams.values.shape[1], streams.values.dtype
     finished = finish_mix(streams.mix) if isinstance(streams.mix, MixSums) else None
     read, write, matrix = (streams.finished_mix if finished is None else finished).split([n, n, n * n], -1)

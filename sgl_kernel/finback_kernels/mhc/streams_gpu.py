@@ -97,6 +97,8 @@ def advance_streams_kernel(
 
 def advance_streams(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | None = None) -> Advanced:
     provider = providers.choose("advance_streams", norm.device, streams, norm, weights)
+    if provider != few_tokens.SOURCE or not few_tokens.reduces(streams):
+        streams = streams.reduced()
     if provider == few_tokens.SOURCE:
         return few_tokens.advance(streams, norm, eps, weights)
     if provider == wide_boundary.SOURCE:
@@ -107,7 +109,7 @@ def advance_streams(streams: Streams, norm: Tensor, eps: float, weights: MixWeig
     x = streams.values.new_empty(num_tokens, width)
     rows, block = empty_rows(x), min(next_power_of_2(width), _BLOCK)
     advance_streams_kernel[(num_tokens,)](
-        *(*streams, norm, values, x, *rows, eps, n, width, streams.num_routed, block),
+        *(*streams[:4], norm, values, x, *rows, eps, n, width, streams.num_routed, block),
         num_warps=max(block // 256, 1),
         launch_pdl=True,
     )

@@ -3,7 +3,7 @@
 import struct
 import subprocess
 import sys
-from typing import NamedTuple
+from typing import NamedTuple, get_type_hints
 
 import pytest
 import torch
@@ -12,27 +12,30 @@ from support.register import register_cpu_ci, run_tests
 
 nvrtc = pytest.importorskip("finback_kernels.gpu.nvrtc")
 layouts = pytest.importorskip("support.layouts")
+all_reduce_gpu = pytest.importorskip("finback_kernels.exchange.all_reduce_gpu")
 
 register_cpu_ci(est_time=10)
+
+MACROS = {"RANKS": 2, "ONE_SHOT": 1, "BF16": 1, "TERMS": 0}
 
 
 def test_a_restart_reuses_the_compile_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    first_start = "from finback_kernels.gpu import nvrtc; nvrtc.compile_cubin('all_reduce.cu', {'BF16': 1})"
+    first_start = f"from finback_kernels.gpu import nvrtc; nvrtc.compile_cubin('all_reduce.cu', {MACROS})"
     subprocess.run([sys.executable, "-c", first_start], check=True)
 
     def refuse(program):
         raise AssertionError("compiled")
 
     monkeypatch.setattr(nvrtc._Program, "compile", refuse)
-    assert nvrtc.compile_cubin("all_reduce.cu", {"BF16": 1})[0].startswith(b"\x7fELF")
+    assert nvrtc.compile_cubin("all_reduce.cu", MACROS)[0].startswith(b"\x7fELF")
     with pytest.raises(AssertionError, match="compiled"):
-        nvrtc.compile_cubin("all_reduce.cu", {"BF16": 0})
+        nvrtc.compile_cubin("all_reduce.cu", MACROS | {"BF16": 0})
 
 
 def test_a_compile_error_shows_the_log():
     with pytest.raises(RuntimeError, match='"BF16" is undefined'):
-        nvrtc.compile_cubin("all_reduce.cu", {})
+        nvrtc.compile_cubin("all_reduce.cu", {"RANKS": 2, "ONE_SHOT": 1, "TERMS": 0})
 
 
 class Inner(NamedTuple):
@@ -63,25 +66,26 @@ def test_nested_structs_are_laid_out_as_in_c():
 
 
 PEERS = {"distances": torch.Tensor, "rank": int, "num_ranks": int, "timeout": float}
+SWAPPED = ("distances", "num_ranks", "rank", "timeout")
+PROBLEM = all_reduce_gpu.Problem(*[0] * 5)
 
 
 @pytest.mark.parametrize(
     ("fields", "rest", "fault"),
     [
-        (PEERS, [1], None),
-        ({name: PEERS[name] for name in ("distances", "num_ranks", "rank", "timeout")}, [1], "offset of 0.num_ranks"),
-        (PEERS | {"timeout": int}, [1], "kind of 0.timeout"),
-        (PEERS | {"spare": int}, [1], 'has no member "spare"'),
-        ({name: PEERS[name] for name in ("distances", "rank", "num_ranks")}, [1], "size of 0"),
-        (PEERS, [1.0], "kind of 6"),
+        (PEERS, [PROBLEM], None),
+        ({name: PEERS[name] for name in SWAPPED}, [PROBLEM], "offset of 0.peers.num_ranks"),
+        (PEERS | {"timeout": int}, [PROBLEM], "kind of 0.peers.timeout"),
+        (PEERS | {"spare": int}, [PROBLEM], 'has no member "spare"'),
+        ({name: PEERS[name] for name in ("distances", "rank", "num_ranks")}, [PROBLEM], "size of 0.peers"),
+        (PEERS, [1.0], "kind of 1"),
         (PEERS, [], "number of arguments"),
     ],
 )
 def test_the_compiler_finds_a_wrong_layout(fields, rest, fault):
-    peers = NamedTuple("Peers", list(fields.items()))(*[0] * len(fields))
-    found = layouts.layout_fault(
-        "all_reduce.cu", {"BF16": 1}, layouts.assertions("all_reduce", [peers, *[None] * 5, *rest])
-    )
+    outer = get_type_hints(all_reduce_gpu.MailboxesStruct) | {"peers": NamedTuple("Peers", list(fields.items()))}
+    mailboxes = NamedTuple("Mailboxes", list(outer.items()))(*[0] * len(outer))
+    found = layouts.layout_fault("all_reduce.cu", MACROS, layouts.assertions("all_reduce", [mailboxes, *rest]))
     assert found is None if fault is None else fault in found
 
 

@@ -52,7 +52,7 @@ CASES = [
     (attention(16), "sparse_attention_few.cu", "sparse_attention.cu"),
     (attention(17), "sparse_attention.cu", "Triton"),
     (attention(17, 256), "Triton", "Triton"),
-    (("small_all_reduce",), "all_reduce.cu", "NCCL"),
+    (("custom_all_reduce",), "all_reduce.cu", "NCCL"),
     (("exchange_experts",), "tiled_gemm.cu", "NCCL"),
 ]
 

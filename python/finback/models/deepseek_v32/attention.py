@@ -12,7 +12,7 @@ from finback.models.kv_cache import LayerPool
 from finback.models.step import Step
 from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
-from finback.parallel.collectives import all_reduce
+from finback.parallel.exchange import Output, sum_output
 from finback.parallel.groups import Group
 from finback_kernels.attention.latent_attention import LatentCache, UpProjections, latent_attention
 from finback_kernels.formats import Format, Matrix, Records, Rows, hadamard
@@ -134,14 +134,14 @@ class Attention:
             projected, self.q_norm, self.kv_norm, rope, cache.attention, step.slots, hf_config.rms_norm_eps, quantize
         )
 
-    def __call__(self, x: Tensor, quantized: Rows, step: Step, rope: Tensor, cache: Cache) -> Tensor:
+    def __call__(self, x: Tensor, quantized: Rows, step: Step, rope: Tensor, cache: Cache) -> Output:
         """`quantized` is the normed input `x` under Q8."""
         hf_config, quantize, latent = self.hf_config, self.quantize, self.store(quantized, step, rope, cache)
         q, index_q = _cut_off(linear(latent, self.queries), hf_config.index_n_heads * hf_config.index_head_dim)
         slots = self.indexer.select(x, index_q, step, rope, cache.index_keys)
         q = q.unflatten(1, (len(self.up.keys), -1))
         heads = latent_attention(q, rope, self.up, cache.attention, slots, hf_config.softmax_scale, quantize)
-        return all_reduce(linear(heads, self.output), self.group)
+        return sum_output(linear(heads, self.output), self.group)
 
 
 def _cut_off(x: Tensor, num_columns: int) -> tuple[Tensor, Tensor]:

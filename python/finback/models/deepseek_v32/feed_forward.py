@@ -1,4 +1,4 @@
-"""V3.2's two feed-forward blocks. Each returns [T, D], and any terms [T, n, D] that are still to be added to it."""
+"""V3.2's two feed-forward blocks."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
-from finback.parallel.collectives import all_reduce
+from finback.parallel.exchange import Output, sum_output
 from finback.parallel.groups import Group
 from finback_kernels.formats import Format, Rows
 from finback_kernels.moe.experts import Experts, shared_expert
@@ -40,8 +40,8 @@ class Dense:
             _unclamped(hf_config, hf_config.intermediate_size).load(layer, ["mlp"], group.share), group, quantize
         )
 
-    def __call__(self, x: Tensor, quantized: Rows, step: Step) -> tuple[Tensor, Tensor | None]:
-        return all_reduce(shared_expert(quantized, self.expert, self.quantize), self.group), None
+    def __call__(self, x: Tensor, quantized: Rows, step: Step) -> Output:
+        return sum_output(shared_expert(quantized, self.expert, self.quantize), self.group)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Moe:
         experts = FusedMoe.load(loader, count, gate.num_chosen, routed, shared, common.quantize)
         return cls(gate, experts, common.side, common.expert_usage)
 
-    def __call__(self, x: Tensor, quantized: Rows, step: Step) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, x: Tensor, quantized: Rows, step: Step) -> Output:
         self.side.fork()
         routed = self.experts.run_routed(quantized, route(x, self.gate, step.num_live, self.usage), step)
         with self.side.join():

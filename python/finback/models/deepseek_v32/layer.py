@@ -51,7 +51,7 @@ class Layer:
 
     def __call__(self, residual: Streams, step: Step, rope: Tensor, cache: Cache) -> Streams:
         values, x, quantized = self._read(residual, self.attention_norm)
-        residual = Streams(values, residual.mix, self.attention(x, quantized, step, rope, cache))
+        residual = Streams(values, residual.mix, *self.attention(x, quantized, step, rope, cache))
         values, x, quantized = self._read(residual, self.mlp_norm)
         return Streams(values, residual.mix, *self.mlp(x, quantized, step))
 

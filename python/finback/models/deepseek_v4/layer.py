@@ -73,4 +73,4 @@ class Layer:
         output = self.attention.heads.attend(q, metadata, cache.window, entries)
         with self.side.join():
             mix = self.attention_connection.mix(start)
-        return Streams(start.streams.values, mix, output)
+        return Streams(start.streams.values, mix, *output)

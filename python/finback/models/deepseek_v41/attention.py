@@ -11,6 +11,7 @@ from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.kv_cache import Pools
 from finback.models.step import Step
 from finback.models.weight_loader import WeightLoader
+from finback.parallel.exchange import Output
 from finback_kernels.attention.sparse_attention import Keys
 from finback_kernels.formats import Format, Matrix, Records, Rows
 from finback_kernels.gemm.linear import linear, plain_linear
@@ -130,7 +131,7 @@ class Attention:
         keys = cache.compressed[self.role.source].keys
         return self.indexer.select(x, latent, metadata, keys, selection.candidate_blocks)
 
-    def attend(self, q: Tensor, metadata: AttentionMetadata, cache: Cache, selection: Selection) -> Tensor:
+    def attend(self, q: Tensor, metadata: AttentionMetadata, cache: Cache, selection: Selection) -> Output:
         entries = None
         if self.role.source is not None and selection.slots is not None:
             entries = Keys(cache.compressed[self.role.source].entries, selection.slots)

@@ -81,7 +81,7 @@ class Layer:
         if start.mix is None:
             self.side.fork()
         output = self.attention.attend(q, metadata, cache, selection)
-        return Streams(start.streams.values, self._join_mix(start), output), selection
+        return Streams(start.streams.values, self._join_mix(start), *output), selection
 
     def _join_mix(self, start: Input) -> Tensor | MixSums:
         if start.mix is not None:

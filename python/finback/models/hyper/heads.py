@@ -10,7 +10,7 @@ from finback.models.hyper.config import HyperConfig
 from finback.models.kv_cache import LayerPool
 from finback.models.step import Step
 from finback.models.weight_loader import WeightLoader
-from finback.parallel.collectives import all_reduce
+from finback.parallel.exchange import Output, sum_output
 from finback.parallel.groups import Group
 from finback_kernels.attention.queries import QueryWeights, project_queries
 from finback_kernels.attention.sparse_attention import Entries, Keys, sparse_attention
@@ -126,11 +126,11 @@ class Heads:
 
     def attend(
         self, q: Tensor, metadata: AttentionMetadata, window: Records, entries: Entries, settled: bool = False
-    ) -> Tensor:
+    ) -> Output:
         """See `sparse_attention` for `settled`."""
         keys, num_groups = Keys(window, metadata.window_slots), self.hf_config.o_groups // self.group.size
         heads = sparse_attention(q, self._rope(metadata), keys, entries, self.sink, num_groups, self.quantize, settled)
-        return all_reduce(quantized_linear(linear(heads, self.output_groups), self.output, self.quantize), self.group)
+        return sum_output(quantized_linear(linear(heads, self.output_groups), self.output, self.quantize), self.group)
 
     def _rope(self, metadata: AttentionMetadata) -> Tensor:
         return metadata.compressed_rope if self.compressed else metadata.plain_rope

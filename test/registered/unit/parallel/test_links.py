@@ -7,8 +7,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from finback.errors import StartupError
 from finback.parallel.groups import ALONE, Group
 from finback.parallel.link_choice import choose_links
+from finback.parallel.symmetric import CustomAllReduce
 from finback_kernels.gpu import cards
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import tiny_config
@@ -22,6 +24,7 @@ MEGAMOE = {"dtype": "bfloat16", "moe_a2a_backend": "megamoe"}
 # What the warning must say. torch cannot meet again after the last.
 FAILURES = {
     faults.all_reduce_reads_a_stale_value: r"our all-reduce differs from NCCL's in 1 values of 64 calls on rank {last}",
+    faults.stream_update_receives_a_stale_value: r"our all-reduce differs from NCCL's in \d+ values of 64 calls on .*",
     faults.exchange_loses_a_pair: r"our exchange differs from NCCL's in \d+ values of 16 calls on rank {last}",
     faults.allocation_fails: r"rank {last} could not allocate symmetric memory \(.*operation not permitted\)",
     faults.one_rank_leaves_the_rendezvous: r"the symmetric-memory rendezvous failed on rank {last} \(.*ordinal\)",
@@ -136,6 +139,19 @@ def test_a_launch_that_cannot_have_megamoe_says_why(changes, reason, caplog):
         for backend in ("megamoe", "none"):
             choose_links(ALONE, replace(config, moe_a2a_backend=backend, **changes), Group(), Group(), None)
     assert caplog.messages == [f"Not using MegaMoE: {reason}"]
+
+
+def test_our_all_reduce_takes_every_decode_step_and_a_short_prefill():
+    ours = CustomAllReduce.looped_back(8, torch.device("meta"), max_decode_tokens=1536)
+    rows = {count: torch.empty(count, 7168, dtype=torch.bfloat16, device="meta") for count in (1, 54, 1536, 1537)}
+    assert [count for count, x in rows.items() if ours.takes(x)] == [1, 54, 1536]
+    assert CustomAllReduce(ours.mailboxes, max_decode_tokens=1).takes(rows[1536][:512])
+
+
+@pytest.mark.parametrize("flags", [{}, {"load_format": "dummy", "tp_size": 2}])
+def test_a_loopback_is_refused_where_outputs_matter(flags):
+    with pytest.raises(StartupError, match="--loopback-ranks times one rank"):
+        tiny_config(loopback_ranks=8, **flags)
 
 
 @pytest.mark.parametrize(
