@@ -19,6 +19,8 @@ def main(argv: list[str]) -> int:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(preset.settings))
         flags, config = engine_flags(folder, read_command_line(others))
+        if config.num_ranks == 1 and config.load_format == "dummy":
+            flags.setdefault("loopback_ranks", preset.loopback_ranks)
         if options.profile and config.device != "cuda":
             raise StartupError("--profile reports GPU kernels, and this run has no GPU; leave it out")
         verifying = [workload for workload in workloads if workload.verifies]

@@ -56,6 +56,16 @@ class V41Costs(_WindowedCosts, frozen=True, kw_only=True):
         tail = self._layers(layers[split:], 1, num_tail, length - num_tail / 2) + self._head(1)
         return [self._layers(layers[:split], 1, length, length / 2), tail]
 
+    def all_reduces(self, workload: Workload, *, decoder_replay: bool, verify_width: int = 1) -> list[int]:
+        sizes = super().all_reduces(workload, decoder_replay=decoder_replay, verify_width=verify_width)
+        engram_width = (self.engram_max_ngram_size - 1) * self.engram_n_heads * self.engram_head_dim
+        engram = [sizes[0] // self.hidden_size * engram_width] * len(self.engram_layer_ids)
+        if decoder_replay and not workload.num_decoding:
+            first_tail = 1 + 2 * max(self.kv_source_layer_ids)
+            tail_bytes = min(workload.num_tokens, self.sliding_window) * self.hidden_size * BF16
+            sizes = sizes[:first_tail] + [tail_bytes] * len(sizes[first_tail:])
+        return sizes + engram
+
     def packed_bytes(self) -> float:
         num_rows = sum(self.engram_num_embeddings[: len(self.engram_layer_ids)])
         return super().packed_bytes() + num_rows * self.engram_head_dim * FP8_ROW

@@ -36,6 +36,11 @@ class CostModel(Struct, frozen=True, kw_only=True):
             return [self._layers(layers, num_requests, num_rows, length) + self._head(num_rows)]
         return [self._layers(layers, 1, length, length / 2) + self._head(1)]
 
+    def all_reduces(self, workload: Workload, *, decoder_replay: bool, verify_width: int = 1) -> list[int]:
+        """The bytes of each under TP, without any drafting: the embedding's, and then two for each layer."""
+        num_rows = workload.num_decoding * verify_width or workload.num_tokens
+        return [num_rows * self.hidden_size * BF16] * (1 + 2 * self.num_hidden_layers)
+
     def experts_hit(self, num_rows: int) -> float:
         """The expected number of a layer's experts that any of the rows chooses."""
         return self.n_routed_experts * (1 - (1 - self.num_experts_per_tok / self.n_routed_experts) ** num_rows)

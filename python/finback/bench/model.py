@@ -13,6 +13,7 @@ import msgspec
 
 from finback import __version__
 from finback.bench.costs import COST_MODELS
+from finback.bench.links import MAX_PREFILL_BYTES, link_seconds
 from finback.bench.presets import Workload
 from finback.bench.timing import Timer, Timing, is_long_prefill
 from finback.bench.trace import read_trace
@@ -59,7 +60,8 @@ class Benchmark:
             state = timer.state()
             run = {"name": name, "start_up_seconds": seconds, **{key: state[key] for key in START_UP_KEYS}}
             run |= {"packed_weight_bytes": round(self._model.packed_bytes()), "memory": state["memory_usage"]}
-            run |= {"verify_width": width}
+            looped = info["loopback_ranks"] if state["symmetric_memory"]["all_reduce"] else 1
+            run |= {"verify_width": width, "loopback_ranks": looped}
             self._runs.append(run | {"workloads": {}})
             run = self._runs[-1]
             self._publish("", *_describe_start(run), COLUMNS)
@@ -103,6 +105,11 @@ class Benchmark:
         }
         if workload.num_decoding:
             row["experts_hit_if_uniform"] = self._model.experts_hit(workload.num_decoding * verify_width)
+        if (num_ranks := self._runs[-1]["loopback_ranks"]) > 1:
+            sizes = self._model.all_reduces(workload, decoder_replay=decoder_replay, verify_width=verify_width)
+            ours = [size for size in sizes if workload.num_decoding or size <= MAX_PREFILL_BYTES]
+            row["modelled_links_ms"] = link_seconds(ours, num_ranks) * 1e3
+            row["all_reduces"] = {"run": len(ours), "left_out": len(sizes) - len(ours)}
         if first_ms := self._runs[0]["workloads"].get(workload.name, {}).get("ms"):
             row["over_default"] = seconds * 1e3 / first_ms
         return row
@@ -171,4 +178,13 @@ def _describe_row(workload: Workload, row: Json) -> str:
         f"{workload.name:<18}{row['ms']:>10.2f}{row['floor_ms']:>10.2f}{row['ratio']:>8.2f}"
         f"{row['tokens_per_second']:>10.0f}{experts:>13}  {' '.join(row['step_counts'])}"
         + (f"  {row['over_default']:.2f}x the default's time" if "over_default" in row else "")
+        + (_describe_links(row) if "all_reduces" in row else "")
     )
+
+
+def _describe_links(row: Json) -> str:
+    run, left_out = row["all_reduces"].values()
+    text = (
+        f"\n{'':<18}with {run} all-reduces on one card; NVLink would add {row['modelled_links_ms']:.2f} ms (modelled)"
+    )
+    return text + (f". {left_out} more would be NCCL's, and are left out" if left_out else "")

@@ -51,6 +51,7 @@ class Comparison:
 class Preset:
     settings: dict[str, Any]  # its config.json
     comparison: Comparison
+    loopback_ranks: int = 1  # whose all-reduces it runs, against as many buffers on the one card
 
 
 def _v41(
@@ -207,10 +208,11 @@ PRESETS = {
             (Workload(0, 8192),),
         ),
     ),
-    # One rank of TP8 without its all-reduces.
+    # One rank of TP8, with its all-reduces' kernels but without the links.
     "v41-tp8-rank": Preset(
         _v41(vocab_size=129_280 // 8, num_groups=1, num_experts=384, expert_width=2304 // 8, num_draft_experts=128),
         _NO_PREFILL_GRAPH,
+        loopback_ranks=8,
     ),
     # Ranks of DP8/EP8, like the first.
     "v4-slice": Preset(_V4_SLICE, _NO_PREFILL_GRAPH),

@@ -1,12 +1,17 @@
 """The benchmark's floors against figures worked out separately for the H100 and H200."""
 
+from collections import Counter
+
 import msgspec
 import pytest
 
+from finback.bench import links
 from finback.bench.costs import V4Costs, V32Costs, V41Costs
 from finback.bench.presets import PRESETS, Workload
 from finback.models.deepseek_v41.config import read_hf_config
+from finback.parallel import symmetric
 from finback.roofline import Ceilings
+from finback_kernels.exchange.all_reduce import one_shot_bytes
 from support.register import register_cpu_ci, run_tests
 
 register_cpu_ci(est_time=5)
@@ -72,6 +77,18 @@ def test_without_replay_every_layer_runs_every_row():
     model, workload = cost_model("v41-slice"), Workload.parse("prefill-8192")
     (whole,), (body, _) = (model.stages(workload, decoder_replay=replay) for replay in (False, True))
     assert whole.seconds(H100) / body.seconds(H100) == pytest.approx(2, rel=0.03)
+
+
+def test_the_links_are_modelled_for_each_all_reduce_by_the_kernels_own_limits():
+    model = cost_model("v41-tp8-rank")
+    decode, prefill = (
+        model.all_reduces(Workload.parse(name), decoder_replay=True) for name in ("decode-1", "prefill-512")
+    )
+    assert Counter(decode) == {10_240: 81, 12_288: 2}  # two for each layer, the embedding's and Engram's
+    assert Counter(prefill) == {512 * 10_240: 41, 128 * 10_240: 40, 512 * 12_288: 2}
+    assert links.link_seconds([10_240], 8) == pytest.approx(2.3e-6 + 7 * 20_480 / 360e9)
+    assert links.link_seconds([655_360], 8) == pytest.approx(4.6e-6 + 14 * 81_920 / 360e9)
+    assert (8 * one_shot_bytes(8), symmetric.MAX_PREFILL_BYTES) == (links.ONE_SHOT_BYTES, links.MAX_PREFILL_BYTES)
 
 
 if __name__ == "__main__":
