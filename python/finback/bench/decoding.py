@@ -28,7 +28,7 @@ class Throughput(NamedTuple):
     step_ms: float
     tokens_per_step: float  # of a request
     drafts_per_step: float  # verified, likewise
-    acceptance: float | None  # of a draft whose predecessors were accepted; None if none was verified
+    accept_length: float | None  # the tokens of a step that verified every draft; None if none was verified
 
 
 class Decoder:
@@ -56,19 +56,30 @@ class Decoder:
             began, counts = time.perf_counter(), [next(steps)]
             while (seconds := time.perf_counter() - began) < self._seconds:
                 counts.append(next(steps))
-            num_steps, num_verified, num_accepted, num_rejections = (self._counters() - before).tolist()
+            counted = (now - then for now, then in zip(self._counters(), before, strict=True))
+            num_steps, num_verified, num_tried, num_correct = counted
         return Throughput(
             tokens_per_second=sum(counts) / seconds,
             step_ms=1000 * seconds / len(counts),
             tokens_per_step=sum(counts) / len(counts) / num_requests,
-            drafts_per_step=num_verified / max(num_steps, 1),
-            acceptance=num_accepted / (num_accepted + num_rejections) if num_verified else None,
+            drafts_per_step=float(num_verified / max(num_steps, 1)),
+            accept_length=_accept_length(num_tried, num_correct) if num_verified else None,
         )
 
-    def _counters(self) -> np.ndarray:
-        keys = ("spec_verify_ct", "spec_num_verified_drafts", "spec_num_correct_drafts", "spec_num_rejections")
+    def _counters(self) -> list[np.ndarray]:
+        keys = ("spec_verify_ct", "spec_num_verified_drafts", "spec_num_tried_by_depth", "spec_num_correct_by_depth")
         states = self._engine.get_server_info()["internal_states"]
-        return np.sum([[state.get(key, 0) for key in keys] for state in states], axis=0)
+        return [np.sum([state.get(key, 0) for state in states], axis=0) for key in keys]
+
+
+def _accept_length(num_tried: np.ndarray, num_correct: np.ndarray) -> float:
+    """Takes counts by depth. A depth that was not reached is taken to fare as the one before it."""
+    length, survival, chance = 1.0, 1.0, 0.0
+    for tried, correct in zip(num_tried.tolist(), num_correct.tolist(), strict=True):
+        chance = correct / tried if tried else chance
+        survival *= chance
+        length += survival
+    return length
 
 
 def _tokens_by_step(events: Iterator[Json], num_requests: int) -> Iterator[int]:

@@ -1,25 +1,22 @@
 """`finback bench speculation`: throughput with the drafter over that without, by batch size and accept length.
 
-The server simulates nothing. On dummy weights the drafter's logits are unrelated to the model's, but both draw with the
+The server simulates nothing. On dummy weights the drafter's logits are far from the model's, but both draw with the
 same noise, so the hotter a request the more often they agree. The benchmark finds the temperature for each length.
 """
 
 import argparse
-import math
 import tempfile
-from statistics import NormalDist
-
-import numpy as np
 
 from finback.bench.decoding import Decoder, Json, Report, Throughput, make_parser, preset_flags
 from finback.bench.remote import positive
-from finback.config import Config, resolve_config
+from finback.config import resolve_config
 from finback.entrypoints.engine import Engine
 from finback.errors import StartupError
 
 SETTLING_STEPS = 32  # in which the scheduler times the sizes that are new to it
-# Agreement is measured where drafting surely pays: at the first temperature, and then near this chance.
-FIRST_TEMPERATURE, PROBED_CHANCE, PROBED_REQUESTS = 30.0, 0.85, 32
+# On dummy weights about half of the drafts are kept at this temperature, and their odds grow as about this power of it.
+EVEN_TEMPERATURE, ODDS_EXPONENT = 2.7, 1.3
+PROBED_REQUESTS, MAX_PROBES, TOLERANCE = 32, 5, 0.03
 COLUMNS = f"{'requests':>8}{'tokens/s':>10}{'step ms':>9}"
 DRAFT_COLUMNS = f"{'drafts':>8}{'tokens':>8}{'accept length':>15}{'over plain':>12}"
 
@@ -38,9 +35,9 @@ def main(argv: list[str]) -> int:
             plain = time_plain(Decoder(engine, config, options.context, options.seconds), sizes, report)
         with Engine(**flags) as engine:
             decoder = Decoder(engine, config, options.context, options.seconds)
-            spread = measure_spread(decoder, min(PROBED_REQUESTS, sizes[0]))
             for length in sorted(options.accept_lengths, reverse=True):
-                time_drafting(decoder, config, spread, length, plain, report)
+                temperature = find_temperature(decoder, min(PROBED_REQUESTS, sizes[0]), length, config.verify_width)
+                time_drafting(decoder, length, temperature, plain, report)
     return 0
 
 
@@ -51,60 +48,37 @@ def time_plain(decoder: Decoder, sizes: list[int], report: Report) -> dict[int, 
     for size in sizes:
         found = _measure(decoder, size, temperature=1.0, settling_steps=0)
         rates[size] = found.tokens_per_second
-        report.add({"requests": size, "accept_length": None, **found._asdict()}, _describe(size, found))
+        report.add({"requests": size, "asked_accept_length": None, **found._asdict()}, _describe(size, found))
     return rates
 
 
-def time_drafting(
-    decoder: Decoder, config: Config, spread: float, length: float, plain: dict[int, float], report: Report
-) -> None:
-    chances = np.linspace(0, 1, 1001)
-    chance = float(np.interp(length, _accept_length(chances, config.verify_width), chances))
-    temperature = spread / _deviation(chance)
+def time_drafting(decoder: Decoder, length: float, temperature: float, plain: dict[int, float], report: Report) -> None:
     title = f"at an accept length of {length:g} (temperature {temperature:.2f})"
     report.begin(title, decoder.card, COLUMNS + DRAFT_COLUMNS)
     for size, plain_rate in plain.items():
         found = _measure(decoder, size, temperature, SETTLING_STEPS)
         ratio = found.tokens_per_second / plain_rate
-        seen = "-" if found.acceptance is None else f"{_accept_length(found.acceptance, config.verify_width):.2f}"
-        row = {"requests": size, "accept_length": length, "temperature": temperature, "over_plain": ratio}
+        seen = "-" if found.accept_length is None else f"{found.accept_length:.2f}"
+        row = {"requests": size, "asked_accept_length": length, "temperature": temperature, "over_plain": ratio}
         figures = f"{found.drafts_per_step:>8.2f}{found.tokens_per_step:>8.2f}{seen:>15}{ratio:>12.3f}"
         report.add(row | found._asdict(), _describe(size, found) + figures)
 
 
-def measure_spread(decoder: Decoder, num_requests: int) -> float:
-    """The deviation of the drafter's logits from the model's, at a temperature of 1."""
-    temperature = FIRST_TEMPERATURE
-    for _ in range(2):
-        chance = _measure(decoder, num_requests, temperature, settling_steps=0).acceptance
-        if chance is None:
-            raise RuntimeError("nothing was drafted, even with nearly all drafts right; raise --seconds")
-        spread = temperature * _deviation(chance)
-        temperature = spread / _deviation(PROBED_CHANCE)
-    return spread
+def find_temperature(decoder: Decoder, num_requests: int, length: float, width: int) -> float:
+    """Corrects a guess by the lengths that it gives. `width` is the greatest length."""
 
+    def odds(accept_length: float) -> float:
+        return max(accept_length - 1, 0.01) / max(width - accept_length, 0.01)
 
-def agreement(deviation: float) -> float:
-    """The chance that two draws with the same Gumbel noise agree, if their logits differ by this normal deviation.
-
-    A token with probabilities p and q wins both with a chance of p / sum(max(p', q' * p / q)) over all tokens.
-    """
-    normal, total, num_points = NormalDist(), 0.0, 200
-    for point in range(num_points):
-        score = normal.inv_cdf((point + 0.5) / num_points)
-        ratio = math.exp(deviation * score + deviation**2 / 2)  # p / q of a token that is drawn from p
-        total += 1 / (normal.cdf(-score) + ratio * normal.cdf(score + deviation))
-    return total / num_points
-
-
-def _deviation(chance: float) -> float:
-    deviations = np.geomspace(8, 0.01, 80)
-    return float(np.interp(chance, [agreement(deviation) for deviation in deviations], deviations))
-
-
-def _accept_length(chance: np.ndarray | float, width: int) -> np.ndarray:
-    """A step's tokens if all drafts were verified."""
-    return np.polyval(np.ones(width), chance)
+    temperature = EVEN_TEMPERATURE * odds(length) ** (1 / ODDS_EXPONENT)
+    for _ in range(MAX_PROBES):
+        found = _measure(decoder, num_requests, temperature, settling_steps=0).accept_length
+        if found is None:  # drafting does not pay here, and each row will show the length that it saw
+            break
+        temperature *= (odds(length) / odds(found)) ** (1 / ODDS_EXPONENT)
+        if abs(found / length - 1) < TOLERANCE:
+            break
+    return temperature
 
 
 def _measure(decoder: Decoder, num_requests: int, temperature: float, settling_steps: int) -> Throughput:

@@ -10,6 +10,7 @@ LEVELS = np.arange(-MAX_CONFIDENCE, MAX_CONFIDENCE + LEVEL_STEP, LEVEL_STEP)
 # Before any evidence the head is believed. The precisions say how firmly, for each field of a `Calibration`.
 PRIOR, PRIOR_PRECISION = np.array(Calibration()), np.diag([1.0, 0.1, 8.0])
 MAX_NEWTON_STEPS, TOLERANCE = 6, 0.05
+MAX_EVIDENCE = 1000  # drafts, which fix a chance to within 2%; more would only slow the response to a change
 RECENT_REQUESTS = 32  # a small batch's confidences are pooled over steps, up to this many
 
 
@@ -30,11 +31,12 @@ class AcceptanceModel:
     def observe(
         self, confidences: np.ndarray, num_verified: np.ndarray, num_accepted: np.ndarray, decay: float
     ) -> None:
-        """Takes a row for each request of a step. The older evidence keeps the share `decay` of its weight."""
+        """Takes a row for each request of a step. The older evidence keeps at most the share `decay` of its weight."""
         confidences = np.fmin(np.fmax(confidences, -MAX_CONFIDENCE), MAX_CONFIDENCE)  # NaN counts as the lowest
         self._recent = np.concatenate([confidences, self._recent])[: max(len(confidences), RECENT_REQUESTS)]
         cells = self._depths * len(LEVELS) + np.rint((confidences - LEVELS[0]) / LEVEL_STEP).astype(int)
         num_tried = np.minimum(num_verified, num_accepted + 1)  # nothing is known of the drafts after a rejected one
+        decay = min(decay, MAX_EVIDENCE / (MAX_EVIDENCE + num_tried.sum()))
         for totals, counts in ((self._num_tried, num_tried), (self._num_accepted, num_accepted)):
             totals *= decay
             totals += np.bincount(cells[self._depths < counts[:, None]], minlength=len(totals))

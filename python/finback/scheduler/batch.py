@@ -34,7 +34,7 @@ class RunningBatch:
         self._ending: list[RunningRequest] = []  # ended, and waiting for their steps in flight
         self._num_steps = 0
         self._plain = PlainTokens(max_num_reqs)
-        self.draft_counts = config.speculation and DraftCounts()
+        self.draft_counts = config.speculation and DraftCounts(config.speculation.num_drafts)
         self._pages_per_step = pages_for(config.verify_width, config.page_size)  # the most that a decoding request adds
 
         self._planned = np.zeros(max_num_reqs + 1, np.int64)  # the length once the steps in flight have run

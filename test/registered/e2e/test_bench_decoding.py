@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from finback.bench import sampling, speculation
+from finback.bench.decoding import Throughput
 from finback.entrypoints import cli
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
@@ -17,11 +18,16 @@ TINY = ["--json-model-override-args", Path(TINY_V41, "config.json").read_text()]
 SMALL = "--preset v41-slice --context 4 --device cpu --dtype float32 --max-total-tokens 16384"
 
 
-@pytest.mark.parametrize("deviation", [0.3, 1.6])
-def test_the_chance_of_agreement_is_that_of_real_draws(deviation):
-    random = np.random.default_rng(0)
-    draws = random.normal(0, deviation / 2**0.5, (2, 3000, 500)) + random.gumbel(size=(3000, 500))
-    assert speculation.agreement(deviation) == pytest.approx(np.equal(*draws.argmax(2)).mean(), abs=0.025)
+@pytest.mark.parametrize("length", [1.5, 3.5])
+def test_the_search_mends_a_guess_that_is_far_off(length):
+    def length_at(temperature):
+        return sum((temperature / (temperature + 0.1)) ** depth for depth in range(6))
+
+    def measure(num_requests, params, fields, settling_steps):
+        return Throughput(0, 0, 0, 0, length_at(params["temperature"]))
+
+    found = speculation.find_temperature(SimpleNamespace(measure=measure), 32, length, 6)
+    assert length_at(found) == pytest.approx(length, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -37,11 +43,12 @@ def test_a_bad_option_ends_the_run_before_any_work(line, named, capsys, monkeypa
 @pytest.mark.slow
 def test_the_temperature_gives_the_accept_length_that_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setattr(speculation, "SETTLING_STEPS", 0)
+    monkeypatch.setattr(speculation, "MAX_PROBES", 1)
     options = f"--json {tmp_path}/result.json --requests 24 --seconds 0.1 --speculative-full-verify-rows 0"
     assert speculation.main([*options.split(), *SMALL.split(), *TINY]) == 0
     plain, high, low = json.loads((tmp_path / "result.json").read_text())["rows"]
-    assert plain["tokens_per_step"] == 1 and plain["acceptance"] is None
-    assert (high["acceptance"], low["acceptance"]) == pytest.approx((0.78, 0.334), abs=0.1)
+    assert plain["tokens_per_step"] == 1 and plain["accept_length"] is None
+    assert (high["accept_length"], low["accept_length"]) == pytest.approx((3.5, 1.5), rel=0.2)
     assert high["over_plain"] == high["tokens_per_second"] / plain["tokens_per_second"]
 
 

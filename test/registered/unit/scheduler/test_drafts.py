@@ -34,6 +34,8 @@ def test_every_step_gives_its_run_and_is_counted(num_right):
     state = simulation.state()
     assert state["avg_spec_accept_length"] == num_right + 1
     assert (state["spec_verify_ct"], state["spec_num_correct_drafts"]) == (20, 20 * num_right)
+    assert state["spec_num_tried_by_depth"] == [20 * (depth <= num_right) for depth in range(5)]
+    assert state["spec_num_correct_by_depth"] == [20 * (depth < num_right) for depth in range(5)]
     assert simulation.scheduler.flush_cache()
     assert "avg_spec_accept_length" not in simulation.state() and simulation.state()["spec_verify_ct"] == 20
 
