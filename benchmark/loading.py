@@ -22,10 +22,10 @@ from tokenizers import Tokenizer, models
 from finback.bench.presets import PRESETS
 from finback.config import resolve_config
 from finback.entrypoints.command_line import read_command_line
-from finback.models import deepseek_v41
-from finback.models.weights import FIXED_DTYPES
+from finback.models import family
+from finback.models.weights import FIXED_DTYPES, Catalog
 from finback.parallel.groups import Group, Ranks, Share
-from finback.planning.outline import META, Shapes
+from finback.planning.outline import META
 from finback.worker.checkpoint import open_weights
 from finback.worker.device import device_name, open_device, storage_bytes
 from finback.worker.dummy import DummyWeights
@@ -43,7 +43,7 @@ def random_block(stored, typical):
 def write_shard(path, tensors):
     """Streams, where the library would want all of a shard's tensors in memory."""
     header, runs, start = {}, [], 0
-    for name, shape, stored, typical in tensors:
+    for name, shape, stored, _, typical, _ in tensors:
         dtype, size = (stored.value, math.prod(shape)) if stored in FIXED_DTYPES else ("BF16", 2 * math.prod(shape))
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, start := start + size]}
         runs.append((random_block(stored, 2.0 ** round(math.log2(typical))), size))
@@ -55,12 +55,12 @@ def write_shard(path, tensors):
 
 
 def write_checkpoint(folder, flags):
-    config, wanted = resolve_config(**flags | {"load_format": "dummy"}), Shapes()
-    deepseek_v41.load(config, wanted, META)
+    config = resolve_config(**flags | {"load_format": "dummy"})
+    parts = family.allocate(config, Catalog(), META)[1].parts()
     words = {f"w{number}": number for number in range(config.model.settings["engram_compressed_vocab_size"])}
     Tokenizer(models.WordLevel(words, unk_token="w0")).save(str(folder / "tokenizer.json"))
-    count = -(-len(wanted.reads) // NUM_SHARDS)
-    shards = {folder / f"model-{i}.safetensors": wanted.reads[i * count : (i + 1) * count] for i in range(NUM_SHARDS)}
+    count = -(-len(parts) // NUM_SHARDS)
+    shards = {folder / f"model-{i}.safetensors": parts[i * count : (i + 1) * count] for i in range(NUM_SHARDS)}
     with ThreadPoolExecutor(NUM_SHARDS) as threads:
         list(threads.map(write_shard, shards, shards.values()))
     weight_map = {name: path.name for path, tensors in shards.items() for name, *_ in tensors}
@@ -83,12 +83,12 @@ def load(config, device, num_ranks):
     ranks = Ranks(Group(0, num_ranks), Group(0, num_ranks), Group(), Group(), Group(), expert_width=Share(0, num_ranks))
     began = time.perf_counter()
     with open_weights(config, quiet=True) as weights:
-        model = deepseek_v41.load(config, weights, device, ranks)
+        model, slots = family.load(config, weights, device, ranks)
     if device.type == "cuda":
         torch.cuda.synchronize()
     seconds, gigabytes = time.perf_counter() - began, weights.num_bytes_loaded / 1e9
     print(
-        f"TP{num_ranks}: {gigabytes:.1f} GB in {len(weights.reads)} tensors, {seconds:.1f} s, "
+        f"TP{num_ranks}: {gigabytes:.1f} GB in {len(slots.parts())} tensors, {seconds:.1f} s, "
         f"{gigabytes / seconds:.2f} GB/s; peak host memory {peak_host_gigabytes():.2f} GB, "
         f"of which the model keeps {storage_bytes(model, 'cpu') / 1e9:.2f}",
         flush=True,

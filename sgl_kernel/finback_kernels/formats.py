@@ -158,6 +158,7 @@ class Matrix(NamedTuple):
     num_outputs: int
     num_inputs: int
     gated: bool = False  # in tiles, the rows of the two halves are interleaved
+    shifts: Tensor | None = None  # of FP8 tiles: [B, units, K / 32 or K / 128, 128]
 
     def dequantize(self, index: int) -> Tensor:
         """Weight `index` as float32 [N, K]."""

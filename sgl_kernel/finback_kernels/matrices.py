@@ -1,44 +1,95 @@
-"""Puts released FP8 and FP4 weights into the layout that their device computes with."""
+"""Allocates matrices in the layout that their device computes with, and writes released FP8 and FP4 rows into them."""
 
 import torch
 from torch import Tensor
 
 from finback_kernels.formats import SCALE_BLOCK, Format, Layout, Matrix, Records
+from finback_kernels.gemm import tiles
+
+_CHUNK_BYTES = 1 << 27  # of codes written at a time, to bound the temporaries
+
+
+class UnfitScalesError(ValueError):
+    """Tiles would have to round these float32 scales."""
+
+
+def choose_layout(dtype: torch.dtype, device: torch.device) -> Layout:
+    """The twins get values, and the kernels packed weights. On `meta` only sizes matter, which are those of tiles."""
+    if device.type == "cpu" or dtype == torch.float32:
+        return Layout.VALUES
+    if device.type == "meta":
+        return Layout.TILES
+    from finback_kernels import providers  # needs CUDA's bindings
+
+    return Layout.BLOCKS if providers.choose("linear", device) == providers.TRITON else Layout.TILES
+
+
+def empty_matrix(
+    layout: Layout,
+    format: Format,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    gated: bool = False,
+    float_scales: bool = False,
+    wide_blocks: bool = False,
+) -> Matrix:
+    """`shape` is [B, N, K], and `dtype` the activations'. A `gated` matrix is a gate above an up projection.
+
+    `wide_blocks` promises that every run of 128 inputs has one scale.
+    """
+    count, num_outputs, num_inputs = shape
+    if layout is Layout.TILES:
+        return tiles.empty_tiles(format, shape, device, gated=gated, wide_blocks=wide_blocks)
+    if layout is Layout.VALUES:
+        data = torch.empty(shape, dtype=dtype, device=device)
+        return Matrix(data, data.new_empty(0), layout, format, num_outputs, num_inputs)
+    num_bytes = num_inputs if format.is_fp8 else num_inputs // 2
+    data = torch.empty(count, num_outputs, num_bytes, dtype=torch.uint8, device=device)
+    scale_type = torch.float32 if float_scales else torch.uint8
+    scales = data.new_empty(count, num_outputs, num_inputs // SCALE_BLOCK, dtype=scale_type)
+    return Matrix(data, scales, layout, format, num_outputs, num_inputs)
+
+
+def write_rows(matrix: Matrix, rows: Tensor, blocks: Records) -> None:
+    """Writes codes [n, K or K / 2] with scales [n, K / 32] in place. Row `b N + n` is output n of weight b.
+
+    Scales are E8M0 or float32, and are never rounded: see `split_scales`.
+    """
+    count = max(_CHUNK_BYTES // blocks.codes.shape[1], 1)
+    for own, codes, scales in zip(rows.split(count), *(part.split(count) for part in blocks), strict=True):
+        if matrix.layout is Layout.VALUES:
+            matrix.data.flatten(0, 1)[own] = matrix.format.decode(Records(codes, scales)).to(matrix.data.dtype)
+        elif matrix.layout is Layout.BLOCKS:
+            matrix.data.flatten(0, 1).view(torch.int64)[own] = codes.view(torch.int64)
+            matrix.scales.flatten(0, 1)[own] = scales
+        elif split := split_scales(scales):
+            tiles.write_tiles(matrix, own, Records(codes, split[0]), split[1])
+        else:
+            raise UnfitScalesError("the scales of a row differ by more than powers of two, which tiles cannot hold")
+
+
+def split_scales(scales: Tensor) -> tuple[Tensor, Tensor | float] | None:
+    """E8M0 scales, and a factor for each row. None if that would round a scale."""
+    if scales.dtype == torch.uint8:
+        return scales, 1.0
+    bits = scales.view(torch.int32)
+    exponents, rest = (bits >> 23).to(torch.uint8), bits & ~0x7F800000
+    if not ((rest == rest[..., :1]) & (exponents > 0)).all():
+        return None
+    return exponents, (rest[..., 0] | 0x3F800000).view(torch.float32)
 
 
 def prepare_matrix(blocks: Records, format: Format, dtype: torch.dtype, *, gated: bool = False) -> Matrix:
-    """Takes codes [B, N, K or K / 2] with scales [B, N, K / 32]. A `gated` matrix is a gate above an up projection.
-
-    The twins get values. The kernels get packed weights: tiles on Hopper, and otherwise blocks. Scales are E8M0 or
-    float32, and are never rounded: a matrix stays in blocks if a row's scales differ by more than powers of two.
-    """
-    num_outputs, num_inputs = blocks.scales.shape[1], blocks.scales.shape[2] * SCALE_BLOCK
-    matrix = Matrix(*blocks, Layout.BLOCKS, format, num_outputs, num_inputs)
-    if blocks.codes.is_meta and dtype != torch.float32:  # only its size matters, which is that of tiles
-        from finback_kernels.gemm.tiles import empty_tiles
-
-        return empty_tiles(matrix)
-    if not blocks.codes.is_cuda or dtype == torch.float32:
-        values = torch.stack([matrix.dequantize(index).to(dtype) for index in range(len(blocks.codes))])
-        return matrix._replace(data=values, scales=values.new_empty(0), layout=Layout.VALUES)
-
-    from finback_kernels import providers  # needs CUDA's bindings
-    from finback_kernels.gemm import tiles
-
-    split = split_scales(matrix) if providers.choose("linear", blocks.codes.device) != providers.TRITON else None
-    if split is None:
-        return matrix
-    tiled, factors = tiles.to_tiles(split[0], gated=gated), split[1]
-    tiled.scales[:, :num_outputs] *= factors.unflatten(1, (2, -1)).mT.flatten(1) if gated else factors
-    return tiled
-
-
-def split_scales(matrix: Matrix) -> tuple[Matrix, Tensor] | None:
-    """The matrix with E8M0 scales, and a factor [B, N] for each output. None if that would round a scale."""
-    if matrix.scales.dtype == torch.uint8:
-        return matrix, torch.ones(matrix.scales.shape[:2], device=matrix.scales.device)
-    bits = matrix.scales.view(torch.int32)
-    exponents, rest = (bits >> 23).to(torch.uint8), bits & ~0x7F800000
-    if not int(((rest == rest[..., :1]) & (exponents > 0)).all()):
-        return None
-    return matrix._replace(scales=exponents), (rest[..., 0] | 0x3F800000).view(torch.float32)
+    """A new matrix of codes [B, N, K or K / 2] with scales [B, N, K / 32]. It is in blocks if tiles cannot hold it."""
+    (count, num_outputs, num_scales), device = blocks.scales.shape, blocks.codes.device
+    layout, shape = choose_layout(dtype, device), (count, num_outputs, num_scales * SCALE_BLOCK)
+    if layout is Layout.TILES and not split_scales(blocks.scales):
+        layout = Layout.BLOCKS
+    float_scales = blocks.scales.dtype == torch.float32
+    matrix = empty_matrix(layout, format, shape, dtype, device, gated=gated, float_scales=float_scales)
+    if device.type != "meta":
+        rows = torch.arange(count * num_outputs, device=device)
+        write_rows(matrix, rows, Records(*(part.flatten(0, 1) for part in blocks)))
+    return matrix

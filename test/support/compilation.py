@@ -16,7 +16,6 @@ import re
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -32,8 +31,8 @@ from finback.parallel import symmetric
 from finback.parallel.megamoe import SymmetricTransport
 from finback.worker.layout import Stage
 from finback.worker.warm_up import passes, run_padding
-from finback_kernels.formats import Format
-from finback_kernels.gemm import tiles
+from finback_kernels import matrices
+from finback_kernels.formats import Layout
 from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
@@ -103,7 +102,7 @@ class Variant(NamedTuple):
         """What chooses the code that is compiled: each macro being 0, 1 or more, a tile's rows, Triton's switches."""
         if self.source:
             return {(name, value) for name, value in self.constants.items() if isinstance(value, bool | None)}
-        weights = self.constants.get("FP4"), self.constants.get("RESCALES")
+        weights = self.constants.get("FP4")
         alone = {(name, value if name in EXACT_MACROS else min(value, 2)) for name, value in self.constants.items()}
         return alone | {(weights, name, self.constants.get(name)) for name in GEMM_ROLES}
 
@@ -122,13 +121,6 @@ def with_peer_kernels(ranks, config):
     attention = replace(ranks.attention, custom_all_reduce=custom if ranks.attention.size > 1 else None)
     megamoe_pool = SimpleNamespace(transport=transport) if ranks.dispatches else None
     return replace(ranks, attention=attention, megamoe_pool=megamoe_pool)
-
-
-def rescaled(empty_tiles, matrix):
-    """As for trained weights, whose FP8 records end in their shifts."""
-    plain = empty_tiles(matrix)
-    *shape, record_bytes = plain.data.shape
-    return plain._replace(data=plain.data.new_empty(*shape, record_bytes + tiles.UNIT * (matrix.format is Format.Q8)))
 
 
 def run_family(settings, flags, on_hopper, every_size):
@@ -176,7 +168,7 @@ def record_launches(every_size):
     indexer.propose = lambda provider, scores, lengths, count: lengths.new_empty(len(lengths), count)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cards, "capability", lambda device: (10, 0))
-        patch.setattr(tiles, "empty_tiles", lambda same: same)
+        patch.setattr(matrices, "choose_layout", lambda dtype, device: Layout.BLOCKS)
         for settings, flags in launches():
             run_family(settings, flags, False, every_size)
     logits = torch.empty(1, GQA["vocab_size"], device=dry_run.META)
@@ -186,11 +178,9 @@ def record_launches(every_size):
     score_tokens(logits, ids, Queries(ids[:1], logits.new_empty(1), ids, ids), 5)
     cut_drafts(logits.new_empty(256, 5), ids, (ids,) * 3, 1, 1, 6, (1, 0, 0))
     portable = sorted(variants)
-    for empty_tiles in (tiles.empty_tiles, partial(rescaled, tiles.empty_tiles)):
-        tiles.empty_tiles = empty_tiles
-        for settings, flags in launches():
-            if settings is not GQA:
-                run_family(settings, flags, True, every_size)
+    for settings, flags in launches():
+        if settings is not GQA:
+            run_family(settings, flags, True, every_size)
     return {name: list(by_key.values()) for name, by_key in variants.items()}, portable, layouts
 
 

@@ -5,7 +5,6 @@ Triton for good, so it is a program of its own: `python -m support.dry_run [flag
 last, whose collectives move nothing.
 """
 
-import importlib
 import json
 import sys
 import weakref
@@ -18,9 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from finback.config.memory import activation_bytes
 from finback.messages.plans import Capacity
+from finback.models.family import allocate
 from finback.models.kv_cache import KVCache
+from finback.models.weights import Catalog
 from finback.parallel.groups import Group, Ranks
-from finback.planning.outline import META, Shapes
+from finback.planning.outline import META
 from finback.worker.layout import Stage, StageShape
 from finback.worker.runner import ModelRunner
 from finback.worker.stages import Stages
@@ -67,8 +68,6 @@ def record_variants():
     kernels.compile_instead_of_launching()
     triton.JITFunction.run, triton.JITFunction._do_compile, nvrtc.compile_cubin = plain_run, note, compile_cubin
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
-    # Loading reads a table's size from the device. Weights get the tiles of a matrix that needs no rescaling.
-    torch.Tensor.__int__ = lambda tensor: 1 if tensor.is_meta else int(tensor.item())
     return variants
 
 
@@ -84,7 +83,7 @@ def last_rank(config):
 def meta_runner(config, ranks=None):
     ranks = ranks or last_rank(config)
     capacity = Capacity(config.max_running_requests, 2**20 // config.page_size, 1024)
-    model = importlib.import_module(f"finback.models.{config.model.family}").load(config, Shapes(), META, ranks)
+    model, _ = allocate(config, Catalog(), META, ranks)
     cache = KVCache.allocate(model.declare_cache, config.page_size, capacity.num_pages, 1024, META)
     return ModelRunner(
         Stages.create(config, model, cache.tensors, Tables(config, capacity, META), ranks), capacity, cache

@@ -18,6 +18,7 @@ from finback.config.layout import RankInfo
 from finback.messages.requests import LogprobParams, Sampling
 from finback.parallel import collectives
 from finback.scheduler.draft_policy import DraftChoice
+from finback.parallel.groups import Group, Ranks, Share
 from finback.scheduler.manual import GREEDY, ManualBatch
 from finback.scheduler.replica import make_plans
 from finback.worker import checkpoint, sharing, worker
@@ -207,13 +208,21 @@ def followers_draw_other_tokens(place):
         sample.twin = lambda logits, *rest: draw(-logits, *rest)
 
 
+def lone_rank(config, rank):
+    """One rank's place in a replica, without process groups. It has a node to itself."""
+    place, replica = RankInfo.of(config, rank), Group(rank, config.tp_size)
+    groups = Group(place.attn_tp_rank, config.attn_tp_size), Group(place.attn_dp_rank, config.attn_dp_size)
+    shares = Share(place.ep_rank, config.ep_size), Share(place.moe_tp_rank, config.moe_tp_size)
+    return Ranks(replica, *groups, Group(), Group(), *shares)
+
+
 def followers_draft_and_draw_otherwise(place):
     followers_draw_other_tokens(place)
     if not place.is_lead:
-        load_model = worker.load_model
+        load_with_slots = worker.load_with_slots
 
         def load(*args):
-            model = load_model(*args)
+            model, slots = load_with_slots(*args)
             draft = type(model.drafter).draft
 
             def doubting(*args):
@@ -221,9 +230,9 @@ def followers_draft_and_draw_otherwise(place):
                 return drafts._replace(confidences=-drafts.confidences)
 
             type(model.drafter).draft = doubting
-            return model
+            return model, slots
 
-        worker.load_model = load
+        worker.load_with_slots = load
 
 
 def shared_buffer_is_small(place):

@@ -3,7 +3,6 @@
 python -m support.sample_dry_run PRESET FLAGS_AS_JSON
 """
 
-import importlib
 import json
 import sys
 import tempfile
@@ -12,7 +11,9 @@ from pathlib import Path
 import triton
 
 from finback.bench.presets import PRESETS
-from finback.planning.outline import META, Shapes
+from finback.models.family import allocate
+from finback.models.weights import Catalog
+from finback.planning.outline import META
 from finback.worker.layout import lay_out
 from finback.worker.runner import make_runner
 from finback.worker.self_test import comparison
@@ -49,7 +50,7 @@ def report_launches(listen):
 
 def runner_of(config, capacity):
     ranks = lone_rank(config)
-    model = importlib.import_module(f"finback.models.{config.model.family}").load(config, Shapes(), META, ranks)
+    model, _ = allocate(config, Catalog(), META, ranks)
     return make_runner(config, model, capacity, META, ranks)
 
 

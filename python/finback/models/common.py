@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.side_stream import SideStream
-from finback.models.weight_loader import WeightLoader
 
 HfConfig = TypeVar("HfConfig")
 
@@ -27,7 +27,6 @@ class Common(Generic[HfConfig]):
         return dict(zip(("experts_hit", "expert_calls"), self.expert_usage.tolist(), strict=True))
 
 
-def make_common(hf_config: HfConfig, root: WeightLoader, quantize: bool = False) -> Common[HfConfig]:
-    """The run-time quantisers are on in bfloat16; `quantize` turns them on in float32 too."""
+def make_common(hf_config: HfConfig, root: Allocator) -> Common[HfConfig]:
     usage = torch.zeros(2, dtype=torch.int64, device=root.device)
-    return Common(hf_config, SideStream(root.device), usage, quantize or root.dtype != torch.float32)
+    return Common(hf_config, SideStream(root.device), usage, root.quantize)

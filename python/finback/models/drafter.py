@@ -1,7 +1,7 @@
 """What the worker asks of a model that speculates.
 
-With `Config.speculation` set, a family's `load` returns a `Target`. The drafter's weights are in the model's tree, and
-its pools in the model's cache, on the same pages and slots as the target's.
+With `Config.speculation` set, a family's `allocate` returns a `Target`. The drafter's weights are in the model's tree,
+and its pools in the model's cache, on the same pages and slots as the target's.
 
 A step drafts for its decoding requests, runs the target over each one's newest token (the *anchor*) and its drafts, and
 lets the drafter absorb those. Rollback only lowers the request's length. So all cache state must be addressed by

@@ -5,9 +5,10 @@ Logits thus need nothing of other groups: each computes them for the tokens that
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from finback.models.weight_loader import WeightLoader
+from finback.models.allocator import Allocator
 from finback.parallel.collectives import all_reduce, gather_rows
 from finback.parallel.groups import Group
 from finback_kernels.gemm.linear import plain_linear
@@ -22,11 +23,26 @@ class VocabParallelEmbedding:
     group: Group
 
     @classmethod
-    def load(
-        cls, loader: WeightLoader, name: str, size: int, width: int, typical: float | None = None
+    def allocate(
+        cls,
+        allocator: Allocator,
+        name: str,
+        size: int,
+        width: int,
+        typical: float | None = None,
+        dtype: torch.dtype | None = None,
     ) -> "VocabParallelEmbedding":
-        group = loader.ranks.attention
-        return cls(loader.split(group.share, padded=True).values(name, size, width, typical=typical), size, group)
+        """With a wider `dtype`, the values are still rounded to the model's."""
+        group = allocator.ranks.attention
+        table = cls(allocator.empty(group.share.block(size), width, dtype=dtype).zero_(), size, group)
+        table.take_from(allocator, name, typical)
+        return table
+
+    def take_from(self, allocator: Allocator, name: str, typical: float | None = None) -> None:
+        """Declares a tensor that fills the weight."""
+        rows = allocator.split(self.group.share)
+        part = rows.part(name, self.size, self.weight.shape[1], typical=typical, even=False)
+        rows.place(self.weight[: part.own_shape[0]], part, convert=lambda values: values.to(allocator.dtype))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[T] to [T, D]."""

@@ -1,17 +1,17 @@
 """DeepSeek's experts, routed and shared, over any layout of ranks. The router is each family's own."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from finback.errors import StartupError
+from finback.models.allocator import Allocator
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
+from finback.models.weights import Encoding
 from finback.parallel.exchange import Exchange, Inputs, Output, make_exchange, sum_output, sum_terms
 from finback.parallel.groups import WHOLE, Group, Share
-from finback_kernels.formats import SCALE_BLOCK, Format, Records, Rows
+from finback_kernels.formats import SCALE_BLOCK, Rows
 from finback_kernels.moe.experts import Experts, routed_experts, shared_expert
 from finback_kernels.moe.router import Routing
 
@@ -22,24 +22,20 @@ class ExpertWeights(NamedTuple):
     hidden_size: int
     width: int
     limit: float
-    read: Callable[[WeightLoader, str, int, int], Records]  # such as `WeightLoader.fp4`
-    format: Format
+    encoding: Encoding
     names: tuple[str, str, str] = ("w1", "w3", "w2")  # gate, up and down
     block: int = SCALE_BLOCK  # the width that a slice must be a multiple of
 
-    def load(self, loader: WeightLoader, experts: list[str], share: Share) -> Experts:
-        """Reads one slice of each named expert's width."""
+    def allocate(self, allocator: Allocator, experts: list[str], share: Share) -> Experts:
+        """One slice of each named expert's width."""
         *inward, outward = self.names
-        rows, columns = loader.split(share), loader.split(share, axis=1)
-        names = [f"{expert}.{name}" for expert in experts for name in inward]
-        gate_up = rows.each(lambda name: self.read(rows, name, self.width, self.hidden_size), names)
-        names = [f"{expert}.{outward}" for expert in experts]
-        down = columns.each(lambda name: self.read(columns, name, self.hidden_size, self.width), names)
-        return Experts(
-            loader.matrix(gate_up, self.format, len(experts), gated=True),
-            loader.matrix(down, self.format, len(experts)),
-            self.limit,
-        )
+        rows, columns = (allocator.encoded(self.encoding).split(share, axis) for axis in (0, 1))
+        gate_up = [
+            rows.quantized(f"{each}.{name}", self.width, self.hidden_size) for each in experts for name in inward
+        ]
+        down = [columns.quantized(f"{each}.{outward}", self.hidden_size, self.width) for each in experts]
+        count = len(experts)
+        return Experts(allocator.matrix(gate_up, count, gated=True), allocator.matrix(down, count), self.limit)
 
 
 @dataclass(frozen=True)
@@ -62,28 +58,28 @@ class FusedMoe:
     quantize: bool
 
     @classmethod
-    def load(
+    def allocate(
         cls,
-        loader: WeightLoader,
+        allocator: Allocator,
         count: int,
         num_chosen: int,
         routed: ExpertWeights,
         shared: ExpertWeights,
         quantize: bool,
     ) -> "FusedMoe":
-        """Reads this rank's part of `experts.0` and on, and of `shared_experts`."""
-        ranks = loader.ranks
+        """This rank's part of `experts.0` and on, and of `shared_experts`."""
+        ranks = allocator.ranks
         if count % ranks.experts.size:
             raise StartupError(
-                f"the {count} experts of {loader.prefix[:-1]} cannot be split {ranks.experts.size} ways; "
+                f"the {count} experts of {allocator.prefix[:-1]} cannot be split {ranks.experts.size} ways; "
                 "use an --ep-size that divides them"
             )
         names = [f"experts.{index}" for index in range(count)[ranks.experts.span(count)]]
-        held = routed.load(loader, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
+        held = routed.allocate(allocator, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
         transport = ranks.megamoe_pool.transport(held, num_chosen) if ranks.megamoe_pool else None
         exchange = make_exchange(ranks, _HeldExperts(held, quantize), count, transport)
         splits = ranks.attention.reduces and shared.width % (shared.block * ranks.attention.size) == 0
-        own = shared.load(loader, ["shared_experts"], ranks.attention.share if splits else WHOLE)
+        own = shared.allocate(allocator, ["shared_experts"], ranks.attention.share if splits else WHOLE)
         return cls(exchange, own, splits, ranks.attention, quantize)
 
     def run_shared(self, x: Rows) -> Tensor:

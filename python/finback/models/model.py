@@ -1,7 +1,7 @@
 """What the worker asks of a model family.
 
-A family is a package with `load(config, weights, device, ranks) -> Model`. Models and caches are trees of frozen
-dataclasses and tuples, so `finback_kernels.op.tensors_in` finds every tensor they hold.
+`family.py` says how one is made. Models and caches are trees of frozen dataclasses and tuples, so
+`finback_kernels.op.tensors_in` finds every tensor they hold.
 
 All the ranks of a replica run `body` and `tail` together, and those of an attention group `logits`. Results are the
 same on every rank of the group.

@@ -1,18 +1,20 @@
 """Where a model's tensors come from."""
 
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable
 from enum import Enum
-from typing import Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from finback.parallel.groups import Share
+from finback.config import Config
+from finback.errors import StartupError
+from finback_kernels.formats import Format
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-BATCH_SIZE = 64  # the most stems in one call of `Weights.share`
+Span = tuple[slice, ...]  # of a tensor's first axes
 
 
 class Stored(Enum):
@@ -32,13 +34,60 @@ class Stored(Enum):
 FIXED_DTYPES = dict.fromkeys((Stored.E4M3, Stored.E2M1_PAIRS, Stored.E8M0), torch.uint8) | {Stored.CHOICES: torch.int64}
 
 
-def part_shape(shape: tuple[int, ...], part: tuple[slice, ...]) -> tuple[int, ...]:
+class Encoding(NamedTuple):
+    """How a checkpoint stores a quantised weight: codes in `STEM.weight`, and a scale for each block beside them."""
+
+    format: Format  # of the codes: Q8 or Q4I
+    block: tuple[int, int]  # the outputs and inputs under one scale
+    scales: Stored = Stored.E8M0
+    scales_name: str = "scale"
+
+
+class Part(NamedTuple):
+    """What a rank takes of one tensor of the checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    stored: Stored
+    span: Span = ()
+    typical: float = 1.0  # the size of a dummy's values or scales
+    encoding: Encoding | None = None  # if it holds codes
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        return part_shape(self.shape, self.span)
+
+
+def part_shape(shape: tuple[int, ...], part: Span) -> tuple[int, ...]:
     return *(len(range(size)[span]) for size, span in zip(shape, part, strict=False)), *shape[len(part) :]
 
 
-class Weights(Protocol):
-    def __contains__(self, name: str) -> bool: ...
+class Catalog:
+    """What allocation may know of a checkpoint. This one holds the `names` of an index, or else every name."""
 
+    def __init__(self, names: Container[str] | None = None) -> None:
+        self._names = names
+
+    def __contains__(self, name: str) -> bool:
+        return self._names is None or name in self._names
+
+    def fit_tiles(self, scales: list[Part]) -> bool:
+        """Whether these float scales are powers of two, up to a factor for each row. No config says so reliably."""
+        return True
+
+    def check(self, config: Config, parts: list[Part]) -> None:
+        """Raises `StartupError` unless the checkpoint is one of a model with these parts."""
+        if missing := next((part.name for part in parts if part.name not in self), None):
+            raise StartupError(
+                f"tensor {missing} is missing from the checkpoint's index; use the checkpoint in its released format, "
+                "and check that config.json and any --json-model-override-args describe it"
+            )
+
+
+class Weights(Catalog, ABC):
+    """A catalog with the tensors themselves."""
+
+    @abstractmethod
     def read(
         self,
         name: str,
@@ -47,22 +96,19 @@ class Weights(Protocol):
         device: torch.device,
         *,
         typical: float = 1.0,
-        part: tuple[slice, ...] = (),
+        part: Span = (),
     ) -> Tensor:
-        """Returns the tensor, or raises `StartupError` if it is missing or of another shape or type.
+        """Returns `part` of the tensor, or raises `StartupError` if it is missing or of another shape or type."""
 
-        `shape` is the whole tensor's, of which only `part` is read. `typical` is the size of a dummy's values
-        or scales.
-        """
+    def read_part(self, part: Part, device: torch.device) -> Tensor:
+        return self.read(part.name, part.shape, part.stored, device, typical=part.typical, part=part.span)
 
-    def read_into(
-        self, target: Tensor, name: str, shape: tuple[int, ...], stored: Stored, typical: float, part: tuple[slice, ...]
-    ) -> None:
-        """`read` for a packed table that is too large to be held twice."""
-        target.copy_(self.read(name, shape, stored, target.device, typical=typical, part=part))
+    def read_into(self, target: Tensor, part: Part) -> None:
+        """For a packed table that is too large to be held twice."""
+        target.copy_(self.read_part(part, target.device))
 
-    def share(self, stems: list[str], rows: Share) -> None:
-        """Announces the reads of the next `map`: `rows` of the tensors such as `STEM.weight` and `STEM.scale`.
+    def share(self, parts: list[Part]) -> None:
+        """Announces the reads of the next `map`.
 
         Every rank of the node calls it at the same point, so that what several of them want is read once.
         """

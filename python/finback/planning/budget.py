@@ -12,14 +12,14 @@ from finback.worker import sizing
 from finback.worker.sizing import Memory
 from finback.worker.tables import Tables
 
-# Of the weights: what torch's allocator rounds them up by once they are packed. `test_packing.py` checks it.
+# Of the weights: what torch's allocator rounds them up by. `test_weight_memory.py` checks it.
 LOADING_GAPS = 0.005
 USEFUL_TOKENS = 32_768  # a launch should have room for a request this long, if the model can take one
 
 
 class Budget(msgspec.Struct, frozen=True, kw_only=True):
     gpu_bytes: int
-    weight_bytes: int  # at most, whatever their scales
+    weight_bytes: int
     engram_bytes: int
     host_engram_bytes: int  # for each node
     system_bytes: int
@@ -48,7 +48,7 @@ def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
     graph_bytes, working_bytes = step_bytes(config)
     budget = Budget(
         gpu_bytes=gpu_bytes,
-        weight_bytes=outline.weight_bytes + outline.spread_bytes,
+        weight_bytes=outline.weight_bytes,
         engram_bytes=0 if on_host else outline.engram_bytes,
         host_engram_bytes=outline.engram_bytes if on_host else 0,
         system_bytes=system_bytes(config),

@@ -11,8 +11,9 @@ from finback.config.flags import ServerArgs
 from finback.config.parsing import parse_flags
 from finback.config.resolution import chunk_choices, chunk_note, leaves_engram_open, settle_flags
 from finback.errors import StartupError
+from finback.models.weights import Catalog
 from finback.planning.budget import Budget, draw_up, fit, has_room
-from finback.planning.outline import Outline, Shapes, outline_rank
+from finback.planning.outline import Outline, outline_rank
 
 Change = dict[str, Any]  # flags by name; `None` removes one
 
@@ -37,7 +38,7 @@ class Planner:
     def budget(self, config: Config) -> Budget:
         key = (config.tp_size, config.attn_dp_size, config.ep_size, config.engram_placement)
         if key not in self._outlines:
-            self._outlines[key] = outline_rank(config, Shapes())
+            self._outlines[key] = outline_rank(config, Catalog())
         return draw_up(config, self._outlines[key], self._gpu_bytes)
 
     def remedy(self) -> tuple[Change, Budget] | None:

@@ -14,8 +14,9 @@ from finback.config.files import read_index
 from finback.config.memory import GIB
 from finback.config.preflight import PreflightRequest, PreflightResult
 from finback.errors import StartupError
+from finback.models.weights import Catalog
 from finback.planning.budget import draw_up, fit
-from finback.planning.outline import Shapes, outline_rank
+from finback.planning.outline import outline_rank
 from finback.worker.device import open_device
 
 
@@ -23,8 +24,8 @@ def examine(choices: list[Config], gpu_bytes: int | None, *, places_engram: bool
     """`gpu_bytes` is one rank's, or `None` on the CPU."""
     config = choices[0]
     names = None if config.load_format == "dummy" else read_index(Path(config.model.folder))
-    # As a dummy, the model asks for no tokenizer and looks at no values.
-    outline = outline_rank(msgspec.structs.replace(config, load_format="dummy"), Shapes(names))
+    # Without an index every name is held, as by dummy weights.
+    outline = outline_rank(config if names else msgspec.structs.replace(config, load_format="dummy"), Catalog(names))
     if gpu_bytes is None:
         return config
     if outline.weight_bytes >= gpu_bytes:

@@ -1,8 +1,7 @@
-"""Gives a model its tensors from a checkpoint, checking each, and then that none was left out by accident."""
+"""Gives a model its tensors from a checkpoint, once it has checked each, and that none is left out by accident."""
 
 import logging
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,12 +15,13 @@ from finback.config.model import read_model_config
 from finback.config.weight_formats import lacking
 from finback.errors import StartupError
 from finback.models.skipped import unexpected_names
-from finback.models.weights import FIXED_DTYPES, Item, Result, Stored, Weights, part_shape
-from finback.parallel.groups import ALONE, Group, Share
+from finback.models.weights import FIXED_DTYPES, Item, Part, Result, Stored, Weights, part_shape
+from finback.parallel.groups import ALONE, Group
 from finback.worker.dummy import DummyWeights
 from finback.worker.shards import Entry, open_shards
 from finback.worker.sharing import SharedReads
-from finback.worker.streaming import make_threads, pieces_of, stream
+from finback.worker.streaming import Source, make_threads, pieces_of, stream
+from finback_kernels.matrices import split_scales
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +42,6 @@ def open_weights(config: Config, node: Group = ALONE.node, *, quiet: bool = Fals
     quiet = quiet or config.log_level.lower() not in ("debug", "info")
     with open_checkpoint(Path(config.model.folder), node, quiet=quiet) as checkpoint:
         yield checkpoint
-    if names := unexpected_names(config, checkpoint.entries, {name for name, _ in checkpoint.reads}):
-        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
-        problem = f"{config.model.folder} holds tensors that {config.model.architecture} does not use: {listed}"
-        if not _is_cut_down(config):
-            raise StartupError(f"{problem}; check that config.json describes these weights")
-        logger.warning("%s. They are left out, since --json-model-override-args changed the model", problem)
 
 
 def _is_cut_down(config: Config) -> bool:
@@ -68,14 +62,11 @@ def open_checkpoint(folder: Path, node: Group = ALONE.node, *, quiet: bool = Tru
 class Checkpoint(Weights):
     def __init__(self, folder: Path, node: Group, stack: ExitStack, quiet: bool) -> None:
         self.entries = open_shards(folder, stack)
-        self.reads: list[tuple[str, tuple[slice, ...]]] = []
+        super().__init__(self.entries)
         self.num_bytes_loaded = 0  # this rank's share
         self.num_bytes_read = 0  # from the files, by this rank
         self._folder, self._node, self._quiet = folder, node, quiet
         self._is_mapping = False
-        self._names_by_stem = defaultdict(list)
-        for name in self.entries:
-            self._names_by_stem[name.rpartition(".")[0]].append(name)
         self._lock = threading.Lock()
         self._total_bytes = sum(entry.num_bytes for entry in self.entries.values())
         self._bar = tqdm(desc="Loading weights", total=self._total_bytes, unit="B", unit_scale=True, disable=quiet)
@@ -84,8 +75,24 @@ class Checkpoint(Weights):
         self._piece_threads, self._tensor_threads = (stack.enter_context(make_threads()) for _ in range(2))
         self._shared = SharedReads(self.entries, node, self._piece_threads)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.entries
+    def fit_tiles(self, scales: list[Part]) -> bool:
+        def fits(part: Part) -> bool:
+            entry = self._checked(part.name, part.shape, part.stored)
+            values = torch.empty(entry.shape, dtype=_FLOAT_TYPES[entry.dtype])
+            stream(pieces_of(Source(entry.file, entry.offset), entry.shape, (), values), self._piece_threads)
+            return split_scales(values.float()) is not None
+
+        return all(list(self._tensor_threads.map(fits, scales)))
+
+    def check(self, config: Config, parts: list[Part]) -> None:
+        for part in parts:
+            self._checked(part.name, part.shape, part.stored)
+        if names := unexpected_names(config, self.entries, {part.name for part in parts}):
+            listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+            problem = f"{self._folder} holds tensors that {config.model.architecture} does not use: {listed}"
+            if not _is_cut_down(config):
+                raise StartupError(f"{problem}; check that config.json describes these weights")
+            logger.warning("%s. They are left out, since --json-model-override-args changed the model", problem)
 
     def read(
         self,
@@ -105,15 +112,12 @@ class Checkpoint(Weights):
         self._fill(target, name, part)
         return target
 
-    def read_into(
-        self, target: Tensor, name: str, shape: tuple[int, ...], stored: Stored, typical: float, part: tuple[slice, ...]
-    ) -> None:
-        self._checked(name, shape, stored)
-        self._fill(target, name, part)
+    def read_into(self, target: Tensor, part: Part) -> None:
+        self._checked(part.name, part.shape, part.stored)
+        self._fill(target, part.name, part.span)
 
-    def share(self, stems: list[str], rows: Share) -> None:
-        names = [name for stem in stems for name in self._names_by_stem[stem] if self.entries[name].shape]
-        self._announce([(name, (rows.span(self.entries[name].shape[0]),)) for name in names])
+    def share(self, parts: list[Part]) -> None:
+        self._announce([(part.name, part.span) for part in parts])
 
     def map(self, load: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Its reads come in another order on each rank, so they are not announced one by one."""
@@ -141,12 +145,9 @@ class Checkpoint(Weights):
             self._bar.update(min(self.node_bytes_read, self._total_bytes) - self._bar.n)
 
     def _fill(self, target: Tensor, name: str, part: tuple[slice, ...]) -> None:
-        count = 0
-        if not target.is_meta:
-            pieces = pieces_of(self._shared.source(name, part), self.entries[name].shape, part, target)
-            count = stream(pieces, self._piece_threads)
+        pieces = pieces_of(self._shared.source(name, part), self.entries[name].shape, part, target)
+        count = stream(pieces, self._piece_threads)
         with self._lock:
-            self.reads.append((name, part))
             self.num_bytes_loaded += target.nbytes
             self.num_bytes_read += count
             if self._node.size == 1:

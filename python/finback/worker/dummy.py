@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from finback.models.weights import Stored, Weights, part_shape
+from finback.models.weights import Part, Stored, Weights, part_shape
 from finback_kernels.formats import from_e8m0
 
 _E4M3_DEVIATION = 100.0
@@ -23,10 +23,16 @@ class DummyWeights(Weights):
     """Holds every name. A tensor depends on the seed and its name alone, not on the order of reading or the rank."""
 
     def __init__(self, seed: int) -> None:
+        super().__init__()
         self._seed = seed
 
-    def __contains__(self, name: str) -> bool:
-        return True
+    def read_into(self, target: Tensor, part: Part) -> None:
+        """A large table is drawn in runs of rows, so that it is not held twice."""
+        if math.prod(part.shape) <= _MAX_WHOLE_ELEMENTS:
+            return super().read_into(target, part)
+        for number, rows in enumerate(target.split(_MAX_WHOLE_ELEMENTS // target.shape[1])):
+            name = f"{part.name} {part.span} {number}"
+            rows.copy_(self.read(name, rows.shape, part.stored, rows.device, typical=part.typical))
 
     def read(
         self,

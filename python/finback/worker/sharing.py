@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from finback.models.weights import BATCH_SIZE
+from finback.models.slots import BATCH_SIZE
 from finback.parallel.collectives import share_integers, wait_for_all
 from finback.parallel.groups import Group
 from finback.parallel.host_memory import shared_bytes

@@ -1,6 +1,5 @@
 """Brings a worker up, from weights to graphs, and says what it holds."""
 
-import importlib
 import logging
 import time
 from collections.abc import Iterator
@@ -15,8 +14,9 @@ from finback.config.layout import RankInfo
 from finback.config.memory import GIB
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
+from finback.models.family import load
 from finback.models.model import Model
-from finback.models.packing import Packer
+from finback.models.slots import Slots
 from finback.parallel.collectives import share_integers, wait_for_all
 from finback.parallel.groups import ALONE, Ranks
 from finback.parallel.rendezvous import join_ranks
@@ -46,15 +46,18 @@ logger = logging.getLogger(__name__)
 STEP_KINDS = (*(f"{stage.value}_{how}" for stage in Stage for how in ("graph", "eager")), "tail_skipped")
 
 
-def load_model(config: Config, ranks: Ranks = ALONE) -> Model:
+def load_with_slots(config: Config, ranks: Ranks = ALONE) -> tuple[Model, Slots]:
     device, quiet = open_device(config, ranks.server.rank), _is_quiet(config, ranks)
-    family = importlib.import_module(f"finback.models.{config.model.family}")
     remedy = "free the device's memory, or use a larger device, a smaller model or --dtype bfloat16"
     opening = open_weights(config, ranks.node, quiet=quiet)
     with _explaining_out_of_memory("loading the weights", remedy), opening as weights:
-        model: Model = family.load(config, weights, device, ranks)
-        Packer(device).sweep(model)
-        return model
+        loaded = load(config, weights, device, ranks)
+    wait_for_all(ranks.node)  # each has filled a share of any table in host memory
+    return loaded
+
+
+def load_model(config: Config, ranks: Ranks = ALONE) -> Model:
+    return load_with_slots(config, ranks)[0]
 
 
 class Worker:
@@ -66,7 +69,7 @@ class Worker:
         started = time.perf_counter()
         self.ranks = ranks
         self.device = open_device(config, ranks.server.rank)
-        self.model = load_model(config, ranks) if model is None else model
+        self.model, self.slots = load_with_slots(config, ranks) if model is None else (model, Slots())
         config = with_working_providers(config, self.device)
         self._providers = providers_by_op(config, self.device)
         self._self_test, self._slow_matrices = summarize(verdict), slow_matrices(self.model)

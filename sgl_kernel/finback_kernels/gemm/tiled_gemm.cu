@@ -12,7 +12,7 @@
 // Macros: FP4, GATED (SwiGLU on interleaved rows), LANE_EXPERTS (the routed experts over 32, or 0), RAGGED (K is no
 // multiple of 128), TOKENS, CONSUMERS, EXCHANGE (the experts' tokens come from all ranks; see exchange.cuh),
 // HELD_CHUNKS (if not 0, x is BF16 and a lane holds this many chunks of a row; see gemm_inputs.cuh), NORMS (x is the
-// latents of `store_window`), RESCALES (FP8 records end in their shifts).
+// latents of `store_window`).
 #define A_IS_E5M2 FP4
 #include "exchange/combine.cuh"
 #include "gemm/gemm_schedule.cuh"
@@ -24,8 +24,8 @@ using OwnRow = WarpRow<QUANTIZES ? HELD_CHUNKS : 1>;
 constexpr int X_WARPS = QUANTIZES ? NORMS : CONSUMERS;
 constexpr int THREADS = WIDE ? 384 : 128 + 32 * (X_WARPS + 1 + DISPATCH);
 constexpr int CODE_BYTES = FP4 ? 2048 : 4096;
-constexpr int RECORD_BYTES = CODE_BYTES + (FP4 || RESCALES ? 128 : 0);  // one unit by 32 inputs; a stage holds four
-constexpr u32 RESCALED = 0x80808080;                                    // four shifts of 0, in a unit that is rescaled
+constexpr int RECORD_BYTES = CODE_BYTES + (FP4 ? 128 : 0);  // one unit by 32 inputs; a stage holds four
+constexpr u32 RESCALED = 0x80808080;                        // four shifts of 0, in rows that are rescaled
 constexpr int X_STAGE_BYTES = TOKENS * 128;
 constexpr int W_STAGE_BYTES = CONSUMERS * 4 * RECORD_BYTES;
 constexpr int MAX_STAGES = 16;
@@ -130,7 +130,7 @@ struct Record {
   DEVICE void load(const u8* record, int thread) {
     words[0] = ((const uint4*)record)[thread];
     if constexpr (!FP4) words[1] = ((const uint4*)record)[128 + thread];
-    if constexpr (FP4 || RESCALES) exponents = ((const u32*)(record + CODE_BYTES))[thread / 4];
+    if constexpr (FP4) exponents = ((const u32*)(record + CODE_BYTES))[thread / 4];
   }
 
   DEVICE void widen(u32 (&a)[4], int product, bool present) const {
@@ -195,14 +195,17 @@ DEVICE void rescale(float (&sums)[TOKENS / 2], int product, u32 from, u32 to) {
   pin(sums);
 }
 
-// Whether the unit that arrives next is rescaled.
-DEVICE bool is_rescaled(const Ring& ring, const u8* w_stages) {
-  barrier_wait(ring.full(), ring.parity);
-  return __any_sync(~0u, w_stages[ring.stage * W_STAGE_BYTES + CODE_BYTES] & RESCALED);
-}
-
-// `multiply` for such a unit. One product's sums are rescaled while the tensor cores work on the other's.
-DEVICE void multiply_rescaled(const Schedule& s, Ring& ring, u32 x_stages, const u8* w_stages, int thread, Sums& sums) {
+// `multiply` for a unit with a row that is rescaled. One product's sums are rescaled while the tensor cores work on the
+// other's. Such units are rare, so their shifts take no room in the ring: they are read from L2, a stage ahead.
+DEVICE void multiply_rescaled(const Schedule& s, Ring& ring, u32 x_stages, const u8* w_stages, const u32* unit_shifts,
+                              int thread, Sums& sums) {
+  const int last_record = min(4 * s.last_block, s.p.num_inputs / 32) - 1;
+  auto shifts_of = [&](int record) { return unit_shifts + 32 * (min(record, last_record) >> s.p.shift_span); };
+  u32 ahead[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) ahead[i] = __ldg(shifts_of(4 * s.first_block + i) + thread / 4);
+  for (int record = 4 * s.first_block + thread; record <= last_record; record += 128) prefetch_to_l2(shifts_of(record));
+  __syncwarp();
   u32 a[8][4], finished = 0, shifts = RESCALED;
 #pragma unroll
   for (int i = 0; i < TOKENS / 2; ++i) sums[0][i] = sums[1][i] = 0;
@@ -216,7 +219,8 @@ DEVICE void multiply_rescaled(const Schedule& s, Ring& ring, u32 x_stages, const
       const bool present = j / 2 < s.records_in(block);
       if (j % 2 == 0) record.load(w_stages + ring.stage * W_STAGE_BYTES + j / 2 * RECORD_BYTES, thread);
       record.widen(a[j], j % 2, present);
-      const u32 next = present ? record.exponents : shifts;
+      const u32 next = present ? ahead[j / 2] | RESCALED : shifts;
+      if (j % 2) ahead[j / 2] = __ldg(shifts_of(4 * block + 4 + j / 2) + thread / 4);
       wgmma_wait<1>();
       if (j == 1 && finished && thread % 32 == 0) barrier_arrive(finished);
       rescale(sums[j % 2], j % 2, shifts, next);
@@ -322,8 +326,14 @@ DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow&
   const int group = WIDE ? __shfl_sync(~0u, threadIdx.x / 128, 0) : 0, thread = threadIdx.x % 128;
   const int token = QUANTIZES ? thread % 32 : threadIdx.x;
   auto own_row = [&](const Tile& tile) { return token < tile.num_tokens ? s.out_row(tile, token) : 0; };
+  auto shifts_of = [&](const Tile& tile) {
+    const u64 unit = tile.index * p.num_units + min(tile.first_unit + group, p.num_units - 1);
+    return p.shifts + unit * (p.num_inputs >> p.shift_span);
+  };
+  auto first_shifts = [&](const Tile& tile) { return !FP4 && tile.num_tokens > 0 ? shifts_of(tile)[thread % 32] : 0; };
   Tile next = s.first;
   int next_row = own_row(next), buffer = 0;
+  u32 next_shifts = first_shifts(next);
   pdl_wait();
   if (p.holds) pdl_trigger();
   while (next.num_tokens > 0) {
@@ -339,13 +349,14 @@ DEVICE void consume(const Schedule& s, const Memory& m, Ring ring, const OwnRow&
       own = {s.destination(row), QUANTIZES ? 1.0f : p.x_scales[s.x_row(row)], ROUTED && GATED ? p.factors[row] : 1.0f};
     }
     __syncwarp();
-    next = s.after(tile), next_row = own_row(next);  // a tile ahead, so that no product waits for the list
+    const bool is_rescaled = !FP4 && __any_sync(~0u, next_shifts & RESCALED);
+    next = s.after(tile);  // a tile ahead, so that no product waits for these loads
+    next_row = own_row(next), next_shifts = first_shifts(next);
 
     Sums sums;
     __syncwarp();
     const u8* w_stages = m.weights + group * 4 * RECORD_BYTES;
-    if (RESCALES && is_rescaled(ring, w_stages))
-      multiply_rescaled(s, ring, shared_address(m.x), w_stages, thread, sums);
+    if (is_rescaled) multiply_rescaled(s, ring, shared_address(m.x), w_stages, shifts_of(tile), thread, sums);
     else if (SHORT_TILE < TOKENS && __any_sync(~0u, tile.num_tokens <= SHORT_TILE))
       multiply<SHORT_TILE>(s, ring, shared_address(m.x), w_stages, thread, sums);
     else multiply<TOKENS>(s, ring, shared_address(m.x), w_stages, thread, sums);

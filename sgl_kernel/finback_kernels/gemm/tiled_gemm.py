@@ -8,7 +8,6 @@ from triton import cdiv
 
 from finback_kernels.formats import Format, Matrix, Rows
 from finback_kernels.gemm.tiled_gemm_structs import Exchange, Problem, Window
-from finback_kernels.gemm.tiles import rescales
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import absent
 from finback_kernels.moe.router import Routing
@@ -154,7 +153,7 @@ def tiled_gemm(
     assert not quantizes or tiling.quantizes(weight)
     assert split == 1 or not (exchange or window)
     num_tokens, num_chosen = (len(out), 1) if lists is None else lists.factors.shape
-    batch, num_units, _, record_bytes = weight.data.shape
+    batch, num_units, num_records, record_bytes = weight.data.shape
     load_kernel = partial(
         nvrtc.load_kernel,
         SOURCE,
@@ -167,7 +166,6 @@ def tiled_gemm(
         EXCHANGE=exchange is not None,
         HELD_CHUNKS=cdiv(tiling.num_held_blocks(weight), 2) if quantizes else 0,
         NORMS=window is not None,
-        RESCALES=rescales(weight),
     )
     if tiling.consumers == 2:  # a wide tile may serve only sizes that warm-up steps over, so they are loaded together
         for tokens in _WIDE_TILES:
@@ -185,6 +183,7 @@ def tiled_gemm(
     problem = Problem(
         weights=weight.data,
         weight_scales=weight.scales,
+        shifts=weight.shifts,
         x=x if isinstance(x, Tensor) else x.values,
         x_scales=None if isinstance(x, Tensor) else x.scales,
         out=out,
@@ -197,6 +196,7 @@ def tiled_gemm(
         num_inputs=weight.num_inputs,
         width=out.shape[-1] // (batch if lists is None else 1),
         num_chosen=num_chosen,
+        shift_span=0 if weight.shifts is None else (num_records // weight.shifts.shape[2]).bit_length() - 1,
         stages=tiling.stages,
         once=tiling.once,
         holds=tiling.holds,

@@ -13,6 +13,7 @@ class Problem(NamedTuple):
 
     weights: Tensor
     weight_scales: Tensor
+    shifts: Pointer
     x: Tensor
     x_scales: Pointer
     out: Tensor
@@ -25,6 +26,7 @@ class Problem(NamedTuple):
     num_inputs: int
     width: int
     num_chosen: int
+    shift_span: int
     stages: int
     once: bool
     holds: bool

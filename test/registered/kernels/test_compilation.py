@@ -51,8 +51,8 @@ def test_every_launch_lays_its_arguments_out_as_the_compiler_does(report):
 
 def test_the_tiled_gemm_compiles_in_each_role_for_each_kind_of_weights(report):
     variants = [each["macros"] for each in report["compiled"] if each["name"] == "tiled_gemm.cu"]
-    for weights in ((0, 0), (0, 1), (1, 0)):  # FP4 is widened to E5M2
-        own = [macros for macros in variants if (macros["FP4"], macros["RESCALES"]) == weights]
+    for weights in (0, 1):  # FP4 is widened to E5M2
+        own = [macros for macros in variants if macros["FP4"] == weights]
         assert all(len({macros[role] for macros in own}) == 2 for role in ("GATED", "EXCHANGE", "CONSUMERS")), weights
 
 
@@ -104,11 +104,11 @@ def test_an_error_planted_in_each_kernel_is_found(sources):
 
 @pytest.mark.slow
 def test_errors_planted_in_the_tiled_gemms_rare_variants_are_found(sources):
-    plant(sources / "gemm/tiled_gemm.cu", r"\Z", "#if RESCALES && EXCHANGE\n#error planted\n#endif\n")
+    plant(sources / "gemm/tiled_gemm.cu", r"\Z", "#if !FP4 && EXCHANGE\n#error planted\n#endif\n")
     plant(sources / "gpu/wgmma_fp8.cuh", '"e5m2"', '"e5m9"')
     for each in (compiled := report_of("compilation", "tiled_gemm")["compiled"]):
         macros = each["macros"]
-        assert bool(each["fault"]) == bool(macros["FP4"] or (macros["RESCALES"] and macros["EXCHANGE"])), each
+        assert bool(each["fault"]) == bool(macros["FP4"] or macros["EXCHANGE"]), each
     assert {each["macros"]["FP4"] for each in compiled if each["fault"]} == {0, 1}
 
 

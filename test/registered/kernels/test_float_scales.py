@@ -29,11 +29,11 @@ def float_matrix(mantissas, device):
 @pytest.mark.parametrize("mantissas", MANTISSAS)
 def test_scales_split_exactly_or_not_at_all(mantissas):
     matrix = float_matrix(mantissas, "cpu")
-    split = split_scales(matrix)
+    split = split_scales(matrix.scales)
     if mantissas == "any":
         assert split is None
     else:
-        assert torch.equal(from_e8m0(split[0].scales) * split[1][..., None], matrix.scales)
+        assert torch.equal(from_e8m0(split[0]) * split[1][..., None], matrix.scales)
 
 
 @pytest.mark.parametrize("mantissas", MANTISSAS)

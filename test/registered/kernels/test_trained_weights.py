@@ -53,14 +53,42 @@ def test_tiles_are_exact_over_wide_spans(format, span, gated):
     assert torch.equal(tiles.to_tiles(weight, gated=gated).dequantize(1), weight.dequantize(1))
 
 
-def test_fp8_units_of_a_narrow_span_are_folded_within_their_bound():
+def test_fp8_rows_of_a_narrow_span_are_folded_within_their_bound():
     weight = random_matrix(Format.Q8, 1, 288, 288, "cpu", span=tiles.MAX_FOLDED_SHIFT)
-    assert not tiles.rescales(tiles.to_tiles(weight, gated=False))
+    assert not tiles.to_tiles(weight, gated=False).shifts.any()
     weight.scales[0, 130, 2] -= 20
     tiled = tiles.to_tiles(weight, gated=False)
-    assert (tiled.data[0, :, :, tiles.FP8_RECORD_BYTES :] > 0).flatten(1).any(1).tolist() == [False, True, False]
+    assert tiled.shifts[0].any(1).flatten().nonzero().tolist() == [[130]]
     errors = (tiled.dequantize(0) - weight.dequantize(0)).unflatten(-1, (-1, 32)).abs().amax(-1)
-    assert (errors <= 448 * 2.0 ** (weight.scales[0].float() - 127 - 10)).all() and not errors[128:256].any()
+    assert (errors <= 448 * 2.0 ** (weight.scales[0].float() - 127 - 10)).all() and not errors[130].any()
+
+
+def in_wide_blocks(count, num_outputs, num_inputs, device):
+    """A matrix with a scale for every 128 inputs, far apart in a few rows, and its tiles."""
+    weight = random_matrix(Format.Q8, count, num_outputs, num_inputs, device, span=0)
+    weight.scales.unflatten(2, (-1, 4))[:, ::300, ::2] -= 12
+    weight.data[:, 0, :32] = 0
+    tiled = tiles.empty_tiles(Format.Q8, (count, num_outputs, num_inputs), device, gated=False, wide_blocks=True)
+    rows = torch.arange(count * num_outputs, device=device)
+    tiles.write_tiles(tiled, rows, Records(weight.data.flatten(0, 1), weight.scales.flatten(0, 1)))
+    return weight, tiled
+
+
+def test_blocks_of_128_inputs_keep_one_shift():
+    weight, tiled = in_wide_blocks(2, 160, 384, "cpu")
+    assert tiled.shifts.shape == (2, 2, 3, 128) and torch.equal(tiled.dequantize(1), weight.dequantize(1))
+
+
+@gpu
+@pytest.mark.parametrize("num_tokens", [1, 64, 2048])
+def test_the_kernel_reads_one_shift_for_128_inputs(num_tokens):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("tiles are Hopper's")
+    weight, tiled = in_wide_blocks(2, 1664, 5120, "cuda")
+    x = quantize_rows(torch.randn(num_tokens, 2 * 5120, device="cuda").bfloat16(), True, 2)
+    actual, expected = linear(x, tiled), linear.twin(x, weight)
+    assert_rows_close(actual, expected, 0.008)
+    assert_rows_close(*(each.unflatten(1, (2, -1))[..., ::300].reshape(1, -1) for each in (actual, expected)), 0.008)
 
 
 @formats

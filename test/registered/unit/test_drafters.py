@@ -11,7 +11,7 @@ import torch
 
 from finback.bench.presets import PRESETS
 from finback.errors import StartupError
-from finback.models import deepseek_v4, deepseek_v32, deepseek_v41
+from finback.models.family import load
 from finback.parallel.groups import ALONE, Share
 from finback.worker.dummy import DummyWeights
 from finback.worker.worker import load_model
@@ -161,10 +161,10 @@ def test_target_layers_may_lie_in_the_body_and_are_read_after_engram():
 
 
 DRAFTERS = [
-    ("v41-tiny", "dspark", deepseek_v41, "mtp."),
-    ("v4-dspark-tiny", "dspark", deepseek_v4, "mtp."),
-    ("v4-tiny", "mtp", deepseek_v4, "mtp."),
-    ("v32-tiny", "mtp", deepseek_v32, "model.layers.3."),
+    ("v41-tiny", "dspark", "mtp."),
+    ("v4-dspark-tiny", "dspark", "mtp."),
+    ("v4-tiny", "mtp", "mtp."),
+    ("v32-tiny", "mtp", "model.layers.3."),
 ]
 
 
@@ -228,14 +228,14 @@ class Stripped(DummyWeights):
         return super().read(name, *args, **options)
 
 
-@pytest.mark.parametrize(("name", "kind", "family", "prefix"), DRAFTERS)
-def test_a_checkpoint_without_its_drafter_serves_only_without_speculation(name, kind, family, prefix):
+@pytest.mark.parametrize(("name", "kind", "prefix"), DRAFTERS)
+def test_a_checkpoint_without_its_drafter_serves_only_without_speculation(name, kind, prefix):
     config, cpu = speculating(name, kind, 3), torch.device("cpu")
-    assert family.load(msgspec.structs.replace(config, speculation=None), Stripped(prefix), cpu).drafter is None
+    assert load(msgspec.structs.replace(config, speculation=None), Stripped(prefix), cpu)[0].drafter is None
     with pytest.raises(
         StartupError, match=rf"drafter \(tensor {prefix}.* missing\); leave out --speculative-algorithm$"
     ):
-        family.load(config, Stripped(prefix), cpu)
+        load(config, Stripped(prefix), cpu)
 
 
 @pytest.mark.parametrize(("name", "kind"), [entry[:2] for entry in DRAFTERS])

@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from finback.config import resolve_config
 from finback.errors import StartupError
-from finback.models import gqa
+from finback.models import family
 from finback.models.kv_cache import KVCache
 from finback.models.step import EagerHost, Step
 from finback.worker.checkpoint import open_weights
@@ -41,7 +41,7 @@ def load(folder, overrides=None, **flags):
     flags = {"device": "cpu", "dtype": "float32", "log_level": "error", "skip_tokenizer_init": True} | flags
     config = resolve_config(model_path=str(folder), json_model_override_args=overrides or {}, **flags)
     with open_weights(config) as weights:
-        return gqa.load(config, weights, CPU)
+        return family.load(config, weights, CPU)[0]
 
 
 def make_step(segments):
@@ -152,17 +152,18 @@ def test_a_theta_that_the_rope_parameters_overrule_is_reported(tmp_path, caplog)
     assert "rope_theta is ignored" in caplog.text
 
 
-def test_a_stored_head_is_shared_only_if_it_equals_the_embedding(tmp_path):
+def test_a_tied_checkpoints_stored_head_is_the_head_until_the_embedding_is_written(tmp_path):
     reference = random_model("Llama")
     reference.save_pretrained(tmp_path)
     assert_matches(load(tmp_path, {"tie_word_embeddings": True}), reference)
 
-    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
-    save_file(
-        tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, tmp_path / "model.safetensors"
-    )
-    model = load(tmp_path, {"tie_word_embeddings": True})
-    assert model.head is model.embedding
+    config = resolve_config(model_path=str(tmp_path), json_model_override_args={"tie_word_embeddings": True})
+    with open_weights(config) as weights:
+        model, slots = family.load(config, weights, CPU)
+    for slot in slots.declared:
+        if (part := slot.weights[0][0]).name == "model.embed_tokens.weight":
+            slot.write({0: [torch.ones(part.shape)]})
+    assert model.head.weight.eq(1).all() and model.embedding.weight.eq(1).all()
 
 
 def test_bfloat16_is_close(folders):

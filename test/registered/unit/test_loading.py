@@ -1,6 +1,5 @@
-"""Every rank of a layout loads a whole checkpoint on the meta device, and their reads must account for all of it."""
+"""Every rank of a layout is allocated on the meta device, and their slots must account for a whole checkpoint."""
 
-import importlib
 import json
 import math
 import re
@@ -11,18 +10,16 @@ from collections import Counter, defaultdict
 from itertools import combinations
 from pathlib import Path
 
-import msgspec
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from finback.config import resolve_config
-from finback.config.layout import RankInfo
 from finback.errors import StartupError
-from finback.models.skipped import skipped_patterns
-from finback.parallel.groups import Group, Ranks, Share
+from finback.models.family import allocate, package_of
 from finback.worker.checkpoint import open_weights
 from finback.worker.device import storage_bytes
+from support.ranks import lone_rank
 from support.register import register_cpu_ci, run_tests
 from support.releases import MANIFESTS, write_hollow_release
 
@@ -56,16 +53,10 @@ def configure(folder, drafting=False, **flags):
 
 
 def load_rank(config, rank=0):
-    """Returns the checkpoint, with its record of reads, and the model."""
-    place, everyone = RankInfo.of(config, rank), Group(rank, config.tp_size)
-    groups = Group(place.attn_tp_rank, config.attn_tp_size), Group(place.attn_dp_rank, config.attn_dp_size)
-    shares = Share(place.ep_rank, config.ep_size), Share(place.moe_tp_rank, config.moe_tp_size)
-    family = importlib.import_module(f"finback.models.{config.model.family}")
-    without_tokenizer = msgspec.structs.replace(config, load_format="dummy")  # Engram's; a manifest comes with none
+    """Returns the checkpoint's entries, and the model with the parts that it takes of them."""
     with open_weights(config) as weights:
-        return weights, family.load(
-            without_tokenizer, weights, META, Ranks(everyone, *groups, everyone, everyone, *shares)
-        )
+        model, slots = allocate(config, weights, META, lone_rank(config, rank))
+    return weights.entries, model, slots.parts()
 
 
 def is_tiled(shape, parts):
@@ -85,20 +76,21 @@ def audit(config):
     """Returns how many tensors no rank read, by reason."""
     parts = defaultdict(list)
     for rank in range(config.tp_size):
-        checkpoint, model = load_rank(config, rank)
-        assert not [name for name, count in Counter(name for name, _ in checkpoint.reads).items() if count > 1]
-        assert storage_bytes(model, "meta") >= checkpoint.num_bytes_loaded, "something that was read was dropped"
-        for name, part in checkpoint.reads:
-            parts[name].append(part)
-    cuts = {repr(cut := (checkpoint.entries[name].shape, own)): (name, cut) for name, own in parts.items()}
+        entries, model, own = load_rank(config, rank)
+        assert not [name for name, count in Counter(part.name for part in own).items() if count > 1]
+        shares = (math.prod(part.own_shape) / math.prod(part.shape) * entries[part.name].num_bytes for part in own)
+        assert storage_bytes(model, "meta") >= sum(shares), "something that is read is dropped"
+        for part in own:
+            parts[part.name].append(part.span)
+    cuts = {repr(cut := (entries[name].shape, own)): (name, cut) for name, own in parts.items()}
     assert not [name for name, cut in cuts.values() if not is_tiled(*cut)]
-    patterns = skipped_patterns(config)
+    patterns = package_of(config).skipped_patterns(config)
 
     def reason(name):
         return next((reason for reason, pattern in patterns.items() if re.match(pattern, name)), None)
 
     assert not [name for name in parts if reason(name)], "these are both read and skipped"
-    unread = {name: reason(name) for name in checkpoint.entries.keys() - parts.keys()}
+    unread = {name: reason(name) for name in entries.keys() - parts.keys()}
     assert not [name for name, reason in unread.items() if not reason]
     return Counter(unread.values())
 

@@ -6,16 +6,9 @@ import shlex
 from pathlib import Path
 
 import pytest
-import torch
 
 from finback.bench.presets import PRESETS
-from finback.config import resolve_config
-from finback.entrypoints.command_line import read_command_line
 from finback.planning.command import DOES_NOT_FIT, main
-from finback.planning.outline import Shapes, outline_rank
-from finback_kernels.formats import Format, Layout, Matrix
-from finback_kernels.gemm import tiles
-from finback_kernels.gemm.tiles import empty_tiles, to_tiles
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
 
@@ -57,28 +50,6 @@ def test_the_slice_is_within_5_percent_of_an_h100s_figures(preset, plan):
     assert report["cache_bytes"] == pytest.approx(26_385_238_400, rel=0.05)
     assert report["graph_bytes"] == pytest.approx(3_718_250_496, rel=0.05)
     assert report["total_bytes"] - report["system_bytes"] == pytest.approx(80_700_506_112, rel=0.05)
-
-
-@pytest.mark.parametrize(("format", "values_per_byte"), [(Format.Q8, 1), (Format.Q4I, 2)])
-def test_a_planned_weight_has_the_shapes_of_a_real_one(format, values_per_byte):
-    codes, scales = (torch.ones(3, 160, width, dtype=torch.uint8) for width in (64 // values_per_byte, 2))
-    matrix = Matrix(codes, scales, Layout.BLOCKS, format, 160, 64)
-    for planned, real in zip(empty_tiles(matrix)[:2], to_tiles(matrix, gated=False)[:2], strict=True):
-        assert (planned.shape, planned.dtype) == (real.shape, real.dtype)
-
-
-def test_the_plan_has_room_for_tiles_of_widely_spread_scales(preset, plan, monkeypatch):
-    codes, scales = (
-        torch.ones(1, 128, 64, dtype=torch.uint8),
-        torch.tensor([1, 15], dtype=torch.uint8).repeat(1, 128, 1),
-    )
-    record_bytes = to_tiles(Matrix(codes, scales, Layout.BLOCKS, Format.Q8, 128, 64), gated=False).data.shape[-1]
-    line = """--gpu h100 --json-model-override-args '{"num_hidden_layers": 3}'"""
-    planned = plan(preset, line)["weight_bytes"]
-    config = resolve_config(**read_command_line(["--model", str(preset), *shlex.split(line)[2:]]), load_format="dummy")
-    plain = outline_rank(config, Shapes()).weight_bytes
-    monkeypatch.setattr(tiles, "FP8_RECORD_BYTES", record_bytes)
-    assert plain < outline_rank(config, Shapes()).weight_bytes == planned
 
 
 def test_tables_go_to_the_host_only_if_they_must_and_may(tmp_path, plan, monkeypatch, caplog):

@@ -16,7 +16,8 @@ from finback.config import resolve_config
 from finback.config.model import read_model_config
 from finback.errors import StartupError
 from finback.messages.requests import LogprobParams
-from finback.planning.outline import Shapes, outline_rank
+from finback.models.weights import Catalog
+from finback.planning.outline import outline_rank
 from finback.worker.worker import load_model
 from support.gqa import FEATURES, SIZES
 from support.register import register_cpu_ci, run_tests
@@ -45,7 +46,7 @@ def save_again(source, folder):
 
 
 def build(folder, **flags):
-    return outline_rank(resolve_config(model_path=str(folder), device="cpu", load_format="dummy", **flags), Shapes())
+    return outline_rank(resolve_config(model_path=str(folder), device="cpu", load_format="dummy", **flags), Catalog())
 
 
 def edited(source, folder, change):

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from finback.errors import StartupError
 from finback.messages.requests import LogprobParams
-from finback.models import deepseek_v32
+from finback.models import family
 from finback.models.deepseek_v32.config import read_hf_config
 from finback.worker.checkpoint import open_weights
 from finback.worker.device import measure_pages
@@ -50,7 +50,7 @@ ODD = SETTINGS | {
 
 def load(config, **options):
     with open_weights(config) as weights:
-        return deepseek_v32.load(config, weights, CPU, **options)
+        return family.load(config, weights, CPU, **options)[0]
 
 
 def prompt_errors(driver, field):

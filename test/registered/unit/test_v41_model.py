@@ -28,7 +28,7 @@ def tiny_hf_config(**changes):
 
 def test_engram_constants_and_rows_match_the_goldens():
     hf_config = tiny_hf_config()
-    classes = read_classes(str(TINY / "model"), hf_config, dummy=False)
+    classes = read_classes(str(TINY / "model"), hf_config)
     assert torch.equal(classes, GOLDEN["engram.token_map"])
 
     cases = json.loads((TINY / "golden.json").read_text())["cases"]
@@ -50,10 +50,10 @@ def test_engram_constants_of_the_released_model():
 
 def test_another_tokenizer_is_refused(tmp_path):
     with pytest.raises(StartupError, match=r"tokenizer\.json, which cannot be read"):
-        read_classes(str(tmp_path), tiny_hf_config(), dummy=False)
+        read_classes(str(tmp_path), tiny_hf_config())
     shutil.copy(TINY / "model" / "tokenizer.json", tmp_path)
     with pytest.raises(StartupError, match="827 Engram token classes but engram_compressed_vocab_size is 800"):
-        read_classes(str(tmp_path), tiny_hf_config(engram_compressed_vocab_size=800), dummy=False)
+        read_classes(str(tmp_path), tiny_hf_config(engram_compressed_vocab_size=800))
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,11 @@ from finback.bench.presets import PRESETS
 from finback.config import resolve_config
 from finback.errors import StartupError
 from finback.messages.requests import LogprobParams
-from finback.models import deepseek_v4
+from finback.models.allocator import Allocator
 from finback.models.deepseek_v4.config import FP8_BLOCK
-from finback.models.weight_loader import WeightLoader
+from finback.models.family import load
+from finback.models.quantized import fp8
+from finback.models.slots import Slots
 from finback.models.weights import Stored
 from finback.parallel.groups import ALONE, Share
 from finback.tokenizer.chat import load_chat_encoder
@@ -25,7 +27,7 @@ from finback.worker.checkpoint import open_checkpoint
 from finback.worker.device import measure_pages
 from finback.worker.dummy import DummyWeights
 from finback.worker.worker import load_model
-from finback_kernels.formats import Format, from_e2m1, from_e4m3, from_e8m0
+from finback_kernels.formats import from_e2m1, from_e4m3, from_e8m0
 from support.oracle import assert_exact
 from support.programs import report_of
 from support.ranks import Prompt, assert_equal_collectives, assert_matches_one_rank, run_ranks
@@ -145,7 +147,7 @@ def released_settings():
 def other(tmp_path_factory):
     torch.manual_seed(0)
     weights = RandomWeights()
-    deepseek_v4.load(v4_config(json_model_override_args=SIZES), weights, CPU)
+    load(v4_config(json_model_override_args=SIZES), weights, CPU)
     return write_checkpoint(tmp_path_factory.mktemp("packed"), released_settings() | SIZES, weights.tensors)
 
 
@@ -177,10 +179,11 @@ def test_other_sizes_match_transformers(other, tmp_path):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_share_may_cut_through_fp8_blocks(other, axis):
-    config, name = v4_config(model_path=other), "layers.0.attn.wo_a"
+    name, slots = "layers.0.attn.wo_a", Slots()
     with open_checkpoint(Path(other)) as weights:
-        tensors = WeightLoader.open(config, weights, CPU, ALONE, FP8_BLOCK)
-        shares = [Format.Q8.decode(tensors.split(Share(i, 3), axis).fp8(name, 192, 288)) for i in range(3)]
+        root = Allocator(weights, slots, CPU, torch.float32, ALONE, quantize=False).encoded(fp8(FP8_BLOCK))
+        shares = [root.split(Share(i, 3), axis).dequantized(name, 192, 288) for i in range(3)]
+        slots.fill(weights, CPU)
     expected = dequantized(load_file(Path(other, "model.safetensors")))[f"{name}.weight"]
     assert torch.equal(torch.cat(shares, axis), expected)
 

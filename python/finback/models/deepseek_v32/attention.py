@@ -1,16 +1,18 @@
 """V3.2's attention: latent attention over the tokens that each layer's own indexer selects."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from finback.models.deepseek_v32.checkpoint import Fp8Reader, read_gain
+from finback.models.allocator import Allocator
+from finback.models.deepseek_v32.checkpoint import allocate_gain
 from finback.models.deepseek_v32.config import DeepseekV32Config
 from finback.models.kv_cache import LayerPool
+from finback.models.quantized import Quantized
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
 from finback.parallel.exchange import Output, sum_output
 from finback.parallel.groups import Group
@@ -51,15 +53,20 @@ class Indexer:
     quantize: bool
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: DeepseekV32Config, quantize: bool) -> "Indexer":
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV32Config, quantize: bool) -> "Indexer":
         width = hf_config.index_head_dim
+
+        def vector(name: str, stored: Stored) -> Tensor:
+            target, part = allocator.empty(width, dtype=torch.float32), allocator.part(name, width, stored=stored)
+            return allocator.place(target, part, convert=partial(_reordered, hf_config))
+
         keys = KeyWeights(
-            gain=_reordered(hf_config, read_gain(loader, "k_norm", width)),
-            bias=_reordered(hf_config, loader.float32("k_norm.bias", width, stored=Stored.BIAS)),
-            basis=_reordered(hf_config, hadamard(width)).to(loader.device, loader.dtype),
+            gain=vector("k_norm.weight", Stored.GAIN),
+            bias=vector("k_norm.bias", Stored.BIAS),
+            basis=_reordered(hf_config, hadamard(width)).to(allocator.device, allocator.dtype),
             eps=KEY_NORM_EPS,
         )
-        head_weights = loader.values("weights_proj.weight", hf_config.index_n_heads, hf_config.hidden_size)
+        head_weights = allocator.values("weights_proj.weight", hf_config.index_n_heads, hf_config.hidden_size)
         return cls(keys, head_weights, hf_config.index_topk, quantize)
 
     def select(self, x: Tensor, q: Tensor, step: Step, rope: Tensor, cache: Records) -> Tensor:
@@ -89,31 +96,31 @@ class Attention:
     quantize: bool
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: DeepseekV32Config, quantize: bool) -> "Attention":
-        read, group = Fp8Reader(hf_config.quantization_config.weight_block_size), loader.ranks.attention
-        rows, columns = loader.split(group.share), loader.split(group.share, axis=1)
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV32Config, quantize: bool) -> "Attention":
+        group = allocator.ranks.attention
+        rows, columns = allocator.split(group.share), allocator.split(group.share, axis=1)
         hidden, heads = hf_config.hidden_size, hf_config.num_attention_heads
         rank, latent = hf_config.q_lora_rank, hf_config.kv_lora_rank
         plain, rotary, value = hf_config.qk_nope_head_dim, hf_config.qk_rope_head_dim, hf_config.v_head_dim
 
-        def read_indexer(name: str, num_heads: int, num_inputs: int) -> Records:
-            weight = read(loader, f"indexer.{name}", num_heads * hf_config.index_head_dim, num_inputs)
-            return Records(*(_reordered(hf_config, part) for part in weight))
+        def of_indexer(name: str, num_heads: int, num_inputs: int) -> Quantized:
+            weight = allocator.quantized(f"indexer.{name}", num_heads * hf_config.index_head_dim, num_inputs)
+            return weight._replace(reorder=partial(_reordered, hf_config))
 
         latents = [
-            read(loader, "q_a_proj", rank, hidden),
-            read(loader, "kv_a_proj_with_mqa", latent + rotary, hidden),
+            allocator.quantized("q_a_proj", rank, hidden),
+            allocator.quantized("kv_a_proj_with_mqa", latent + rotary, hidden),
         ]
-        queries = read(rows, "q_b_proj", heads * (plain + rotary), rank)
-        up = Format.Q8.decode(read(rows, "kv_b_proj", heads * (plain + value), latent)).to(loader.dtype)
+        queries = rows.quantized("q_b_proj", heads * (plain + rotary), rank)
+        up = rows.dequantized("kv_b_proj", heads * (plain + value), latent)
         return cls(
-            latents=loader.matrix([*latents, read_indexer("wk", 1, hidden)]),
-            q_norm=read_gain(loader, "q_a_layernorm", rank),
-            kv_norm=read_gain(loader, "kv_a_layernorm", latent),
-            queries=loader.matrix([queries, read_indexer("wq_b", hf_config.index_n_heads, rank)]),
+            latents=allocator.matrix([*latents, of_indexer("wk", 1, hidden)]),
+            q_norm=allocate_gain(allocator, "q_a_layernorm", rank),
+            kv_norm=allocate_gain(allocator, "kv_a_layernorm", latent),
+            queries=allocator.matrix([queries, of_indexer("wq_b", hf_config.index_n_heads, rank)]),
             up=UpProjections(*up.view(-1, plain + value, latent).split([plain, value], 1)),
-            output=loader.matrix([read(columns, "o_proj", hidden, heads * value)]),
-            indexer=Indexer.load(loader.below("indexer"), hf_config, quantize),
+            output=columns.linear("o_proj", hidden, heads * value),
+            indexer=Indexer.allocate(allocator.below("indexer"), hf_config, quantize),
             hf_config=hf_config,
             group=group,
             quantize=quantize,

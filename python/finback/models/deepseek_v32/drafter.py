@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from finback.config import Config
+from finback.models.allocator import Allocator
 from finback.models.common import Common
 from finback.models.deepseek_v32.attention import Cache
-from finback.models.deepseek_v32.checkpoint import read_gain
+from finback.models.deepseek_v32.checkpoint import allocate_gain
 from finback.models.deepseek_v32.config import DeepseekV32Config
 from finback.models.deepseek_v32.layer import Layer, finish_residual, start_residual
 from finback.models.drafter_checks import require_drafter
 from finback.models.embedding import VocabParallelEmbedding
 from finback.models.mtp import Mtp
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.gemm.linear import plain_linear
 from finback_kernels.kv_cache.kv_store import rope_table
@@ -50,9 +50,9 @@ class NextLayer:
         return start_residual(plain_linear(both, self.projection).to(both.dtype))
 
 
-def load_drafter(
+def allocate_drafter(
     config: Config,
-    root: WeightLoader,
+    root: Allocator,
     common: Common[DeepseekV32Config],
     embedding: VocabParallelEmbedding,
     head: VocabParallelEmbedding,
@@ -61,14 +61,14 @@ def load_drafter(
     if config.speculation is None:
         return None
     index, hidden = common.hf_config.num_hidden_layers, common.hf_config.hidden_size
-    loader = root.below(f"model.layers.{index}")
-    require_drafter(config.speculation, root.weights, mtp=f"{loader.prefix}eh_proj.weight")
+    allocator = root.below(f"model.layers.{index}")
+    require_drafter(config.speculation, root.catalog, mtp=f"{allocator.prefix}eh_proj.weight")
     layer = NextLayer(
-        token_norm=read_gain(loader, "enorm", hidden),
-        feature_norm=read_gain(loader, "hnorm", hidden),
-        projection=loader.values("eh_proj.weight", hidden, 2 * hidden),
-        layer=Layer.load(loader, index, common.for_drafter()),
-        norm=read_gain(loader, "shared_head.norm", hidden),
+        token_norm=allocate_gain(allocator, "enorm", hidden),
+        feature_norm=allocate_gain(allocator, "hnorm", hidden),
+        projection=allocator.values("eh_proj.weight", hidden, 2 * hidden),
+        layer=Layer.allocate(allocator, index, common.for_drafter()),
+        norm=allocate_gain(allocator, "shared_head.norm", hidden),
         frequencies=common.hf_config.frequencies().to(root.device),
     )
     return Mtp(layer, embedding, head, hidden)

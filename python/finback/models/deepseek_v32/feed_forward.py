@@ -5,24 +5,24 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.common import Common
-from finback.models.deepseek_v32.checkpoint import Fp8Reader
+from finback.models.deepseek_v32.checkpoint import encoding_of
 from finback.models.deepseek_v32.config import DeepseekV32Config
 from finback.models.experts import ExpertWeights, FusedMoe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
 from finback.parallel.exchange import Output, sum_output
 from finback.parallel.groups import Group
-from finback_kernels.formats import Format, Rows
+from finback_kernels.formats import Rows
 from finback_kernels.moe.experts import Experts, shared_expert
 from finback_kernels.moe.router import Gate, route
 
 
 def _unclamped(hf_config: DeepseekV32Config, width: int) -> ExpertWeights:
-    read = Fp8Reader(hf_config.quantization_config.weight_block_size)
-    return ExpertWeights(hf_config.hidden_size, width, math.inf, read, Format.Q8, ("gate_proj", "up_proj", "down_proj"))
+    names = ("gate_proj", "up_proj", "down_proj")
+    return ExpertWeights(hf_config.hidden_size, width, math.inf, encoding_of(hf_config), names)
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Dense:
     quantize: bool
 
     @classmethod
-    def load(cls, layer: WeightLoader, hf_config: DeepseekV32Config, quantize: bool) -> "Dense":
+    def allocate(cls, layer: Allocator, hf_config: DeepseekV32Config, quantize: bool) -> "Dense":
         group = layer.ranks.attention
         return cls(
-            _unclamped(hf_config, hf_config.intermediate_size).load(layer, ["mlp"], group.share), group, quantize
+            _unclamped(hf_config, hf_config.intermediate_size).allocate(layer, ["mlp"], group.share), group, quantize
         )
 
     def __call__(self, x: Tensor, quantized: Rows, step: Step) -> Output:
@@ -52,12 +52,12 @@ class Moe:
     usage: Tensor
 
     @classmethod
-    def load(cls, layer: WeightLoader, common: Common[DeepseekV32Config]) -> "Moe":
+    def allocate(cls, layer: Allocator, common: Common[DeepseekV32Config]) -> "Moe":
         hf_config = common.hf_config
-        loader, count, width = layer.below("mlp"), hf_config.n_routed_experts, hf_config.moe_intermediate_size
+        allocator, count, width = layer.below("mlp"), hf_config.n_routed_experts, hf_config.moe_intermediate_size
         gate = Gate(
-            weight=loader.values("gate.weight", count, hf_config.hidden_size),
-            bias=loader.float32("gate.e_score_correction_bias", count, stored=Stored.BIAS),
+            weight=allocator.values("gate.weight", count, hf_config.hidden_size),
+            bias=allocator.float32("gate.e_score_correction_bias", count, stored=Stored.BIAS),
             num_chosen=hf_config.num_experts_per_tok,
             normalize=hf_config.norm_topk_prob,
             scale=hf_config.routed_scaling_factor,
@@ -66,7 +66,7 @@ class Moe:
             num_kept_groups=hf_config.topk_group,
         )
         routed, shared = _unclamped(hf_config, width), _unclamped(hf_config, hf_config.n_shared_experts * width)
-        experts = FusedMoe.load(loader, count, gate.num_chosen, routed, shared, common.quantize)
+        experts = FusedMoe.allocate(allocator, count, gate.num_chosen, routed, shared, common.quantize)
         return cls(gate, experts, common.side, common.expert_usage)
 
     def __call__(self, x: Tensor, quantized: Rows, step: Step) -> Output:

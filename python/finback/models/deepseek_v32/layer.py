@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.common import Common
 from finback.models.deepseek_v32.attention import Attention, Cache
-from finback.models.deepseek_v32.checkpoint import read_gain
+from finback.models.deepseek_v32.checkpoint import allocate_gain
 from finback.models.deepseek_v32.config import DeepseekV32Config
 from finback.models.deepseek_v32.feed_forward import Dense, Moe
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback_kernels.formats import Rows
 from finback_kernels.mhc.streams import Streams, advance_streams
 
@@ -36,15 +36,15 @@ class Layer:
     quantize: bool
 
     @classmethod
-    def load(cls, loader: WeightLoader, index: int, common: Common[DeepseekV32Config]) -> "Layer":
-        """Reads the layer below `loader`' prefix. `index` only says whether it is dense."""
+    def allocate(cls, allocator: Allocator, index: int, common: Common[DeepseekV32Config]) -> "Layer":
+        """The layer below the allocator's prefix. `index` only says whether it is dense."""
         hf_config, quantize = common.hf_config, common.quantize
         dense, hidden = index < hf_config.first_k_dense_replace, hf_config.hidden_size
         return cls(
-            attention_norm=read_gain(loader, "input_layernorm", hidden),
-            attention=Attention.load(loader.below("self_attn"), hf_config, quantize),
-            mlp_norm=read_gain(loader, "post_attention_layernorm", hidden),
-            mlp=Dense.load(loader, hf_config, quantize) if dense else Moe.load(loader, common),
+            attention_norm=allocate_gain(allocator, "input_layernorm", hidden),
+            attention=Attention.allocate(allocator.below("self_attn"), hf_config, quantize),
+            mlp_norm=allocate_gain(allocator, "post_attention_layernorm", hidden),
+            mlp=Dense.allocate(allocator, hf_config, quantize) if dense else Moe.allocate(allocator, common),
             eps=hf_config.rms_norm_eps,
             quantize=quantize,
         )

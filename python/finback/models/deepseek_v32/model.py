@@ -2,23 +2,20 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from finback.config import Config
+from finback.models.allocator import Allocator
 from finback.models.common import Common, make_common
 from finback.models.deepseek_v32.attention import Cache
-from finback.models.deepseek_v32.checkpoint import read_gain
+from finback.models.deepseek_v32.checkpoint import allocate_gain, encoding_of
 from finback.models.deepseek_v32.config import DeepseekV32Config, read_hf_config
-from finback.models.deepseek_v32.drafter import NextLayer, load_drafter
+from finback.models.deepseek_v32.drafter import NextLayer, allocate_drafter
 from finback.models.deepseek_v32.layer import Layer, finish_residual, start_residual
 from finback.models.embedding import VocabParallelEmbedding
 from finback.models.kv_cache import Pools
 from finback.models.mtp import Mtp
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
-from finback.models.weights import Weights
-from finback.parallel.groups import ALONE, Ranks
 from finback_kernels.kv_cache.kv_store import rope_table
 
 
@@ -56,21 +53,25 @@ class DeepseekV32:
         return self.common.counters()
 
 
-def load(
-    config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE, *, quantize: bool = False
-) -> DeepseekV32:
-    """`quantize` turns the run-time quantisers on in float32."""
-    hf_config, root = read_hf_config(config.model.settings), WeightLoader.open(config, weights, device, ranks)
-    common, vocabulary, hidden = make_common(hf_config, root, quantize), hf_config.vocab_size, hf_config.hidden_size
-    embedding = VocabParallelEmbedding.load(root, "model.embed_tokens.weight", vocabulary, hidden, typical=1.0)
-    head = VocabParallelEmbedding.load(root, "lm_head.weight", vocabulary, hidden)
+def skipped_patterns(config: Config) -> dict[str, str]:
+    drafter = rf"model\.layers\.{config.model.settings['num_hidden_layers']}\."
+    copies = {"a copy of the target's": rf"{drafter}(embed_tokens|shared_head\.head)\.weight$"}
+    return copies if config.speculation else copies | {"the drafter's": drafter}
+
+
+def allocate(config: Config, root: Allocator) -> DeepseekV32:
+    hf_config = read_hf_config(config.model.settings)
+    root = root.encoded(encoding_of(hf_config))
+    common, vocabulary, hidden = make_common(hf_config, root), hf_config.vocab_size, hf_config.hidden_size
+    embedding = VocabParallelEmbedding.allocate(root, "model.embed_tokens.weight", vocabulary, hidden, typical=1.0)
+    head = VocabParallelEmbedding.allocate(root, "lm_head.weight", vocabulary, hidden)
     indices = range(hf_config.num_hidden_layers)
     return DeepseekV32(
-        drafter=load_drafter(config, root, common, embedding, head),
+        drafter=allocate_drafter(config, root, common, embedding, head),
         common=common,
         embedding=embedding,
-        layers=tuple(Layer.load(root.below(f"model.layers.{index}"), index, common) for index in indices),
-        norm=read_gain(root, "model.norm", hidden),
+        layers=tuple(Layer.allocate(root.below(f"model.layers.{index}"), index, common) for index in indices),
+        norm=allocate_gain(root, "model.norm", hidden),
         head=head,
-        frequencies=hf_config.frequencies().to(device),
+        frequencies=hf_config.frequencies().to(root.device),
     )

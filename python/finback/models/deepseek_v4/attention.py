@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from finback.config.model import V4_RING
+from finback.models.allocator import Allocator
 from finback.models.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
 from finback.models.hyper.connections import Input
 from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.kv_cache import Pools
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
+from finback.models.weights import Part
 from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records, hadamard
@@ -39,23 +40,23 @@ class Compressors:
     quantize: bool
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: DeepseekV4Config, ratio: int, quantize: bool) -> "Compressors":
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV4Config, ratio: int, quantize: bool) -> "Compressors":
         hidden, is_sparse = hf_config.hidden_size, ratio == SPARSE_RATIO
-        frequencies = hf_config.frequencies(compressed=True).to(loader.device)
-        weights: list[Tensor] = []
+        frequencies = hf_config.frequencies(compressed=True).to(allocator.device)
+        weights: list[Part] = []
 
-        def load_pooling(name: str, width: int, basis: Tensor | None) -> Pooling:
-            own, columns = loader.below(name), 2 * width if is_sparse else width
-            weights.extend(own.values(f"{part}.weight", columns, hidden) for part in ("wkv", "wgate"))
+        def allocate_pooling(name: str, width: int, basis: Tensor | None) -> Pooling:
+            own, columns = allocator.below(name), 2 * width if is_sparse else width
+            weights.extend(own.part(f"{part}.weight", columns, hidden) for part in ("wkv", "wgate"))
             gate_bias = own.float32("ape", ratio, columns)
             return Pooling(own.gain("norm.weight", width), gate_bias, frequencies, basis, hf_config.rms_norm_eps)
 
-        poolings = [load_pooling("compressor", hf_config.head_dim, None)]
+        poolings = [allocate_pooling("compressor", hf_config.head_dim, None)]
         if is_sparse:
-            basis = hadamard(hf_config.index_head_dim).to(loader.device, loader.dtype)
-            poolings.append(load_pooling("indexer.compressor", hf_config.index_head_dim, basis))
-            weights.append(loader.values("indexer.weights_proj.weight", hf_config.index_n_heads, hidden))
-        return cls(torch.cat(weights), tuple(poolings), quantize)
+            basis = hadamard(hf_config.index_head_dim).to(allocator.device, allocator.dtype)
+            poolings.append(allocate_pooling("indexer.compressor", hf_config.index_head_dim, basis))
+            weights.append(allocator.part("indexer.weights_proj.weight", hf_config.index_n_heads, hidden))
+        return cls(allocator.joined(weights), tuple(poolings), quantize)
 
     def declare_cache(self, pools: Pools, layer: int) -> tuple[Blocks, ...]:
         def declare(pooling: Pooling) -> Blocks:
@@ -91,13 +92,13 @@ class Attention:
     ratio: int
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: DeepseekV4Config, ratio: int, quantize: bool) -> "Attention":
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV4Config, ratio: int, quantize: bool) -> "Attention":
         index_shape = hf_config.index_n_heads * hf_config.index_head_dim, hf_config.q_lora_rank
         return cls(
-            heads=Heads.load(loader, hf_config, ratio > 0, quantize),
-            unit_gain=torch.ones(hf_config.head_dim, dtype=loader.dtype, device=loader.device),
-            compressors=Compressors.load(loader, hf_config, ratio, quantize) if ratio else None,
-            index_query=loader.linear("indexer.wq_b", *index_shape) if ratio == SPARSE_RATIO else None,
+            heads=Heads.allocate(allocator, hf_config, ratio > 0, quantize),
+            unit_gain=torch.ones(hf_config.head_dim, dtype=allocator.dtype, device=allocator.device),
+            compressors=Compressors.allocate(allocator, hf_config, ratio, quantize) if ratio else None,
+            index_query=allocator.linear("indexer.wq_b", *index_shape) if ratio == SPARSE_RATIO else None,
             ratio=ratio,
         )
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from finback.config import Config
+from finback.models.allocator import Allocator
 from finback.models.common import Common
 from finback.models.deepseek_v4.attention import Cache
 from finback.models.deepseek_v4.config import DeepseekV4Config, Role
-from finback.models.deepseek_v4.layer import Layer, OwnConnection, load_merge
+from finback.models.deepseek_v4.layer import Layer, OwnConnection, allocate_merge
 from finback.models.drafter_checks import require_drafter
 from finback.models.hyper import dspark
 from finback.models.hyper.heads import AttentionMetadata, Heads, MetadataBuilder
@@ -17,7 +18,6 @@ from finback.models.hyper.shell import Shell, unmixed
 from finback.models.mtp import Mtp
 from finback.models.settings import read_settings
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records
 from finback_kernels.gemm.linear import linear, quantize_rows
@@ -42,8 +42,10 @@ class Stage:
     cache_index: int
 
     @classmethod
-    def load(cls, root: WeightLoader, number: int, common: Common[DeepseekV4Config]) -> "Stage":
-        return cls(Layer.load(root.below(f"mtp.{number}"), Role(), common), common.hf_config.num_hidden_layers + number)
+    def allocate(cls, root: Allocator, number: int, common: Common[DeepseekV4Config]) -> "Stage":
+        return cls(
+            Layer.allocate(root.below(f"mtp.{number}"), Role(), common), common.hf_config.num_hidden_layers + number
+        )
 
     @property
     def heads(self) -> Heads:
@@ -62,8 +64,8 @@ class NormedLinear(NamedTuple):
     weight: Matrix
 
     @classmethod
-    def load(cls, loader: WeightLoader, letter: str, width: int) -> "NormedLinear":
-        return cls(loader.gain(f"{letter}norm.weight", width), loader.linear(f"{letter}_proj", width, width))
+    def allocate(cls, allocator: Allocator, letter: str, width: int) -> "NormedLinear":
+        return cls(allocator.gain(f"{letter}norm.weight", width), allocator.linear(f"{letter}_proj", width, width))
 
 
 @dataclass(frozen=True)
@@ -101,17 +103,19 @@ def stages_of(drafter: Drafter | None) -> tuple[dspark.Stage, ...]:
     return (drafter.layer.stage,) if isinstance(drafter, Mtp) else drafter.stages
 
 
-def load_drafter(config: Config, root: WeightLoader, common: Common[DeepseekV4Config], shell: Shell) -> Drafter | None:
+def allocate_drafter(config: Config, root: Allocator, common: Common[DeepseekV4Config], shell: Shell) -> Drafter | None:
     if config.speculation is None:
         return None
-    require_drafter(config.speculation, root.weights, mtp="mtp.0.h_proj.weight", dspark=dspark.TELLTALE)
+    require_drafter(config.speculation, root.catalog, mtp="mtp.0.h_proj.weight", dspark=dspark.TELLTALE)
     hf_config, own, num_drafts = common.hf_config, common.for_drafter(), config.speculation.num_drafts
     if config.speculation.drafter == "mtp":
-        loader, hidden = root.below("mtp.0"), hf_config.hidden_size
-        projections = NormedLinear.load(loader, "h", hidden), NormedLinear.load(loader, "e", hidden)
-        layer = NextLayer(*projections, Stage.load(root, 0, own), load_merge(loader, hf_config), shell.metadata_builder)
+        allocator, hidden = root.below("mtp.0"), hf_config.hidden_size
+        projections = NormedLinear.allocate(allocator, "h", hidden), NormedLinear.allocate(allocator, "e", hidden)
+        layer = NextLayer(
+            *projections, Stage.allocate(root, 0, own), allocate_merge(allocator, hf_config), shell.metadata_builder
+        )
         return Mtp(layer, shell.embedding, shell.head, hf_config.hc_mult * hidden)
     settings = read_settings(config.model.settings, DsparkSettings, "DSpark")
-    stages = tuple(Stage.load(root, number, own) for number in range(settings.num_stages))
-    merge = load_merge(root.below(f"mtp.{len(stages) - 1}"), hf_config)
-    return dspark.Dspark.load(root, settings, shell, stages, merge, ("markov_w1", "markov_w2"), num_drafts)
+    stages = tuple(Stage.allocate(root, number, own) for number in range(settings.num_stages))
+    merge = allocate_merge(root.below(f"mtp.{len(stages) - 1}"), hf_config)
+    return dspark.Dspark.allocate(root, settings, shell, stages, merge, ("markov_w1", "markov_w2"), num_drafts)

@@ -1,21 +1,21 @@
-"""One layer and the final merge of the streams. Both load from any prefix, so that draft layers are the same code."""
+"""One layer and the final merge of the streams. Both take any prefix, so that draft layers are the same code."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.common import Common
 from finback.models.deepseek_v4.attention import Attention, LayerCache
 from finback.models.deepseek_v4.config import DeepseekV4Config, Role
-from finback.models.hyper.connections import FeedForward, HyperConnection, Input
+from finback.models.hyper.connections import FeedForward, HyperConnection, Input, allocate_projection
 from finback.models.hyper.heads import AttentionMetadata
 from finback.models.hyper.moe import Moe
 from finback.models.hyper.shell import unmixed
 from finback.models.side_stream import SideStream
-from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
 from finback_kernels.mhc.post_pre import hc_post_pre, pre_weights
-from finback_kernels.mhc.streams import MixWeights, Streams, split_projection
+from finback_kernels.mhc.streams import MixWeights, Streams
 
 
 class OwnConnection(HyperConnection):
@@ -29,17 +29,17 @@ class OwnConnection(HyperConnection):
         return pre_weights(start.streams.values, self.weights, self.eps)
 
 
-def load_merge(loader: WeightLoader, hf_config: DeepseekV4Config) -> OwnConnection:
+def allocate_merge(allocator: Allocator, hf_config: DeepseekV4Config) -> OwnConnection:
     """`hc_head_*` and `norm`: a connection that only reads. It gives the final streams and the head's input."""
     n, hidden = hf_config.hc_mult, hf_config.hidden_size
     weights = MixWeights(
-        projection=split_projection(loader.float32("hc_head_fn", n, n * hidden), loader.dtype),
-        base=loader.float32("hc_head_base", n),
-        scale=loader.float32("hc_head_scale", 1, stored=Stored.GAIN),
+        projection=allocate_projection(allocator, "hc_head_fn", n, n * hidden),
+        base=allocator.float32("hc_head_base", n),
+        scale=allocator.float32("hc_head_scale", 1, stored=Stored.GAIN),
         sinkhorn_steps=0,
         eps=hf_config.hc_eps,
     )
-    return OwnConnection(loader.gain("norm.weight", hidden), weights, hf_config.rms_norm_eps, quantize=True)
+    return OwnConnection(allocator.gain("norm.weight", hidden), weights, hf_config.rms_norm_eps, quantize=True)
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class Layer:
     side: SideStream
 
     @classmethod
-    def load(cls, loader: WeightLoader, role: Role, common: Common[DeepseekV4Config]) -> "Layer":
+    def allocate(cls, allocator: Allocator, role: Role, common: Common[DeepseekV4Config]) -> "Layer":
         hf_config, quantize = common.hf_config, common.quantize
-        connection = OwnConnection.load(loader, "ffn", hf_config, quantize)
-        moe = Moe.load(loader.below("ffn"), hf_config, quantize, hashed=role.hashed)
+        connection = OwnConnection.allocate(allocator, "ffn", hf_config, quantize)
+        moe = Moe.allocate(allocator.below("ffn"), hf_config, quantize, hashed=role.hashed)
         return cls(
-            attention_connection=OwnConnection.load(loader, "attn", hf_config, quantize),
-            attention=Attention.load(loader.below("attn"), hf_config, role.ratio, quantize),
+            attention_connection=OwnConnection.allocate(allocator, "attn", hf_config, quantize),
+            attention=Attention.allocate(allocator.below("attn"), hf_config, role.ratio, quantize),
             feed_forward=FeedForward(connection, moe, common.side, common.expert_usage),
             side=common.side,
         )

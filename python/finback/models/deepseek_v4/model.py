@@ -7,19 +7,18 @@ import torch
 from torch import Tensor
 
 from finback.config import Config
+from finback.models.allocator import Allocator
 from finback.models.common import Common, make_common
 from finback.models.deepseek_v4.attention import Cache, LayerCache
 from finback.models.deepseek_v4.config import FP8_BLOCK, DeepseekV4Config, read_hf_config
-from finback.models.deepseek_v4.drafter import Drafter, load_drafter, stages_of
-from finback.models.deepseek_v4.layer import Layer, OwnConnection, load_merge
+from finback.models.deepseek_v4.drafter import Drafter, allocate_drafter, stages_of
+from finback.models.deepseek_v4.layer import Layer, OwnConnection, allocate_merge
 from finback.models.hyper.dspark import Dspark, stream_mean
 from finback.models.hyper.shell import Shell
 from finback.models.kv_cache import Pools
 from finback.models.mtp import Mtp
+from finback.models.quantized import fp8
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
-from finback.models.weights import Weights
-from finback.parallel.groups import ALONE, Ranks
 
 
 class Carried(NamedTuple):
@@ -73,10 +72,13 @@ class DeepseekV4:
         return self.common.counters()
 
 
-def load(config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE) -> DeepseekV4:
-    hf_config = read_hf_config(config.model.settings)
-    root = WeightLoader.open(config, weights, device, ranks, FP8_BLOCK)
-    common, shell = make_common(hf_config, root), Shell.load(root, hf_config, computes_pre=True)
-    drafter, indices = load_drafter(config, root, common, shell), range(hf_config.num_hidden_layers)
-    layers = tuple(Layer.load(root.below(f"layers.{index}"), hf_config.role(index), common) for index in indices)
-    return DeepseekV4(common, shell, layers, load_merge(root, hf_config), drafter)
+def skipped_patterns(config: Config) -> dict[str, str]:
+    return {} if config.speculation else {"the drafter's": r"mtp\."}
+
+
+def allocate(config: Config, root: Allocator) -> DeepseekV4:
+    hf_config, root = read_hf_config(config.model.settings), root.encoded(fp8(FP8_BLOCK))
+    common, shell = make_common(hf_config, root), Shell.allocate(root, hf_config, computes_pre=True)
+    drafter, indices = allocate_drafter(config, root, common, shell), range(hf_config.num_hidden_layers)
+    layers = tuple(Layer.allocate(root.below(f"layers.{index}"), hf_config.role(index), common) for index in indices)
+    return DeepseekV4(common, shell, layers, allocate_merge(root, hf_config), drafter)

@@ -1,5 +1,6 @@
 """DeepSeek-V4.1's text model."""
 
-from finback.models.deepseek_v41.model import load
+from finback.models.deepseek_v41.model import allocate, skipped_patterns
+from finback.models.deepseek_v41.sample import sample_settings
 
-__all__ = ["load"]
+__all__ = ["allocate", "sample_settings", "skipped_patterns"]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.deepseek_v41.config import DeepseekV41Config, Role
 from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.kv_cache import Pools
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback.parallel.exchange import Output
 from finback_kernels.attention.sparse_attention import Keys
 from finback_kernels.formats import Format, Matrix, Records, Rows
@@ -38,21 +38,19 @@ class Compressor:
     quantize: bool
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: DeepseekV41Config, ratio: int, quantize: bool) -> "Compressor":
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV41Config, ratio: int, quantize: bool) -> "Compressor":
         width, key_width = hf_config.head_dim, hf_config.index_head_dim
         names = ["wkv", "wgate"][:ratio]
-        projection = torch.cat(
-            [loader.values(f"compressor.{name}.weight", width, hf_config.hidden_size) for name in names]
-        )
+        parts = [allocator.part(f"compressor.{name}.weight", width, hf_config.hidden_size) for name in names]
         weights = CompressorWeights(
-            norm=loader.gain("compressor.norm.weight", width),
-            key_projection=loader.values("indexer.wk.weight", key_width, width),
-            key_norm=loader.gain("indexer.k_norm.weight", key_width),
-            frequencies=hf_config.frequencies(compressed=True).to(loader.device),
+            norm=allocator.gain("compressor.norm.weight", width),
+            key_projection=allocator.values("indexer.wk.weight", key_width, width),
+            key_norm=allocator.gain("indexer.k_norm.weight", key_width),
+            frequencies=hf_config.frequencies(compressed=True).to(allocator.device),
             ratio=ratio,
             eps=hf_config.rms_norm_eps,
         )
-        return cls(projection, weights, quantize)
+        return cls(allocator.joined(parts), weights, quantize)
 
     def declare_cache(self, pools: Pools, layer: int) -> CompressedCache:
         ratio, dtype, (key_width, width) = self.weights.ratio, self.projection.dtype, self.weights.key_projection.shape
@@ -77,11 +75,11 @@ class Indexer:
     quantize: bool
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: DeepseekV41Config, layer: int, quantize: bool) -> "Indexer":
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV41Config, layer: int, quantize: bool) -> "Indexer":
         num_heads = hf_config.index_n_heads
-        query = loader.linear("wq_b", num_heads * hf_config.index_head_dim, hf_config.q_lora_rank)
+        query = allocator.linear("wq_b", num_heads * hf_config.index_head_dim, hf_config.q_lora_rank)
         return cls(
-            query, loader.values("weights_proj.weight", num_heads, hf_config.hidden_size), hf_config, layer, quantize
+            query, allocator.values("weights_proj.weight", num_heads, hf_config.hidden_size), hf_config, layer, quantize
         )
 
     def select(
@@ -111,10 +109,10 @@ class Attention:
     role: Role
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: DeepseekV41Config, layer: int, quantize: bool) -> "Attention":
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV41Config, layer: int, quantize: bool) -> "Attention":
         role = hf_config.role(layer)
-        indexer = Indexer.load(loader.below("indexer"), hf_config, layer, quantize) if role.indexes else None
-        return cls(Heads.load(loader, hf_config, role.ratio > 0, quantize), indexer, layer, role)
+        indexer = Indexer.allocate(allocator.below("indexer"), hf_config, layer, quantize) if role.indexes else None
+        return cls(Heads.allocate(allocator, hf_config, role.ratio > 0, quantize), indexer, layer, role)
 
     def project(self, x: Rows, metadata: AttentionMetadata, cache: Cache) -> tuple[Rows | None, Tensor]:
         """Returns the query latent if the indexer needs it, and the queries."""

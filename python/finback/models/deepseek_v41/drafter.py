@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from finback.config import Config
+from finback.models.allocator import Allocator
 from finback.models.common import Common
 from finback.models.deepseek_v41.attention import Cache, Selection
 from finback.models.deepseek_v41.config import DeepseekV41Config
@@ -14,7 +15,6 @@ from finback.models.hyper import dspark
 from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.hyper.shell import Shell
 from finback.models.settings import Count, read_settings
-from finback.models.weight_loader import WeightLoader
 from finback_kernels.formats import Records
 from finback_kernels.mhc.streams import Streams
 
@@ -45,12 +45,12 @@ class Stage:
         return self.layer.feed_forward(streams, metadata.step)
 
 
-def load_drafter(
-    config: Config, root: WeightLoader, common: Common[DeepseekV41Config], shell: Shell
+def allocate_drafter(
+    config: Config, root: Allocator, common: Common[DeepseekV41Config], shell: Shell
 ) -> dspark.Dspark | None:
     if config.speculation is None:
         return None
-    require_drafter(config.speculation, root.weights, dspark=dspark.TELLTALE)
+    require_drafter(config.speculation, root.catalog, dspark=dspark.TELLTALE)
     settings = read_settings(config.model.settings, Settings, "DSpark")
     hf_config = msgspec.structs.replace(
         common.hf_config,
@@ -59,6 +59,10 @@ def load_drafter(
     )
     own = replace(common.for_drafter(), hf_config=hf_config)
     parts = [root.below(f"mtp.{index}") for index in range(settings.num_nextn_predict_layers)]
-    stages = tuple(Stage(Layer.load(part, index, own)) for index, part in enumerate(parts, hf_config.num_hidden_layers))
-    merge = Merge.load(parts[-1], hf_config)
-    return dspark.Dspark.load(root, settings, shell, stages, merge, ("embed", "head"), config.speculation.num_drafts)
+    stages = tuple(
+        Stage(Layer.allocate(part, index, own)) for index, part in enumerate(parts, hf_config.num_hidden_layers)
+    )
+    merge = Merge.allocate(parts[-1], hf_config)
+    return dspark.Dspark.allocate(
+        root, settings, shell, stages, merge, ("embed", "head"), config.speculation.num_drafts
+    )

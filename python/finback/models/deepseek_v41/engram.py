@@ -5,24 +5,27 @@ and the results are summed. In host memory every rank reads the node's one copy,
 """
 
 import logging
+import mmap
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.deepseek_v41.config import DeepseekV41Config
 from finback.models.deepseek_v41.ngrams import make_hasher
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
-from finback.models.weights import Stored
+from finback.models.weights import Encoding, Part, Stored
 from finback.parallel.collectives import all_reduce, gather_together, reduce_rows, wait_for_all
 from finback.parallel.groups import ALONE, Ranks
 from finback.parallel.host_memory import huge_page_share, pin, shared_bytes
 from finback_kernels.engram.ngrams import Hasher, engram_gather, engram_update
-from finback_kernels.formats import SCALE_BLOCK, Matrix, Records
+from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records
 from finback_kernels.gemm.linear import linear, quantize_rows
 
 logger = logging.getLogger(__name__)
 
+_ENCODING = Encoding(Format.Q8, (1, SCALE_BLOCK))
 _SCALE = 1 / 200  # of a dummy table
 _ENOUGH_HUGE_PAGES = 0.9
 _PIN_REMEDY = """pass --engram-config '{"placement": "gpu"}'"""
@@ -41,24 +44,34 @@ def _log_pages(name: str, table: Tensor) -> None:
         )
 
 
-def _read_to_host(loader: WeightLoader, name: str, shape: tuple[int, int], stored: Stored) -> Tensor:
+def _product(query_gain: Tensor, key_gain: Tensor) -> Tensor:
+    return query_gain.float() * key_gain.float()
+
+
+def _table_on_host(allocator: Allocator, part: Part) -> Tensor:
     """Each of a node's ranks fills its share of the rows."""
-    node, name = loader.ranks.node, loader.prefix + name
-    part = (node.share.span(shape[0]),) if node.size > 1 else ()
-    if loader.device.type == "meta":
-        return loader.weights.read(name, shape, stored, loader.device, part=part)
-    table = shared_bytes(shape, node)
-    if node.rank == 0:
-        _log_pages(name, table)
-    loader.weights.read_into(table[part], name, shape, stored, _SCALE, part)
-    wait_for_all(node)
-    return pin(table, "an Engram table", _PIN_REMEDY) if loader.device.type == "cuda" else table
+    node, (num_rows, width) = allocator.ranks.node, part.shape
+    rows = node.share.span(num_rows)
+    if allocator.device.type == "meta":
+        table = allocator.empty(num_rows, width, dtype=torch.uint8)
+    else:
+        table = shared_bytes((num_rows, width), node)
+        if node.rank == 0:
+            _log_pages(part.name, table)
+    if allocator.device.type == "cuda":
+        table[rows].view(-1)[:: mmap.PAGESIZE].zero_()  # or pinning would fault in every small page on one thread
+        wait_for_all(node)
+        pin(table, "an Engram table", _PIN_REMEDY)
+    allocator.place_table(table[rows], part._replace(span=(rows,) if node.size > 1 else ()))
+    return table
 
 
-def _read_to_device(loader: WeightLoader, name: str, shape: tuple[int, int], stored: Stored) -> Tensor:
-    replica = loader.ranks.replica
-    part = (replica.share.span(shape[0]),) if replica.size > 1 else ()
-    return loader.weights.read(loader.prefix + name, shape, stored, loader.device, typical=_SCALE, part=part)
+def _table_on_device(allocator: Allocator, part: Part) -> Tensor:
+    replica = allocator.ranks.replica
+    own = part._replace(span=(replica.share.span(part.shape[0]),) if replica.size > 1 else ())
+    table = allocator.empty(*own.own_shape, dtype=torch.uint8)
+    allocator.place_table(table, own)
+    return table
 
 
 @dataclass(frozen=True)
@@ -72,9 +85,9 @@ class Engram:
     quantize: bool
 
     @classmethod
-    def load(
+    def allocate(
         cls,
-        loader: WeightLoader,
+        allocator: Allocator,
         hf_config: DeepseekV41Config,
         layer: int,
         classes: Tensor,
@@ -83,20 +96,17 @@ class Engram:
     ) -> "Engram":
         hasher = make_hasher(hf_config, layer, classes)
         n, hidden, width = hf_config.hc_mult, hf_config.hidden_size, hf_config.engram_head_dim
-        query_gain, key_gain = (
-            loader.float32(name, n, hidden, stored=Stored.GAIN) for name in ("q_weight", "k_weight")
-        )
+        gains = [allocator.part(name, n, hidden, stored=Stored.GAIN) for name in ("q_weight", "k_weight")]
         num_rows = hf_config.engram_num_embeddings[hf_config.engram_layer_ids.index(layer)]
-        read, holders = (_read_to_host, ALONE) if on_host else (_read_to_device, loader.ranks)
+        codes = allocator.part("embed.weight", num_rows, width, stored=Stored.E4M3)._replace(encoding=_ENCODING)
+        scales = allocator.part("embed.scale", num_rows, width // SCALE_BLOCK, stored=Stored.E8M0, typical=_SCALE)
+        allocate_table, holders = (_table_on_host, ALONE) if on_host else (_table_on_device, allocator.ranks)
         return cls(
             hasher=hasher._replace(offsets=hasher.offsets - holders.replica.share.span(num_rows).start),
-            table=Records(
-                read(loader, "embed.weight", (num_rows, width), Stored.E4M3),
-                read(loader, "embed.scale", (num_rows, width // SCALE_BLOCK), Stored.E8M0),
-            ),
+            table=Records(allocate_table(allocator, codes), allocate_table(allocator, scales)),
             holders=holders,
-            key_values=loader.linear("wkv", (n + 1) * hidden, hasher.primes.numel() * width),
-            gains=query_gain * key_gain,
+            key_values=allocator.linear("wkv", (n + 1) * hidden, hasher.primes.numel() * width),
+            gains=allocator.place(allocator.empty(n, hidden, dtype=torch.float32), *gains, convert=_product),
             eps=hf_config.rms_norm_eps,
             quantize=quantize,
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.common import Common
 from finback.models.deepseek_v41.attention import Attention, Cache, Compressor, Selection
 from finback.models.deepseek_v41.config import DeepseekV41Config
@@ -13,7 +14,6 @@ from finback.models.hyper.heads import AttentionMetadata
 from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback_kernels.mhc.streams import MixSums, Streams, advance_streams
 
 
@@ -25,8 +25,8 @@ class Merge:
     eps: float
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: DeepseekV41Config) -> "Merge":
-        return cls(loader.gain("norm.weight", hf_config.hidden_size), hf_config.rms_norm_eps)
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV41Config) -> "Merge":
+        return cls(allocator.gain("norm.weight", hf_config.hidden_size), hf_config.rms_norm_eps)
 
     def read(self, streams: Streams) -> Input:
         return Input.of(streams, advance_streams(streams, self.norm, self.eps, quantize=True))
@@ -47,17 +47,17 @@ class Layer:
     side: SideStream
 
     @classmethod
-    def load(
-        cls, loader: WeightLoader, index: int, common: Common[DeepseekV41Config], engram: Engram | None = None
+    def allocate(
+        cls, allocator: Allocator, index: int, common: Common[DeepseekV41Config], engram: Engram | None = None
     ) -> "Layer":
-        hf_config, quantize, own = common.hf_config, common.quantize, loader.below("attn")
-        role, moe = hf_config.role(index), Moe.load(loader.below("ffn"), hf_config, quantize)
-        connection = HyperConnection.load(loader, "ffn", hf_config, quantize)
+        hf_config, quantize, own = common.hf_config, common.quantize, allocator.below("attn")
+        role, moe = hf_config.role(index), Moe.allocate(allocator.below("ffn"), hf_config, quantize)
+        connection = HyperConnection.allocate(allocator, "ffn", hf_config, quantize)
         return cls(
             engram=engram,
-            compressor=Compressor.load(own, hf_config, role.ratio, quantize) if role.source == index else None,
-            attention_connection=HyperConnection.load(loader, "attn", hf_config, quantize),
-            attention=Attention.load(own, hf_config, index, quantize),
+            compressor=Compressor.allocate(own, hf_config, role.ratio, quantize) if role.source == index else None,
+            attention_connection=HyperConnection.allocate(allocator, "attn", hf_config, quantize),
+            attention=Attention.allocate(own, hf_config, index, quantize),
             feed_forward=FeedForward(connection, moe, common.side, common.expert_usage),
             side=common.side,
         )

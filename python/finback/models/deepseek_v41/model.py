@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 
 from finback.config import Config
+from finback.models.allocator import Allocator
 from finback.models.common import Common, make_common
 from finback.models.deepseek_v41.attention import Cache, Selection
 from finback.models.deepseek_v41.config import DeepseekV41Config, read_hf_config
-from finback.models.deepseek_v41.drafter import load_drafter
+from finback.models.deepseek_v41.drafter import allocate_drafter
 from finback.models.deepseek_v41.engram import Engram
 from finback.models.deepseek_v41.layer import Layer, Merge
-from finback.models.deepseek_v41.ngrams import read_classes
+from finback.models.deepseek_v41.ngrams import allocate_classes
 from finback.models.hyper.dspark import Dspark, stream_mean
 from finback.models.hyper.shell import Shell
 from finback.models.kv_cache import Pools
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
-from finback.models.weights import Weights
-from finback.parallel.groups import ALONE, Ranks
 from finback_kernels.mhc.streams import Streams
 
 
@@ -98,22 +96,24 @@ class DeepseekV41:
         return self.merge.read(streams).x, means
 
 
-def load(
-    config: Config, weights: Weights, device: torch.device, ranks: Ranks = ALONE, *, quantize: bool = False
-) -> DeepseekV41:
-    """Loads the text model. `quantize` turns the run-time quantisers on in float32."""
-    hf_config, root = read_hf_config(config.model.settings), WeightLoader.open(config, weights, device, ranks)
-    common, shell = make_common(hf_config, root, quantize), Shell.load(root, hf_config, computes_pre=False)
-    drafter, classes = load_drafter(config, root, common, shell), None
-    if hf_config.engram_layer_ids:
-        classes = read_classes(config.model.folder, hf_config, dummy=config.load_format == "dummy").to(device)
+def skipped_patterns(config: Config) -> dict[str, str]:
+    images = {"for images": r"vision\.|aligner\.|image_(start|end|newline)$|.*\.ffn\.gate\.bias_vl$"}
+    return images if config.speculation else images | {"the drafter's": r"mtp\."}
 
-    def load_layer(index: int) -> Layer:
-        loader, engram = root.below(f"layers.{index}"), None
+
+def allocate(config: Config, root: Allocator) -> DeepseekV41:
+    """The text model."""
+    hf_config = read_hf_config(config.model.settings)
+    common, shell = make_common(hf_config, root), Shell.allocate(root, hf_config, computes_pre=False)
+    drafter = allocate_drafter(config, root, common, shell)
+    classes = allocate_classes(config, root, hf_config) if hf_config.engram_layer_ids else None
+
+    def allocate_layer(index: int) -> Layer:
+        allocator, engram = root.below(f"layers.{index}"), None
         if classes is not None and index in hf_config.engram_layer_ids:
             on_host = config.engram_placement == "cpu"
-            engram = Engram.load(loader.below("engram"), hf_config, index, classes, on_host, common.quantize)
-        return Layer.load(loader, index, common, engram)
+            engram = Engram.allocate(allocator.below("engram"), hf_config, index, classes, on_host, common.quantize)
+        return Layer.allocate(allocator, index, common, engram)
 
-    layers = tuple(map(load_layer, range(hf_config.num_hidden_layers)))
-    return DeepseekV41(common, shell, layers, Merge.load(root, hf_config), drafter)
+    layers = tuple(map(allocate_layer, range(hf_config.num_hidden_layers)))
+    return DeepseekV41(common, shell, layers, Merge.allocate(root, hf_config), drafter)

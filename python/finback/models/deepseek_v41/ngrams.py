@@ -10,7 +10,9 @@ import torch
 from tokenizers import Regex, Tokenizer, normalizers
 from torch import Tensor
 
+from finback.config import Config
 from finback.errors import StartupError
+from finback.models.allocator import Allocator
 from finback.models.deepseek_v41.config import DeepseekV41Config
 from finback_kernels.engram.ngrams import Hasher
 
@@ -39,11 +41,18 @@ def token_classes(tokenizer: Tokenizer) -> list[int]:
     return [numbers.setdefault(key(token_id), len(numbers)) for token_id in range(tokenizer.get_vocab_size())]
 
 
-def read_classes(folder: str, hf_config: DeepseekV41Config, *, dummy: bool) -> Tensor:
-    """Each token id's class. Dummy weights need no tokenizer."""
+def allocate_classes(config: Config, root: Allocator, hf_config: DeepseekV41Config) -> Tensor:
+    """Dummy weights need no tokenizer, until real ones take their place. Nor does a plan."""
+    if config.load_format != "dummy" and root.device.type != "meta":
+        return read_classes(config.model.folder, hf_config).to(root.device)
+    classes = (torch.arange(hf_config.vocab_size).int() % hf_config.engram_compressed_vocab_size).to(root.device)
+    root.slots.stand_ins.append(lambda: classes.copy_(read_classes(config.model.folder, hf_config)))
+    return classes
+
+
+def read_classes(folder: str, hf_config: DeepseekV41Config) -> Tensor:
+    """Each token id's class."""
     path, num_classes = Path(folder) / "tokenizer.json", hf_config.engram_compressed_vocab_size
-    if dummy:
-        return torch.arange(hf_config.vocab_size, dtype=torch.int32) % num_classes
     try:
         classes = token_classes(Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
     except Exception as error:  # `tokenizers` raises nothing narrower

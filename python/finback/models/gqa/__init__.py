@@ -1,5 +1,6 @@
 """One decoder for Llama, Qwen3, Qwen3-MoE, Mixtral and GraniteMoE."""
 
-from finback.models.gqa.loader import load
+from finback.models.gqa.allocation import allocate, skipped_patterns
+from finback.models.gqa.sample import sample_settings
 
-__all__ = ["load"]
+__all__ = ["allocate", "sample_settings", "skipped_patterns"]

@@ -5,11 +5,11 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.hyper.config import HyperConfig
 from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
 from finback_kernels.formats import Rows
 from finback_kernels.mhc.streams import (
@@ -39,6 +39,12 @@ class Input(NamedTuple):
         return cls(Streams(values, mix), advanced.x, advanced.rows, advanced.mix)
 
 
+def allocate_projection(allocator: Allocator, name: str, *shape: int) -> Tensor:
+    """For `MixWeights`, in its two terms."""
+    terms, part = allocator.empty(2, *shape), allocator.part(name, *shape)
+    return allocator.place(terms, part, convert=lambda weight: split_projection(weight.float(), terms.dtype))
+
+
 @dataclass(frozen=True)
 class HyperConnection:
     """A sublayer's input norm and hyper-connection weights."""
@@ -49,16 +55,16 @@ class HyperConnection:
     quantize: bool
 
     @classmethod
-    def load(cls, loader: WeightLoader, name: str, hf_config: HyperConfig, quantize: bool) -> Self:
+    def allocate(cls, allocator: Allocator, name: str, hf_config: HyperConfig, quantize: bool) -> Self:
         n, hidden = hf_config.hc_mult, hf_config.hidden_size
         weights = MixWeights(
-            projection=split_projection(loader.float32(f"hc_{name}_fn", n * (n + 2), n * hidden), loader.dtype),
-            base=loader.float32(f"hc_{name}_base", n * (n + 2)),
-            scale=loader.float32(f"hc_{name}_scale", 3, stored=Stored.GAIN),
+            projection=allocate_projection(allocator, f"hc_{name}_fn", n * (n + 2), n * hidden),
+            base=allocator.float32(f"hc_{name}_base", n * (n + 2)),
+            scale=allocator.float32(f"hc_{name}_scale", 3, stored=Stored.GAIN),
             sinkhorn_steps=hf_config.hc_sinkhorn_iters,
             eps=hf_config.hc_eps,
         )
-        return cls(loader.gain(f"{name}_norm.weight", hidden), weights, hf_config.rms_norm_eps, quantize)
+        return cls(allocator.gain(f"{name}_norm.weight", hidden), weights, hf_config.rms_norm_eps, quantize)
 
     def read(self, streams: Streams) -> Input:
         return Input.of(streams, advance_streams(streams, self.norm, self.eps, self.quantize, self.weights))

@@ -10,13 +10,13 @@ import msgspec
 import torch
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.drafter import Drafting, Drafts
 from finback.models.hyper.connections import Input
 from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.hyper.shell import Shell
 from finback.models.settings import Count, check_rules
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records
 from finback_kernels.gemm.linear import linear, plain_linear, quantize_rows
@@ -77,10 +77,10 @@ class Markov(NamedTuple):
     confidence: Tensor  # [D + Rm] float32
 
     @classmethod
-    def load(cls, loader: WeightLoader, settings: Settings, hidden_size: int, names: tuple[str, str]) -> "Markov":
+    def allocate(cls, allocator: Allocator, settings: Settings, hidden_size: int, names: tuple[str, str]) -> "Markov":
         rank = settings.dspark_markov_rank
-        embedding, head = (loader.values(f"markov_head.{name}.weight", settings.vocab_size, rank) for name in names)
-        return cls(embedding, head, loader.float32("confidence_head.proj.weight", 1, hidden_size + rank)[0])
+        embedding, head = (allocator.values(f"markov_head.{name}.weight", settings.vocab_size, rank) for name in names)
+        return cls(embedding, head, allocator.float32("confidence_head.proj.weight", 1, hidden_size + rank)[0])
 
 
 def stream_mean(start: Input) -> Tensor:
@@ -102,9 +102,9 @@ class Dspark:
     kept_width: int = 0
 
     @classmethod
-    def load(
+    def allocate(
         cls,
-        root: WeightLoader,
+        root: Allocator,
         settings: Settings,
         shell: Shell,
         stages: tuple[Stage, ...],
@@ -120,7 +120,7 @@ class Dspark:
             context_norm=root.gain("mtp.0.main_norm.weight", hidden),
             stages=stages,
             merge=merge,
-            markov=Markov.load(root.below(f"mtp.{len(stages) - 1}"), settings, hidden, markov_names),
+            markov=Markov.allocate(root.below(f"mtp.{len(stages) - 1}"), settings, hidden, markov_names),
             noise_id=settings.dspark_noise_token_id,
             num_drafts=num_drafts,
         )

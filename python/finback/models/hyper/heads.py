@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.hyper.config import HyperConfig
 from finback.models.kv_cache import LayerPool
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback.parallel.exchange import Output, sum_output
 from finback.parallel.groups import Group
 from finback_kernels.attention.queries import QueryWeights, project_queries
@@ -86,14 +86,16 @@ class Heads:
     quantize: bool
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: HyperConfig, compressed: bool, quantize: bool) -> "Heads":
+    def allocate(cls, allocator: Allocator, hf_config: HyperConfig, compressed: bool, quantize: bool) -> "Heads":
         hidden, rank, width = hf_config.hidden_size, hf_config.q_lora_rank, hf_config.head_dim
-        heads, groups, group = hf_config.num_attention_heads, hf_config.o_groups, loader.ranks.attention
-        rows, columns = loader.split(group.share), loader.split(group.share, axis=1)
+        heads, groups, group = hf_config.num_attention_heads, hf_config.o_groups, allocator.ranks.attention
+        rows, columns = allocator.split(group.share), allocator.split(group.share, axis=1)
         return cls(
-            latents=loader.matrix([loader.fp8("wq_a", rank, hidden), loader.fp8("wkv", width, hidden)]),
-            q_norm=loader.gain("q_norm.weight", rank),
-            kv_norm=loader.gain("kv_norm.weight", width),
+            latents=allocator.matrix(
+                [allocator.quantized("wq_a", rank, hidden), allocator.quantized("wkv", width, hidden)]
+            ),
+            q_norm=allocator.gain("q_norm.weight", rank),
+            kv_norm=allocator.gain("kv_norm.weight", width),
             query=rows.linear("wq_b", heads * width, rank),
             sink=rows.float32("attn_sink", heads),
             output_groups=rows.linear("wo_a", groups * hf_config.o_lora_rank, heads * width // groups, groups),

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.experts import ExpertWeights, FusedMoe
 from finback.models.hyper.config import HyperConfig
+from finback.models.quantized import MXFP4
 from finback.models.step import Step
-from finback.models.weight_loader import WeightLoader
 from finback.models.weights import Stored
-from finback_kernels.formats import Format
 from finback_kernels.moe.hash_router import HashGate, route_by_hash
 from finback_kernels.moe.router import Gate, Routing, empty_workspace, route
 
@@ -20,22 +20,20 @@ class Moe:
     experts: FusedMoe
 
     @classmethod
-    def load(cls, loader: WeightLoader, hf_config: HyperConfig, quantize: bool, *, hashed: bool = False) -> "Moe":
+    def allocate(cls, allocator: Allocator, hf_config: HyperConfig, quantize: bool, *, hashed: bool = False) -> "Moe":
         hidden, count, num_chosen = hf_config.hidden_size, hf_config.n_routed_experts, hf_config.num_experts_per_tok
-        weight, scale = loader.values("gate.weight", count, hidden), hf_config.routed_scaling_factor
+        weight, scale = allocator.values("gate.weight", count, hidden), hf_config.routed_scaling_factor
         normalize = hf_config.normalizes_routing()
         gate: Gate | HashGate
         if hashed:
-            table = loader.choices("gate.tid2eid", hf_config.vocab_size, num_chosen, count)
+            table = allocator.choices("gate.tid2eid", hf_config.vocab_size, num_chosen, count)
             gate = HashGate(weight, table, normalize, scale)
         else:
-            bias = loader.float32("gate.bias", count, stored=Stored.BIAS)
-            gate = Gate(weight, bias, num_chosen, normalize, scale, workspace=empty_workspace(count, loader.device))
-        routed = ExpertWeights(
-            hidden, hf_config.moe_intermediate_size, hf_config.swiglu_limit, WeightLoader.fp4, Format.Q4I
-        )
-        shared = routed._replace(read=WeightLoader.fp8, format=Format.Q8)
-        return cls(gate, FusedMoe.load(loader, count, num_chosen, routed, shared, quantize))
+            bias = allocator.float32("gate.bias", count, stored=Stored.BIAS)
+            gate = Gate(weight, bias, num_chosen, normalize, scale, workspace=empty_workspace(count, allocator.device))
+        routed = ExpertWeights(hidden, hf_config.moe_intermediate_size, hf_config.swiglu_limit, MXFP4)
+        shared = routed._replace(encoding=allocator.encoding)
+        return cls(gate, FusedMoe.allocate(allocator, count, num_chosen, routed, shared, quantize))
 
     def route(self, x: Tensor, step: Step, usage: Tensor) -> Routing:
         if isinstance(self.gate, HashGate):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from finback.models.allocator import Allocator
 from finback.models.embedding import VocabParallelEmbedding
 from finback.models.hyper.config import HyperConfig
 from finback.models.hyper.heads import MetadataBuilder
-from finback.models.weight_loader import WeightLoader
 from finback_kernels.mhc.streams import Streams
 
 
@@ -21,11 +21,11 @@ class Shell:
     first_mix: Tensor | None  # [1, n(n + 2)], which reads stream 0; None if each sublayer reads with weights of its own
 
     @classmethod
-    def load(cls, root: WeightLoader, hf_config: HyperConfig, *, computes_pre: bool) -> "Shell":
+    def allocate(cls, root: Allocator, hf_config: HyperConfig, *, computes_pre: bool) -> "Shell":
         vocabulary, hidden, n = hf_config.vocab_size, hf_config.hidden_size, hf_config.hc_mult
         return cls(
-            embedding=VocabParallelEmbedding.load(root, "embed.weight", vocabulary, hidden, typical=1.0),
-            head=VocabParallelEmbedding.load(root, "head.weight", vocabulary, hidden),
+            embedding=VocabParallelEmbedding.allocate(root, "embed.weight", vocabulary, hidden, typical=1.0),
+            head=VocabParallelEmbedding.allocate(root, "head.weight", vocabulary, hidden),
             metadata_builder=MetadataBuilder.of(hf_config, root.device),
             num_streams=n,
             first_mix=None if computes_pre else torch.eye(1, n * (n + 2), device=root.device),

@@ -37,5 +37,5 @@ def _moved(tree: Any) -> Cost:
 
 
 def _product(matrix: Matrix, num_rows: int, num_weights: int) -> Cost:
-    num_bytes = _moved(matrix).num_bytes / len(matrix.data)
+    num_bytes = _moved((matrix.data, matrix.scales)).num_bytes / len(matrix.data)
     return Cost(num_weights * num_bytes, 2 * num_weights * num_rows * matrix.num_outputs * matrix.num_inputs)

@@ -1,6 +1,5 @@
 """Loads the sample model and runs its steps under a `Comparison`."""
 
-import importlib
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,7 +10,7 @@ import torch
 
 from finback.config import Config
 from finback.errors import StartupError
-from finback.models.model import Model
+from finback.models.family import load
 from finback.worker.ceilings import measure_ceilings
 from finback.worker.device import is_out_of_memory, open_device
 from finback.worker.providers import with_working_providers, without_providers
@@ -37,9 +36,8 @@ def run_sample(config: Config, options: Options, device: torch.device, journal: 
     config = with_working_providers(without_providers(config, options.withdrawn, device), device)
     ceilings = measure_ceilings(device) if options.thorough else None
     ranks, steps = lone_rank(config), Steps(config)
-    family = importlib.import_module(f"finback.models.{config.model.family}")
     weights = SampleWeights(survey_scales(options.checkpoint) if options.checkpoint else {})
-    model: Model = family.load(config, weights, device, ranks)
+    model, _ = load(config, weights, device, ranks)
     runner = make_runner(config, model, steps.capacity, device, ranks)
     comparison = Comparison(model, device, journal, options.bypassed, ECHOES, ceilings)
     with comparison.watching():

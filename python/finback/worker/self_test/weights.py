@@ -1,6 +1,6 @@
 """The sample's random weights.
 
-The tiled GEMM has variants for FP8 matrices whose rows' scales lie far apart. So that the sample reaches the variants
+The tiled GEMM has a second loop for FP8 rows whose scales lie far apart. So that the sample reaches the loops
 that the launch will, each kind of matrix gets such rows if the checkpoint's have them.
 """
 
@@ -10,14 +10,13 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from finback.models.weights import Stored, part_shape
 from finback.worker.dummy import DummyWeights
 from finback.worker.shards import Entry, open_shards
-from finback_kernels.gemm.tiles import MAX_FOLDED_SHIFT
+from finback_kernels.gemm.tiles import MAX_FOLDED_SHIFT, block_shifts, needs_rescaling
 
 Spreads = dict[str, set[bool]]  # by kind of matrix: True if some have far-apart scales, and False if some have none
 
@@ -38,7 +37,7 @@ def survey_scales(folder: str) -> Spreads:
                 int(n) < _MAX_EXPERTS for n in _EXPERT.findall(name)
             )
             if codes and codes.dtype == Stored.E4M3.value and len(entry.shape) == 2 and is_wanted:
-                spreads[_kind_of(name)].add(_lie_far_apart(entry))
+                spreads[_kind_of(name)].add(_needs_rescaling(entry))
     return dict(spreads)
 
 
@@ -46,13 +45,15 @@ def _kind_of(name: str) -> str:
     return _EXPERT.sub("N", _LAYER.sub("", name))
 
 
-def _lie_far_apart(entry: Entry) -> bool:
-    stored = np.frombuffer(os.pread(entry.file.fileno(), entry.num_bytes, entry.offset), np.uint8)
-    if entry.dtype not in (Stored.E8M0.value, "F32") or not stored.size:
+def _needs_rescaling(entry: Entry) -> bool:
+    """The codes are not read, so a block counts as zeros by its scale."""
+    if entry.dtype not in (Stored.E8M0.value, "F32") or not entry.num_bytes:
         return False
-    exponents = (stored.view(np.uint32) >> 23 if entry.dtype == "F32" else stored).astype(int).reshape(entry.shape)
-    shifts = exponents.max(1, keepdims=True) - exponents
-    return bool((shifts[exponents > _LEAST_EXPONENT] > MAX_FOLDED_SHIFT).any())
+    stored = torch.frombuffer(
+        bytearray(os.pread(entry.file.fileno(), entry.num_bytes, entry.offset)), dtype=torch.uint8
+    )
+    exponents = (stored.view(torch.int32) >> 23 if entry.dtype == "F32" else stored).view(entry.shape)
+    return bool(needs_rescaling(block_shifts(exponents, exponents > _LEAST_EXPONENT)[1]).any())
 
 
 class SampleWeights(DummyWeights):

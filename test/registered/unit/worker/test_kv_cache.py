@@ -1,13 +1,12 @@
 """What families declare of their KV caches, and the page copies that rest on it."""
 
-import importlib
-
 import pytest
 import torch
 
 from finback.config.window import Pool
+from finback.models.family import allocate
 from finback.models.kv_cache import META, KVCache
-from finback.planning.outline import Shapes
+from finback.models.weights import Catalog
 from finback_kernels.op import tensors_in
 from support.families import FAMILIES, family_flags
 from support.register import register_cpu_ci, run_tests
@@ -21,7 +20,7 @@ NUM_PAGES = {Pool.MAIN: 7, Pool.WINDOW: 5}
 
 def declared(name, dtype, folder):
     config = tiny_config(**family_flags(name, folder) | {"dtype": dtype, "load_format": "dummy"})
-    model = importlib.import_module(f"finback.models.{config.model.family}").load(config, Shapes(), META)
+    model, _ = allocate(config, Catalog(), META)
     return config, model, KVCache.allocate(model.declare_cache, config.page_size, *NUM_PAGES.values(), CPU)
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import load_file
 
 from finback.messages.requests import LogprobParams
-from finback.models import deepseek_v41
+from finback.models.family import load
 from finback.worker.checkpoint import open_weights
 from support.register import register_cpu_ci, run_tests
 from support.runner import DEVICES, TINY, Driver, tiny_config
@@ -54,7 +54,7 @@ def test_forcing_a_token_replaces_the_sampled_one():
 def test_rule_c_float32_with_the_quantisers_on():
     config = tiny_config(chunked_prefill_size=512)
     with open_weights(config) as weights:
-        driver = Driver(config, deepseek_v41.load(config, weights, torch.device("cpu"), quantize=True))
+        driver = Driver(config, load(config, weights, torch.device("cpu"), quantize=True)[0])
     errors = []
     for case in CASES:
         (sequence,) = driver.generate([case["input_ids"]], 1, LogprobParams(prompt_from=1))

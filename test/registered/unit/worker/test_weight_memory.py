@@ -8,7 +8,6 @@ import torch
 
 from finback.bench.presets import PRESETS
 from finback.config import resolve_config
-from finback.models.packing import Packer
 from finback.planning.budget import LOADING_GAPS
 from finback.worker.device import settled_free_bytes, storage_bytes
 from finback.worker.worker import load_model
@@ -25,21 +24,6 @@ def reserved_bytes():
     gc.collect()
     settled_free_bytes()
     return torch.cuda.memory_reserved()
-
-
-def test_a_weight_leaves_a_temporarys_segment_with_its_views_and_a_table_stays():
-    device, before = torch.device("cuda", 0), reserved_bytes()
-    with torch.cuda.Stream(device):  # which has no gaps from other tests
-        table = torch.ones(256 * MIB, dtype=torch.uint8, device=device)
-        torch.empty(512 * MIB, dtype=torch.uint8, device=device)
-        weight = torch.arange(8 * MIB, device=device)
-    view, address = weight[5::2], table.data_ptr()
-    assert reserved_bytes() - before == (256 + 512) * MIB
-
-    Packer(device).sweep({"table": table, "parts": (weight, view)})
-    assert reserved_bytes() - before == (256 + 64) * MIB and table.data_ptr() == address
-    assert torch.equal(weight, torch.arange(8 * MIB, device=device))
-    assert view.data_ptr() == weight[5:].data_ptr()
 
 
 @pytest.mark.parametrize("preset", ["v41-slice", "v41-tp8-rank"])

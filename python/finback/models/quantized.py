@@ -1,0 +1,81 @@
+"""A rank's share of a quantised weight, and the slots that put such weights into the rows of a matrix."""
+
+import itertools
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from finback.errors import StartupError
+from finback.models.slots import Slot
+from finback.models.weights import Encoding, Part, Span
+from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records
+from finback_kernels.matrices import UnfitScalesError, split_scales, write_rows
+
+MXFP4 = Encoding(Format.Q4I, (1, SCALE_BLOCK))
+
+
+def fp8(block: int) -> Encoding:
+    """With an E8M0 scale for each square of this side."""
+    return Encoding(Format.Q8, (block, block))
+
+
+class Quantized(NamedTuple):
+    """The share may cut through blocks, so unless a block is 32 inputs of one row, `scales` is the whole tensor."""
+
+    encoding: Encoding
+    codes: Part
+    scales: Part
+    outputs: range  # this rank's
+    inputs: range
+    reorder: Callable[[Tensor], Tensor] | None = None  # of the rows
+
+    @property
+    def has_wide_blocks(self) -> bool:
+        return not any(size % 128 for size in (self.encoding.block[1], self.inputs.start, self.inputs.stop))
+
+    def records(self, codes: Tensor, scales: Tensor) -> Records:
+        """Rows with a scale for every 32 inputs, from the parts of one weight like this one, or a stack of them."""
+        if not self.scales.span and self.encoding.block != MXFP4.block:
+            (height, width), device = self.encoding.block, scales.device
+            rows = torch.arange(self.outputs.start, self.outputs.stop, device=device) // height
+            columns = torch.arange(self.inputs.start, self.inputs.stop, SCALE_BLOCK, device=device) // width
+            scales = scales.index_select(-1, columns).index_select(-2, rows)
+        rows_of = (part.flatten(0, -2) for part in (codes, scales.float() if scales.is_floating_point() else scales))
+        return Records(*(map(self.reorder, rows_of) if self.reorder else rows_of))
+
+
+def stack(tensors: list[Tensor]) -> Tensor:
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
+
+
+def matrix_slots(matrix: Matrix, weights: list[Quantized]) -> list[Slot]:
+    """For weights whose rows follow each other. Neighbours of one shape share a slot, and so the kernels that write."""
+    slots, first_row = [], 0
+    for _, group in itertools.groupby(weights, _geometry):
+        alike = list(group)
+        parts = tuple((weight.codes, weight.scales) for weight in alike)
+        slots.append(Slot(parts, partial(_write, matrix, first_row, alike)))
+        first_row += len(alike) * len(alike[0].outputs)
+    return slots
+
+
+def _geometry(weight: Quantized) -> tuple[Hashable | Span, ...]:
+    return weight.encoding, weight.codes.shape, weight.codes.span, weight.reorder
+
+
+def _write(matrix: Matrix, first_row: int, alike: list[Quantized], given: dict[int, list[Tensor]]) -> None:
+    num_rows, device = len(alike[0].outputs), matrix.data.device
+    starts = torch.tensor([first_row + number * num_rows for number in given], device=device)
+    rows = (starts[:, None] + torch.arange(num_rows, device=device)).flatten()
+    codes, scales = (stack(list(each)) for each in zip(*given.values(), strict=True))
+    try:
+        write_rows(matrix, rows, alike[0].records(codes, scales))
+    except UnfitScalesError:
+        unfit = next(alike[number] for number, parts in given.items() if not split_scales(parts[1].float()))
+        raise StartupError(
+            f"tensor {unfit.scales.name} holds scales that are not powers of two, unlike those that the server started "
+            "with, and its matrix's layout would round them; start a server from these weights"
+        ) from None
