@@ -16,8 +16,6 @@ from finback.errors import StartupError
 logger = logging.getLogger(__name__)
 
 MIN_CAPABILITY = (9, 0)  # every kernel is a programmatic dependent launch
-# What the families' hungriest kernels take when compiled for capability 12.0, which has 99 KiB. The others' fit.
-SHARED_BYTES = {"deepseek_v41": 144 * 1024, "deepseek_v32": 208 * 1024}
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA, DISPLAY_CLASS = "0x10de", "0x03"
 
@@ -63,7 +61,7 @@ def _unfit(card: DeviceProperties, config: Config) -> str:
     if card.capability < MIN_CAPABILITY:
         major, minor = card.capability
         return f"has compute capability {major}.{minor}, and finback's kernels need 9.0 or later; use a Hopper GPU"
-    needed = SHARED_BYTES.get(config.model.family, 0) if config.dtype == "bfloat16" else 0
+    needed = config.model.traits.shared_bytes if config.dtype == "bfloat16" else 0
     if card.shared_bytes < needed:
         return (
             f"gives a block {card.shared_bytes // 1024} KiB of shared memory, and this model's kernels need "

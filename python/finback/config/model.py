@@ -1,10 +1,13 @@
 """What every process needs to know of a model, read from its `config.json`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from finback.config.families import ARCHITECTURES, FAMILIES, Drafter, Family
 from finback.config.files import read_json
 from finback.config.flags import Count, Index
 from finback.config.spellings import respell
@@ -12,22 +15,6 @@ from finback.config.values import explain
 from finback.errors import StartupError
 
 Schema = TypeVar("Schema")
-
-# Architecture name -> the package under `finback.models` that serves it.
-FAMILIES = {
-    "DeepseekV41ForCausalLM": "deepseek_v41",
-    "DeepseekV4ForCausalLM": "deepseek_v4",
-    "DeepseekV32ForCausalLM": "deepseek_v32",
-    "LlamaForCausalLM": "gqa",
-    "Qwen3ForCausalLM": "gqa",
-    "Qwen3MoeForCausalLM": "gqa",
-    "MixtralForCausalLM": "gqa",
-    "GraniteMoeForCausalLM": "gqa",
-}
-
-
-# V4's compressors keep their state for a request's newest 16 tokens, and resuming looks up to 4 tokens back.
-V4_RING, V4_REACH = 16, 4
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,9 +31,13 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     allows_encoder_replay: bool = False
     max_rewind: int | None = None  # the most of a request's newest tokens that can be withdrawn or run again
     min_page_size: int = 1  # a page holds whole compressed entries
-    drafter: Literal["dspark", "mtp"] | None = None  # the kind that config.json describes
+    drafter: Drafter | None = None  # the kind that config.json describes
     dspark_block_size: int = 0
     sampling_defaults: dict[str, Any] = {}  # from generation_config.json, by sampling parameter
+
+    @property
+    def traits(self) -> Family:
+        return FAMILIES[self.family]
 
 
 class _Settings(msgspec.Struct):
@@ -55,18 +46,6 @@ class _Settings(msgspec.Struct):
     vocab_size: Count
     max_position_embeddings: Count
     eos_token_id: int | list[int] | None = None
-
-
-class _V41Settings(msgspec.Struct):
-    sliding_window: Count
-    kv_source_layer_ids: list[int]
-    engram_layer_ids: list[int] | None = None
-    engram_max_ngram_size: Count = 1
-
-
-class _V4Settings(msgspec.Struct):
-    sliding_window: Count
-    compress_ratios: list[Literal[0, 4, 128]]
 
 
 class _DrafterSettings(msgspec.Struct):
@@ -95,51 +74,28 @@ def read_model_config(folder: Path, overrides: dict[str, Any]) -> ModelConfig:
     common = _check(settings, _Settings, source)
     generation = _check(read_json(generation_path), _GenerationSettings, generation_path)
     eos_ids = dict.fromkeys(_as_list(common.eos_token_id) + _as_list(generation.eos_token_id))
+    with _naming_faults(source):
+        state = FAMILIES[ARCHITECTURES[architecture]].request_state(settings)
     model = ModelConfig(
         folder=str(folder),
         architecture=architecture,
-        family=FAMILIES[architecture],
+        family=ARCHITECTURES[architecture],
         settings=settings,
         vocab_size=common.vocab_size,
         max_positions=common.max_position_embeddings,
         eos_token_ids=tuple(token for token in eos_ids if 0 <= token < common.vocab_size),
-        window=0,
-        history=0,
         sampling_defaults=_sampling_defaults(generation),
+        **state._asdict(),
     )
-    if model.family != "gqa":
-        model = _with_drafter(model, _check(settings, _DrafterSettings, source))
-    if model.family == "deepseek_v4":
-        return _with_v4_state(model, _check(settings, _V4Settings, source))
-    return _with_v41_state(model, _check(settings, _V41Settings, source)) if model.family == "deepseek_v41" else model
+    return _with_drafter(model, _check(settings, _DrafterSettings, source)) if model.traits.drafters else model
 
 
 def _with_drafter(model: ModelConfig, settings: _DrafterSettings) -> ModelConfig:
-    if settings.dspark_block_size and model.family != "deepseek_v32":
+    if settings.dspark_block_size and "dspark" in model.traits.drafters:
         return msgspec.structs.replace(model, drafter="dspark", dspark_block_size=settings.dspark_block_size)
-    if settings.num_nextn_predict_layers and model.family != "deepseek_v41":
+    if settings.num_nextn_predict_layers and "mtp" in model.traits.drafters:
         return msgspec.structs.replace(model, drafter="mtp")
     return model
-
-
-def _with_v41_state(model: ModelConfig, settings: _V41Settings) -> ModelConfig:
-    engram_layers, sources = settings.engram_layer_ids or [], settings.kv_source_layer_ids
-    return msgspec.structs.replace(
-        model,
-        window=settings.sliding_window,
-        history=settings.engram_max_ngram_size - 1 if engram_layers else 0,
-        allows_decoder_replay=bool(sources) and max(engram_layers, default=0) <= max(sources),
-        allows_encoder_replay=True,
-    )
-
-
-def _with_v4_state(model: ModelConfig, settings: _V4Settings) -> ModelConfig:
-    return msgspec.structs.replace(
-        model,
-        window=max(settings.sliding_window, V4_REACH),
-        max_rewind=V4_RING - V4_REACH,
-        min_page_size=max([1, *settings.compress_ratios]),
-    )
 
 
 def _flatten(settings: dict[str, Any], source: Path | str) -> dict[str, Any]:
@@ -154,7 +110,7 @@ def _flatten(settings: dict[str, Any], source: Path | str) -> dict[str, Any]:
 def _respelled(given: dict[str, Any], architecture: str, beneath: dict[str, Any], source: Path | str) -> dict[str, Any]:
     """The file and the overrides are translated apart, so that an override takes effect in either spelling."""
     try:
-        return respell(given, FAMILIES[architecture], beneath)
+        return respell(given, ARCHITECTURES[architecture], beneath)
     except ValueError as error:
         raise StartupError(f"{source} does not describe a model that can be served: {error}; correct it") from None
 
@@ -162,15 +118,21 @@ def _respelled(given: dict[str, Any], architecture: str, beneath: dict[str, Any]
 def _architecture(settings: dict[str, Any], source: Path | str) -> str:
     names = settings.get("architectures")
     name = str(names[0]) if isinstance(names, list) and names else None
-    if name is None or name not in FAMILIES:
+    if name is None or name not in ARCHITECTURES:
         cause = f"unknown architecture {name} in {source}" if name else f"{source} has no list of architectures"
-        raise StartupError(f"{cause}; use a checkpoint of {', '.join(FAMILIES)}")
+        raise StartupError(f"{cause}; use a checkpoint of {', '.join(ARCHITECTURES)}")
     return name
 
 
 def _check(settings: dict[str, Any], schema: type[Schema], source: Path | str) -> Schema:
-    try:
+    with _naming_faults(source):
         return msgspec.convert(settings, schema)
+
+
+@contextmanager
+def _naming_faults(source: Path | str) -> Iterator[None]:
+    try:
+        yield
     except msgspec.ValidationError as error:
         name, problem = explain(error)
         raise StartupError(f"{name} in {source}: {problem}; correct it") from None

@@ -137,8 +137,8 @@ def _check_formats(flags: ServerArgs, model: ModelConfig) -> None:
     stored = model.settings.get("quantization_config")
     if flags.quantization == "fp8" and not (isinstance(stored, dict) and stored.get("quant_method") == "fp8"):
         raise StartupError("finback does not support --quantization fp8 for weights not stored so; remove the flag")
-    check_weight_format(model.settings, model.family)
-    own = ("bfloat16", "bf16") if model.family == "gqa" else ("fp8_e4m3",)
+    check_weight_format(model.settings, model.traits)
+    own = ("fp8_e4m3",) if model.traits.is_deepseek else ("bfloat16", "bf16")
     if flags.kv_cache_dtype != "auto" and (flags.kv_cache_dtype not in own or flags.dtype in ("float32", "float")):
         raise StartupError(
             f"finback does not support --kv-cache-dtype {flags.kv_cache_dtype} for {model.architecture} with "
@@ -156,7 +156,7 @@ def _context_length(flags: ServerArgs, model: ModelConfig) -> int:
 
 
 def _page_size(flags: ServerArgs, model: ModelConfig) -> int:
-    size = flags.page_size or max(64 if model.family == "deepseek_v41" else MIN_PAGE_SIZE, model.min_page_size)
+    size = flags.page_size or max(model.traits.page_size, model.min_page_size)
     if size < model.min_page_size:
         raise StartupError(
             f"--page-size {size} is less than the {model.min_page_size} tokens of one of this model's compressed "

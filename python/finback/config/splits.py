@@ -46,7 +46,7 @@ def resolve_sizes(flags: ServerArgs, model: ModelConfig) -> Sizes:
                 f"or a --tp-size that is a multiple of {size}"
             )
     _check_nodes(flags, sizes.dp_size * sizes.tp_size)
-    splits = _gqa_splits(model.settings) if model.family == "gqa" else _deepseek_splits(model.settings)
+    splits = _deepseek_splits(model.settings) if model.traits.is_deepseek else _gqa_splits(model.settings)
     if misfit := splits.misfit(sizes):
         raise StartupError(
             f"--tp-size {sizes.tp_size} --attn-dp-size {sizes.attn_dp_size} --ep-size {sizes.ep_size} does not divide "

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from finback.config.families import Family
 from finback.errors import StartupError
 
 _METHODS = {"awq": "AWQ", "gptq": "GPTQ", "gguf": "GGUF", "modelopt_fp4": "NVFP4", "mxfp8": "MXFP8"}
@@ -12,8 +13,8 @@ def lacking(weights: str) -> str:
     return f"finback does not support {weights}; serve DeepSeek's own release of this model"
 
 
-def check_weight_format(settings: dict[str, Any], family: str) -> None:
-    if family != "gqa" and (weights := _foreign_weights(settings, has_fp4_experts=family != "deepseek_v32")):
+def check_weight_format(settings: dict[str, Any], family: Family) -> None:
+    if family.is_deepseek and (weights := _foreign_weights(settings, has_fp4_experts=family.has_fp4_experts)):
         raise StartupError(lacking(weights))
 
 

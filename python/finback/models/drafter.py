@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from finback.models.kv_cache import ModelCache
 from finback.models.model import Model
 from finback.models.step import Step
 
@@ -57,7 +58,7 @@ class Drafter(Protocol):
     def kept_width(self) -> int:
         """The features' width if a draft starts from those of the last kept token, else 0."""
 
-    def absorb(self, step: Step, cache: Any, features: Tensor, next_ids: Tensor) -> None:
+    def absorb(self, step: Step, cache: ModelCache, features: Tensor, next_ids: Tensor) -> None:
         """Writes the drafter's KV cache for all tokens of the target's final stage, before any is accepted.
 
         `next_ids` [T] is the id after each token. It is only a guess for the token that will be a request's last kept
@@ -65,7 +66,7 @@ class Drafter(Protocol):
         nothing absorbs that token again instead, if `SpeculativeConfig.lookahead` says so.
         """
 
-    def draft(self, drafting: Drafting, cache: Any) -> Drafts: ...
+    def draft(self, drafting: Drafting, cache: ModelCache) -> Drafts: ...
 
 
 class Target(Model, Protocol):
@@ -73,5 +74,5 @@ class Target(Model, Protocol):
     def drafter(self) -> Drafter | None:
         """None only without `Config.speculation`."""
 
-    def tail_with_features(self, step: Step, cache: Any, carried: Any) -> tuple[Tensor, Tensor]:
+    def tail_with_features(self, step: Step, cache: ModelCache, carried: Any) -> tuple[Tensor, Tensor]:
         """`tail`'s result, and what the drafter reads of each token: [T, width] in the model's dtype."""

@@ -6,7 +6,7 @@ A family's `declare_cache` asks `Pools` for every tensor, and arranges them as i
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, NewType
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from finback_kernels.formats import Format, Records
 from finback_kernels.op import tensors_in
 
 META = torch.device("meta")
+
+# What `declare_cache` returns and the stages take: a tree of tensors that only its family looks into.
+ModelCache = NewType("ModelCache", object)
 
 
 class PagedTensor(NamedTuple):
@@ -76,12 +79,12 @@ class Pools:
         return LayerPool(self, Pool.WINDOW, layer)
 
 
-Declare = Callable[[Pools], Any]  # a model's `declare_cache`
+Declare = Callable[[Pools], ModelCache]  # a model's `declare_cache`
 
 
 @dataclass(frozen=True)
 class KVCache:
-    tensors: Any  # what `declare_cache` returned, which the model's stages take as `cache`
+    tensors: ModelCache
     declared: tuple[PagedTensor, ...]
 
     @classmethod

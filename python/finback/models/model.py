@@ -11,18 +11,18 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from finback.models.kv_cache import Pools
+from finback.models.kv_cache import ModelCache, Pools
 from finback.models.step import Step
 
 
 class Model(Protocol):
-    def declare_cache(self, pools: Pools) -> Any:
-        """Takes every tensor of the KV cache, the drafter's too, from `pools`. The result is the stages' `cache`."""
+    def declare_cache(self, pools: Pools) -> ModelCache:
+        """Takes every tensor of the KV cache, the drafter's too, from `pools`."""
 
-    def body(self, step: Step, cache: Any) -> Any:
+    def body(self, step: Step, cache: ModelCache) -> Any:
         """Runs every token up to the last write to the main pool. Returns a tree of tensors [T, ...] for `tail`."""
 
-    def tail(self, step: Step, cache: Any, carried: Any) -> Tensor:
+    def tail(self, step: Step, cache: ModelCache, carried: Any) -> Tensor:
         """Runs the rest on this step's part of the body's results; returns final hidden states [T, D]."""
 
     def logits(self, hidden: Tensor) -> Tensor:

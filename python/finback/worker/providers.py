@@ -55,7 +55,7 @@ def _obstacle(config: Config, device: torch.device) -> str | None:
 
 
 def _top_k(config: Config) -> int | None:
-    return None if config.model.family == "gqa" else config.model.settings["index_topk"]
+    return config.model.settings["index_topk"] if config.model.traits.is_deepseek else None
 
 
 def replaceable_providers() -> list[str]:

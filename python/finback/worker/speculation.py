@@ -14,6 +14,7 @@ from torch import Tensor
 from finback.config import Config
 from finback.messages.plans import MAX_CONFIDENCE, Calibration
 from finback.models.drafter import Drafter, Target
+from finback.models.kv_cache import ModelCache
 from finback.models.model import Model
 from finback.models.step import Host, Step
 from finback.parallel.collectives import from_lead
@@ -64,7 +65,7 @@ class Speculator:
     def num_drafts(self) -> int:
         return self.proposals.shape[1] // 2
 
-    def draft(self, shape: StageShape, host: Host, cache: Any) -> None:
+    def draft(self, shape: StageShape, host: Host, cache: ModelCache) -> None:
         """Leaves the drafts in the token ring, after each request's anchor, and in `proposals`."""
         drafting = _Drafting(self, shape, host)
         if not drafting.depth:  # the last kept token was absorbed with a guess at the one after it
@@ -89,7 +90,7 @@ class Speculator:
             confidences, tables.drafters.caps, starts, num_requests, num_kept_drafts, MAX_CONFIDENCE, calibration
         )
 
-    def tail(self, step: Step, cache: Any, carried: Any) -> ModelOutput:
+    def tail(self, step: Step, cache: ModelCache, carried: Any) -> ModelOutput:
         """The target's tail, which the drafter absorbs."""
         hidden, features = self.target.tail_with_features(step, cache, carried)
         next_ids = next_tokens(self.tables.requests.token_ring, step.req_indices, step.positions)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from finback.config import Config
+from finback.models.kv_cache import ModelCache
 from finback.models.model import Model
 from finback.models.step import Host, Step
 from finback.parallel.collectives import from_lead
@@ -23,14 +24,14 @@ from finback_kernels.step.segments import advance_lengths, append_tokens, expand
 class Stages:
     config: Config
     model: Model
-    cache: Any
+    cache: ModelCache
     tables: Tables
     sampler: Sampler
     ranks: Ranks = ALONE
     speculator: Speculator | None = None
 
     @classmethod
-    def create(cls, config: Config, model: Model, cache: Any, tables: Tables, ranks: Ranks) -> "Stages":
+    def create(cls, config: Config, model: Model, cache: ModelCache, tables: Tables, ranks: Ranks) -> "Stages":
         sampler = Sampler(len(tables.anchors) - 1, config.model.vocab_size, tables.buffer.device)
         speculator = Speculator.create(config, model, tables, sampler, ranks.attention) if config.speculation else None
         return cls(config, model, cache, tables, sampler, ranks, speculator)

@@ -49,6 +49,7 @@ def test_the_generator_gives_what_it_claims(format):
 @pytest.mark.parametrize(("format", "span"), [(Format.Q4I, tiles.MAX_FP4_SHIFT), (Format.Q8, 9), (Format.Q8, 60)])
 def test_tiles_are_exact_over_wide_spans(format, span, gated):
     weight = random_matrix(format, 2, 160, 288, "cpu", span=span)
+    weight.scales[..., 1], weight.scales[..., 2] = weight.scales.max(), weight.scales.min()  # in every row
     weight.data[1, 5, :32], weight.scales[1, 5, 0] = 0x80, 0  # the scale of a block of zeros does not count
     assert torch.equal(tiles.to_tiles(weight, gated=gated).dequantize(1), weight.dequantize(1))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from finback.config.model import V4_RING
+from finback.config.families import V4_RING
 from finback.models.allocator import Allocator
 from finback.models.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
 from finback.models.hyper.connections import Input

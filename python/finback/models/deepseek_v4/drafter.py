@@ -94,10 +94,10 @@ class NextLayer:
         return linear(quantize_rows(rms_norm(x, by.norm, self.merge.eps), self.stage.heads.quantize), by.weight)
 
 
-Drafter = dspark.Dspark | Mtp[NextLayer]
+Drafter = dspark.Dspark[Cache] | Mtp[NextLayer]
 
 
-def stages_of(drafter: Drafter | None) -> tuple[dspark.Stage, ...]:
+def stages_of(drafter: Drafter | None) -> tuple[dspark.Stage[Cache], ...]:
     if drafter is None:
         return ()
     return (drafter.layer.stage,) if isinstance(drafter, Mtp) else drafter.stages

@@ -47,7 +47,7 @@ class Stage:
 
 def allocate_drafter(
     config: Config, root: Allocator, common: Common[DeepseekV41Config], shell: Shell
-) -> dspark.Dspark | None:
+) -> dspark.Dspark[Cache] | None:
     if config.speculation is None:
         return None
     require_drafter(config.speculation, root.catalog, dspark=dspark.TELLTALE)

@@ -37,7 +37,7 @@ class DeepseekV41:
     shell: Shell
     layers: tuple[Layer, ...]
     merge: Merge
-    drafter: Dspark | None
+    drafter: Dspark[Cache] | None
 
     def declare_cache(self, pools: Pools) -> Cache:
         heads = [layer.attention.heads for layer in self.layers]

@@ -4,7 +4,7 @@ The target's tokens reach those layers only as window KV, made from stream means
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Annotated, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import torch
@@ -25,6 +25,7 @@ from finback_kernels.mhc.streams import Streams
 TELLTALE = "mtp.0.main_proj.weight"
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
+Cache = TypeVar("Cache", contravariant=True)
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,15 +51,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         }
 
 
-class Stage(Protocol):
+class Stage(Protocol[Cache]):
     """One of the family's own layers, with a window and no compressed cache. `cache` is the whole model's."""
 
     @property
     def heads(self) -> Heads: ...
 
-    def window(self, cache: Any) -> Records: ...
+    def window(self, cache: Cache) -> Records: ...
 
-    def __call__(self, streams: Streams, metadata: AttentionMetadata, cache: Any) -> Streams: ...
+    def __call__(self, streams: Streams, metadata: AttentionMetadata, cache: Cache) -> Streams: ...
 
 
 class Merge(Protocol):
@@ -89,12 +90,12 @@ def stream_mean(start: Input) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Dspark:
+class Dspark(Generic[Cache]):
     shell: Shell  # the target's
     target_layers: frozenset[int]
     context_projection: Matrix
     context_norm: Tensor
-    stages: tuple[Stage, ...]
+    stages: tuple[Stage[Cache], ...]
     merge: Merge
     markov: Markov
     noise_id: int
@@ -107,11 +108,11 @@ class Dspark:
         root: Allocator,
         settings: Settings,
         shell: Shell,
-        stages: tuple[Stage, ...],
+        stages: tuple[Stage[Cache], ...],
         merge: Merge,
         markov_names: tuple[str, str],
         num_drafts: int,
-    ) -> "Dspark":
+    ) -> "Dspark[Cache]":
         hidden, layers = stages[0].heads.hf_config.hidden_size, frozenset(settings.dspark_target_layer_ids)
         return cls(
             shell=shell,
@@ -125,14 +126,14 @@ class Dspark:
             num_drafts=num_drafts,
         )
 
-    def absorb(self, step: Step, cache: Any, features: Tensor, next_ids: Tensor) -> None:
+    def absorb(self, step: Step, cache: Cache, features: Tensor, next_ids: Tensor) -> None:
         eps, quantize = self.stages[0].heads.hf_config.rms_norm_eps, self.stages[0].heads.quantize
         context = rms_norm(linear(quantize_rows(features, quantize), self.context_projection), self.context_norm, eps)
         quantized, rope = quantize_rows(context, quantize), self.shell.metadata_builder.plain_rope(step)
         for stage in self.stages:
             stage.heads.store(quantized, step, rope, stage.window(cache))
 
-    def draft(self, drafting: Drafting, cache: Any) -> Drafts:
+    def draft(self, drafting: Drafting, cache: Cache) -> Drafts:
         token_ids, blocks = drafting.anchor_ids, (-1, self.num_drafts)
         end = self._run_blocks(drafting, cache)
         bases = self.shell.head.logits(end.x).unflatten(0, blocks)
@@ -145,7 +146,7 @@ class Dspark:
         evidence = torch.cat([unnormed.unflatten(0, blocks), torch.stack(links, 1)], -1)
         return Drafts(torch.stack(drafts, 1), (evidence * self.markov.confidence).sum(-1))
 
-    def _run_blocks(self, drafting: Drafting, cache: Any) -> Input:
+    def _run_blocks(self, drafting: Drafting, cache: Cache) -> Input:
         """A block's own keys go to the window, from the anchor's position on, where `absorb` later replaces them."""
         metadata = self.shell.metadata_builder.build_block(drafting.step(0, self.num_drafts), self.num_drafts)
         token_ids = torch.nn.functional.pad(drafting.anchor_ids[:, None], (0, self.num_drafts - 1), value=self.noise_id)

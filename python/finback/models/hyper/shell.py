@@ -28,7 +28,7 @@ class Shell:
             head=VocabParallelEmbedding.allocate(root, "head.weight", vocabulary, hidden),
             metadata_builder=MetadataBuilder.of(hf_config, root.device),
             num_streams=n,
-            first_mix=None if computes_pre else torch.eye(1, n * (n + 2), device=root.device),
+            first_mix=None if computes_pre else torch.eye(1, n * (n + 2)).to(root.device),
         )
 
     def start(self, token_ids: Tensor) -> Streams:

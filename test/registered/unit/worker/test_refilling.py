@@ -106,7 +106,7 @@ def test_tiles_hold_the_checkpoints_values_in_the_planned_sizes(name, second, mo
 
 def test_scales_that_tiles_would_round_get_blocks_at_start_up_and_are_refused_later(tmp_path, monkeypatch):
     monkeypatch.setattr(matrices, "choose_layout", lambda dtype, device: Layout.TILES)
-    config, name = tiny_config(dtype="bfloat16", **FAMILIES["v32"]), "model.layers.2.mlp.experts.5.up_proj"
+    config, name = tiny_config(dtype="bfloat16", **FAMILIES["v32"]), "model.layers.2.self_attn.o_proj"
 
     def unround(tensors):
         tensors[f"{name}.weight_scale_inv"][0, 0] *= 1.1
@@ -114,7 +114,7 @@ def test_scales_that_tiles_would_round_get_blocks_at_start_up_and_are_refused_la
 
     folder, ranks = write_changed(config.model.folder, tmp_path, unround), lone_rank(config, 0)
     in_blocks = [path for path, each in named(Matrix, loaded(config, folder, ranks)[0]) if each.layout is Layout.BLOCKS]
-    assert len(in_blocks) == 1 and in_blocks[0].startswith("layers.2.") and in_blocks[0].endswith("gate_up")
+    assert in_blocks == ["layers.2.attention.output"]
     _, slots = load(config, DummyWeights(0), CPU)
     with open_checkpoint(tmp_path) as weights, pytest.raises(StartupError, match=f"{name}.weight_scale_inv holds"):
         slots.fill(weights, CPU)
