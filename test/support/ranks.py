@@ -17,8 +17,8 @@ import torch.distributed as dist
 from finback.config.layout import RankInfo
 from finback.messages.requests import LogprobParams, Sampling
 from finback.parallel import collectives
-from finback.scheduler.draft_policy import DraftChoice
 from finback.parallel.groups import Group, Ranks, Share
+from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.manual import GREEDY, ManualBatch
 from finback.scheduler.replica import make_plans
 from finback.worker import checkpoint, sharing, worker

@@ -40,9 +40,9 @@ class VocabParallelEmbedding:
 
     def take_from(self, allocator: Allocator, name: str, typical: float | None = None) -> None:
         """Declares a tensor that fills the weight."""
-        rows = allocator.split(self.group.share)
+        rows, dtype = allocator.split(self.group.share), allocator.dtype
         part = rows.part(name, self.size, self.weight.shape[1], typical=typical, even=False)
-        rows.place(self.weight[: part.own_shape[0]], part, convert=lambda values: values.to(allocator.dtype))
+        rows.place(self.weight[: part.own_shape[0]], part, convert=lambda values: values.to(dtype))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[T] to [T, D]."""

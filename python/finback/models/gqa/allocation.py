@@ -1,5 +1,7 @@
 """Allocates the decoder for the tensor names that transformers writes."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -127,7 +129,7 @@ def _expert_mlp(layer: Allocator, hf_config: GqaConfig) -> ExpertMlp:
     name = next((name for name in _ROUTERS if layer.holds(name)), _ROUTERS[0])
     part = layer.part(name, hf_config.num_local_experts, hf_config.hidden_size)
     router = layer.empty(*part.shape, dtype=_plain_linear_dtype(layer))
-    layer.place(router, part, convert=lambda weight: weight.to(layer.dtype))
+    layer.place(router, part, convert=partial(Tensor.to, dtype=layer.dtype))
     parent = name.partition(".")[0]
     experts = _experts(layer.below(parent), hf_config, _SEPARATE_EXPERTS[parent])
     exchange = make_exchange(layer.ranks, experts, hf_config.num_local_experts)
