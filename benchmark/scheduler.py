@@ -50,6 +50,7 @@ def make_config(num_ranks: int, num_requests: int, page_size: int, num_drafts: i
         context_length=model.max_positions,
         page_size=page_size,
         chunked_prefill_size=16_384,
+        step_time_budget=55,
         enable_decoder_swa_bounded_replay=True,
         cuda_graph_bs_decode=(1, 8, 64, num_requests),
         speculation=SpeculativeConfig(drafter="dspark", num_drafts=num_drafts, full_verify_rows=128)
@@ -145,7 +146,7 @@ def cpu_seconds(pid: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 32])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 32, 64])
     parser.add_argument("--requests", type=int, default=128, help="for each rank")
     parser.add_argument("--page-size", type=int, default=64)
     parser.add_argument("--drafts", type=int, default=0, help="DSpark's for each request and step")

@@ -23,6 +23,7 @@ import sys
 import tempfile
 import threading
 import time
+from array import array
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,8 @@ def simulate_scheduler() -> None:
                 link.send(requests.Reply(message.key, {"internal_states": [], "state_age_seconds": 0.0}))
         if pace in ready and os.read(pace, 1):
             drawn = random.choice(token_ids, len(running)).tolist()
-            link.send(requests.Outputs([requests.Decoded(list(running), drawn)]))
+            decoded = requests.Decoded(array("q", running).tobytes(), array("i", drawn).tobytes())
+            link.send(requests.Outputs([decoded]))
 
 
 def _word_ids(folder: Path) -> np.ndarray:

@@ -391,8 +391,9 @@ class Simulation:
             if not isinstance(item, Decoded):
                 self._receive(self.clients[item.key], item)
                 continue
-            token_ids = iter(item.token_ids)
-            for key, length in zip(item.keys, item.run_lengths or [1] * len(item.keys), strict=True):
+            keys, token_ids, run_lengths = item.columns()
+            token_ids = iter(token_ids)
+            for key, length in zip(keys, run_lengths or [1] * len(keys), strict=True):
                 client = self.clients[key]
                 assert client.last and not client.finish
                 client.token_ids += [next(token_ids) for _ in range(length)]

@@ -79,7 +79,8 @@ class TimedTraffic:
             self._in_flight.append(plans)
         for item in self.scheduler.take_outputs().items:
             if isinstance(item, Decoded):
-                counts = zip(item.keys, item.run_lengths or [1] * len(item.keys), strict=True)
+                keys, _, run_lengths = item.columns()
+                counts = zip(keys, run_lengths or [1] * len(keys), strict=True)
             else:
                 counts = [(item.key, len(item.token_ids))]
             for key, count in counts:

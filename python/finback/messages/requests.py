@@ -165,9 +165,17 @@ class Output(Struct, frozen=True, array_like=True, tag=0):
 class Decoded(Struct, frozen=True, array_like=True, tag=1):
     """Tokens that bring no other news, by column. An `Output` has come before each."""
 
-    keys: list[int]
-    token_ids: list[int]
-    run_lengths: list[int] | None = None  # from a verify step: each key's accepted drafts, plus 1. Otherwise it has one
+    keys: bytes  # int64
+    token_ids: bytes  # int32
+    run_lengths: bytes = b""  # int32, from a verify step: each key's accepted drafts, plus 1. Otherwise it has one
+
+    def columns(self) -> tuple[list[int], list[int], list[int]]:
+        """The three fields as lists."""
+        return (
+            array("q", self.keys).tolist(),
+            array("i", self.token_ids).tolist(),
+            array("i", self.run_lengths).tolist(),
+        )
 
 
 class Outputs(Struct, frozen=True, tag=True):

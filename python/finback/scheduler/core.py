@@ -9,7 +9,6 @@ from finback.config.window import WindowShape
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
 from finback.messages.requests import Decoded, Finish, Generate, Output, Outputs, Ready
-from finback.scheduler.group import GroupScheduler
 from finback.scheduler.replica import Replica
 from finback.scheduler.request import Request
 from finback.scheduler.router import Router
@@ -28,9 +27,8 @@ class Scheduler:
         self._outbox: list[Output | Decoded] = []
         max_num_reqs, num_tokens = usable_requests(config, capacity), capacity.num_pages * config.page_size
         self.ready = Ready(num_tokens, min(config.context_length, num_tokens), max_num_reqs)
-        self.groups = [GroupScheduler(config, capacity, self.ready, self._outbox) for _ in range(config.num_groups)]
-        size = config.attn_dp_size
-        self.replicas = [Replica(config, self.groups[at : at + size]) for at in range(0, len(self.groups), size)]
+        self.replicas = [Replica(config, capacity, self.ready, self._outbox) for _ in range(config.dp_size)]
+        self.groups = [group for replica in self.replicas for group in replica.groups]
         self._router = Router(self.groups)
         self._flushed: list[Iterator[None]] = []
         self._num_pins = self._highest_pin = 0

@@ -12,7 +12,7 @@ from finback.messages.histogram import Histogram
 from finback.messages.plans import Capacity, StepResult
 from finback.messages.requests import Decoded, Finish, Output, Ready
 from finback.scheduler.batch import RunningBatch
-from finback.scheduler.draft_policy import DraftChoice
+from finback.scheduler.decoding import Decoding
 from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch
 from finback.scheduler.request import Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
@@ -33,14 +33,22 @@ def _count_by_routing_key(requests: list[Request]) -> list[int]:
 
 
 class GroupScheduler:
-    def __init__(self, config: Config, capacity: Capacity, limits: Ready, outbox: list[Output | Decoded]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        capacity: Capacity,
+        limits: Ready,
+        outbox: list[Output | Decoded],
+        decoding: Decoding,
+        attn_dp_rank: int,
+    ) -> None:
         self._config = config
         self._max_request_tokens = limits.max_request_tokens
         self.max_num_reqs = limits.max_running_requests
         self.num_steps = 0  # that have come back, and had tokens of this group
         self._kv_cache = KVCacheManager(config, capacity)
         self.host_cache = self._kv_cache.host
-        self._batch = RunningBatch(config, self._kv_cache, limits)
+        self._batch = RunningBatch(config, self._kv_cache, limits, decoding, decoding.rows_of(attn_dp_rank))
         self._waiting: dict[int, Request] = {}  # by key; retracted requests first, then in order of arrival
         self._outputs = outbox
         self._headroom_tokens = 1.0
@@ -52,10 +60,6 @@ class GroupScheduler:
     @property
     def num_requests(self) -> int:
         return len(self._waiting) + self._batch.num_running
-
-    @property
-    def num_decoding(self) -> int:
-        return self._batch.num_decoding
 
     @property
     def is_prefilling(self) -> bool:
@@ -123,19 +127,24 @@ class GroupScheduler:
             self._admit()
         return True
 
-    def schedule(self, drafting: DraftChoice, step_tokens: int) -> ScheduledBatch | None:
-        """Returns its part of the next step, or None if it has none until a result or a request arrives."""
-        return self._batch.schedule(drafting, step_tokens)
+    def schedule(self, scheduled: ScheduledBatch, crossing: list[int], step_tokens: int) -> None:
+        """Completes its part of the next step, which `Decoding.schedule` has begun."""
+        self._batch.schedule(scheduled, crossing, step_tokens)
 
-    def absorb(self, scheduled: ScheduledBatch, result: StepResult) -> None:
+    def absorb(
+        self, scheduled: ScheduledBatch, result: StepResult, num_plain: int, others: list[int], due: list[int]
+    ) -> None:
+        """Takes its result, and its part of what `Decoding.absorb` has returned."""
+        batch = self._batch
         self.num_steps += 1
-        if scheduled.tokens:
-            self._num_prefilled += sum(scheduled.counts[scheduled.num_decodes :])
-        num_running = self._batch.num_running
-        self._outputs += self._batch.absorb(scheduled, result)
-        if num_ended := num_running - self._batch.num_running:
+        self._num_prefilled += scheduled.num_tokens - scheduled.num_decode_tokens
+        batch.num_generated += num_plain
+        if outputs := batch.absorb(scheduled, result, others, due):
+            self._outputs += outputs
+            num_ended = sum(output.finish is not None for output in outputs)
             self._headroom_tokens = max(1.0, self._headroom_tokens * HEADROOM_DECAY**num_ended)
-        self._may_admit |= self._batch.release_retired() or bool(scheduled.tokens or self._batch.awaited)
+        if batch.release_retired() or scheduled.chunks or batch.awaited:
+            self._may_admit = True
 
     def flush_cache(self) -> Iterator[None]:
         """The cache's memory is freed as the result is iterated."""
@@ -179,8 +188,12 @@ class GroupScheduler:
         batch.awaited.clear()
         if not (self._waiting and batch.free_req_indices):
             return
-        promised = sum(self._growth(running.request, len(running.pages)) for running in batch.running.values())
-        coming = {running.request.page_hash(running.num_cached): running for running in batch.running.values()}
+        promised = sum(
+            self._growth(running.request, batch.num_known_tokens(running), len(running.pages))
+            for running in batch.running.values()
+        )
+        caching = (running for running in batch.running.values() if running.num_cached < running.num_prefilled)
+        coming = {running.request.page_hash(running.num_cached): running for running in caching}
         admitted: list[int] = []
         passed: tuple[Request, PrefixMatch] | None = None  # the last one, if it was passed over
         for request in self._waiting.values():
@@ -194,7 +207,7 @@ class GroupScheduler:
                 passed = request, match
                 continue
             num_pages = pages_for(len(request.tokens), self._config.page_size)
-            promised += self._growth(request, num_pages)
+            promised += self._growth(request, len(request.tokens), num_pages)
             if num_pages - match.num_in_use + promised > kv_cache.main.available:
                 break
             if not request.num_retractions:
@@ -205,11 +218,11 @@ class GroupScheduler:
         for key in admitted:
             del self._waiting[key]
 
-    def _growth(self, request: Request, num_pages: int) -> int:
+    def _growth(self, request: Request, num_tokens: int, num_pages: int) -> int:
         """The further pages to leave room for. The last token of a request is never run, so it takes no slot."""
         if request.ended:
             return 0
-        length = min(request.max_length - 1, len(request.tokens) + int(self._headroom_tokens))
+        length = min(request.max_length - 1, num_tokens + int(self._headroom_tokens))
         length = min(length + STEPS_IN_FLIGHT * (self._config.verify_width - 1), self._max_request_tokens)  # drafts
         return max(0, pages_for(length, self._config.page_size) - num_pages)
 

@@ -116,9 +116,10 @@ class HostCache:
     def last_copy(self, pages: Pages, window_pages: Pages) -> int:
         return max(self.main.last_copy_of(pages), self.window.last_copy_of(window_pages))
 
-    def plan(self, pages: Pages, window_pages: Pages) -> Copies | None:
-        """The copies of a plan that hands out these pages. It has none while the tier is quiet."""
-        copies, wait_for = self._queue.take(), self.last_copy(pages, window_pages)
+    def plan(self, triples: bytearray, window_triples: bytearray) -> Copies | None:
+        """The copies of a plan with these `pages` and `window_pages`. It has none while the tier is quiet."""
+        copies = self._queue.take()
+        wait_for = self.last_copy(array("i", triples)[2::3], array("i", window_triples)[2::3])
         if not copies and wait_for <= self._num_awaited and self.num_done == self._queue.num_queued:
             return None
         self._num_awaited = max(self._num_awaited, wait_for)

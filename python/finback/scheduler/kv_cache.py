@@ -43,7 +43,9 @@ class RunningRequest:
     hit: int  # tokens taken from the cache
     start: int  # the position of its first segment
     leaf: Node  # the end of its path in the tree
-    num_cached: int  # the pages of that path: its confirmed full ones, if there is a cache
+    num_cached: int  # the pages of that path
+    num_settled: int  # its confirmed full pages
+    num_prefilled: int  # the full pages that it prefills or hits. Others may be waiting for them
     pages: Pages
     tails: tuple[range, range]  # indices of the window pages that later prompts are likely to resume from
     window_start: int  # the index of `window_pages[0]` in the sequence
@@ -121,7 +123,8 @@ class KVCacheManager:
             window_start = max(0, match.num_pages - self.shape.reach_pages)
             keys = split_hashes(hashes[window_start * HASH_BYTES : match.num_pages * HASH_BYTES])
             window_pages = self.window.acquire(keys)
-        self.main.load(path, pages_for(len(request.tokens), self.page_size) - match.num_pages)
+        num_further = pages_for(len(request.tokens), self.page_size) - match.num_pages
+        self.main.load(path, num_further)
         running = RunningRequest(
             request=request,
             req_index=req_index,
@@ -129,6 +132,8 @@ class KVCacheManager:
             start=start,
             leaf=path[-1] if path else self.main.root,
             num_cached=match.num_pages,
+            num_settled=match.num_pages,
+            num_prefilled=len(request.tokens) // self.page_size if self._caching else 0,
             pages=array("i", b"".join(node.pages for node in path)),
             tails=self._tails(request, match),
             window_start=window_start,
@@ -137,7 +142,7 @@ class KVCacheManager:
         if self.host is not None:
             running.last_copy = self.host.last_copy(running.pages, array("i", window_pages))
         self._num_running += 1
-        self._extend_main(running, len(request.tokens))
+        running.pages += self.main.allocate(num_further)
         return running
 
     def is_loading(self, running: RunningRequest) -> bool:
@@ -160,40 +165,55 @@ class KVCacheManager:
         num_pages = max(len(running.window_pages), self._entitlement) + lendable
         return min(wanted, (running.window_start + num_pages) * self.page_size)
 
-    def extend(self, running: RunningRequest, length: int, window_length: int) -> None:
-        """Gives the request main and window pages for the positions below these lengths."""
-        self._extend_main(running, length)
-        while self._entitlement and running.window_stop * self.page_size < window_length:
-            self._num_borrowed += len(running.window_pages) >= self._entitlement
-            running.window_pages.append(self.window.allocate())
+    def extend(self, running: RunningRequest, length: int, window_length: int) -> int:
+        """Gives the request main and window pages for the positions below these lengths.
 
-    def covered(self, running: RunningRequest) -> int:
-        """The length up to which the request has pages in both pools."""
-        num_pages = len(running.pages)
-        return (min(num_pages, running.window_stop) if self._entitlement else num_pages) * self.page_size
+        Returns the length up to which it then has pages in both pools.
+        """
+        pages, window_pages, page_size = running.pages, running.window_pages, self.page_size
+        while len(pages) * page_size < length:
+            pages.append(self.main.allocate_one())
+        if not self._entitlement:
+            return len(pages) * page_size
+        while (running.window_start + len(window_pages)) * page_size < window_length:
+            self._num_borrowed += len(window_pages) >= self._entitlement
+            window_pages.append(self.window.allocate())
+        return min(len(pages), running.window_start + len(window_pages)) * page_size
 
     def confirm(self, running: RunningRequest, length: int) -> int:
-        """Caches the full pages below `length` and frees the window behind it. Returns the next length that matters."""
-        # KV entries that depend on tokens after their own are completed by the next step.
-        settled = length - self._lookahead
-        if self._caching and (stop := settled // self.page_size) > (start := running.num_cached):
-            hashes, pages = running.request.hashes.up_to(stop), running.pages[start:stop]
-            running.leaf = self.main.insert(running.leaf, hashes, start, pages, running.duplicates)
-            running.num_cached = stop
-            for index in range(start, stop) if self.shape.cached else ():
-                self.window.offer(running.request.page_hash(index), running.window_pages[index - running.window_start])
+        """Takes the request's KV as final below `length`, and frees the window behind it.
+
+        Returns the next length that matters. A prompt's pages are cached at once. Those of the output wait for a window
+        page that is worth keeping, or for the request's end, which spares decode steps most of the cache's work.
+        """
+        page_size, settled = self.page_size, length - self._lookahead  # the next step completes the later entries
+        running.num_settled = settled // page_size
+        if running.num_cached < running.num_prefilled:
+            self._cache(running)
         first_needed = self.shape.first_needed(settled)
-        while running.window_pages and running.window_start < first_needed:
+        while running.window_start < first_needed and running.window_pages:
             self._release_window_page(running, self._priority(running, running.window_start))
-        return length + self.page_size - max(settled % self.page_size, (settled - self.shape.lag) % self.page_size)
+        return length + page_size - max(settled % page_size, (settled - self.shape.lag) % page_size)
 
     def release(self, running: RunningRequest) -> None:
         """Ends a request with no step in flight. The window pages that it still has are the sequence's tail."""
+        self._cache(running)
         while running.window_pages:
             self._release_window_page(running, Priority.TAIL)
         self.main.free(running.duplicates + running.pages[running.num_cached :])
         self.main.release(running.leaf)
         self._num_running -= 1
+
+    def _cache(self, running: RunningRequest) -> None:
+        """Shares the request's settled pages, with the window pages that it still has for them."""
+        start, stop = running.num_cached, running.num_settled
+        if stop <= start or not self._caching:
+            return
+        hashes = running.request.hashes.up_to(stop)
+        running.leaf = self.main.insert(running.leaf, hashes, start, running.pages[start:stop], running.duplicates)
+        running.num_cached = stop
+        for index in range(max(start, running.window_start), stop) if self.shape.cached else ():
+            self.window.offer(running.request.page_hash(index), running.window_pages[index - running.window_start])
 
     def _resumable(self, hashes: bytearray, num_shared: int) -> int:
         """The last page boundary, up to `num_shared`, whose window is cached. Mostly that is the last of all."""
@@ -202,10 +222,6 @@ class KVCacheManager:
             return num_shared
         whole_window = bytes([True] * reach)
         return (whole_window + self.window.find(hashes[: num_shared * HASH_BYTES])).rfind(whole_window)
-
-    def _extend_main(self, running: RunningRequest, length: int) -> None:
-        if (missing := pages_for(length, self.page_size) - len(running.pages)) > 0:
-            running.pages += self.main.allocate(missing)
 
     def _tails(self, request: Request, match: PrefixMatch) -> tuple[range, range]:
         """Where this prompt left the cached ones, and where a repeat or an extension of it would resume."""
@@ -223,6 +239,8 @@ class KVCacheManager:
         return Priority.CHECKPOINT if below_checkpoint else Priority.ORDINARY
 
     def _release_window_page(self, running: RunningRequest, priority: Priority) -> None:
+        if priority and self.shape.cached and running.window_start >= running.num_cached:
+            self._cache(running)
         self._num_borrowed -= len(running.window_pages) > self._entitlement
         page = running.window_pages.popleft()
         if self.shape.cached and running.window_start < running.num_cached:

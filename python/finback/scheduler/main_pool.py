@@ -36,6 +36,11 @@ class MainPool:
             self.make_room(count)
         return self._free.take(count)
 
+    def allocate_one(self) -> int:
+        if not self._free.num_pages:
+            self.make_room(1)
+        return self._free.take_one()
+
     def free(self, pages: Pages) -> None:
         self._free.give(pages)
 

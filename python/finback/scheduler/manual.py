@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-import numpy as np
 from msgspec.structs import replace
 
 from finback.config import Config
@@ -18,7 +17,7 @@ from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.kv_cache import KVCacheManager, RunningRequest
 from finback.scheduler.replica import make_plans
 from finback.scheduler.request import Request
-from finback.scheduler.scheduled_batch import ScheduledBatch
+from finback.scheduler.scheduled_batch import ScheduledBatch, decode_batch
 
 GREEDY = Sampling(temperature=0.0)
 
@@ -92,13 +91,13 @@ class ManualBatch:
     def schedule(self, segments: Sequence[Segment], num_cut_drafts: int = 0) -> ScheduledBatch:
         """This group's part of the next step. Decoding requests come first."""
         decodes = list(takewhile(lambda segment: not segment[0].num_unplanned_tokens, segments))
-        req_indices = np.array([request.running.req_index for request, _ in decodes], np.int32)
-        scheduled = ScheduledBatch(
-            self._config, req_indices, max((request.length + count for request, count in decodes), default=1)
-        )
+        req_indices = array("i", (request.running.req_index for request, _ in decodes)).tobytes()
+        max_context = max((request.length + count for request, count in decodes), default=1)
+        scheduled = decode_batch(self._config, req_indices, max_context)
         if self._config.speculation:
-            caps = np.array([count for _, count in decodes], np.int32)
-            scheduled.add_drafts(self._config.verify_width - 1, caps, int(caps.sum()) - num_cut_drafts)
+            caps = array("i", (count for _, count in decodes))
+            depth = self._config.verify_width - 1
+            scheduled.add_drafts(depth, caps.tobytes(), sum(caps) - num_cut_drafts, num_cut_drafts)
         for request, _ in segments:  # steps run in order, so this one may reuse window pages that those before it read
             self._kv_cache.confirm(request.running, request.length - request.num_unsettled)
         for request, count in decodes:

@@ -1,57 +1,70 @@
 """Takes a step's ordinary tokens, which are nearly all of them, without running any Python for each."""
 
-from array import array
-from collections import Counter, deque
-
 import numpy as np
 
+from finback.config import Config
 from finback.messages.requests import Decoded
 from finback.scheduler.request import FAILED_SAMPLES, Request
 
 
 class PlainTokens:
-    """A token is plain if its id is all the news: it has no logprobs, and neither ends its request nor comes after."""
+    """A token is plain if its id is all the news: it has no logprobs, and neither ends its request nor comes after.
 
-    def __init__(self, max_num_reqs: int) -> None:
-        self._keys = np.zeros(max_num_reqs + 1, np.int64)
-        self._tokens = np.empty(max_num_reqs + 1, object)  # each request's `Request.tokens`
-        self._until = np.zeros(max_num_reqs + 1, np.int64)  # tokens at lower positions may be plain
-        self._stop_ids = Counter(list(FAILED_SAMPLES))  # of any request: what stops one request is looked at for all
+    Such tokens are held here, by the rows of `Lengths`, until `hand_over` appends them to `Request.tokens`. That must
+    happen once a page at least.
+    """
 
-    def add(self, req_index: int, request: Request) -> None:
-        self._keys[req_index], self._tokens[req_index] = request.key, request.tokens
-        self._until[req_index] = 0 if request.logprob_params else request.max_length - 1
-        self._stop_ids.update(request.stop_ids)
+    def __init__(self, config: Config, num_rows: int) -> None:
+        self._keys = np.zeros(num_rows, np.int64)
+        self._until = np.zeros(num_rows, np.int64)  # tokens at lower positions may be plain
+        self._held = np.zeros((num_rows, config.page_size + 2 * config.verify_width), np.int32)
+        self.num_held = np.zeros(num_rows, np.int64)
+        # How many requests each id stops. It is looked at for all of them. Ids wrap around, as the negative ones do.
+        self._num_stopped = np.zeros(config.model.vocab_size + len(FAILED_SAMPLES), np.int32)
+        self._num_stopped[list(FAILED_SAMPLES)] = 1
 
-    def remove(self, req_index: int, request: Request) -> None:
-        self._tokens[req_index], self._until[req_index] = None, 0
-        for token_id in request.stop_ids:
-            self._stop_ids[token_id] -= 1
-            if not self._stop_ids[token_id]:
-                del self._stop_ids[token_id]
+    def add(self, row: int, request: Request) -> None:
+        self._keys[row] = request.key
+        self._until[row] = 0 if request.logprob_params else request.max_length - 1
+        self._count_stops(request, 1)
 
-    def take(self, req_indices: np.ndarray, positions: np.ndarray, token_ids: list[int]) -> tuple[Decoded, list[int]]:
-        """Appends the plain tokens to their requests. Returns them, and the indices of the others."""
-        others = (positions >= self._until[req_indices]).nonzero()[0].tolist()
-        if not self._stop_ids.keys().isdisjoint(token_ids):
-            others = sorted({*others, *(at for at, token_id in enumerate(token_ids) if token_id in self._stop_ids)})
-        if others:
-            is_plain = np.ones(len(req_indices), bool)
-            is_plain[others] = False
-            req_indices, token_ids = req_indices[is_plain], np.array(token_ids)[is_plain].tolist()
-        deque(map(array.append, self._tokens[req_indices].tolist(), token_ids), maxlen=0)
-        return Decoded(self._keys[req_indices].tolist(), token_ids), others
+    def remove(self, row: int, request: Request) -> None:
+        self.hand_over(row, request)
+        self._until[row] = 0
+        self._count_stops(request, -1)
+
+    def hand_over(self, row: int, request: Request) -> None:
+        if count := self.num_held.item(row):
+            request.tokens.frombytes(self._held[row, :count].tobytes())
+            self.num_held[row] = 0
+
+    def take(self, rows: np.ndarray, positions: np.ndarray, token_ids: np.ndarray) -> tuple[Decoded, np.ndarray]:
+        """Holds the plain tokens. Returns them, and whether each token is one."""
+        is_plain = (positions < self._until[rows]) & (self._num_stopped.take(token_ids, mode="wrap") == 0)
+        if not is_plain.all():
+            rows, token_ids = rows[is_plain], token_ids[is_plain]
+        counts = self.num_held[rows]
+        self._held[rows, counts] = token_ids
+        self.num_held[rows] = counts + 1
+        return Decoded(self._keys[rows].tobytes(), token_ids.tobytes()), is_plain
 
     def take_runs(
-        self, req_indices: np.ndarray, last_positions: np.ndarray, token_ids: np.ndarray, lengths: np.ndarray
-    ) -> tuple[Decoded, list[int]]:
+        self, rows: np.ndarray, last_positions: np.ndarray, token_ids: np.ndarray, lengths: np.ndarray
+    ) -> tuple[Decoded, np.ndarray]:
         """Likewise for the first `lengths` tokens in each row of `token_ids`. A run is plain if all its tokens are."""
-        is_kept = np.arange(token_ids.shape[1]) < lengths[:, None]
-        is_other, flat = last_positions >= self._until[req_indices], token_ids[is_kept].tolist()
-        for stop_id in self._stop_ids.keys() & flat:
-            is_other |= ((token_ids == stop_id) & is_kept).any(axis=1)
-        if others := is_other.nonzero()[0].tolist():
-            is_kept[others] = False
-            req_indices, lengths, flat = req_indices[~is_other], lengths[~is_other], token_ids[is_kept].tolist()
-        deque(map(array.append, self._tokens[req_indices.repeat(lengths)].tolist(), flat), maxlen=0)
-        return Decoded(self._keys[req_indices].tolist(), flat, lengths.tolist()), others
+        owners = np.arange(len(rows)).repeat(lengths)
+        offsets = np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
+        flat = token_ids[owners, offsets]
+        is_plain = last_positions < self._until[rows]
+        is_plain[owners[self._num_stopped.take(flat, mode="wrap") > 0]] = False
+        if not is_plain.all():
+            is_kept = is_plain[owners]
+            rows, lengths, offsets, flat = rows[is_plain], lengths[is_plain], offsets[is_kept], flat[is_kept]
+        counts = self.num_held[rows]
+        self._held[rows.repeat(lengths), counts.repeat(lengths) + offsets] = flat
+        self.num_held[rows] = counts + lengths
+        return Decoded(self._keys[rows].tobytes(), flat.tobytes(), lengths.astype(np.int32).tobytes()), is_plain
+
+    def _count_stops(self, request: Request, change: int) -> None:
+        stop_ids = np.fromiter(request.stop_ids, np.int64, len(request.stop_ids))
+        np.add.at(self._num_stopped, stop_ids % len(self._num_stopped), change)

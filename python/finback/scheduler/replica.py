@@ -2,13 +2,15 @@
 
 from bisect import bisect_left
 from collections import deque
+from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
 from finback.config import Config
 from finback.config.window import STEPS_IN_FLIGHT
-from finback.messages.plans import Plan, StepResult, VerifyResult
+from finback.messages.plans import Capacity, Plan, StepResult
+from finback.messages.requests import Decoded, Output, Ready
+from finback.scheduler.decoding import Decodes, Decoding
 from finback.scheduler.draft_policy import DraftChoice, DraftPolicy
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.scheduled_batch import ScheduledBatch
@@ -16,73 +18,77 @@ from finback.scheduler.step_budget import StepBudget, StepSize
 from finback.scheduler.step_times import StepTimes
 
 
+class _Step(NamedTuple):
+    plan: Plan  # the first group's
+    decodes: Decodes
+    batches: list[ScheduledBatch]
+    results: dict[int, StepResult]  # by group, as they come
+
+
 class Replica:
-    def __init__(self, config: Config, groups: list[GroupScheduler]) -> None:
+    def __init__(self, config: Config, capacity: Capacity, limits: Ready, outbox: list[Output | Decoded]) -> None:
         self._config = config
-        self.groups = groups
-        self._host_caches = [group.host_cache for group in groups if group.host_cache]  # of all, or none
+        self._outbox = outbox
+        self._decoding = Decoding(config, limits)
+        self.groups = [
+            GroupScheduler(config, capacity, limits, outbox, self._decoding, attn_dp_rank)
+            for attn_dp_rank in range(config.attn_dp_size)
+        ]
+        self._host_caches = [group.host_cache for group in self.groups if group.host_cache]  # of all, or none
         self._max_in_flight = 1 if config.disable_overlap_schedule else STEPS_IN_FLIGHT
-        self._idle = ScheduledBatch(config, np.empty(0, np.int32), max_context=1)
-        self._unanswered: list[deque[ScheduledBatch]] = [deque() for _ in groups]
-        self.num_in_flight = 0  # steps that some group has yet to answer
-        # For each of those: the first group's plan, the runs that have come back, and every group's batch.
-        self._steps: deque[tuple[Plan, list[VerifyResult], list[ScheduledBatch]]] = deque()
+        self._steps: deque[_Step] = deque()  # that some group has yet to answer
         self._times = StepTimes(config)
         self._policy = config.speculation and DraftPolicy(config, self._times)
         self._budget = StepBudget(config, self._times) if config.step_time_budget else None
         self._has_planned = self._is_shared = False  # since it was last idle: a step, and then a request's arrival
 
+    @property
+    def num_in_flight(self) -> int:
+        return len(self._steps)
+
     def plan(self) -> list[Plan]:
         """Returns each group's plan for the next step, or none until a result or a request arrives."""
-        if self.num_in_flight >= self._max_in_flight:
+        if len(self._steps) >= self._max_in_flight:
             return []
         are_ready = [group.prepare() for group in self.groups]
-        drafting = self._policy.choose([group.num_decoding for group in self.groups]) if self._policy else DraftChoice()
-        size = self._step_size(drafting)
-        batches = [
-            (group.schedule(drafting, size.num_tokens) if is_ready else None) or self._idle
-            for group, is_ready in zip(self.groups, are_ready, strict=True)
-        ]
-        if all(scheduled is self._idle for scheduled in batches):
+        is_selected = self._decoding.select(are_ready)
+        drafting = self._policy.choose(is_selected.sum(axis=1).tolist()) if self._policy else DraftChoice()
+        decodes, batches, crossing = self._decoding.schedule(is_selected, drafting)
+        size = self._step_size(batches)
+        for index, group in enumerate(self.groups):
+            if are_ready[index]:
+                group.schedule(batches[index], crossing[index], size.num_tokens)
+        if not any(scheduled.req_indices for scheduled in batches):
             # With nothing else to run, a step may as well wait on the device for pages that are on their way.
-            hurried = [] if self.num_in_flight else [cache.stop_waiting() for cache in self._host_caches]
+            hurried = [] if self._steps else [cache.stop_waiting() for cache in self._host_caches]
             return self.plan() if any(hurried) else []
-        for unanswered, scheduled in zip(self._unanswered, batches, strict=True):
-            unanswered.append(scheduled)
-        self.num_in_flight += 1
         self._has_planned = True
         plans = make_plans(self._config, batches, drafting)
-        self._steps.append((plans[0], [], batches))
+        self._steps.append(_Step(plans[0], decodes, batches, {}))
         if self._policy:
             is_backlogged = not size.is_spread and any(group.is_prefilling for group in self.groups)
             self._policy.note_plan(plans[0], is_backlogged=is_backlogged)
         for index, cache in enumerate(self._host_caches):
-            if copies := cache.plan(batches[index].pages[2::3], batches[index].window_pages[2::3]):
+            if copies := cache.plan(batches[index].pages, batches[index].window_pages):
                 plans[index] = replace(plans[index], copies=copies)
         return plans
 
     def stragglers(self) -> list[int]:
         """The groups that owe a result which another group has given."""
-        fewest = min(map(len, self._unanswered))
-        return [index for index, unanswered in enumerate(self._unanswered) if len(unanswered) > fewest]
+        results = self._steps[0].results if self._steps else {}
+        return [index for index in range(len(self.groups)) if index not in results] if results else []
 
     def absorb(self, attn_dp_rank: int, result: StepResult) -> bool:
-        """Takes a group's next result. Returns whether that completes a step."""
-        if result.runs:
-            self._steps[-len(self._unanswered[attn_dp_rank])][1].append(result.runs)
-        scheduled = self._unanswered[attn_dp_rank].popleft()
+        """Takes a group's next result. Returns whether that completes a step, which is when it takes effect."""
         if result.num_copies_done:
             self._host_caches[attn_dp_rank].report(result.num_copies_done)
-        if scheduled is not self._idle:
-            self.groups[attn_dp_rank].absorb(scheduled, result)
-        before, self.num_in_flight = self.num_in_flight, max(map(len, self._unanswered))
-        if self.num_in_flight == before:
+        for step in self._steps:
+            if attn_dp_rank not in step.results:
+                step.results[attn_dp_rank] = result
+                break
+        if len(self._steps[0].results) < len(self.groups):
             return False
-        plan, runs, batches = self._steps.popleft()
-        if self._policy or self._budget:
-            self._times.record(plan, batches, result)
-        if self._policy:
-            self._policy.observe(plan, runs)
+        self._finish(self._steps.popleft())
         return True
 
     def note_arrival(self) -> None:
@@ -95,11 +101,23 @@ class Replica:
             self._has_planned = False
         self._is_shared = self._has_planned
 
-    def _step_size(self, drafting: DraftChoice) -> StepSize:
+    def _finish(self, step: _Step) -> None:
+        results = [step.results[index] for index in range(len(self.groups))]
+        decoded, num_plain, others, due = self._decoding.absorb(step.decodes, results)
+        if decoded.keys:
+            self._outbox.append(decoded)
+        for index, scheduled in enumerate(step.batches):
+            if scheduled.req_indices:
+                self.groups[index].absorb(scheduled, results[index], num_plain[index], others[index], due[index])
+        if self._policy or self._budget:
+            self._times.record(step.plan, step.batches, results[0])
+        if self._policy:
+            self._policy.observe(step.plan, [result.runs for result in results if result.runs])
+
+    def _step_size(self, batches: list[ScheduledBatch]) -> StepSize:
         if not (self._budget and self._is_shared and any(group.is_prefilling for group in self.groups)):
             return StepSize(self._config.chunked_prefill_size)
-        counts = [group.num_decoding for group in self.groups]
-        decode_tokens = [max(count, min(count * (1 + drafting.depth), drafting.max_tokens)) for count in counts]
+        decode_tokens = [scheduled.num_decode_tokens for scheduled in batches]
         return self._budget.choose(decode_tokens, [group.backlog() for group in self.groups])
 
 
@@ -123,12 +141,12 @@ def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftCho
         Plan(
             admits=scheduled.admits,
             tokens=scheduled.tokens,
-            pages=scheduled.pages.tobytes(),
-            window_pages=scheduled.window_pages.tobytes(),
-            req_indices=scheduled.req_indices.tobytes(),
-            kinds=scheduled.kinds.tobytes(),
-            counts=scheduled.counts.tobytes(),
-            tail_counts=scheduled.tail_counts.tobytes(),
+            pages=bytes(scheduled.pages),
+            window_pages=bytes(scheduled.window_pages),
+            req_indices=scheduled.req_indices,
+            kinds=scheduled.kinds,
+            counts=scheduled.counts,
+            tail_counts=scheduled.tail_counts,
             prompt_logprobs=scheduled.prompt_logprobs,
             max_context=scheduled.max_context,
             num_cut_drafts=scheduled.num_cut_drafts,

@@ -1,56 +1,68 @@
 """Collects one attention group's segments and table changes for a step."""
 
-from array import array
+import struct
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from finback.config import Config
 from finback.messages.plans import Admit, PromptLogprobsSpan, SegmentKind, Tokens
 from finback.scheduler.kv_cache import RunningRequest
 
-_DECODE, _ONE = array("i", [SegmentKind.DECODE]), array("i", [1])
+_int32, _triple = struct.Struct("i").pack, struct.Struct("3i").pack
+_DECODE, _ONE = _int32(SegmentKind.DECODE), _int32(1)
 
 
-class ScheduledBatch:
-    """A step's segments, by column: one for each of `decode_req_indices`, then chunks."""
+class Chunk(NamedTuple):
+    running: RunningRequest
+    num_tokens: int
+    kind: SegmentKind
 
-    def __init__(self, config: Config, decode_req_indices: np.ndarray, max_context: int) -> None:
-        self._config = config
-        self.num_decodes = self.num_decode_tokens = self.num_tokens = self.num_tail_tokens = len(decode_req_indices)
-        self.draft_depth = self.num_cut_drafts = 0
-        self.max_context = max_context
-        self.prompt_context = 0  # the sum of the positions of its chunks' tokens
-        self.req_indices = array("i", decode_req_indices.astype(np.int32).tobytes())
-        self.kinds = _DECODE * self.num_decodes
-        self.counts = _ONE * self.num_decodes
-        self.tail_counts = _ONE * self.num_decodes
-        self.admits: list[Admit] = []
-        self.tokens: list[Tokens] = []  # one for each chunk
-        self.prompt_logprobs: list[PromptLogprobsSpan] = []
-        self.pages = array("i")
-        self.window_pages = array("i")
 
-    def add_drafts(self, depth: int, caps: np.ndarray, num_tokens: int) -> None:
+class ScheduledBatch(msgspec.Struct):
+    """A step's segments, by column as in a `Plan`: those that decode, then chunks."""
+
+    config: Config
+    req_indices: bytes
+    kinds: bytes
+    counts: bytes
+    tail_counts: bytes
+    max_context: int
+    num_decodes: int
+    num_decode_tokens: int
+    num_tokens: int
+    num_tail_tokens: int
+    draft_depth: int = 0
+    num_cut_drafts: int = 0
+    prompt_context: int = 0  # the sum of the positions of its chunks' tokens
+    chunks: list[Chunk] = []
+    tokens: list[Tokens] = []  # one for each chunk
+    admits: list[Admit] = []
+    prompt_logprobs: list[PromptLogprobsSpan] = []
+    pages: bytearray = bytearray()
+    window_pages: bytearray = bytearray()
+
+    def add_drafts(self, depth: int, caps: bytes, num_tokens: int, num_cut: int) -> None:
         """Widens the decode segments to at most `caps` tokens, of which `num_tokens` run. It comes before any chunk."""
-        self.draft_depth = depth
-        self.counts = array("i", caps.astype(np.int32).tobytes())
-        self.tail_counts = self.counts[:]
+        self.draft_depth, self.num_cut_drafts = depth, num_cut
+        self.counts = self.tail_counts = caps
         self.num_decode_tokens = self.num_tokens = self.num_tail_tokens = num_tokens
-        self.num_cut_drafts = int(caps.sum()) - num_tokens
 
     def add_pages(self, running: RunningRequest, first: int, first_window: int) -> None:
         """Sends the request's main and window pages from these indices on."""
+        req_index, window_start = running.req_index, running.window_start
         for index in range(first, len(running.pages)):
-            self.pages.extend((running.req_index, index, running.pages[index]))
-        for index in range(max(first_window, running.window_start), running.window_stop):
-            self.window_pages.extend((running.req_index, index, running.window_pages[index - running.window_start]))
+            self.pages += _triple(req_index, index, running.pages[index])
+        for offset in range(first_window - window_start, len(running.window_pages)):
+            self.window_pages += _triple(req_index, window_start + offset, running.window_pages[offset])
 
     def add_admit(self, running: RunningRequest) -> None:
         """Also sends the pages that the request has so far."""
-        num_pages = len(running.pages)
-        columns = np.full(num_pages, running.req_index), np.arange(num_pages), np.frombuffer(running.pages, np.int32)
-        self.pages.frombytes(np.stack(columns, axis=1, dtype=np.int32).tobytes())
-        self.add_pages(running, num_pages, 0)
+        triples = np.empty((len(running.pages), 3), np.int32)
+        triples[:, 0], triples[:, 1], triples[:, 2] = running.req_index, np.arange(len(triples)), running.pages
+        self.pages += triples.data
+        self.add_pages(running, len(triples), running.window_start)
         request = running.request
         body_floor = running.start if running.start < running.hit else 0
         self.admits.append(
@@ -69,19 +81,26 @@ class ScheduledBatch:
 
     def add_chunk(self, running: RunningRequest, start: int, stop: int, kind: SegmentKind) -> None:
         request = running.request
-        first = max(0, start - self._config.model.history)
+        first = max(0, start - self.config.model.history)
         self.tokens.append(Tokens(running.req_index, first, request.tokens[first : stop + 1].tobytes()))
         span = range(max(start, request.logprobs_due.start), min(stop, request.logprobs_due.stop))
         if span:
-            self.prompt_logprobs.append(
-                PromptLogprobsSpan(len(self.req_indices), span.start - start, span.stop - start)
-            )
+            segment = self.num_decodes + len(self.chunks)
+            self.prompt_logprobs.append(PromptLogprobsSpan(segment, span.start - start, span.stop - start))
         tail_count = max(0, stop - max(start, request.floor))
-        self.req_indices.append(running.req_index)
-        self.kinds.append(kind)
-        self.counts.append(stop - start)
-        self.tail_counts.append(tail_count)
+        self.chunks.append(Chunk(running, stop - start, kind))
+        self.req_indices += _int32(running.req_index)
+        self.kinds += _int32(kind)
+        self.counts += _int32(stop - start)
+        self.tail_counts += _int32(tail_count)
         self.num_tokens += stop - start
-        self.prompt_context += (stop - start) * (start + stop) // 2
         self.num_tail_tokens += tail_count
+        self.prompt_context += (stop - start) * (start + stop) // 2
         self.max_context = max(self.max_context, stop)
+
+
+def decode_batch(config: Config, req_indices: bytes, max_context: int) -> ScheduledBatch:
+    """One token of each of these requests."""
+    count = len(req_indices) // 4
+    ones = _ONE * count
+    return ScheduledBatch(config, req_indices, _DECODE * count, ones, ones, max_context, count, count, count, count)

@@ -75,7 +75,7 @@ class StepTimes:
         self.drafts: defaultdict[int, TimeTable] = defaultdict(lambda: TimeTable(config.cuda_graph_bs_decode))
 
     def record(self, plan: Plan, batches: list[ScheduledBatch], result: StepResult) -> None:
-        """Takes a finished step: any group's plan, every group's batch, and the last result."""
+        """Takes a finished step: any group's plan and result, and every group's batch."""
         self.num_steps += 1
         if not result.seconds:
             return

@@ -244,11 +244,12 @@ class SchedulerClient:
             self._deliver(item)
             return
         stop = 0  # the keys are those of every tokenizer process
-        for key, length in zip(item.keys, item.run_lengths or [1] * len(item.keys), strict=True):
+        keys, token_ids, run_lengths = item.columns()
+        for key, length in zip(keys, run_lengths or [1] * len(keys), strict=True):
             start, stop = stop, stop + length
             if key in self._open:
-                num_accepted = length - 1 if item.run_lengths else None
-                self._deliver(self._open[key][0].plain_output(item.token_ids[start:stop], num_accepted))
+                num_accepted = length - 1 if run_lengths else None
+                self._deliver(self._open[key][0].plain_output(token_ids[start:stop], num_accepted))
 
     def _deliver(self, output: Output) -> None:
         if output.key not in self._open:  # cancelled, or ended by a stop string

@@ -111,7 +111,7 @@ def test_a_replica_waits_for_its_own_groups_only():
     held, free = simulation.submit(prompt(0, 5), 9, dp_rank=0), simulation.submit(prompt(1, 5), 9, dp_rank=3)
     for _ in range(9):
         simulation.step(0, 2, 3)
-    assert (len(held.token_ids), len(free.token_ids)) == (2, 9)
+    assert (len(held.token_ids), len(free.token_ids)) == (0, 9)
     assert not simulation.scheduler.flush_cache()
     simulation.drain()
 

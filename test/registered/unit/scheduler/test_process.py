@@ -140,11 +140,11 @@ def test_a_groups_ranks_get_its_plan_and_any_rank_can_fail():
         idle, idle_peer, busy, busy_peer = (worker.receive() for worker in workers)
         assert (idle, busy) == (idle_peer, busy_peer) and not idle.req_indices and idle.group_tokens == (0, 3)
         workers[2].send(sampled(7))
+        workers[0].send(StepResult(b"", {}, []))
         (output,) = frontend.receive().items
         assert (output.token_ids, output.dp_rank) == ([7], 1)
 
         frontend.send(GetState(2))
-        workers[0].send(StepResult(b"", {}, []))
         for rank, worker in enumerate(workers):
             worker.send(WorkerState(worker.receive().key, {"rank": rank}))
         states = frontend.receive().value["internal_states"]

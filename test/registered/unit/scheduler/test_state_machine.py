@@ -2,7 +2,6 @@
 
 import math
 import sys
-from array import array
 from collections import Counter
 from functools import partial
 from itertools import product
@@ -242,7 +241,7 @@ def share_mtp_pages_whatever_follows(init, hashes, config, *arguments):
 
 
 def wait_for_no_copy(plan, cache, *pages):
-    return plan(cache, array("i"), array("i"))
+    return plan(cache, bytearray(), bytearray())
 
 
 def load_before_storing(take, queue):
