@@ -1,6 +1,6 @@
 """The indexer: scores, then selection, for as many rows at a time as the scratch memory holds.
 
-`max_context` sizes the scratch and nothing else: every kernel reads its rows' lengths on the device.
+`max_context` sets the scratch's row length and nothing else: every kernel reads its rows' lengths on the device.
 """
 
 import torch
@@ -28,6 +28,13 @@ def rows_per_pass(num_tokens: int, row_bytes: int, block_rows: int) -> int:
     return triton.cdiv(num_tokens, num_passes * unit) * unit
 
 
+def _scratch(num_rows: int, widths: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Cut from a block of one size, since the allocator would keep a block of each size that a growing context took."""
+    block = torch.empty(SCRATCH_BYTES // 4, dtype=torch.float32, device=device)
+    scores, maxima = block[: num_rows * sum(widths)].split([num_rows * width for width in widths])
+    return scores.view(num_rows, -1), maxima.view(num_rows, -1)
+
+
 def select_entries(
     max_context: int,
     queries: Queries,
@@ -46,7 +53,7 @@ def select_entries(
     num_columns = triton.cdiv(max_columns, TILE) * TILE
     widths = num_columns, num_columns // config.group
     num_rows = rows_per_pass(len(out), 4 * sum(widths) + kernels.row_bytes(config), config.block_rows)
-    scores, maxima = (out.new_empty(num_rows, width, dtype=torch.float32) for width in widths)
+    scores, maxima = _scratch(num_rows, widths, out.device)
     blocks = candidates.blocks if candidates else out  # unused without candidates
     if provider != OWN_TOP_K:  # their kernels first bin the scores as float16, so a power of two brings them into range
         queries = queries._replace(head_weights=queries.head_weights * (1 / 64))

@@ -56,12 +56,14 @@ def test_a_long_prompt_stays_within_the_memory_that_start_up_reached():
     overrides = {"max_position_embeddings": limit}
     driver = Driver(tiny_config("cuda", max_total_tokens=limit, json_model_override_args=overrides))
     reached = torch.cuda.max_memory_allocated()
-    sequence, peaks = driver.start(driver.random_ids(64 * chunk), LogprobParams()), []
+    sequence, peaks, reserved = driver.start(driver.random_ids(64 * chunk), LogprobParams()), [], []
     for _ in range(64):
         torch.cuda.reset_peak_memory_stats()
         driver.launch((sequence, chunk))
         driver.collect()
         peaks.append(torch.cuda.max_memory_allocated())
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[7], "the allocator's cache grows with the context"
     assert max(peaks) <= reached, f"start-up reached {reached}; chunks 1, 8, 64: {peaks[0], peaks[7], peaks[63]}"
     assert sequence.token_ids[0] >= 0
 

@@ -37,7 +37,7 @@ def test_warm_up_reaches_every_variant_that_serving_uses_at_real_widths(report):
 def test_a_full_chunk_stays_within_its_reserve_at_any_context(report):
     peaks = report["chunk_peak_bytes"]  # at 1, 8 and 64 chunks of context
     assert report["reserved_bytes"] / 4 < max(peaks) <= report["reserved_bytes"]
-    assert max(peaks) < 1.15 * peaks[0]
+    assert max(peaks) < 1.01 * peaks[0]
 
 
 def test_warm_up_covers_the_extremes_and_writes_nothing():
