@@ -5,6 +5,7 @@ from torch import Tensor
 
 from finback_kernels.formats import SCALE_BLOCK, Format, Layout, Matrix, Records
 from finback_kernels.gemm import tiles
+from finback_kernels.gpu import cards
 
 _CHUNK_BYTES = 1 << 27  # of codes written at a time, to bound the temporaries
 
@@ -14,10 +15,10 @@ class UnfitScalesError(ValueError):
 
 
 def choose_layout(dtype: torch.dtype, device: torch.device) -> Layout:
-    """The twins get values, and the kernels packed weights. On `meta` only sizes matter, which are those of tiles."""
+    """The twins get values, and the kernels packed weights. With no card to ask, as in a plan, those are tiles."""
     if device.type == "cpu" or dtype == torch.float32:
         return Layout.VALUES
-    if device.type == "meta":
+    if cards.capability(device) == cards.NO_CARD:
         return Layout.TILES
     from finback_kernels import providers  # needs CUDA's bindings
 

@@ -30,6 +30,7 @@ from finback.bench.presets import PRESETS
 from finback.parallel import symmetric
 from finback.parallel.megamoe import SymmetricTransport
 from finback.worker.layout import Stage
+from finback.worker.precompile.tracing import META, meta_runner
 from finback.worker.warm_up import passes, run_padding
 from finback_kernels import matrices
 from finback_kernels.formats import Layout
@@ -117,7 +118,7 @@ def with_peer_kernels(ranks, config):
         megamoe = symmetric.MegaMoe.create(peers(ranks.replica), experts, num_chosen, config.max_step_tokens, 1)
         return SymmetricTransport(megamoe, experts)
 
-    custom = symmetric.CustomAllReduce.create(peers(ranks.attention), dry_run.META, 1, config.max_decode_tokens)
+    custom = symmetric.CustomAllReduce.create(peers(ranks.attention), META, 1, config.max_decode_tokens)
     attention = replace(ranks.attention, custom_all_reduce=custom if ranks.attention.size > 1 else None)
     megamoe_pool = SimpleNamespace(transport=transport) if ranks.dispatches else None
     return replace(ranks, attention=attention, megamoe_pool=megamoe_pool)
@@ -129,7 +130,7 @@ def run_family(settings, flags, on_hopper, every_size):
         sizes = {"max_running_requests": 64, "chunked_prefill_size": 8192, "max_total_tokens": None}
         config = tiny_config(model_path=folder, dtype="bfloat16", load_format="dummy", **sizes | flags)
     ranks = dry_run.last_rank(config)
-    runner = dry_run.meta_runner(config, with_peer_kernels(ranks, config) if on_hopper else ranks)
+    runner = meta_runner(config, with_peer_kernels(ranks, config) if on_hopper else ranks)
     steps = passes(runner)
     for stage in Stage:
         own = [step for step in steps if step[0].stage is stage]
@@ -171,7 +172,7 @@ def record_launches(every_size):
         patch.setattr(matrices, "choose_layout", lambda dtype, device: Layout.BLOCKS)
         for settings, flags in launches():
             run_family(settings, flags, False, every_size)
-    logits = torch.empty(1, GQA["vocab_size"], device=dry_run.META)
+    logits = torch.empty(1, GQA["vocab_size"], device=META)
     words = logits.new_empty(1, GQA["vocab_size"] // WORD_BITS, dtype=torch.int32)
     mask_logits(logits, words, words.new_empty(1))
     ids = words.new_empty(2)

@@ -10,22 +10,13 @@ import sys
 import weakref
 
 import numpy as np
-import torch
-import torch.distributed as dist
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from finback.config.memory import activation_bytes
-from finback.messages.plans import Capacity
-from finback.models.family import allocate
-from finback.models.kv_cache import KVCache
-from finback.models.weights import Catalog
 from finback.parallel.groups import Group, Ranks
-from finback.planning.outline import META
 from finback.worker.layout import Stage, StageShape
-from finback.worker.runner import ModelRunner
-from finback.worker.stages import Stages
-from finback.worker.tables import Tables
+from finback.worker.precompile.tracing import meta_runner
 from finback.worker.warm_up import passes, run_padding
 from finback_kernels.gpu import nvrtc
 from finback_kernels.op import tensors_in
@@ -56,7 +47,7 @@ REAL_WIDTHS = {
 
 def record_variants():
     """Returns the set that each launch adds its variant to."""
-    variants, plain_run = set(), triton.JITFunction.run
+    variants = set()
 
     def note(self, key, *details):
         variants.add(f"{self.__name__} {key}")
@@ -65,29 +56,16 @@ def record_variants():
         variants.add(f"{file} {constants}")
         return b"", ""
 
-    kernels.compile_instead_of_launching()
-    triton.JITFunction.run, triton.JITFunction._do_compile, nvrtc.compile_cubin = plain_run, note, compile_cubin
-    torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
+    kernels.pretend_hopper()
+    triton.JITFunction._do_compile, nvrtc.compile_cubin = note, compile_cubin
     return variants
 
 
 def last_rank(config):
-    for name in ("all_reduce", "broadcast", "all_gather_into_tensor", "all_to_all_single", "reduce_scatter_tensor"):
-        setattr(dist, name, lambda *args, **kwargs: None)
     sizes = config.tp_size, config.attn_tp_size, config.attn_dp_size, config.ep_size, config.moe_tp_size
     replica, attention, dp, experts, width = (Group(size - 1, size) for size in sizes)
     dispatches = config.moe_a2a_backend == "megamoe"
     return Ranks(replica, attention, dp, Group(), Group(), experts.share, width.share, dispatches)
-
-
-def meta_runner(config, ranks=None):
-    ranks = ranks or last_rank(config)
-    capacity = Capacity(config.max_running_requests, 2**20 // config.page_size, 1024)
-    model, _ = allocate(config, Catalog(), META, ranks)
-    cache = KVCache.allocate(model.declare_cache, config.page_size, capacity.num_pages, 1024, META)
-    return ModelRunner(
-        Stages.create(config, model, cache.tensors, Tables(config, capacity, META), ranks), capacity, cache
-    )
 
 
 def served_steps(runner, count):
@@ -145,7 +123,7 @@ def main():
     sizes = {"page_size": 64, "max_running_requests": 256, "chunked_prefill_size": 8192, "max_total_tokens": None}
     flags = {"json_model_override_args": REAL_WIDTHS} | sizes | json.loads(sys.argv[1] if sys.argv[1:] else "{}")
     config = tiny_config(dtype="bfloat16", load_format="dummy", **flags)
-    runner = meta_runner(config)
+    runner = meta_runner(config, last_rank(config))
     first, *rest = passes(runner)
     run_padding(runner, *first)
     num_at_first = len(variants)

@@ -74,11 +74,11 @@ def mend_interpreter():
     interpreter._convert_float, builder.create_dot, builder.binary_op = convert, dot, binary
 
 
-def compile_instead_of_launching():
+def pretend_hopper():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from finback_kernels.gpu import cards, nvrtc
+    from finback_kernels.gpu import cards, dry_run
 
     class Driver:
         def get_current_target(self):
@@ -90,20 +90,19 @@ def compile_instead_of_launching():
         def get_current_stream(self, device):
             return 0
 
-    class Unloaded:
-        def __init__(self, cubin, name):
-            pass
+    triton.runtime.driver.set_active(Driver())
+    dry_run.stop_launching(cards.HOPPER, 132)
 
-        def max_clusters(self, threads, shared_bytes, cluster):
-            return 120 // cluster
 
-        def launch(self, *args, **kwargs):
-            pass
+def compile_instead_of_launching():
+    import triton
+
+    from finback_kernels.gpu import nvrtc
 
     seen = set()
 
-    def run(self, *args, grid, warmup, **kwargs):
-        kernel = plain_run(self, *args, grid=grid, warmup=True, **kwargs)
+    def run(self, *args, **kwargs):
+        kernel = plain_run(self, *args, **kwargs)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", kernel.metadata_group[f"{kernel.name}.cubin"]]
@@ -117,7 +116,6 @@ def compile_instead_of_launching():
         print(f"\n{file} {constants}:", *re.findall(r"Used \d+ registers|\d+ bytes spill stores|.*Loss.*|.*C75.*", log))
         return cubin, log
 
+    pretend_hopper()
     plain_run, plain_compile = triton.JITFunction.run, nvrtc.compile_cubin
-    triton.runtime.driver.set_active(Driver())
-    triton.JITFunction.run, nvrtc.compile_cubin, nvrtc.Kernel = run, compile_cubin, Unloaded
-    cards.capability, nvrtc.num_sms = (lambda device: cards.HOPPER), (lambda device: 132)
+    triton.JITFunction.run, nvrtc.compile_cubin = run, compile_cubin

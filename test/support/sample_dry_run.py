@@ -11,11 +11,8 @@ from pathlib import Path
 import triton
 
 from finback.bench.presets import PRESETS
-from finback.models.family import allocate
-from finback.models.weights import Catalog
-from finback.planning.outline import META
 from finback.worker.layout import lay_out
-from finback.worker.runner import make_runner
+from finback.worker.precompile.tracing import META, meta_runner
 from finback.worker.self_test import comparison
 from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.sample import ECHOES, lone_rank, sample_config
@@ -48,18 +45,12 @@ def report_launches(listen):
     triton.JITFunction._do_compile = lambda self, key, *_: listen(self.__name__, (f"{self.__name__} {key}",))
 
 
-def runner_of(config, capacity):
-    ranks = lone_rank(config)
-    model, _ = allocate(config, Catalog(), META, ranks)
-    return make_runner(config, model, capacity, META, ranks)
-
-
 def main(folder):
     dry_run.record_variants()
-    dry_run.last_rank(config := config_of(folder))
+    config = config_of(folder)
     comparison.address_of, comparison.Trial = lambda tensor: tensor.untyped_storage()._cdata, lambda *_: True
     steps = Steps(sample := sample_config(config))
-    runner = runner_of(sample, steps.capacity)
+    runner = meta_runner(sample, lone_rank(sample))
     watch, launched = Counting(runner.stages.model, META, Journal(folder, "sample"), (), ECHOES), set()
     report_launches(lambda kernel, variant: launched.add(variant[0]) or watch.on_launch(kernel, variant))
     with watch.watching():
@@ -69,7 +60,7 @@ def main(folder):
                 run_padding(runner, stage.shape, plan.max_context)
 
     launched.clear()
-    whole = runner_of(config, steps.capacity)
+    whole = meta_runner(config, lone_rank(config))
     for step in (*passes(whole), *dry_run.served_steps(whole, 60)):
         run_padding(whole, *step)
     print(json.dumps({"num_checks": watch.num_checks, "missed": sorted(launched - watch.checked)}))

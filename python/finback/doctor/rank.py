@@ -15,6 +15,7 @@ from finback.doctor.prompts import Prompts, with_room_for_prompts
 from finback.parallel.collectives import wait_for_all
 from finback.parallel.rendezvous import join_ranks
 from finback.worker.device import describe_card, open_device
+from finback.worker.precompile.start_up import precompile
 from finback.worker.providers import slow_matrices, with_working_providers, without_providers
 from finback.worker.runner import make_runner
 from finback.worker.self_test.examination import recording
@@ -35,6 +36,7 @@ def examine_rank(config: Config, folder: str, rank: int) -> None:
         found.save(folder, rank)
 
         if found.has_kernels and not config.disable_self_test:
+            precompile(config, device)
             found.verdict, _ = verdict_on(config, Options(rank, thorough=True), device, request.time)
             without_providers(config, found.verdict.withdrawn, device)
         found.is_self_testing = False

@@ -6,7 +6,7 @@ from enum import Flag, auto
 
 import torch
 
-HOPPER = (9, 0)
+NO_CARD, HOPPER = (0, 0), (9, 0)  # compute capabilities
 
 
 class Feature(Flag):
@@ -22,7 +22,7 @@ FEATURES = {HOPPER: Feature.CUDA_CPP | Feature.WGMMA}  # by compute capability
 
 @functools.cache
 def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else NO_CARD
 
 
 def features(device: torch.device) -> Feature:

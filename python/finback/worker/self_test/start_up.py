@@ -3,7 +3,6 @@
 import logging
 import time
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,8 +30,6 @@ def runs_kernels(device: torch.device) -> bool:
 
 def verdict_on(config: Config, options: Options, device: torch.device, since: float) -> tuple[Verdict, bool]:
     """Also returns whether it was stored. One from before the time `since` serves only a launch that it passed."""
-    import triton
-
     sample, library = sample_config(config), config.dsa_topk_backend
     options = replace(options, checkpoint="" if config.load_format == "dummy" else config.model.folder)
 
@@ -43,8 +40,7 @@ def verdict_on(config: Config, options: Options, device: torch.device, since: fl
     def serves(stored: Verdict) -> bool:
         return stored.time >= since or (stored.passed and not options.thorough)
 
-    name = store.digest(sample, describe_card(device), options.checkpoint)
-    return store.stored_or_found(Path(triton.knobs.cache.dir, "finback-self-test", f"{name}.json"), find, serves)
+    return store.stored_or_found(store.digest(sample, describe_card(device), options.checkpoint), find, serves)
 
 
 def pass_self_test(config: Config, rank: int, device: torch.device) -> Verdict | None:

@@ -3,10 +3,11 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -50,8 +51,12 @@ def digest(config: Config, card: dict[str, str], checkpoint: str = "") -> str:
     return whole.hexdigest()
 
 
-def stored_or_found(path: Path, find: Callable[[], Verdict], serves: Callable[[Verdict], bool]) -> tuple[Verdict, bool]:
-    """Also returns whether it was stored. Of the ranks that share a GPU, one finds it while the others wait."""
+@contextmanager
+def locked(folder: str, name: str) -> Iterator[BinaryIO]:
+    """A file in Triton's cache folder, open at its end, which one process has at a time."""
+    import triton
+
+    path = Path(triton.knobs.cache.dir, folder, name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+b")
@@ -62,8 +67,16 @@ def stored_or_found(path: Path, find: Callable[[], Verdict], serves: Callable[[V
     with file:
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0, os.SEEK_END)
+        yield file
+
+
+def stored_or_found(name: str, find: Callable[[], Verdict], serves: Callable[[Verdict], bool]) -> tuple[Verdict, bool]:
+    """Also returns whether it was stored. Of the ranks that share a GPU, one finds it while the others wait."""
+    with locked("finback-self-test", f"{name}.json") as file:
+        file.seek(0)
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            if serves(stored := msgspec.json.decode(path.read_bytes(), type=Verdict)):
+            if serves(stored := msgspec.json.decode(file.read(), type=Verdict)):
                 return stored, True
         verdict = find()
         file.truncate(0)

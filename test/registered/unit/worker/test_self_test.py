@@ -255,19 +255,21 @@ def test_a_verdict_belongs_to_a_card_its_driver_the_versions_and_the_launch(monk
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"runs": [', b"\xff\xfe", b"[]"])
-def test_ranks_that_share_a_card_test_it_once_whatever_the_file_held(tmp_path, damage):
-    path, found = tmp_path / "verdict.json", []
-    path.write_bytes(damage)
+def test_ranks_that_share_a_card_test_it_once_whatever_the_file_held(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    found = []
+    with store.locked("finback-self-test", "verdict.json") as file:
+        file.write(damage)
 
     def find():
         found.append(threading.Event().wait(0.05))
         checks = [Check(op="linear", measures=(Measure("result", 0.001, 0.01),))]
         return find_verdict(lambda options: Run(checks=checks, is_complete=True), Options(), None)
 
-    ranks = [threading.Thread(target=store.stored_or_found, args=(path, find, bool)) for _ in range(3)]
+    ranks = [threading.Thread(target=store.stored_or_found, args=("verdict", find, bool)) for _ in range(3)]
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, ranks))
-    assert store.stored_or_found(path, find, bool)[1] and len(found) == 1
+    assert store.stored_or_found("verdict", find, bool)[1] and len(found) == 1
 
 
 def test_matrices_that_are_left_in_blocks_are_named_in_a_warning(monkeypatch, caplog):
