@@ -117,8 +117,8 @@ class DraftPolicy:
         yields = (1 + self._acceptance.expected(num_requests, num_verified)) @ group_requests
         if times.is_mixed:
             # Requests that end sooner are followed sooner by new ones, so the prompts grow with the output.
-            seconds = times.mixed_seconds(sizes, yields / group_requests.sum() / self._accept_length)
-            passes = [Estimate(each, True) for each in (seconds * np.where(depths, MIXED_MARGIN, 1)).tolist()]
+            fitted = times.mixed_seconds(sizes, yields / group_requests.sum() / self._accept_length)
+            passes = [Estimate(each, True) for each in (fitted * np.where(depths, MIXED_MARGIN, 1)).tolist()]
         else:
             passes = [times.decode.estimate(size) for _, size in shapes]
 

@@ -98,7 +98,7 @@ class StepTimes:
     @property
     def is_mixed(self) -> bool:
         """Whether most of the latest steps had prompts."""
-        return Work(*self._mean_work).has_prompts > 0.5
+        return bool(Work(*self._mean_work).has_prompts > 0.5)
 
     def mixed_seconds(self, decode_tokens: np.ndarray, prompt_scales: np.ndarray) -> np.ndarray:
         """Of steps with these decode tokens, beside these multiples of the latest steps' prompts."""
