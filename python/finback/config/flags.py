@@ -154,7 +154,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     ] = None
     step_time_budget: Annotated[
         Annotated[float, Meta(ge=0, le=1e6)] | None,
-        about("milliseconds that prompt chunks may fill a decode step up to; 0 for no limit; default 55 on CUDA"),
+        about("milliseconds that prompt chunks may fill a decode step up to; 0 for no limit; default 53 on CUDA"),
     ] = None
     disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
     enable_hierarchical_cache: Annotated[

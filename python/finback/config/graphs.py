@@ -7,6 +7,7 @@ from finback.config.server import Config
 from finback.errors import StartupError
 
 MIN_PREFILL_BUCKET = 16
+MIN_TAIL_BUCKET = 8  # up to which a layer takes fewer launches; the tail beside a long prompt has only the streams
 MAX_TAIL_BUCKET = 2048
 # Quarter steps, where a step that is sized by `--step-time-budget` tends to lie.
 BUDGETED_BUCKETS = (1792, 2560)
@@ -32,7 +33,8 @@ def with_graph_buckets(config: Config, flags: ServerArgs) -> Config:
         prefill_buckets = _sizes(prefill.bs or ladder, min(chunk_size, prefill.max_bs or chunk_size))
     if prefill_buckets and config.enable_decoder_swa_bounded_replay:
         largest = min(prefill_buckets[-1], MAX_TAIL_BUCKET if config.device == "cuda" else 64)
-        ladder = [*_ladder(config, MIN_PREFILL_BUCKET, largest, halves_from=128), config.model.window]
+        smallest = MIN_TAIL_BUCKET if config.device == "cuda" else MIN_PREFILL_BUCKET
+        ladder = [*_ladder(config, smallest, largest, halves_from=128), config.model.window]
         tail_buckets = _sizes(flags.cuda_graph_bs_tail or _sizes(ladder, MAX_TAIL_BUCKET), prefill_buckets[-1])
     return msgspec.structs.replace(
         config,

@@ -25,7 +25,7 @@ from finback.errors import StartupError
 logger = logging.getLogger(__name__)
 
 MIN_PAGE_SIZE = 16
-STEP_TIME_BUDGET = 55.0  # milliseconds; at less, the late layers' weight reads slow a long prefill by over 30%
+STEP_TIME_BUDGET = 53.0  # milliseconds; at less, the late layers' weight reads slow a long prefill by over 30%
 MAX_LOOPBACK_RANKS = 8
 SMALLER_CHUNKS = (4096, 2048)  # of a replica, for GPUs that the default does not fit
 

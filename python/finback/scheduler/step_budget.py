@@ -12,8 +12,9 @@ MIN_PROMPT_TOKENS = 256  # that a step has room for, whatever it is thought to c
 # A step may always take this many times as long as it would without prompts, or they could not keep up with a large
 # batch's decoding.
 MAX_STRETCH = 3.25
-# The wait of this many prompt tokens weighs as much as that of one decoding request.
+# The wait of prompts of this many tokens weighs as much as that of one decoding request.
 TOKENS_PER_WAITER = 512
+MAX_WEIGHED_DECODERS = 64  # of a group. A larger batch has no steps to spare for prompts that are put off
 EAGER_SIZES = tuple(size << shift for shift in range(7, 13) for size in (2, 3))
 
 
@@ -69,7 +70,8 @@ class StepBudget:
         # The waiting prompts lose all of a step's time, and decoding requests only what it adds. So a short backlog
         # goes in small steps that share their weight reads with decoding, and a long one as fast as the budget allows.
         # A size that is in doubt is thought cheap, so that it gets tried.
-        decoding_share = decoding.sum() / (decoding.sum() + waiting.sum() / TOKENS_PER_WAITER)
+        num_decoders = np.minimum(decoding, MAX_WEIGHED_DECODERS).sum()
+        decoding_share = num_decoders / (num_decoders + (waiting + positions).sum() / TOKENS_PER_WAITER)
         loss_per_token = (times - doubts / 2 - decoding_share * decode_time) / prompt_tokens[1:].sum(axis=1)
         best = int(sizes[fits][loss_per_token[fits].argmin()])
         return StepSize(best, is_spread=2 * best <= sizes[fits].item(-1))

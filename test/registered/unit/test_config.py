@@ -66,7 +66,7 @@ def test_only_requests_are_seeded_afresh():
 
 def test_default_buckets():
     decode, prefill, tail = buckets('--device cuda --json-model-override-args {"sliding_window":100}')
-    assert (decode[0], decode[-1], prefill[0], prefill[-1], tail[0], tail[-1]) == (1, 256, 16, 8192, 16, 2048)
+    assert (decode[0], decode[-1], prefill[0], prefill[-1], tail[0], tail[-1]) == (1, 256, 16, 8192, 8, 2048)
     assert 512 in prefill and 100 in tail and len(decode) <= 13 and len(prefill) <= 18
     assert buckets("") == buckets("--device cuda --dtype float32") == ((), (), ())
     assert buckets("--device cuda --no-enable-decoder-swa-bounded-replay")[2] == ()
