@@ -2,8 +2,9 @@
 
     python benchmark/prefix_cache.py
 
-One attention group has V4.1's window and decoder replay, and a stand-in answers its plans. A pause is the CPU time of
-one turn of the scheduler's loop: it decodes a request or a result, plans, encodes, and collects garbage.
+One attention group has V4.1's window and decoder replay, and a stand-in answers its plans. One request decodes
+throughout. A pause is the CPU time of one turn of the scheduler's loop: it decodes a request or a result, plans,
+encodes, and collects garbage.
 """
 
 import argparse
@@ -25,19 +26,24 @@ from finback.scheduler.core import Scheduler
 
 SHORT_TOKENS = 2048  # half of the cache is sequences of this length, and half are 50 times as long
 NUM_WINDOW_PAGES = 4096
+STREAM_KEY = 1
 
 
 class Driver:
     def __init__(self, num_tokens: int, page_size: int, host_ratio: int) -> None:
         config, _ = make_config(1, 256, page_size, 0)
-        self.config = msgspec.structs.replace(config, context_length=2**20, chunked_prefill_size=8192)
+        self.config = msgspec.structs.replace(
+            config, context_length=2**20, chunked_prefill_size=8192, step_time_budget=0
+        )
         pools = num_tokens // page_size, NUM_WINDOW_PAGES
         self.scheduler = Scheduler(self.config, Capacity(256, *pools, *(host_ratio * size for size in pools)))
         self.pauses: list[float] = []
         self._random = np.random.default_rng(0)
         self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Generate | StepResult)
         self._plans: deque[Plan] = deque()
-        self._num_copies = self._cached_tokens = 0
+        self._num_copies = 0
+        self._last: Output | None = None  # of the request that `run` serves
+        self._turn(Generate(STREAM_KEY, self.prompt(1), Sampling(max_new_tokens=1_000_000)))
 
     def prompt(self, length: int) -> bytes:
         return self._random.integers(2, VOCAB_SIZE, length, np.int32).tobytes()
@@ -45,12 +51,11 @@ class Driver:
     def run(self, ids: bytes) -> int:
         """Serves one request, and returns its cached tokens."""
         hashes = hash_pages(self.config, array("i", ids), "", ())
-        self._turn(Generate(0, ids, Sampling(max_new_tokens=2), page_hashes=hashes))
-        while self._plans:
-            plan = self._plans.popleft()
-            self._num_copies += len(plan.copies.copies) if plan.copies else 0
-            self._turn(StepResult(bytes(len(plan.kinds)), {}, [], num_copies_done=self._num_copies))
-        return self._cached_tokens
+        self._last = None
+        self._turn(Generate(0, ids, Sampling(max_new_tokens=1), page_hashes=hashes))
+        while self._last is None:
+            self._answer()
+        return self._last.cached_tokens
 
     def fill(self, num_tokens: int) -> None:
         for _ in range(num_tokens // (100 * SHORT_TOKENS) + 1):
@@ -58,6 +63,9 @@ class Driver:
                 self.run(self.prompt(length))
 
     def flush(self) -> None:
+        self.scheduler.abort([STREAM_KEY])
+        while self._plans:
+            self._answer()
         started = time.thread_time()
         assert self.scheduler.flush_cache()
         while self.scheduler.sweep():
@@ -68,6 +76,11 @@ class Driver:
         hit = "" if cached_tokens is None else f"  {cached_tokens} tokens were cached"
         print(f"{name:<52}{1e3 * max(self.pauses):>8.1f}{hit}", flush=True)
         self.pauses.clear()
+
+    def _answer(self) -> None:
+        plan = self._plans.popleft()
+        self._num_copies += len(plan.copies.copies) if plan.copies else 0
+        self._turn(StepResult(bytes(len(plan.kinds)), {}, [], num_copies_done=self._num_copies))
 
     def _turn(self, message: Generate | StepResult) -> None:
         encoded, (replica,) = self._encoder.encode(message), self.scheduler.replicas
@@ -82,8 +95,8 @@ class Driver:
         self._encoder.encode(outputs := self.scheduler.take_outputs())
         self.pauses.append(time.thread_time() - started)
         for item in outputs.items:
-            if isinstance(item, Output):
-                self._cached_tokens = item.cached_tokens
+            if isinstance(item, Output) and item.key != STREAM_KEY:
+                self._last = item
 
 
 def main() -> None:
@@ -93,6 +106,7 @@ def main() -> None:
     parser.add_argument("--page-size", type=int, default=64)
     parser.add_argument("--hicache-ratio", type=int, default=0, help="0 for no host tier")
     given = parser.parse_args()
+    gc.collect()
     gc.set_threshold(*GC_THRESHOLDS)
     device_tokens, before = given.tokens // (1 + given.hicache_ratio), psutil.Process().memory_info().rss
     driver = Driver(device_tokens, given.page_size, given.hicache_ratio)

@@ -117,14 +117,17 @@ class GroupScheduler:
     def backlog(self) -> Backlog:
         return self._batch.backlog()
 
-    def prepare(self) -> bool:
-        """Retracts and admits. Returns whether the group can take part in the next step, or must await a result."""
+    def prepare(self, *, is_awaited: bool) -> bool:
+        """Retracts and admits. Returns whether the group can take part in the next step, or must await a result.
+
+        If streams await that step, an admission that has much to evict is spread over several.
+        """
         if not self._batch.can_decode():
             if self._batch.num_in_flight:
                 return False
             self._retract()
         if self._may_admit:
-            self._admit()
+            self._admit(gradually=is_awaited)
         return True
 
     def schedule(self, scheduled: ScheduledBatch, crossing: list[int], step_tokens: int) -> None:
@@ -177,7 +180,7 @@ class GroupScheduler:
             **(self._batch.draft_counts.state() if self._batch.draft_counts else {}),
         }
 
-    def _admit(self) -> None:
+    def _admit(self, *, gradually: bool = False) -> None:
         """Admits in order. A request that does not fit blocks those behind it, so that it cannot starve.
 
         One whose next page a running request is about to cache is passed over, and takes the hit later. It keeps
@@ -209,6 +212,10 @@ class GroupScheduler:
             num_pages = pages_for(len(request.tokens), self._config.page_size)
             promised += self._growth(request, len(request.tokens), num_pages)
             if num_pages - match.num_in_use + promised > kv_cache.main.available:
+                break
+            hashes = request.hashes.up_to(match.num_pages)
+            if gradually and not kv_cache.main.make_room_gradually(num_pages, hashes, match.num_pages):
+                self._may_admit = True
                 break
             if not request.num_retractions:
                 self._queue_times.add(time.monotonic() - request.arrived)

@@ -2,12 +2,16 @@
 
 from array import array
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from finback.messages.hashes import HASH_BYTES
 from finback.scheduler.free_list import FreeList, Pages
 from finback.scheduler.host_cache import HostPool
 from finback.scheduler.radix import Node, Queue, new_root
 from finback.scheduler.window_pool import WindowPool
+
+# The most that one admission evicts between two steps: a millisecond or two of work.
+NODES_AT_ONCE, PAGES_AT_ONCE = 32, 4096
 
 
 class MainPool:
@@ -50,6 +54,24 @@ class MainPool:
             if self._host is not None and self._stored.num_pages < missing + self._host.write_ahead:
                 self._store(missing + 2 * self._host.write_ahead - self._stored.num_pages, self._host)
             self._evict(self._stored if self._stored.nodes else self._unused, missing)
+
+    def make_room_gradually(self, count: int, hashes: bytearray, num_hit: int) -> bool:
+        """Returns whether a sequence of `count` pages can be had with little eviction. If not, evicts a little.
+
+        Its first `num_hit` pages are cached, and go last.
+        """
+        if count <= self._free.num_pages:
+            return True
+        for node, num_common in reversed(self.root.walk(hashes, 0, num_hit)):
+            count -= min(num_common, len(node.pages))
+            if node.queue is not None:
+                node.queue.nodes.move_to_end(node)
+        victims = islice(chain(self._stored.nodes, self._unused.nodes), NODES_AT_ONCE)
+        reachable = self._free.num_pages + min(sum(len(node.pages) for node in victims), PAGES_AT_ONCE)
+        if count <= reachable:
+            return True
+        self.make_room(reachable)
+        return False
 
     def acquire(self, hashes: bytearray, num_pages: int) -> list[Node]:
         """Takes the nodes of a sequence's first pages, which are cached. `load` must follow."""

@@ -41,7 +41,7 @@ class Node:
         while offset < end and (child := node.children.get(bytes(hashes[offset : offset + HASH_BYTES]))):
             node = child
             if not hashes.startswith(node.hashes, offset, end):
-                return [*path, (node, node._num_common(hashes[offset:end]))]
+                return [*path, (node, node._num_common(hashes, offset, end))]
             path.append((node, len(node.hashes) // HASH_BYTES))
             offset += len(node.hashes)
         return path
@@ -67,12 +67,12 @@ class Node:
             self.queue.remove(self)
         del self.hashes[-count * HASH_BYTES :]
 
-    def _num_common(self, hashes: bytearray) -> int:
-        """Hashes are chained, so two sequences differ in every page from the first in which they do."""
+    def _num_common(self, hashes: bytearray, offset: int, end: int) -> int:
+        """With `hashes[offset:end]`. Hashes are chained, so once two differ, all the later ones do."""
 
         def differs(index: int) -> bool:
-            span = slice(index * HASH_BYTES, (index + 1) * HASH_BYTES)
-            return self.hashes[span] != hashes[span]
+            start = index * HASH_BYTES
+            return not hashes.startswith(self.hashes[start : start + HASH_BYTES], offset + start, end)
 
         return bisect_left(range(self.num_pages), True, key=differs)
 

@@ -50,7 +50,8 @@ class Replica:
         """Returns each group's plan for the next step, or none until a result or a request arrives."""
         if len(self._steps) >= self._max_in_flight:
             return []
-        are_ready = [group.prepare() for group in self.groups]
+        is_awaited = self._is_shared and bool(self._steps)
+        are_ready = [group.prepare(is_awaited=is_awaited) for group in self.groups]
         is_selected = self._decoding.select(are_ready)
         drafting = self._policy.choose(is_selected.sum(axis=1).tolist()) if self._policy else DraftChoice()
         decodes, batches, crossing = self._decoding.schedule(is_selected, drafting)
@@ -73,10 +74,15 @@ class Replica:
                 plans[index] = replace(plans[index], copies=copies)
         return plans
 
+    def awaited_groups(self) -> list[int]:
+        """Those that owe a result of the oldest step."""
+        return (
+            [index for index in range(len(self.groups)) if index not in self._steps[0].results] if self._steps else []
+        )
+
     def stragglers(self) -> list[int]:
         """The groups that owe a result which another group has given."""
-        results = self._steps[0].results if self._steps else {}
-        return [index for index in range(len(self.groups)) if index not in results] if results else []
+        return self.awaited_groups() if self._steps and self._steps[0].results else []
 
     def absorb(self, attn_dp_rank: int, result: StepResult) -> bool:
         """Takes a group's next result. Returns whether that completes a step, which is when it takes effect."""

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +29,7 @@ from finback.scheduler.workers import WorkerError, Workers
 
 logger = logging.getLogger(__name__)
 
-POLL_MILLISECONDS = 200
+POLL_SECONDS = 0.2
 PING_KEY = 2**62  # far from the keys of the tokenizer process
 
 Question = GetWorkerState | StartProfile | StopProfile | Compile
@@ -53,7 +54,7 @@ class Service:
         self._queries: list[Query] = []
         self._pending: dict[int, _Pending] = {}  # by key
         self._known: dict[int, tuple[float, dict[str, Any]]] = {}  # each rank's last state, and when it came
-        self._pinged = time.monotonic()
+        self._pinged = self._polled_all = time.monotonic()
         # By replica: when its workers could start on the oldest thing that they owe.
         self._waiting_since = [self._pinged] * config.dp_size
         self._throughputs = [Throughput() for _ in range(config.num_groups)]
@@ -63,7 +64,7 @@ class Service:
         self._frontend.register(self._workers.poller)
         self._frontend.send(self._scheduler.ready)
         while True:
-            for rank in self._workers.poll(0 if self._scheduler.sweep() else POLL_MILLISECONDS):
+            for rank in self._workers.poll(self._awaited_ranks(), 0 if self._scheduler.sweep() else POLL_SECONDS):
                 self._from_worker(rank)
             self._await_stragglers()
             for message in self._frontend.drain():
@@ -73,6 +74,17 @@ class Service:
             if (outputs := self._scheduler.take_outputs()).items:
                 self._frontend.send(outputs)
             self._answer_queries()
+
+    def _awaited_ranks(self) -> Iterable[int]:
+        """A poll takes 8 microseconds a socket, so while steps run, the other ranks are heard only now and then."""
+        replicas, now = self._scheduler.replicas, time.monotonic()
+        if self._pending or not self._scheduler.has_steps_in_flight or now - self._polled_all > POLL_SECONDS:
+            self._polled_all = now
+            return range(self._config.num_ranks)
+        return [self._lead(index, group) for index, each in enumerate(replicas) for group in each.awaited_groups()[:1]]
+
+    def _lead(self, replica: int, attn_dp_rank: int) -> int:
+        return replica * self._config.tp_size + attn_dp_rank * self._config.attn_tp_size
 
     def _from_worker(self, rank: int) -> bool:
         """Returns whether a message came."""
@@ -87,10 +99,9 @@ class Service:
 
     def _await_stragglers(self) -> None:
         """A replica's groups end a step together. To go round the loop for each result would double its cost."""
-        config = self._config
         for index, replica in enumerate(self._scheduler.replicas):
             for attn_dp_rank in replica.stragglers():
-                if not self._from_worker(index * config.tp_size + attn_dp_rank * config.attn_tp_size):
+                if not self._from_worker(self._lead(index, attn_dp_rank)):
                     break
 
     def _from_frontend(self, message: ToScheduler) -> None:

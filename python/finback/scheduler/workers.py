@@ -1,5 +1,7 @@
 """The scheduler's links to the workers, one for each rank."""
 
+from collections.abc import Iterable
+
 import msgspec
 import zmq
 
@@ -23,22 +25,23 @@ class Workers:
         self._ranks = {link.socket: rank for rank, link in enumerate(self._links)}
         self._groups = [[self._links[rank] for rank in group_ranks(config, n)] for n in range(config.num_groups)]
         self._encoder = msgspec.msgpack.Encoder()
-        self.poller = zmq.Poller()
+        self.poller = zmq.Poller()  # for the other sockets that end a wait
         for link in self._links:
             link.socket.sndtimeo, link.socket.rcvtimeo = 0, RECEIVE_MILLISECONDS
-            self.poller.register(link.socket, zmq.POLLIN)
 
     def wait_for_capacity(self) -> Capacity:
         """Returns what every rank has room for."""
         capacities: list[tuple[int, ...]] = []
         while len(capacities) < len(self._links):
-            messages = map(self.receive, self.poll(timeout_milliseconds=None))
+            messages = map(self.receive, self.poll(range(len(self._links)), timeout_seconds=None))
             capacities += [msgspec.structs.astuple(message) for message in messages if isinstance(message, Capacity)]
         return Capacity(*map(min, zip(*capacities, strict=True)))
 
-    def poll(self, timeout_milliseconds: int | None) -> list[int]:
-        """Waits until a socket of `poller` can be read. Returns the ranks that have sent something."""
-        return [self._ranks[socket] for socket, _ in self.poller.poll(timeout_milliseconds) if socket in self._ranks]
+    def poll(self, ranks: Iterable[int], timeout_seconds: float | None) -> list[int]:
+        """Waits for one of these ranks, or for a socket of `poller`. Returns those that have sent something."""
+        sockets = [self._links[rank].socket for rank in ranks] + [socket for socket, _ in self.poller.sockets]
+        readable, _, _ = zmq.select(sockets, [], [], timeout_seconds)
+        return [self._ranks[socket] for socket in readable if socket in self._ranks]
 
     def receive(self, rank: int) -> FromWorker | None:
         """Waits for a moment at most. Raises `WorkerError` if the rank has failed."""

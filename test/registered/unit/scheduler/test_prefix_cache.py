@@ -1,9 +1,14 @@
 """Which prefixes hit. The simulation checks that every hit brings the right main and window pages."""
 
+import gc
+from itertools import pairwise
+
 import pytest
 
 from finback.config.speculation import SpeculativeConfig
 from finback.messages.requests import ExtraKey
+from finback.scheduler.main_pool import NODES_AT_ONCE
+from finback.scheduler.radix import Node
 from support.register import register_cpu_ci, run_tests
 from support.simulation import Simulation, ints, prompt
 
@@ -81,6 +86,43 @@ def test_eviction_is_least_recently_used_and_from_the_end():
     for ids in (first, second, first, prompt(2, 60)):
         simulation.run(ids, 1)
     assert [hit(simulation, ids, 1) for ids in (first, second)] == [64, 32]
+
+
+def test_an_admission_beside_a_stream_evicts_a_little_at_each_step_and_keeps_its_hit():
+    simulation, history = Simulation(window=0, pages=124, page_size=4, chunk=512), prompt(0, 40)
+    for ids in (history, *(prompt(seed, 4) for seed in range(1, 113))):
+        simulation.run(ids, 1)
+    stream = simulation.submit([5], 7)
+    simulation.step()
+    long, evicted = simulation.submit(history + prompt(999, 400), 1), [simulation.state()["num_evicted_tokens"]]
+    while not long.finish:
+        simulation.step()
+        evicted.append(simulation.state()["num_evicted_tokens"])
+    assert max(after - before for before, after in pairwise(evicted)) <= 4 * (NODES_AT_ONCE + 1) < evicted[-1] / 2
+    assert long.last.cached_tokens == 40 and len(stream.token_ids) == len(evicted)
+
+
+def test_the_tree_has_no_node_for_each_page_and_needs_no_collector():
+    """The scheduler's process runs no full collections, so whatever it dropped in a cycle would stay."""
+
+    def num_nodes():
+        return sum(type(each) is Node for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        simulation, before = Simulation(pages=64, window_pages=24, host_pages=(64, 24)), num_nodes()
+        simulation.run(prompt(0, 600), 200)
+        assert num_nodes() == before + 1
+        for seed in range(8):
+            simulation.run(prompt(seed % 3, 300 + 40 * seed), 20)
+        assert simulation.scheduler.flush_cache()
+        while simulation.scheduler.sweep():
+            pass
+        assert num_nodes() == before
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
 
 
 def test_requests_that_arrive_together_compute_their_common_prefix_once():

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from finback.config.speculation import SpeculativeConfig
 from finback.config.window import WindowShape
 from finback.messages.hashes import PageHashes
+from finback.scheduler import main_pool
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.host_cache import CopyQueue, HostCache
 from finback.scheduler.kv_cache import KVCacheManager
@@ -34,6 +35,12 @@ SPECULATIONS = [
     SpeculativeConfig(drafter="mtp", num_drafts=1),
     SpeculativeConfig(drafter="dspark", num_drafts=2),
 ]
+
+
+@pytest.fixture(autouse=True)
+def small_instalments(monkeypatch):
+    """So that admissions to these small pools are spread over steps too."""
+    monkeypatch.setattr(main_pool, "PAGES_AT_ONCE", 3)
 
 
 class Traffic(RuleBasedStateMachine):
