@@ -20,7 +20,7 @@ from support.processes import children_of
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41, launch_server
 
-register_cpu_ci(est_time=60, nightly=True)
+register_cpu_ci(est_time=150, nightly=True)
 pytestmark = pytest.mark.slow
 
 MILLION = 1_000_000
@@ -62,6 +62,9 @@ def serve(model):
     return launch_server(
         model, "--tokenizer-path", TINY_V41, *parrot.LONG_CONTEXT, command=parrot.COMMAND, env=parrot.ENV
     )
+
+
+ONE_MODEL = pytest.mark.parametrize("server", ["v41-tiny"], indirect=True)  # where no chat encoder has a part
 
 
 @pytest.fixture(scope="module", params=["v41-tiny", "v32-tiny"])
@@ -147,11 +150,10 @@ WORST = {
 }
 
 
+@ONE_MODEL
 @pytest.mark.parametrize("size", LANE_BYTES)
 @pytest.mark.parametrize("case", WORST)
 def test_the_worst_bodies_of_each_lane_do_not_pause_the_streams(server, case, size):
-    if "v41" not in server.process.args[server.process.args.index("--model-path") + 1]:
-        pytest.skip("no chat encoder has a part in this")
     content = WORST[case](size)
     if LANE_BYTES[bisect_left(LANE_BYTES, len(content))] != size:
         pytest.skip("the limits keep it to an earlier lane")
@@ -171,6 +173,7 @@ MULTIPLIED = {
 }
 
 
+@ONE_MODEL
 @pytest.mark.parametrize("case", MULTIPLIED)
 def test_what_a_body_multiplies_does_not_pause_the_streams(server, case):
     status, body = MULTIPLIED[case]
