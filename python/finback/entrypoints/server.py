@@ -37,7 +37,7 @@ async def _serve(config: Config, listener: socket.socket, children: ChildProcess
     loop = asyncio.get_running_loop()
     client = SchedulerClient(children, config.watchdog_timeout)
     host, port, *_ = listener.getsockname()
-    primary = Primary(config, children, client, Listen(host, port, command_without_keys(sys.orig_argv)))
+    primary = Primary(config, children.folder, client, Listen(host, port, command_without_keys(sys.orig_argv)))
     frontend = Frontend(config, client, primary)
     primary.answer = frontend.answer
     dispatcher, terminated = frontend.dispatcher, asyncio.Event()

@@ -7,7 +7,7 @@ from typing import Any
 import zmq
 
 from finback.errors import RequestError, ServingError, StartupError
-from finback.messages.frontends import FromFrontend, GenerateAll, query_keys
+from finback.messages.frontends import Attach, FromFrontend, GenerateAll, query_keys
 from finback.messages.requests import (
     Abort,
     Compile,
@@ -177,6 +177,10 @@ class SchedulerClient:
         reqs = [sequence.req for sequence, job in self._open.values() if not job.is_probe]
         if keys := [req.message.key for req in reqs if rid in (None, req.rid, *req.parent_rids)]:
             self._send(Abort(keys))
+
+    def attach(self, index: int) -> None:
+        """Has the scheduler serve that tokenizer process too."""
+        self._send(Attach(index))
 
     async def call(self, kind: Callable[[int], Query | GetProgress | Compile]) -> dict[str, Any]:
         self.check_open()

@@ -15,7 +15,6 @@ from typing import Any
 import zmq
 
 from finback.config import Config
-from finback.messages.frontends import Attach
 from finback.messages.links import peer_address
 from finback.messages.peers import (
     AskAll,
@@ -31,7 +30,6 @@ from finback.messages.peers import (
 )
 from finback.messages.processes import Processes
 from finback.tokenizer.channel import Answerer, Channel
-from finback.tokenizer.children import ChildProcesses
 from finback.tokenizer.client import TICK_SECONDS, SchedulerClient
 from finback.tokenizer.ledger import Ledger
 from finback.tokenizer.limits import LANE_BYTES
@@ -95,13 +93,12 @@ class Secondary(Peers):
 class Primary(Peers):
     """Process 0, which starts and watches the others. If one of them ends, it closes `client`."""
 
-    def __init__(self, config: Config, children: ChildProcesses, client: SchedulerClient, listen: Listen) -> None:
-        super().__init__(config, children.folder, 0)
-        self._children = children
+    def __init__(self, config: Config, folder: str, client: SchedulerClient, listen: Listen) -> None:
+        super().__init__(config, folder, 0)
         self._client = client
         self.listen = listen
         self._context = zmq.Context()
-        self._processes = Processes(config, children.folder)
+        self._processes = Processes(config, folder)
         self._channels: dict[int, Channel] = {}
         self._starts: dict[int, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
@@ -174,7 +171,7 @@ class Primary(Peers):
             self._client.check_open()
             self._spawn(index)
         if index not in self._starts:
-            self._children.send(Attach(index))
+            self._client.attach(index)
             self._starts[index] = asyncio.create_task(self._channels[index].ask(self.listen))
         await asyncio.shield(self._starts[index])
 

@@ -251,7 +251,7 @@ def test_stalled_reader_keeps_its_place_but_not_its_work(monkeypatch, module, na
         processes = children.ChildProcesses(config)
         with (
             closing(SchedulerClient(processes, 300)) as client,
-            closing(Primary(config, processes, client, None)) as primary,
+            closing(Primary(config, processes.folder, client, None)) as primary,
         ):
             dispatcher = Dispatcher(primary)
             app = make_app(config, dispatcher)

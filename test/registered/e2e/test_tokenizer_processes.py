@@ -1,20 +1,25 @@
 """A server of several tokenizer processes acts as one, and so do the bulk processes behind them."""
 
+import asyncio
 import json
 import shutil
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from finback.tokenizer import limits
+from finback.config import resolve_config
+from finback.tokenizer import children, limits
+from finback.tokenizer.client import SchedulerClient
+from finback.tokenizer.input_processor import read_request
 from finback.tokenizer.ledger import Ledger
+from finback.tokenizer.manager import TokenizerManager
 from finback.tokenizer.peers import MODULE
 from support import counter, parrot
 from support.processes import assert_nothing_left, children_of, frozen
@@ -173,6 +178,25 @@ def test_another_server_cannot_join_the_port(server):
         assert second.process.wait(60) == 1 and "choose another --port" in second.log()
 
 
+def test_streams_go_on_when_a_process_starts(monkeypatch):
+    """Outputs are waiting as the scheduler is told of it, and that send takes the signal of their arrival."""
+    monkeypatch.setattr(children, "MODULES", parrot.MODULES)
+    config = resolve_config(model_path=TINY_V41, skip_tokenizer_init=True)
+
+    async def run():
+        processes = children.ChildProcesses(config)
+        with closing(SchedulerClient(processes, 300)) as client:
+            manager = await TokenizerManager.start(config, client)
+            job = await manager.submit(read_request(request_to("/generate", 100, {"stream": True})))
+            await job.take()
+            await asyncio.sleep(0)
+            time.sleep(0.1)
+            client.attach(1)
+            assert await asyncio.wait_for(job.take(), 10)
+
+    asyncio.run(run())
+
+
 def samples_of(http):
     families = text_string_to_metric_families(http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples]
@@ -205,7 +229,7 @@ def test_the_real_scheduler_serves_all_and_the_metrics_add_up():
 def test_sigterm_drains_every_process():
     with serve() as server, client_of(server, 1) as idle:
         with streaming(server, 1, rid="a") as small, streaming(server, 0, rid="b", **LARGE) as large:
-            children, folder = children_of(server.process)
+            started, folder = children_of(server.process)
             server.process.send_signal(signal.SIGTERM)
             server.await_log("Draining: 2 open requests")
             assert idle.get("/ready").status_code == 503
@@ -213,7 +237,7 @@ def test_sigterm_drains_every_process():
                 assert idle.post("/abort_request", json={"rid": rid}).status_code == 200
                 assert rest()[-1]["choices"][0]["finish_reason"] == "abort"
         assert server.process.wait(30) == 0
-        assert_nothing_left(children, folder)
+        assert_nothing_left(started, folder)
 
 
 @pytest.mark.parametrize(
@@ -227,11 +251,11 @@ def test_a_dead_process_ends_the_server(victim, cause):
     with serve() as server, streaming(server, 1) as rest:
         with client_of(server, 0) as http:
             assert http.post("/generate", json=request_to("/generate", 1, LARGE)).status_code == 200
-        children, folder = children_of(server.process)
-        children[victim].kill()
+        started, folder = children_of(server.process)
+        started[victim].kill()
         assert cause in rest()[-1]["error"]["message"]
         assert server.process.wait(30) == 1 and cause in server.log().splitlines()[-1]
-        assert_nothing_left(children, folder)
+        assert_nothing_left(started, folder)
 
 
 @pytest.mark.slow
