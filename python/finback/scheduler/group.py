@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -52,6 +53,7 @@ class GroupScheduler:
         self._waiting: dict[int, Request] = {}  # by key; retracted requests first, then in order of arrival
         self._outputs = outbox
         self._headroom_tokens = 1.0
+        self._num_drafts = STEPS_IN_FLIGHT * (config.verify_width - 1)  # the most that a request has in flight
         self._may_admit = False  # false until something happens that could change admission's last answer
         self._num_retractions = 0
         self._num_prefilled = self._num_hit = 0  # tokens
@@ -80,17 +82,18 @@ class GroupScheduler:
         num_untried = len(self._batch.free_req_indices) if self._may_admit else 0
         return limit is not None and len(self._waiting) >= limit + num_untried
 
-    def look_up(self, request: Request) -> tuple[int, int]:
-        """The tokens that the cache has for a request, and how many other sequences branch off where it does."""
-        match, page_size = self._kv_cache.match(request), self._config.page_size
-        if not match.num_pages:
-            return 0, 0
-        fork, num_cached = self._kv_cache.find_fork(request)
+    def find_fork(self, request: Request) -> tuple[int, int]:
+        """Where a request leaves the cached sequences, which no hit goes past, and how many go on from there."""
+        return self._kv_cache.find_fork(request)
+
+    def look_up(self, request: Request, fork: int) -> tuple[int, int]:
+        """The tokens that the cache has for a request, and how many requests that are not cached yet share its fork."""
+        page_size = self._config.page_size
         newest = islice(reversed(self._waiting.values()), MAX_SIBLINGS)
         coming = (*newest, *(running.request for running in self._batch.prefilling))
         last_page = request.tokens[fork - page_size : fork]
         num_coming = sum(other.tokens[fork - page_size : fork] == last_page for other in coming)
-        return match.num_pages * page_size, num_cached + num_coming
+        return self._kv_cache.match(request).num_pages * page_size, num_coming
 
     def submit(self, request: Request) -> None:
         self._waiting[request.key] = request
@@ -191,9 +194,13 @@ class GroupScheduler:
         batch.awaited.clear()
         if not (self._waiting and batch.free_req_indices):
             return
-        promised = sum(
-            self._growth(running.request, batch.num_known_tokens(running), len(running.pages))
-            for running in batch.running.values()
+        earlier, promised = list(batch.running.values()), 0  # pages that those admitted now may grow by
+        # Counting the growth of the earlier ones is slow, and matters only when the pool is nearly full.
+        most_growth = len(earlier) * pages_for(
+            1 + int(self._headroom_tokens) + self._num_drafts, self._config.page_size
+        )
+        earlier_growth = cache(
+            lambda: sum(self._growth(each.request, batch.num_known_tokens(each), len(each.pages)) for each in earlier)
         )
         caching = (running for running in batch.running.values() if running.num_cached < running.num_prefilled)
         coming = {running.request.page_hash(running.num_cached): running for running in caching}
@@ -211,7 +218,8 @@ class GroupScheduler:
                 continue
             num_pages = pages_for(len(request.tokens), self._config.page_size)
             promised += self._growth(request, len(request.tokens), num_pages)
-            if num_pages - match.num_in_use + promised > kv_cache.main.available:
+            spare = kv_cache.main.available - (num_pages - match.num_in_use + promised)
+            if spare < most_growth and spare < earlier_growth():
                 break
             hashes = request.hashes.up_to(match.num_pages)
             if gradually and not kv_cache.main.make_room_gradually(num_pages, hashes, match.num_pages):
@@ -230,7 +238,7 @@ class GroupScheduler:
         if request.ended:
             return 0
         length = min(request.max_length - 1, num_tokens + int(self._headroom_tokens))
-        length = min(length + STEPS_IN_FLIGHT * (self._config.verify_width - 1), self._max_request_tokens)  # drafts
+        length = min(length + self._num_drafts, self._max_request_tokens)
         return max(0, pages_for(length, self._config.page_size) - num_pages)
 
     def _retract(self) -> None:

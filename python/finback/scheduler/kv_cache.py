@@ -70,7 +70,7 @@ class KVCacheManager:
         self.shape = WindowShape.of(config)
         self.host = HostCache(capacity, config.page_size) if capacity.num_host_pages else None
         self.window = WindowPool(capacity.num_window_pages, self.host)
-        self.main = MainPool(capacity.num_pages, self.window, self.host and self.host.main)
+        self.main = MainPool(capacity.num_pages, self.window, self.host.main if self.host else None)
         self._caching = not config.disable_radix_cache
         self._lookahead = config.speculation.lookahead if config.speculation else 0
         self._rebuilt_tokens = config.model.window if config.enable_encoder_swa_bounded_replay else 0
@@ -106,9 +106,10 @@ class KVCacheManager:
         return PrefixMatch(num_pages, min(num_pages, sum(count for node, count in path if node.users)), num_shared)
 
     def find_fork(self, request: Request) -> tuple[int, int]:
-        """The position at which a request with a hit leaves the cached sequences, and how many go on from there."""
+        """The position at which a request leaves the cached sequences, and how many go on from there."""
         num_pages = len(request.tokens) // self.page_size
-        path = self.main.root.walk(request.hashes.up_to(num_pages), 0, num_pages)
+        if not (self._caching and (path := self.main.root.walk(request.hashes.up_to(num_pages), 0, num_pages))):
+            return 0, 0
         last, num_common = path[-1]
         num_branches = len(last.children) if num_common == last.num_pages else 1
         return sum(count for _, count in path) * self.page_size, num_branches

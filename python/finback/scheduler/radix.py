@@ -37,7 +37,8 @@ class Node:
 
         `hashes` are the sequence's, from its first page. Only the last node may go on with other pages.
         """
-        path, node, offset, end = [], self, start * HASH_BYTES, stop * HASH_BYTES
+        path: list[tuple[Node, int]] = []
+        node, offset, end = self, start * HASH_BYTES, stop * HASH_BYTES
         while offset < end and (child := node.children.get(bytes(hashes[offset : offset + HASH_BYTES]))):
             node = child
             if not hashes.startswith(node.hashes, offset, end):

@@ -38,8 +38,11 @@ class Router:
 
 def _useful_hit(group: GroupScheduler, request: Request, load: float, least_load: float) -> int:
     """The group's prefix hit, or 0 if that is no reason to choose it. The longer a hit, the more it makes up for."""
-    hit, num_branches = group.look_up(request)
+    fork, num_branches = group.find_fork(request)
+    if not fork or num_branches >= COMMON_BRANCHES + fork // TOKENS_PER_REQUEST:  # as in nearly every group
+        return 0
+    hit, num_coming = group.look_up(request, fork)
     allowance = hit // TOKENS_PER_REQUEST
     would_wait = load >= group.max_num_reqs + allowance and least_load < group.max_num_reqs
     overloaded = would_wait or load > least_load * OVERLOAD_RATIO + OVERLOAD_SLACK + allowance
-    return 0 if overloaded or num_branches >= COMMON_BRANCHES + allowance else hit
+    return 0 if overloaded or num_branches + num_coming >= COMMON_BRANCHES + allowance else hit
