@@ -78,8 +78,8 @@ class EncodedTranscript(Transcript):
             self._ids_json += b",%d" % token_id if self._ids_json else b"%d" % token_id
 
     def _whole(self, meta: Json) -> Json:
-        text, token_ids = orjson.Fragment(b'"%b"' % self._text_json), orjson.Fragment(b"[%b]" % self._ids_json)
-        return {"text": text, "output_ids": token_ids, "meta_info": meta}
+        text, token_ids = b'"' + self._text_json + b'"', b"[" + self._ids_json + b"]"
+        return {"text": orjson.Fragment(text), "output_ids": orjson.Fragment(token_ids), "meta_info": meta}
 
 
 class GenerateRenderer:

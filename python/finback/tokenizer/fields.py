@@ -14,6 +14,7 @@ from finback.errors import RequestError
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
 MAX_NAME_CHARACTERS = 100
+MANY_IDS = 2**14
 SURROGATE = "holds an unpaired surrogate, which is not text"
 # Pydantic's, which SGLang's clients have come to rely on.
 TRUTHS = dict.fromkeys(("1", "1.0", "t", "true", "y", "yes", "on"), True)
@@ -106,11 +107,20 @@ def check_token_ids(field: str, token_ids: Iterable[int], vocab_size: int) -> No
 
 
 def pack_token_ids(field: str, given: Any, vocab_size: int) -> "array[int]":
+    """`given` has been read as an id or a list of ids, or as a list of either."""
+    with suppress(TypeError, OverflowError):  # from what is no flat list, and from a negative id
+        if _largest(packed := array("I", given)) < vocab_size:
+            return packed
     token_ids = read_value(field, given, list[int])
-    with suppress(OverflowError):  # from a negative id
-        if max(token_ids, default=0) < vocab_size:
-            return array("I", token_ids)
     raise _outside(field, min(token_ids) if min(token_ids) < 0 else max(token_ids), vocab_size)
+
+
+def _largest(token_ids: "array[int]") -> int:
+    if len(token_ids) < MANY_IDS:
+        return max(token_ids, default=0)
+    import numpy as np  # only here, as it would slow the start of every tokenizer process
+
+    return int(np.frombuffer(token_ids, np.uint32).max())
 
 
 def _outside(field: str, token_id: int, vocab_size: int) -> RequestError:

@@ -18,6 +18,7 @@ from finback.errors import RequestError, StartupError
 from finback.messages.requests import Finish, Logprobs, Output
 from finback.tokenizer.chat import load_chat_encoder
 from finback.tokenizer.codec import Codec, Detokenizer
+from finback.tokenizer.fields import MANY_IDS, pack_token_ids
 from finback.tokenizer.input_processor import InputProcessor, read_request
 from finback.tokenizer.quoting import Quoter
 from finback.tokenizer.sequence import Sequence
@@ -222,6 +223,14 @@ def test_template_errors_are_bad_requests(source, words, tmp_path):
     encoder = load_chat_encoder(resolve_config(model_path=TINY_V41, chat_template=tmp_path / "mine"), CODEC)
     with pytest.raises(RequestError, match=words):
         chat_ids(encoder, CHATS[0])
+
+
+@pytest.mark.parametrize("length", [1, MANY_IDS])
+@pytest.mark.parametrize("token_id", [-1, 1024, 2**31, 2**70])
+def test_an_id_outside_the_vocabulary_is_named(length, token_id):
+    assert pack_token_ids("input_ids", [1023] * length, 1024).tolist() == [1023] * length
+    with pytest.raises(RequestError, match=f"token id {token_id} is outside"):
+        pack_token_ids("input_ids", [5] * length + [token_id], 1024)
 
 
 if __name__ == "__main__":
