@@ -26,6 +26,7 @@ QUEUE_FULL = Finish("abort", "The request queue is full.", 503)
 # repeat for long, and each request that ends shrinks it again.
 HEADROOM_AFTER_RETRACTION = 64
 HEADROOM_DECAY = 0.8  # slower decay retracts a little less, and leaves much more of the pool idle
+MAX_PASSED_OVER = 1024  # by one admission, which takes a few microseconds for each
 MAX_SIBLINGS = 64  # the waiting requests that routing compares a new one with
 
 
@@ -206,7 +207,7 @@ class GroupScheduler:
         coming = {running.request.page_hash(running.num_cached): running for running in caching}
         admitted: list[int] = []
         passed: tuple[Request, PrefixMatch] | None = None  # the last one, if it was passed over
-        for request in self._waiting.values():
+        for request in islice(self._waiting.values(), len(batch.free_req_indices) + MAX_PASSED_OVER):
             if not (batch.free_req_indices and kv_cache.has_window_room()):
                 break
             match = passed[1] if passed and kv_cache.matches_alike(request, *passed) else kv_cache.match(request)

@@ -1,7 +1,9 @@
 """The scheduler's event loop: joins a `Scheduler` to the tokenizer process and the workers, and watches those."""
 
 import logging
+import math
 import time
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +32,8 @@ from finback.scheduler.workers import WorkerError, Workers
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+INBOX_SECONDS = 0.004  # of CPU time for new messages, before the next step is seen to
+ABORTS_AT_ONCE = 512
 PING_KEY = 2**62  # far from the keys of the tokenizer process
 
 Question = GetWorkerState | StartProfile | StopProfile | Compile
@@ -51,6 +55,7 @@ class Service:
         self._start_up_seconds = time.monotonic() - started
         self._frontend = frontend
         self._workers = workers
+        self._inbox: deque[ToScheduler] = deque()
         self._queries: list[Query] = []
         self._pending: dict[int, _Pending] = {}  # by key
         self._known: dict[int, tuple[float, dict[str, Any]]] = {}  # each rank's last state, and when it came
@@ -64,11 +69,11 @@ class Service:
         self._frontend.register(self._workers.poller)
         self._frontend.send(self._scheduler.ready)
         while True:
-            for rank in self._workers.poll(self._awaited_ranks(), 0 if self._scheduler.sweep() else POLL_SECONDS):
+            has_work = self._scheduler.sweep() or self._inbox
+            for rank in self._workers.poll(self._awaited_ranks(), 0 if has_work else POLL_SECONDS):
                 self._from_worker(rank)
             self._await_stragglers()
-            for message in self._frontend.drain():
-                self._from_frontend(message)
+            self._read_inbox()
             self._watch()
             self._send_plans()
             if (outputs := self._scheduler.take_outputs()).items:
@@ -103,6 +108,19 @@ class Service:
             for attn_dp_rank in replica.stragglers():
                 if not self._from_worker(self._lead(index, attn_dp_rank)):
                     break
+
+    def _read_inbox(self) -> None:
+        """While requests run, a large batch is taken in a little at a time. An idle server takes it whole."""
+        for message in self._frontend.drain():
+            if isinstance(message, Abort):
+                starts = range(0, len(message.keys), ABORTS_AT_ONCE)
+                self._inbox.extend(Abort(message.keys[start : start + ABORTS_AT_ONCE]) for start in starts)
+            else:
+                self._inbox.append(message)
+        is_awaited = self._inbox and self._scheduler.has_steps_in_flight and self._scheduler.has_requests
+        deadline = time.thread_time() + INBOX_SECONDS if is_awaited else math.inf
+        while self._inbox and time.thread_time() < deadline:
+            self._from_frontend(self._inbox.popleft())
 
     def _from_frontend(self, message: ToScheduler) -> None:
         match message:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import zmq
 
 from finback.messages.child import spawn_child, write_config
+from finback.messages.frontends import GenerateAll
 from finback.messages.links import Link, frontend_address, worker_address
 from finback.messages.plans import Capacity, Compiled, GetWorkerState, Plan, StepResult, ToWorker, WorkerState
 from finback.messages.requests import (
@@ -15,6 +16,7 @@ from finback.messages.requests import (
     Failed,
     FlushCache,
     Generate,
+    GetProgress,
     GetState,
     Ready,
     Reply,
@@ -64,6 +66,20 @@ def test_a_failed_start_is_relayed():
         worker.send(Failed("no weights"))
         assert frontend.receive() == Failed("no weights")
         assert process.wait(30) == 1
+
+
+def test_a_stream_goes_on_while_a_huge_batch_is_taken_in():
+    with scheduler(context_length=1000) as (frontend, worker, _):
+        worker.send(Capacity(max_num_reqs=1, num_pages=10, num_window_pages=9))
+        assert isinstance(frontend.receive(), Ready)
+        frontend.send(Generate(0, pack_ids([5]), Sampling()))
+        assert isinstance(worker.receive(), Plan)
+        batch = GenerateAll([Generate(key, pack_ids([5]), Sampling()) for key in range(1, 30_000)])
+        frontend.send(GetProgress(-1), batch, GetProgress(-2))
+        assert frontend.receive().value["num_requests"] == [1]
+        worker.send(sampled(7))
+        assert frontend.receive().items[0].token_ids == [7]
+        assert frontend.receive().value["num_requests"] == [30_000]
 
 
 def test_a_client_that_saw_its_end_finds_the_server_idle():
