@@ -9,7 +9,6 @@ from finback.messages.requests import Finish, Logprobs, Output, Ready
 from finback.scheduler.decoding import Decoding
 from finback.scheduler.draft_counts import DraftCounts
 from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch, RunningRequest
-from finback.scheduler.lengths import NEVER
 from finback.scheduler.request import FAILED_SAMPLES, Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
 from finback.scheduler.step_budget import Backlog
@@ -70,13 +69,19 @@ class RunningBatch:
         self.prefilling.append(running)
         index = running.req_index
         self._plain.add(self._first_row + index, request)
-        self._lengths.planned[index] = self._lengths.confirmed[index] = self._lengths.due[index] = running.start
+        self._lengths.planned[index] = self._lengths.confirmed[index] = running.start
         return running
 
-    def retire(self, running: RunningRequest) -> None:
-        """Plans no more steps for a request. `release_retired` frees it once those in flight are back."""
+    def retire(self, running: RunningRequest, *, has_failed: bool = False) -> None:
+        """Plans no more steps for a request. `release_retired` frees it once those in flight are back.
+
+        Those are not cached, and neither is a step that has failed, or what a run has past the request's end.
+        """
+        request, confirmed = running.request, self._lengths.confirmed.item(running.req_index)
         self._lengths.decode_until[running.req_index] = 0
-        self._plain.remove(self._first_row + running.req_index, running.request)
+        self._plain.remove(self._first_row + running.req_index, request)
+        if not has_failed:
+            self._kv_cache.confirm(running, min(confirmed, max(len(request.tokens) - 1, request.prompt_length)))
         if running in self.prefilling:
             self.prefilling.remove(running)
         self._ending.append(running)
@@ -92,7 +97,6 @@ class RunningBatch:
         ]
         for running in done:
             self._kv_cache.release(running)
-            self._stop_caching(running)
             self._ending.remove(running)
             self.free_req_indices.append(self.running.pop(running.req_index).req_index)
         return bool(done)
@@ -114,23 +118,22 @@ class RunningBatch:
     def schedule(self, scheduled: ScheduledBatch, crossing: list[int], step_tokens: int) -> None:
         """Completes a batch of decode segments, of which `crossing` need pages. `can_decode` must have held."""
         for req_index in crossing:
-            length = self._lengths.planned.item(req_index)
-            self._extend(scheduled, self.running[req_index], length, length)
+            running, length = self.running[req_index], self._lengths.planned.item(req_index)
+            self._confirm(running)  # which frees a window page for the new one
+            self._extend(scheduled, running, length, length)
         if self.prefilling:
             self._add_chunks(scheduled, max(1, step_tokens - scheduled.num_tokens))
         if scheduled.req_indices:
             self._num_steps += 1
             self.num_in_flight += 1
 
-    def absorb(self, scheduled: ScheduledBatch, result: StepResult, others: list[int], due: list[int]) -> list[Output]:
+    def absorb(self, scheduled: ScheduledBatch, result: StepResult, others: list[int]) -> list[Output]:
         """Takes what `Decoding.absorb` has left of the result of the oldest step in flight."""
         self.num_in_flight -= 1
         if self.draft_counts and result.runs:
             req_indices = np.frombuffer(scheduled.req_indices, np.int32, scheduled.num_decodes)
             self.draft_counts.observe(result.runs, scheduled.draft_depth, self._lengths.decode_until[req_indices] > 0)
         outputs = self._absorb_decodes(scheduled, result, others) if others else []
-        for req_index in due:
-            self._confirm(self.running[req_index])
         return outputs + self._absorb_chunks(scheduled, result) if scheduled.chunks else outputs
 
     def _absorb_decodes(self, scheduled: ScheduledBatch, result: StepResult, segments: list[int]) -> list[Output]:
@@ -157,29 +160,23 @@ class RunningBatch:
                 outputs += self._emit_sampled(running, result, segment)
             else:
                 outputs += self._emit(running, [], None, verified=False)
-            self._confirm(running)
+            if not running.request.ended:
+                self._confirm(running)
         return outputs
 
     def _confirm(self, running: RunningRequest) -> None:
-        req_index, lengths = running.req_index, self._lengths
-        if (length := lengths.confirmed.item(req_index)) >= lengths.due.item(req_index):
-            self._plain.hand_over(self._first_row + req_index, running.request)
-            lengths.due[req_index] = self._kv_cache.confirm(running, length)
+        self._plain.hand_over(self._first_row + running.req_index, running.request)
+        self._kv_cache.confirm(running, self._lengths.confirmed.item(running.req_index))
 
     def _emit_sampled(self, running: RunningRequest, result: StepResult, segment: int) -> list[Output]:
         token_id, entry = memoryview(result.token_ids).cast("i")[segment], result.output_logprobs.get(segment)
         return self._emit(running, [token_id], None if entry is None else [entry], verified=False)
-
-    def _stop_caching(self, running: RunningRequest) -> None:
-        """Keeps whatever the request computes from now on out of the cache."""
-        self._lengths.due[running.req_index] = NEVER
 
     def _emit(
         self, running: RunningRequest, token_ids: list[int], entries: list[Logprobs] | None, *, verified: bool
     ) -> list[Output]:
         request = running.request
         if request.ended:
-            self._stop_caching(running)
             return []
         self._plain.hand_over(self._first_row + running.req_index, request)
         if token_ids:
@@ -190,12 +187,7 @@ class RunningBatch:
             return []
         self.num_generated += len(output.token_ids)
         if output.finish:
-            self.retire(running)
-        if output.finish in FAILED_SAMPLES.values():
-            self._stop_caching(running)
-        elif len(output.token_ids) < len(token_ids):  # the device went on past the request's end
-            self._kv_cache.confirm(running, len(request.tokens) - 1)
-            self._stop_caching(running)
+            self.retire(running, has_failed=output.finish in FAILED_SAMPLES.values())
         return [output]
 
     def _add_chunks(self, scheduled: ScheduledBatch, budget: int) -> None:

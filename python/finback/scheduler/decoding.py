@@ -34,7 +34,6 @@ class Absorbed(NamedTuple):
     decoded: Decoded
     num_plain: list[int]  # tokens
     others: ByGroup  # the segments whose tokens are not plain
-    due: ByGroup  # the `req_index` of requests for which `KVCacheManager.confirm` has work
 
 
 class Decoding:
@@ -73,7 +72,10 @@ class Decoding:
             for scheduled, (start, stop), total in zip(batches, pairwise(bounds), totals, strict=True):
                 num_cut = total - max(stop - start, min(total, drafting.max_tokens))
                 scheduled.add_drafts(drafting.depth, narrow_caps[start:stop].tobytes(), total - num_cut, num_cut)
-        return Decodes(rows, caps, bounds), batches, self._by_group(rows[after > lengths.covered[rows]])
+        crossing: ByGroup = defaultdict(list)
+        for row in rows[after > lengths.covered[rows]].tolist():
+            crossing[row // self._stride].append(row % self._stride)
+        return Decodes(rows, caps, bounds), batches, crossing
 
     def absorb(self, decodes: Decodes, results: list[StepResult]) -> Absorbed:
         """Takes every group's result of the oldest step in flight, and takes back the drafts that were not accepted."""
@@ -96,13 +98,7 @@ class Decoding:
         for index in (~is_plain).nonzero()[0].tolist():
             group = rows.item(index) // self._stride
             others[group].append(index - bounds[group])
-        return Absorbed(decoded, num_plain, others, self._by_group(rows[confirmed >= lengths.due[rows]]))
-
-    def _by_group(self, rows: np.ndarray) -> ByGroup:
-        found: ByGroup = defaultdict(list)
-        for row in rows.tolist():
-            found[row // self._stride].append(row % self._stride)
-        return found
+        return Absorbed(decoded, num_plain, others)
 
 
 def _joined(columns: list[bytes]) -> np.ndarray:

@@ -138,15 +138,13 @@ class GroupScheduler:
         """Completes its part of the next step, which `Decoding.schedule` has begun."""
         self._batch.schedule(scheduled, crossing, step_tokens)
 
-    def absorb(
-        self, scheduled: ScheduledBatch, result: StepResult, num_plain: int, others: list[int], due: list[int]
-    ) -> None:
+    def absorb(self, scheduled: ScheduledBatch, result: StepResult, num_plain: int, others: list[int]) -> None:
         """Takes its result, and its part of what `Decoding.absorb` has returned."""
         batch = self._batch
         self.num_steps += 1
         self._num_prefilled += scheduled.num_tokens - scheduled.num_decode_tokens
         batch.num_generated += num_plain
-        if outputs := batch.absorb(scheduled, result, others, due):
+        if outputs := batch.absorb(scheduled, result, others):
             self._outputs += outputs
             num_ended = sum(output.finish is not None for output in outputs)
             self._headroom_tokens = max(1.0, self._headroom_tokens * HEADROOM_DECAY**num_ended)

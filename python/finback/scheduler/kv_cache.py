@@ -134,7 +134,7 @@ class KVCacheManager:
             leaf=path[-1] if path else self.main.root,
             num_cached=match.num_pages,
             num_settled=match.num_pages,
-            num_prefilled=len(request.tokens) // self.page_size if self._caching else 0,
+            num_prefilled=(len(request.tokens) - self._lookahead) // self.page_size if self._caching else 0,
             pages=array("i", b"".join(node.pages for node in path)),
             tails=self._tails(request, match),
             window_start=window_start,
@@ -181,20 +181,19 @@ class KVCacheManager:
             window_pages.append(self.window.allocate())
         return min(len(pages), running.window_start + len(window_pages)) * page_size
 
-    def confirm(self, running: RunningRequest, length: int) -> int:
+    def confirm(self, running: RunningRequest, length: int) -> None:
         """Takes the request's KV as final below `length`, and frees the window behind it.
 
-        Returns the next length that matters. A prompt's pages are cached at once. Those of the output wait for a window
-        page that is worth keeping, or for the request's end, which spares decode steps most of the cache's work.
+        A prompt's pages are cached at once. Those of the output wait for a window page that is worth keeping, or for
+        the request's end, which spares decode steps most of the cache's work.
         """
-        page_size, settled = self.page_size, length - self._lookahead  # the next step completes the later entries
-        running.num_settled = settled // page_size
+        settled = length - self._lookahead  # the next step completes the entries that depend on later tokens
+        running.num_settled = settled // self.page_size
         if running.num_cached < running.num_prefilled:
             self._cache(running)
         first_needed = self.shape.first_needed(settled)
         while running.window_start < first_needed and running.window_pages:
             self._release_window_page(running, self._priority(running, running.window_start))
-        return length + page_size - max(settled % page_size, (settled - self.shape.lag) % page_size)
 
     def release(self, running: RunningRequest) -> None:
         """Ends a request with no step in flight. The window pages that it still has are the sequence's tail."""

@@ -1,12 +1,10 @@
 """How far each running request has got, in arrays that a decode step updates for all of a replica's groups at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from finback.config import Config
-
-NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -18,12 +16,10 @@ class Lengths:
     confirmed: np.ndarray
     decode_until: np.ndarray  # 0 unless the request is decoding
     covered: np.ndarray  # the length up to which it has pages
-    due: np.ndarray  # the length at which `KVCacheManager.confirm` next has work
 
     @classmethod
     def create(cls, num_rows: int) -> "Lengths":
-        planned, drafted, confirmed, decode_until, covered = np.zeros((5, num_rows), np.int64)
-        return cls(planned, drafted, confirmed, decode_until, covered, due=np.full(num_rows, NEVER))
+        return cls(*np.zeros((len(fields(cls)), num_rows), np.int64))
 
     def part(self, rows: slice) -> "Lengths":
         """It shares this one's memory."""

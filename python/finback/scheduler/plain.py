@@ -3,6 +3,7 @@
 import numpy as np
 
 from finback.config import Config
+from finback.config.window import STEPS_IN_FLIGHT
 from finback.messages.requests import Decoded
 from finback.scheduler.request import FAILED_SAMPLES, Request
 
@@ -11,13 +12,13 @@ class PlainTokens:
     """A token is plain if its id is all the news: it has no logprobs, and neither ends its request nor comes after.
 
     Such tokens are held here, by the rows of `Lengths`, until `hand_over` appends them to `Request.tokens`. That must
-    happen once a page at least.
+    happen whenever the request gets another page.
     """
 
     def __init__(self, config: Config, num_rows: int) -> None:
         self._keys = np.zeros(num_rows, np.int64)
         self._until = np.zeros(num_rows, np.int64)  # tokens at lower positions may be plain
-        self._held = np.zeros((num_rows, config.page_size + 2 * config.verify_width), np.int32)
+        self._held = np.zeros((num_rows, config.page_size + (STEPS_IN_FLIGHT + 1) * config.verify_width), np.int32)
         self.num_held = np.zeros(num_rows, np.int64)
         # How many requests each id stops. It is looked at for all of them. Ids wrap around, as the negative ones do.
         self._num_stopped = np.zeros(config.model.vocab_size + len(FAILED_SAMPLES), np.int32)

@@ -109,12 +109,12 @@ class Replica:
 
     def _finish(self, step: _Step) -> None:
         results = [step.results[index] for index in range(len(self.groups))]
-        decoded, num_plain, others, due = self._decoding.absorb(step.decodes, results)
+        decoded, num_plain, others = self._decoding.absorb(step.decodes, results)
         if decoded.keys:
             self._outbox.append(decoded)
         for index, scheduled in enumerate(step.batches):
             if scheduled.req_indices:
-                self.groups[index].absorb(scheduled, results[index], num_plain[index], others[index], due[index])
+                self.groups[index].absorb(scheduled, results[index], num_plain[index], others[index])
         if self._policy or self._budget:
             self._times.record(step.plan, step.batches, results[0])
         if self._policy:

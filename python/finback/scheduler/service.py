@@ -86,7 +86,9 @@ class Service:
         if self._pending or not self._scheduler.has_steps_in_flight or now - self._polled_all > POLL_SECONDS:
             self._polled_all = now
             return range(self._config.num_ranks)
-        return [self._lead(index, group) for index, each in enumerate(replicas) for group in each.awaited_groups()[:1]]
+        # The group that got its plan last. By the time that it answers, the others mostly have.
+        last_groups = (replica.awaited_groups()[-1:] for replica in replicas)
+        return [self._lead(index, group) for index, groups in enumerate(last_groups) for group in groups]
 
     def _lead(self, replica: int, attn_dp_rank: int) -> int:
         return replica * self._config.tp_size + attn_dp_rank * self._config.attn_tp_size
