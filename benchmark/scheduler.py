@@ -8,6 +8,7 @@ different steps. The second figure is that of the real process, with ZeroMQ's th
 """
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -22,6 +23,7 @@ from finback.messages.child import spawn_child, write_config
 from finback.messages.links import Link, frontend_address, worker_address
 from finback.messages.plans import Capacity, FromWorker, Plan, SegmentKind, StepResult, ToWorker, VerifyResult
 from finback.messages.requests import Generate, Sampling, ToTokenizer, pack_ids
+from finback.scheduler.__main__ import GC_THRESHOLDS
 from finback.scheduler.core import Scheduler
 
 VOCAB_SIZE = 129_280
@@ -151,6 +153,7 @@ def main() -> None:
     parser.add_argument("--page-size", type=int, default=64)
     parser.add_argument("--drafts", type=int, default=0, help="DSpark's for each request and step")
     given = parser.parse_args()
+    gc.set_threshold(*GC_THRESHOLDS)
     print(f"CPU ms a decode step: median (least to most) of {NUM_ROUNDS} rounds of {STEPS_PER_ROUND} steps")
     for num_ranks in given.ranks:
         config, capacity = make_config(num_ranks, given.requests, given.page_size, given.drafts)
