@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from finback_kernels.formats import from_e2m1
 from finback_kernels.gemm.tiles import MAX_FOLDED_SHIFT
 
 
@@ -25,6 +26,20 @@ def _changed(name, tensor):
 
 def read_tensors(folder):
     return {name: each for path in sorted(Path(folder).glob("*.safetensors")) for name, each in load_file(path).items()}
+
+
+def unquantized(tensors):
+    """As a trainer holds them: in BF16, and without scales."""
+    plain = dict(tensors)
+    for name in [name for name in tensors if name.endswith((".scale", ".weight_scale_inv"))]:
+        scales, weight = plain.pop(name).float(), f"{name.rpartition('.')[0]}.weight"
+        codes = tensors[weight]
+        values = from_e2m1(codes.view(torch.uint8)) if codes.dtype == torch.int8 else codes.float()
+        for axis, size in enumerate(values.shape):
+            block = next(block for block in (1, 32, 128) if -(-size // block) == scales.shape[axis])
+            scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
+        plain[weight] = (values * scales).bfloat16()
+    return plain
 
 
 def write_changed(source, folder, edit=lambda tensors: tensors):

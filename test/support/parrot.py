@@ -101,6 +101,8 @@ def _schedule():
                     link.send(requests.Reply(key, {"problem": _problem(grammar)}))
                 case requests.StartProfile(key=key) | requests.StopProfile(key=key):
                     link.send(requests.Reply(key, {"ranks": [{"problem": "", "path": "trace.json"}]}))
+                case requests.Control(key):
+                    link.send(requests.Reply(key, {"problem": "", "num_paused_requests": 0, "ranks": []}))
                 case requests.GetState(key):
                     shown = last and msgspec.to_builtins(last) | {"input_ids": last.prompt_ids()}
                     state = {"running": len(running), "last": shown, "tokens": num_tokens, "arrivals": arrivals}

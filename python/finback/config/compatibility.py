@@ -62,7 +62,7 @@ _HARMLESS = (
     disable_priority_preemption schedule_low_priority_values_first speculative_ngram_* speculative_dflash_*
     speculative_dfly_* speculative_domino_* otlp_* trace_modules= http2_* grpc_response_timeout_secs= sidecar_args=
     watermark_* return_aux_hidden_state_layer_ids= sampling_mask_max_tokens= weight_cache_* remote_instance_*
-    engine_info_bootstrap_port= enable_weights_cpu_backup enable_draft_weights_cpu_backup forward_pass_metrics_*
+    engine_info_bootstrap_port= forward_pass_metrics_*
     load_snapshot_publish_interval= tokenizer_metrics_custom_labels_header= export_metrics_to_file_dir= kv_canary_*
     file_storage_path=""",
 )
@@ -109,8 +109,7 @@ _LACKING = {
     "other source of weights than files": """custom_weight_loader modelexpress_config weight_cache_mode decrypted_*
         checkpoint_engine_wait_weights_before_ready remote_instance_weight_loader_seed_instance_ip""",
     "way to verify or delete a checkpoint": "model_checksum delete_ckpt_after_loading",
-    "weight updates": "weight_version=default enable_prefill_weight_versions",
-    "way to release memory": "enable_memory_saver",
+    "record of each token's weight version": "enable_prefill_weight_versions",
     "other kinds of decoding": "dllm_algorithm* enable_multi_layer_eagle training_free_loop",
     "other launcher or platform": "use_ray gated_launch_port custom_sigquit_handler mlx_enable_sampling",
     "tracing": "enable_trace spec_trace_dir",

@@ -101,7 +101,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     heartbeat_interval: Annotated[Seconds, about("seconds of silence before a stream's heartbeat; 0 sends none")] = 15.0
     shutdown_timeout: Annotated[Seconds, about("seconds that SIGTERM gives open requests to finish")] = 600.0
     api_key: Annotated[str | None, about("the bearer key of every route but those for health and metrics")] = None
-    admin_api_key: Annotated[str | None, about("the bearer key for aborting, flushing and profiling")] = None
+    admin_api_key: Annotated[str | None, about("the bearer key for aborting, flushing, profiling and training")] = None
     served_model_name: Annotated[str | None, about("the model's name in the API, if not --model-path")] = None
     chat_template: Annotated[str | None, about("a Jinja file to use in place of the model's template")] = None
     default_chat_template_kwargs: Annotated[
@@ -221,6 +221,12 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     enable_piecewise_cuda_graph: Annotated[
         bool, about("the same as --cuda-graph-backend-prefill breakable", "enable_breakable_cuda_graph")
     ] = False
+
+    weight_version: Annotated[str, about("the weights' name in replies, until an update", group="training")] = "default"
+    enable_memory_saver: Annotated[bool, about("let a trainer have the GPU's memory released")] = False
+    enable_weights_cpu_backup: Annotated[bool, about("keep released weights in host memory")] = False
+    enable_draft_weights_cpu_backup: Annotated[bool, about("the same for the drafter's weights alone")] = False
+    open_training_routes: Annotated[bool, about("serve the training routes beyond loopback with no admin key")] = False
 
 
 SECRETS = ("api_key", "admin_api_key")  # no message or reply may show their values

@@ -26,6 +26,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     log_level: str = "info"
     watchdog_timeout: float = 300.0
 
+    weight_version: str = "default"  # at start-up
+    enable_memory_saver: bool = False
+    enable_weights_cpu_backup: bool = False
+    enable_draft_weights_cpu_backup: bool = False
+    open_training_routes: bool = False
+
     tp_size: int = 1  # the ranks of one replica
     attn_dp_size: int = 1  # its attention groups
     ep_size: int = 1  # the shares that its experts are dealt into

@@ -1,14 +1,36 @@
 """Which key a route needs, by SGLang's rules."""
 
+import ipaddress
+import re
 from typing import Literal
 
 from starlette.datastructures import Headers
 
+from finback.config import Config
 from finback.config.keys import Keys
 from finback.errors import ServingError
 
-# `control` routes act on other clients' requests. `admin` routes write files on the server.
-Access = Literal["open", "user", "control", "admin"]
+# `control` routes act on other clients' requests. `admin` routes write files on the server. `training` routes change
+# what it computes, and count as one of those two; see `training_access`.
+Access = Literal["open", "user", "control", "admin", "training"]
+
+
+def training_access(config: Config, headers: Headers) -> Access:
+    """A proxy, or a web page whose name has been pointed at this machine, reaches loopback too, but by another name."""
+    is_local = _is_loopback(config.host) and _is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "")))
+    if is_local or config.open_training_routes or config.keys.admin:
+        return "control"
+    raise ServingError(
+        "beyond loopback, this route needs a server that was started with --admin-api-key or --open-training-routes",
+        403,
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
 
 
 def check_access(keys: Keys, access: Access, headers: Headers, *, takes_x_api_key: bool) -> None:

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from finback.entrypoints.access import Access, check_access
+from finback.entrypoints.access import Access, check_access, training_access
 from finback.entrypoints.body import parse_body, receive_body
 from finback.entrypoints.forwarding import ForwardedResponse
 from finback.entrypoints.serving_base import ANTHROPIC_PATH, RequestContext, error_response, run_by_size
@@ -123,6 +123,7 @@ class Dispatcher:
         if self.manager is None:
             raise ServingError("the server is starting or stopping")
         is_anthropic = http.scope["path"].startswith(ANTHROPIC_PATH)
+        access = training_access(self.manager.config, http.headers) if access == "training" else access
         check_access(self.manager.config.keys, access, http.headers, takes_x_api_key=is_anthropic)
         return self.manager
 

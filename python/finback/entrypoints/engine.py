@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from finback.config import resolve_config
 from finback.config.values import to_plain
+from finback.entrypoints.engine_control import EngineControl
 from finback.entrypoints.manager_thread import ManagerThread
 from finback.entrypoints.replies import GenerateRenderer, Json
 from finback.errors import RequestError, StartupError
@@ -33,7 +34,7 @@ class FlushResult:
         return self.success
 
 
-class Engine:
+class Engine(EngineControl):
     """Takes the launch flags in snake case. Its methods may be called from any thread or event loop.
 
     A bad request raises `ValueError`; a failure to start or to serve raises `RuntimeError`.
@@ -44,8 +45,7 @@ class Engine:
         config = resolve_config(**{"log_level": "error", **flags})
         if config.node_rank:
             raise StartupError("an Engine is node 0; start the other nodes with `finback serve --node-rank N`")
-        self._thread = ManagerThread(config)
-        self._manager = self._thread.manager
+        super().__init__(ManagerThread(config))
         self._finalizer = weakref.finalize(self, self._thread.stop)
 
     def __enter__(self) -> Self:

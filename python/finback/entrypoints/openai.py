@@ -97,7 +97,8 @@ class OpenAiRenderer:
 
     def reply(self, finals: list[RequestOutput]) -> Json:
         choices = [_choice(update, self._wording.choice(update), is_last=True) for update in finals]
-        return self._head | {"object": self._wording.reply_object, "choices": choices, "usage": self._total(finals)}
+        rest = {"usage": self._total(finals), "metadata": {"weight_version": finals[0].weight_version}}
+        return self._head | {"object": self._wording.reply_object, "choices": choices, **rest}
 
     def events(self, update: RequestOutput) -> list[Json]:
         if update.finish_reason:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import orjson
 
 from finback.messages.requests import Generate, Logprobs
-from finback.tokenizer.manager import WEIGHT_VERSION, TokenizerManager
+from finback.tokenizer.manager import TokenizerManager
 from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
 Json = dict[str, Any]
@@ -136,7 +136,7 @@ class GenerateRenderer:
             "reasoning_tokens": update.num_reasoning_tokens or self._thought_length(req, update),
             "cached_tokens": update.cached_tokens,
             "num_retractions": update.num_retractions,
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": update.weight_version,
         }
         if self._shows_rank:
             meta["dp_rank"] = update.dp_rank

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from finback.config import Config
 from finback.entrypoints import anthropic, anthropic_input, chat, completions, responses, responses_input, tokens
 from finback.entrypoints.chat_choices import ChatChoices
+from finback.entrypoints.control_routes import CONTROL_ROUTES
 from finback.entrypoints.cors import OriginMiddleware
 from finback.entrypoints.dispatcher import Dispatcher, Endpoint, Route
 from finback.entrypoints.openai import OpenAiRenderer, named, read_common
@@ -247,6 +248,7 @@ ROUTES = [
     Route(abort_request, ["POST"], ["/abort_request"], "control", is_work=False),
     Route(start_profile, ["GET", "POST"], ["/start_profile"], "admin"),
     Route(stop_profile, ["GET", "POST"], ["/stop_profile"], "admin", has_body=False, is_work=False),
+    *CONTROL_ROUTES,
 ]
 
 

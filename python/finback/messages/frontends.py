@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import zmq
 
+from finback.messages.control import Status
 from finback.messages.links import Link, frontend_address
 from finback.messages.requests import Generate, Output, Outputs, Ready, Reply, ToScheduler, ToTokenizer
 
@@ -46,6 +47,7 @@ class Frontends:
         self._links = {0: self._connect(0)}
         self._poller = zmq.Poller()
         self._ready: Ready | None = None
+        self._status = Status()
 
     def register(self, poller: zmq.Poller) -> None:
         """Has `poller` watch the links, later ones too."""
@@ -71,6 +73,10 @@ class Frontends:
                     self._links[index].send(Outputs(own))
             case Reply(key) if len(self._links) > 1:
                 self._links[key % MAX_FRONTENDS].send(message)
+            case Status():
+                self._status = message
+                for link in self._links.values():
+                    link.send(message)
             case _:
                 self._ready = message if isinstance(message, Ready) else self._ready
                 self._links[0].send(message)
@@ -91,6 +97,8 @@ class Frontends:
         assert self._ready
         link = self._links[index] = self._connect(index)
         self._poller.register(link.socket, zmq.POLLIN)
+        if self._status != Status():
+            link.send(self._status)
         link.send(self._ready)
 
     def _connect(self, index: int) -> Link[FromFrontend]:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from finback.config.window import Pool
+from finback.messages.control import Control
 from finback.messages.requests import Compile, Failed, LogprobParams, Logprobs, Sampling, StartProfile, StopProfile
 
 FORBIDDEN_ID = -2  # stands for a sampled token if the request's grammar left none
@@ -162,7 +163,7 @@ class GetWorkerState(Struct, frozen=True, tag=True):
 
 
 class WorkerState(Struct, frozen=True, tag=True):
-    """A rank's answer to `GetWorkerState`, `StartProfile` or `StopProfile`."""
+    """A rank's answer to `GetWorkerState`, `StartProfile`, `StopProfile` or `Control`."""
 
     key: int
     value: dict[str, Any]
@@ -175,5 +176,5 @@ class Compiled(Struct, frozen=True, tag=True):
     problem: str
 
 
-ToWorker = Plan | GetWorkerState | Compile | StartProfile | StopProfile
+ToWorker = Plan | GetWorkerState | Compile | StartProfile | StopProfile | Control
 FromWorker = Capacity | Failed | StepResult | WorkerState | Compiled

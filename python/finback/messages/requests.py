@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from finback.messages.control import Control, Status
+
 ID_BYTES = 4
 
 
@@ -188,5 +190,5 @@ class Reply(Struct, frozen=True, tag=True):
 
 
 Query = FlushCache | GetState | StartProfile | StopProfile
-ToScheduler = Generate | Abort | GetProgress | Compile | Query
-ToTokenizer = Ready | Failed | Outputs | Reply
+ToScheduler = Generate | Abort | GetProgress | Compile | Control | Query
+ToTokenizer = Ready | Failed | Outputs | Reply | Status

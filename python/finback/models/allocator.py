@@ -70,7 +70,7 @@ class Allocator:
         def write(given: dict[int, list[Tensor]]) -> None:
             target.copy_(convert(*given[0]))
 
-        self.slots.declared.append(Slot((parts,), write))
+        self.slots.declared.append(Slot((parts,), write, target))
         return target
 
     def place_each(self, targets: Tensor, parts: list[Part]) -> None:
@@ -80,12 +80,12 @@ class Allocator:
             for number, (tensor,) in given.items():
                 targets[number].copy_(tensor)
 
-        self.slots.declared.append(Slot(tuple((part,) for part in parts), write))
+        self.slots.declared.append(Slot(tuple((part,) for part in parts), write, targets))
 
     def place_table(self, table: Tensor, part: Part) -> None:
         """For packed rows that are too many to be held twice. `table` may be in host memory."""
         self.place(table, part)
-        self.slots.declared[-1] = self.slots.declared[-1]._replace(table=table)
+        self.slots.declared[-1] = self.slots.declared[-1]._replace(is_table=True)
 
     def joined(self, parts: list[Part], axis: int = 0) -> Tensor:
         """The parts one after another along `axis`."""

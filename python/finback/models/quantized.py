@@ -57,7 +57,7 @@ def matrix_slots(matrix: Matrix, weights: list[Quantized]) -> list[Slot]:
     for _, group in itertools.groupby(weights, _geometry):
         alike = list(group)
         parts = tuple((weight.codes, weight.scales) for weight in alike)
-        slots.append(Slot(parts, partial(_write, matrix, first_row, alike)))
+        slots.append(Slot(parts, partial(_write, matrix, first_row, alike), matrix))
         first_row += len(alike) * len(alike[0].outputs)
     return slots
 

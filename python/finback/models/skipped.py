@@ -2,16 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 
 from finback.config import Config
 from finback.models.family import package_of
 
-_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+_EXPERT = re.compile(r"(?<=\.experts\.)(0|[1-9][0-9]{0,8})(?=\.)")
 
 
-def unexpected_names(config: Config, stored: Iterable[str], read: set[str]) -> list[str]:
-    """Those that this rank does not read, that are not skipped on purpose and that are not another rank's experts."""
+def unexpected_filter(config: Config, read: Collection[str]) -> Callable[[str], bool]:
+    """True of a name that this rank does not read, that is not skipped on purpose and is not another rank's expert."""
     skipped = re.compile("|".join(package_of(config).skipped_patterns(config).values()) or "(?!)")
     num_held = Counter(_EXPERT.sub("", name) for name in read)
 
@@ -19,4 +19,4 @@ def unexpected_names(config: Config, stored: Iterable[str], read: set[str]) -> l
         expert = _EXPERT.search(name)
         return expert is not None and int(expert[0]) < config.ep_size * num_held[_EXPERT.sub("", name)]
 
-    return sorted(name for name in stored if not (name in read or skipped.match(name) or is_held_elsewhere(name)))
+    return lambda name: not (name in read or skipped.match(name) or is_held_elsewhere(name))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from finback.models.weights import Part, Weights
+from finback_kernels.formats import Matrix
 
 BATCH_SIZE = 64  # the most weights that are read and written together
 
@@ -23,7 +24,8 @@ class Slot(NamedTuple):
 
     weights: tuple[Weight, ...]
     write: Callable[[dict[int, list[Tensor]]], None]  # takes the parts of some of `weights`, by their number
-    table: Tensor | None = None  # where the one part lies as it is stored, if it is too large to be held twice
+    target: Tensor | Matrix  # what `write` changes. Slots may share it, or its storage
+    is_table: bool = False  # the one part lies in `target` as it is stored, and is too large to be held twice
 
 
 @dataclass
@@ -39,8 +41,9 @@ class Slots:
 
     def fill(self, weights: Weights, device: torch.device) -> None:
         for slot in self.declared:
-            if slot.table is not None:
-                weights.read_into(slot.table, slot.weights[0][0])
+            if slot.is_table:
+                assert isinstance(slot.target, Tensor)
+                weights.read_into(slot.target, slot.weights[0][0])
             elif len(slot.weights) == 1:
                 slot.write({0: [weights.read_part(part, device) for part in slot.weights[0]]})
             else:

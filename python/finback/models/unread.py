@@ -44,12 +44,16 @@ _IMPLIED: dict[str, list[Any]] = {
 }
 
 
+def is_harmless(key: str) -> bool:
+    return _HARMLESS.fullmatch(key) is not None
+
+
 def refuse_unread(settings: dict[str, Any], read: Iterable[str], implied: dict[str, list[Any]]) -> None:
     """`implied` gives the values of a key, or of its entry for each layer, that say what the model does anyway."""
     known, implied = set(read), _IMPLIED | implied
     faults = []
     for key, value in settings.items():
-        if value is None or key in known or _HARMLESS.fullmatch(key):
+        if value is None or key in known or is_harmless(key):
             continue
         if key in implied:
             if any(each not in implied[key] for each in (value if isinstance(value, list) else [value])):

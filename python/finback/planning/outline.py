@@ -26,6 +26,6 @@ def outline_rank(config: Config, catalog: Catalog) -> Outline:
     replica, attention, dp = (Group(0, size) for size in (config.tp_size, config.attn_tp_size, config.attn_dp_size))
     ranks = Ranks(replica, attention, dp, Group(), Group(), Share(0, config.ep_size), Share(0, config.moe_tp_size))
     model, slots = allocate(config, catalog, META, ranks)
-    engram_bytes = sum(slot.table.nbytes for slot in slots.declared if slot.table is not None)
+    engram_bytes = storage_bytes([slot.target for slot in slots.declared if slot.is_table], META.type)
     weight_bytes = storage_bytes(model, META.type) - engram_bytes
     return Outline(weight_bytes, engram_bytes, measure_pages(model, config.page_size))

@@ -70,9 +70,22 @@ class Scheduler:
         for group in self.groups:
             group.abort(keys)
 
-    def flush_cache(self) -> bool:
-        """Empties every group's cache, or none."""
-        if self.has_requests or self.has_steps_in_flight:
+    def abort_all(self, finish: Finish) -> None:
+        for group in self.groups:
+            group.abort_all(finish)
+
+    def refuse(self, message: Generate, finish: Finish) -> None:
+        """Ends a request that was never submitted."""
+        self._outbox.append(Request(message, self._config).end(finish))
+
+    def retract_all(self) -> None:
+        for group in self.groups:
+            group.retract_all()
+
+    def flush_cache(self, *, may_wait: bool = False) -> bool:
+        """Empties every group's cache, or none. Requests that only wait hold no page."""
+        is_in_use = any(group.num_running for group in self.groups) if may_wait else self.has_requests
+        if is_in_use or self.has_steps_in_flight:
             return False
         self._flushed += [group.flush_cache() for group in self.groups]
         return True

@@ -61,6 +61,10 @@ class GroupScheduler:
         self._queue_times = Histogram()
 
     @property
+    def num_running(self) -> int:
+        return self._batch.num_running
+
+    @property
     def num_requests(self) -> int:
         return len(self._waiting) + self._batch.num_running
 
@@ -107,15 +111,24 @@ class GroupScheduler:
             if len(self._waiting) > limit + num_deferred and request.key in self._waiting:
                 self._outputs.append(self._waiting.pop(request.key).end(QUEUE_FULL))
 
-    def abort(self, keys: list[int]) -> None:
+    def abort(self, keys: list[int], finish: Finish = ABORTED) -> None:
         by_key = {running.request.key: running for running in self._batch.running.values()}
         for key in keys:
             if key in self._waiting:
-                self._outputs.append(self._waiting.pop(key).end(ABORTED))
+                self._outputs.append(self._waiting.pop(key).end(finish))
             elif key in by_key and not by_key[key].request.ended:
-                self._outputs.append(by_key[key].request.end(ABORTED))
+                self._outputs.append(by_key[key].request.end(finish))
                 self._batch.retire(by_key[key])
         self._batch.release_retired()
+        self._may_admit = True
+
+    def abort_all(self, finish: Finish) -> None:
+        self.abort([*self._waiting, *(running.request.key for running in self._batch.running.values())], finish)
+
+    def retract_all(self) -> None:
+        """No step may be in flight."""
+        while self._batch.running:
+            self._retract_youngest()
         self._may_admit = True
 
     def backlog(self) -> Backlog:
@@ -240,15 +253,18 @@ class GroupScheduler:
         length = min(length + self._num_drafts, self._max_request_tokens)
         return max(0, pages_for(length, self._config.page_size) - num_pages)
 
+    def _retract_youngest(self) -> None:
+        running = next(reversed(self._batch.running.values()))
+        self._batch.retire(running)
+        self._batch.release_retired()
+        running.request.num_retractions += 1
+        self._num_retractions += 1
+        self._waiting = {running.request.key: running.request, **self._waiting}
+
     def _retract(self) -> None:
         """Puts the youngest requests back in the queue until the others can decode. No step may be in flight."""
         while not self._batch.can_decode():
-            running = next(reversed(self._batch.running.values()))
-            self._batch.retire(running)
-            self._batch.release_retired()
-            running.request.num_retractions += 1
-            self._num_retractions += 1
-            self._waiting = {running.request.key: running.request, **self._waiting}
+            self._retract_youngest()
         doubled = max(HEADROOM_AFTER_RETRACTION, 2 * self._headroom_tokens)
         self._headroom_tokens = min(doubled, self._max_request_tokens)
         self._may_admit = True

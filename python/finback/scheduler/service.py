@@ -10,6 +10,7 @@ from typing import Any
 
 from finback.config import Config
 from finback.config.layout import group_ranks
+from finback.messages.control import Control, Status
 from finback.messages.frontends import Frontends
 from finback.messages.plans import Compiled, GetWorkerState, StepResult, WorkerState
 from finback.messages.requests import (
@@ -25,6 +26,7 @@ from finback.messages.requests import (
     StopProfile,
     ToScheduler,
 )
+from finback.scheduler.control import Controller
 from finback.scheduler.core import Scheduler
 from finback.scheduler.throughput import Throughput
 from finback.scheduler.workers import WorkerError, Workers
@@ -34,9 +36,10 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 INBOX_SECONDS = 0.004  # of CPU time for new messages, before the next step is seen to
 ABORTS_AT_ONCE = 512
+CONTROL_TIMEOUTS = 12  # of the watchdog's, for a trainer's command: it may read a whole checkpoint
 PING_KEY = 2**62  # far from the keys of the tokenizer process
 
-Question = GetWorkerState | StartProfile | StopProfile | Compile
+Question = GetWorkerState | StartProfile | StopProfile | Compile | Control
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Service:
         started = time.monotonic()
         self._config = config
         self._scheduler = Scheduler(config, workers.wait_for_capacity())
+        self._controller = Controller(config, self._scheduler)
         self._start_up_seconds = time.monotonic() - started
         self._frontend = frontend
         self._workers = workers
@@ -67,6 +71,8 @@ class Service:
     def run(self) -> None:
         """Serves until the process is ended, or raises `WorkerError`."""
         self._frontend.register(self._workers.poller)
+        if self._controller.status != Status():  # which a tokenizer process assumes
+            self._frontend.send(self._controller.status)
         self._frontend.send(self._scheduler.ready)
         while True:
             has_work = self._scheduler.sweep() or self._inbox
@@ -75,9 +81,16 @@ class Service:
             self._await_stragglers()
             self._read_inbox()
             self._watch()
-            self._send_plans()
+            controls = self._controller.advance()
+            if not self._controller.is_stopped:
+                self._send_plans()
             if (outputs := self._scheduler.take_outputs()).items:
                 self._frontend.send(outputs)
+            for control in controls:
+                if isinstance(control, Control):
+                    self._ask_workers(control)
+                else:
+                    self._frontend.send(control)
             self._answer_queries()
 
     def _awaited_ranks(self) -> Iterable[int]:
@@ -127,12 +140,14 @@ class Service:
     def _from_frontend(self, message: ToScheduler) -> None:
         match message:
             case Generate():
-                self._scheduler.submit(message)
+                self._controller.submit(message)
             case Abort(keys):
-                self._scheduler.abort(keys)
+                self._controller.abort(keys)
+            case Control():
+                self._controller.accept(message)
             case GetProgress(key):
                 self._frontend.send(Reply(key, self._scheduler.progress()))
-            case GetState(key, waits=False):
+            case GetState(key, waits) if not waits or self._controller.awaits_ranks:
                 self._send_state(key)
             case Compile():
                 self._ask_workers(message)
@@ -165,7 +180,8 @@ class Service:
             return
         for query in self._queries:
             if isinstance(query, FlushCache):
-                self._frontend.send(Reply(query.key, {"flushed": self._scheduler.flush_cache()}))
+                is_flushed = self._scheduler.flush_cache(may_wait=self._controller.is_stopped)
+                self._frontend.send(Reply(query.key, {"flushed": is_flushed}))
             elif isinstance(query, GetState):
                 self._ask_workers(GetWorkerState(query.key))
             else:
@@ -192,6 +208,9 @@ class Service:
                 self._frontend.send(Reply(key, {"problem": max(each["problem"] for each in answers.values())}))
             case StartProfile() | StopProfile():
                 self._frontend.send(Reply(key, {"ranks": [answers[rank] for rank in sorted(answers)]}))
+            case Control():
+                self._controller.take_answers([answers[rank] for rank in sorted(answers)])
+                self._waiting_since = [time.monotonic()] * config.dp_size
             case GetWorkerState() if key != PING_KEY:
                 self._send_state(key)
 
@@ -208,6 +227,7 @@ class Service:
     def _watch(self) -> None:
         """A frozen rank holds up its replica's steps. One with no steps to hold up is found by a ping."""
         now, timeout, tp_size = time.monotonic(), self._config.watchdog_timeout, self._config.tp_size
+        timeout *= CONTROL_TIMEOUTS if self._controller.awaits_ranks else 1
         ranks = range(self._config.num_ranks)
         silent = {
             rank

@@ -7,6 +7,7 @@ from typing import Any
 import zmq
 
 from finback.errors import RequestError, ServingError, StartupError
+from finback.messages.control import Control, Status
 from finback.messages.frontends import Attach, FromFrontend, GenerateAll, query_keys
 from finback.messages.requests import (
     Abort,
@@ -114,6 +115,7 @@ class SchedulerClient:
         self.index = children.index  # of this tokenizer process
         self.closed = asyncio.Event()
         self.failure: str | None = None
+        self.status = Status()
         self.metrics = MetricsCollector()
         self._children = children
         self._watchdog_seconds = watchdog_seconds
@@ -182,7 +184,7 @@ class SchedulerClient:
         """Has the scheduler serve that tokenizer process too."""
         self._send(Attach(index))
 
-    async def call(self, kind: Callable[[int], Query | GetProgress | Compile]) -> dict[str, Any]:
+    async def call(self, kind: Callable[[int], Query | GetProgress | Compile | Control]) -> dict[str, Any]:
         self.check_open()
         key = next(self._call_keys)
         answer = self._calls[key] = self._loop.create_future()
@@ -232,6 +234,8 @@ class SchedulerClient:
                         self._deliver_item(item)
                 case Reply(key, value) if key in self._calls and not self._calls[key].done():
                     self._calls[key].set_result(value)
+                case Status():
+                    self.status = message
                 case Ready():
                     self._ready = message
                     self._settled.set()
@@ -261,7 +265,7 @@ class SchedulerClient:
         sequence, job = self._open[output.key]
         self.metrics.observe(output)
         try:
-            update = sequence.absorb(output)
+            update = sequence.absorb(output, self.status.weight_version)
         except (RequestError, ServingError) as error:
             job.fail(error)
             self.cancel(job)

@@ -19,21 +19,23 @@ PROBE = GenerateRequest(input_ids=[0], sampling_params={"max_new_tokens": 1, "sa
 async def is_healthy(client: SchedulerClient, submit_probe: Callable[[], Awaitable[Job]]) -> bool:
     """Asks for one token, so that an idle server takes a step.
 
-    Any request's step will do, since the probe may wait behind a full queue or a long prefill.
+    Any request's step will do, since the probe may wait behind a full queue or a long prefill. A server that a
+    trainer has stopped only has to answer.
     """
     job, stalled = None, None
     try:
         async with asyncio.timeout(HEALTH_SECONDS):
             before = (await client.call(GetProgress))["num_steps"]
-            job = await submit_probe()
-            while True:
+            job = None if client.status.is_stopped else await submit_probe()
+            while job and not client.status.is_stopped:
                 await asyncio.sleep(POLL_SECONDS)
                 now = await client.call(GetProgress)
                 stalled = [
                     n for n, count in enumerate(now["num_requests"]) if count and now["num_steps"][n] == before[n]
                 ]
                 if not stalled and now["num_steps"] != before:
-                    return True
+                    break
+            return True
     except TimeoutError:
         cause = f"dp_rank {', '.join(map(str, stalled))} has requests and" if stalled else "the scheduler"
         logger.warning("Unhealthy: %s finished no step in %g s", cause, HEALTH_SECONDS)

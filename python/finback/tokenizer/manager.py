@@ -31,7 +31,6 @@ from finback.tokenizer.state_cache import StateCache
 
 POLL_SECONDS = 0.01
 WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still have steps in flight
-WEIGHT_VERSION = "default"
 # SGLang's flags of which finback has one setting.
 FIXED = {"pp_size": 1, "schedule_policy": "fcfs", "tokenizer_mode": "auto"}
 
@@ -126,6 +125,8 @@ class TokenizerManager:
 
     async def _flush_if_idle(self, peers: Peers | None) -> bool:
         async with self._flushing:
+            if self.client.status.is_stopped:  # its requests may all have been retracted
+                return bool((await self.client.call(FlushCache))["flushed"])
             deadline = time.monotonic() + WIND_DOWN_SECONDS
             while not (await peers.is_busy() if peers else self.client.is_busy) and time.monotonic() < deadline:
                 if (await self.client.call(FlushCache))["flushed"]:
@@ -164,6 +165,7 @@ class TokenizerManager:
             "max_running_requests": limits.max_running_requests * config.attn_dp_size,
             "max_total_num_tokens": limits.max_total_num_tokens,
             "max_req_input_len": limits.max_request_tokens - 1,
+            "weight_version": self.client.status.weight_version,
             "status": "ready",
             "version": __version__,
             **state,
@@ -176,6 +178,6 @@ class TokenizerManager:
             "served_model_name": self.config.served_model_name,
             "tokenizer_path": self.config.tokenizer_path,
             "is_generation": True,
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": self.client.status.weight_version,
             "architectures": [self.config.model.architecture],
         }

@@ -55,6 +55,7 @@ class RequestOutput(Struct, frozen=True, kw_only=True, gc=False):
     cached_tokens: int
     num_retractions: int
     dp_rank: int
+    weight_version: str  # the server's when this update came
     accept_histogram: list[int]  # its verify steps so far, by the number of their drafts that are in the output
     finish_reason: FinishReason | None
     seconds: float  # since the request arrived
@@ -92,7 +93,7 @@ class Sequence:
             last.key, token_ids, last.cached_tokens, last.num_retractions, None, None, None, last.dp_rank, num_accepted
         )
 
-    def absorb(self, output: Output) -> RequestOutput | None:
+    def absorb(self, output: Output, weight_version: str = "default") -> RequestOutput | None:
         """Returns an update if one is due. Raises if the sequence has failed."""
         self._last, finish = output, output.finish
         if finish and finish.status_code:
@@ -111,7 +112,11 @@ class Sequence:
         if output.num_accepted is not None:
             self._count_step(min(output.num_accepted, self._num_tokens - num_before))
         interval = self.req.stream_interval
-        return self._take(output) if self.finish_reason or (interval and len(self._token_ids) >= interval) else None
+        return (
+            self._take(output, weight_version)
+            if self.finish_reason or (interval and len(self._token_ids) >= interval)
+            else None
+        )
 
     def _add_tokens(self, output: Output) -> None:
         token_ids, num_before = output.token_ids, self._num_tokens
@@ -177,7 +182,7 @@ class Sequence:
         self._release(self._matcher.flush())
         self.finish_reason = self.finish_reason or finish_reason
 
-    def _take(self, output: Output) -> RequestOutput:
+    def _take(self, output: Output, weight_version: str) -> RequestOutput:
         update = RequestOutput(
             index=self._index,
             token_ids=self._token_ids,
@@ -190,6 +195,7 @@ class Sequence:
             cached_tokens=output.cached_tokens,
             num_retractions=output.num_retractions,
             dp_rank=output.dp_rank,
+            weight_version=weight_version,
             accept_histogram=self._accept_histogram.copy(),
             finish_reason=self.finish_reason and replace(self.finish_reason, has_calls=self._has_calls),
             seconds=time.monotonic() - self._started,

@@ -14,7 +14,7 @@ from finback.config import Config
 from finback.config.model import read_model_config
 from finback.config.weight_formats import lacking
 from finback.errors import StartupError
-from finback.models.skipped import unexpected_names
+from finback.models.skipped import unexpected_filter
 from finback.models.weights import FIXED_DTYPES, Item, Part, Result, Stored, Weights, part_shape
 from finback.parallel.groups import ALONE, Group
 from finback.worker.dummy import DummyWeights
@@ -87,7 +87,7 @@ class Checkpoint(Weights):
     def check(self, config: Config, parts: list[Part]) -> None:
         for part in parts:
             self._checked(part.name, part.shape, part.stored)
-        if names := unexpected_names(config, self.entries, {part.name for part in parts}):
+        if names := sorted(filter(unexpected_filter(config, {part.name for part in parts}), self.entries)):
             listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
             problem = f"{self._folder} holds tensors that {config.model.architecture} does not use: {listed}"
             if not _is_cut_down(config):

@@ -14,11 +14,13 @@ import torch
 import zmq
 from torch.distributed import DistError
 
+from finback.messages.control import Control
 from finback.messages.links import Link
 from finback.messages.plans import Compiled, Plan, ToWorker, WorkerState
 from finback.messages.requests import Compile, Failed, StartProfile, StopProfile
 from finback.parallel.collectives import CollectiveError
 from finback.parallel.votes import cause_of
+from finback.worker.control.commands import Commands
 from finback.worker.device import is_out_of_memory
 from finback.worker.profiling import Profiler
 from finback.worker.results import AsyncOutput
@@ -68,6 +70,7 @@ def serve(worker: Worker, link: SharedLink) -> None:
     in_flight: queue.SimpleQueue[AsyncOutput] = queue.SimpleQueue()
     is_lead = worker.ranks.attention.rank == 0
     prepare_grammar = worker.runner.grammar_manager.open() if is_lead else None
+    commands = Commands(worker)
     profiler = Profiler(worker.device, worker.ranks.server.rank)
 
     def compile_grammar(message: Compile) -> None:
@@ -92,8 +95,10 @@ def serve(worker: Worker, link: SharedLink) -> None:
                     link.send(WorkerState(key, profiler.start(message)))
                 case StopProfile(key):
                     link.send(WorkerState(key, profiler.stop()))
+                case Control(key, command):
+                    link.send(WorkerState(key, commands.run(command)))
                 case _:
-                    link.send(WorkerState(message.key, worker.state()))
+                    link.send(WorkerState(message.key, commands.state()))
 
     link.send(worker.capacity)
     threading.Thread(target=_repeat, args=(report, link, worker.device), name="reporter", daemon=True).start()

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ from finback.config.layout import RankInfo
 from finback.config.memory import GIB
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
-from finback.models.family import load
+from finback.models.family import allocate
 from finback.models.model import Model
 from finback.models.slots import Slots
 from finback.parallel.collectives import share_integers, wait_for_all
@@ -34,6 +34,7 @@ from finback.worker.device import (
 )
 from finback.worker.graphs.buckets import capture_buckets
 from finback.worker.layout import Stage
+from finback.worker.memory_saver import MemorySaver
 from finback.worker.precompile.start_up import precompile
 from finback.worker.providers import providers_by_op, slow_matrices, with_working_providers
 from finback.worker.runner import make_runner
@@ -47,14 +48,16 @@ logger = logging.getLogger(__name__)
 STEP_KINDS = (*(f"{stage.value}_{how}" for stage in Stage for how in ("graph", "eager")), "tail_skipped")
 
 
-def load_with_slots(config: Config, ranks: Ranks = ALONE) -> tuple[Model, Slots]:
+def load_with_slots(config: Config, ranks: Ranks, memory: MemorySaver | None = None) -> tuple[Model, Slots]:
     device, quiet = open_device(config, ranks.server.rank), _is_quiet(config, ranks)
     remedy = "free the device's memory, or use a larger device, a smaller model or --dtype bfloat16"
     opening = open_weights(config, ranks.node, quiet=quiet)
     with _explaining_out_of_memory("loading the weights", remedy), opening as weights:
-        loaded = load(config, weights, device, ranks)
+        with memory.allocating("weights") if memory else nullcontext():
+            model, slots = allocate(config, weights, device, ranks)
+        slots.fill(weights, device)
     wait_for_all(ranks.node)  # each has filled a share of any table in host memory
-    return loaded
+    return model, slots
 
 
 def load_model(config: Config, ranks: Ranks = ALONE) -> Model:
@@ -70,7 +73,8 @@ class Worker:
         started = time.perf_counter()
         self.ranks = ranks
         self.device = open_device(config, ranks.server.rank)
-        self.model, self.slots = load_with_slots(config, ranks) if model is None else (model, Slots())
+        self.memory = MemorySaver(self.device, is_enabled=config.enable_memory_saver)
+        self.model, self.slots = load_with_slots(config, ranks, self.memory) if model is None else (model, Slots())
         config = with_working_providers(config, self.device)
         self._providers = providers_by_op(config, self.device)
         self._self_test, self._slow_matrices = summarize(verdict), slow_matrices(self.model)
@@ -80,7 +84,9 @@ class Worker:
         remedy = "lower --mem-fraction-static, --max-total-tokens or --chunked-prefill-size"
         started = time.perf_counter()
         with _explaining_out_of_memory("allocating the cache", remedy):
-            self.runner = make_runner(config, self.model, self._agree_on_capacity(config), self.device, ranks)
+            capacity = self._agree_on_capacity(config)
+            with self.memory.allocating("kv_cache"):
+                self.runner = make_runner(config, self.model, capacity, self.device, ranks)
         self._allocation_seconds = time.perf_counter() - started
         quiet = _is_quiet(config, ranks)
         started = time.perf_counter()
@@ -92,7 +98,7 @@ class Worker:
         self._warm_up_seconds = time.perf_counter() - started
         self._eager_peak_bytes = self._peak_bytes()
         with _explaining_out_of_memory("capturing graphs", f"{remedy}, or pass --cuda-graph-max-bs-prefill"):
-            self.captured = capture_buckets(self.runner, quiet=quiet)
+            self.captured = capture_buckets(self.runner, quiet=quiet, pool=self.memory.graph_pool)
 
         self._free_bytes = available_bytes(self.device)
         self._counters_at_start = self.model.counters()

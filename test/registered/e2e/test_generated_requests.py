@@ -55,7 +55,24 @@ MESSAGES = COMMON | {
     "max_tokens": 3,
 }
 # A valid request to each route, with most of its fields.
+UPDATE = {"weight_version": "1", "abort_all_requests": False}
+TRAINING = {
+    "/pause_generation": {"mode": "retract"},
+    "/continue_generation": {"torch_empty_cache": True},
+    "/release_memory_occupation": {"tags": ["weights"]},
+    "/resume_memory_occupation": {"tags": ["weights"]},
+    "/update_weight_version": {"new_version": "1"},
+    "/weights_checker": {"action": "compare", "skip_tensor_list": ["a"]},
+    "/init_weights_update_group": {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2},
+    "/destroy_weights_update_group": {"group_name": "a"},
+    "/begin_weight_update": {"selector": "all"},
+    "/end_weight_update": {"rid": ""},
+    "/update_weights_from_disk": UPDATE | {"model_path": "a"},
+    "/update_weights_from_distributed": UPDATE | {"names": ["a"], "dtypes": ["bfloat16"], "shapes": [[2, 3]]},
+    "/update_weights_from_tensor": UPDATE | {"serialized_named_tensors": ["AAAA"]},
+}
 VALID = {
+    **TRAINING,  # which only the parrot gets, so nothing is read or connected to
     "/generate": COMMON
     | {
         "input_ids": [[5, 6], [7]],
@@ -195,7 +212,7 @@ def test_every_route_with_a_body_is_covered():
 
 @pytest.mark.parametrize("path", VALID)
 def test_generated_bodies(server, path):
-    exercise(server, path, 60)
+    exercise(server, path, 10 if path in TRAINING else 60)
 
 
 @pytest.mark.slow

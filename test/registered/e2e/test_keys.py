@@ -15,6 +15,7 @@ from finback.entrypoints.command_line import read_command_line
 from finback.entrypoints.routes import ROUTES
 from finback.errors import ServingError, StartupError
 from finback.tokenizer import children
+from finback.tokenizer.control import COMMANDS
 from support import parrot
 from support.register import register_cpu_ci, run_tests
 from support.routes import request_to
@@ -24,7 +25,7 @@ register_cpu_ci(est_time=10)
 
 API, ADMIN = "sesame-user", "sesame-admin"
 OPEN = {"/health": 200, "/health_generate": 200, "/ready": 200, "/metrics": 404}  # for lack of --enable-metrics
-FOR_ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile"}
+FOR_ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile", *(f"/{name}" for name in COMMANDS)}
 
 
 def bearer(key):

@@ -45,8 +45,8 @@ class CudaGraphs(Backend):
     `torch.cuda.graph` is not used because it synchronises and empties the allocator's cache for each capture.
     """
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+    def __init__(self, pool: Any = None) -> None:
+        self._pool = pool or torch.cuda.graph_pool_handle()
         self._home_stream = torch.cuda.current_stream()
         self._capture_stream = torch.cuda.Stream()
         self._open: torch.cuda.CUDAGraph | None = None

@@ -25,13 +25,13 @@ class Captured:
     stages: dict[str, dict[str, float]] = field(default_factory=dict)  # the `seconds` and `bytes` that each added
 
 
-def capture_buckets(runner: ModelRunner, *, quiet: bool) -> Captured:
+def capture_buckets(runner: ModelRunner, *, quiet: bool, pool: Any = None) -> Captured:
     """The tables must hold only padding, as they do afterwards."""
     shapes = _bucket_shapes(runner)
     if not shapes:
         return Captured()
     started = time.perf_counter()
-    backend = CudaGraphs() if runner.device.type == "cuda" else Recorder()
+    backend = CudaGraphs(pool) if runner.device.type == "cuda" else Recorder()
     static_addresses = addresses_in(runner.stages.static_tensors())
     check = ReplayCheck(runner)
     traced = check.shapes()

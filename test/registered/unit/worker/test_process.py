@@ -69,7 +69,7 @@ def test_a_start_up_error_is_sent_and_not_printed(capfd):
 
 
 def test_running_out_of_memory_at_start_up_names_the_step(monkeypatch):
-    monkeypatch.setattr(deepseek_v41, "load", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(deepseek_v41, "allocate", lambda *args: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(StartupError, match=r"^out of memory while loading the weights; .*smaller model"):
         Worker(tiny_config())
 

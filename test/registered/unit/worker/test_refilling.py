@@ -30,6 +30,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
 DRAFTING = ["v41-dspark", "v4-mtp", "v4-dspark", "v32-mtp"]
 SPLITS = {"tp2": {"tp_size": 2}, "dp2-ep2": {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}}
+QUICK = {("v32-mtp", Layout.TILES, "tp2"), ("v4-mtp", Layout.BLOCKS, "dp2-ep2")}
 BUCKETS = {"cuda_graph_bs_prefill": [32], "cuda_graph_bs_tail": [32], "cuda_graph_bs_decode": [1]}
 
 
@@ -62,14 +63,16 @@ def assert_refills(config, folder):
     return model
 
 
-@pytest.mark.parametrize("name", DRAFTING)
+def marked(name, *rest, is_quick):
+    return pytest.param(name, *rest, marks=() if is_quick else SLOW)
+
+
 @pytest.mark.parametrize(
-    ("layout", "split"),
+    ("name", "layout", "split"),
     [
-        (Layout.TILES, "tp2"),
-        pytest.param(Layout.TILES, "dp2-ep2", marks=SLOW),
-        pytest.param(Layout.VALUES, "tp2", marks=SLOW),
-        (Layout.BLOCKS, "dp2-ep2"),
+        marked(name, layout, split, is_quick=(name, layout, split) in QUICK)
+        for name in DRAFTING
+        for layout, split in ((Layout.TILES, "tp2"), (Layout.TILES, "dp2-ep2"), (Layout.BLOCKS, "dp2-ep2"))
     ],
     ids=lambda value: getattr(value, "name", value),
 )
@@ -90,7 +93,7 @@ def test_so_is_any_weight_of_llama_and_its_kin(kind, tmp_path):
     assert_refills(config, write_changed(first, tmp_path / "second"))
 
 
-@pytest.mark.parametrize("name", DRAFTING)
+@pytest.mark.parametrize("name", [marked(name, is_quick=name == "v4-mtp") for name in DRAFTING])
 def test_tiles_hold_the_checkpoints_values_in_the_planned_sizes(name, second, monkeypatch):
     """Folding rounds a value by at most 2^-10 of its block's range."""
     config = tiny_config(**FAMILIES[name], tp_size=2)
@@ -122,7 +125,7 @@ def test_scales_that_tiles_would_round_get_blocks_at_start_up_and_are_refused_la
 
 def cases():
     for name in DRAFTING:
-        yield pytest.param(name, "cpu", marks=() if name == "v41-dspark" else SLOW)
+        yield marked(name, "cpu", is_quick=name == "v4-mtp")
         yield pytest.param(name, "cuda", marks=GPU)
 
 

@@ -1,0 +1,80 @@
+"""Reads a trainer's calls, and words their replies as SGLang does. The scheduler does the rest."""
+
+import base64
+import binascii
+import os
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from finback.errors import RequestError
+from finback.messages import control
+from finback.messages.control import Command, Control, digest
+from finback.tokenizer.client import SchedulerClient
+from finback.tokenizer.fields import read_fields, refuse_unsupported
+
+Json = dict[str, Any]
+
+# By the name of their route, and of their method of `Engine`.
+COMMANDS: dict[str, type[Command]] = {
+    "pause_generation": control.Pause,
+    "continue_generation": control.Continue,
+    "release_memory_occupation": control.Release,
+    "resume_memory_occupation": control.Resume,
+    "update_weight_version": control.SetVersion,
+    "weights_checker": control.CheckWeights,
+    "init_weights_update_group": control.JoinGroup,
+    "destroy_weights_update_group": control.LeaveGroup,
+    "begin_weight_update": control.BeginUpdate,
+    "end_weight_update": control.EndUpdate,
+    "update_weights_from_disk": control.UpdateFromDisk,
+    "update_weights_from_distributed": control.UpdateFromGroup,
+    "update_weights_from_tensor": control.UpdateFromTensors,
+}
+UNSUPPORTED = {
+    control.CheckWeights: {"allow_quant_error": "an inexact comparison", "names": "checking chosen names alone"},
+    control.UpdateFromDisk: {
+        "keep_pause": "pausing through an update; call /pause_generation first",
+        "manifest": "manifests",
+    },
+}
+PAYLOADS = "serialized_named_tensors"
+
+
+def read_command(name: str, given: Json) -> Command:
+    """Other fields, such as `flush_cache`, are passed over: an update always empties the cache."""
+    refuse_unsupported(given, UNSUPPORTED.get(COMMANDS[name], {}))
+    command = read_fields(given | {"payloads": None}, COMMANDS[name])
+    if isinstance(command, control.UpdateFromTensors):
+        return replace(command, payloads=_read_payloads(given.get(PAYLOADS)))
+    if isinstance(command, control.UpdateFromDisk):
+        if "\0" in command.model_path:
+            raise RequestError("model_path", "must not hold a null character")
+        return replace(command, model_path=os.path.abspath(command.model_path))
+    return command
+
+
+async def run_command(client: SchedulerClient, command: Command) -> Json:
+    answer = await client.call(partial(Control, command=command))
+    reply = {"success": not answer["problem"], "message": answer["problem"] or "Success"}
+    match command:
+        case control.Pause() | control.Continue():
+            reply["status"] = "ok"
+        case control.SetVersion():
+            reply["new_version"] = command.new_version
+        case control.UpdateFromDisk():
+            reply["num_paused_requests"] = answer["num_paused_requests"]
+        case control.CheckWeights(action="checksum") if not answer["problem"]:
+            reply["ranks"] = [{key: rank[key] for key in ("checksums", "per_gpu_checksum")} for rank in answer["ranks"]]
+            reply["per_engine_checksum"] = digest(rank["per_gpu_checksum"] for rank in answer["ranks"])
+    return reply
+
+
+def _read_payloads(given: Any) -> tuple[bytes, ...]:
+    if not (given and isinstance(given, list) and all(isinstance(each, str | bytes) for each in given)):
+        raise RequestError(PAYLOADS, "must be a list of pickles in base64")
+    try:
+        return tuple(each if isinstance(each, bytes) else base64.b64decode(each, validate=True) for each in given)
+    except (binascii.Error, ValueError):
+        raise RequestError(PAYLOADS, "must be in base64") from None
