@@ -22,6 +22,7 @@ from finback import Engine
 from finback.bench.presets import PRESETS
 from finback.config import resolve_config
 from finback.entrypoints.command_line import read_command_line
+from finback.messages.tensors import pack
 from finback.models.family import allocate
 from finback.models.weights import Catalog, Stored
 from finback.planning.outline import META
@@ -53,10 +54,15 @@ def timed(label):
     print(f"{label}: {time.perf_counter() - began:.2f} s", flush=True)
 
 
-def update(engine, label, buckets):
+def update(engine, label, buckets, *, flattened=True):
+    def send(bucket):
+        if not flattened:
+            return engine.update_weights_from_tensor(bucket)
+        return engine.update_weights_from_tensor([pack(bucket, flattened=True)], "flattened_bucket")
+
     tensors = [tensor for bucket in buckets for _, tensor in bucket]
     with timed(f"Update from {label}, {sum(each.nbytes for each in tensors) / 1e9:.1f} GB in {len(tensors)} tensors"):
-        outcomes = [engine.begin_weight_update(), *map(engine.update_weights_from_tensor, buckets)]
+        outcomes = [engine.begin_weight_update(), *map(send, buckets)]
         outcomes.append(engine.end_weight_update())
     assert all(has_succeeded for has_succeeded, _ in outcomes), outcomes
 
@@ -68,9 +74,9 @@ def measure(engine, released, unquantized, free_gigabytes):
     given_back = free_gigabytes() - while_serving
     with timed(f"Resume of {given_back:.1f} GB"):
         engine.resume_memory_occupation()
-    update(engine, "released tensors", released)
+    update(engine, "released tensors in flattened buckets", released)
     assert engine.generate(**REQUEST)["output_ids"] == expected
-    update(engine, "BF16 tensors", unquantized)
+    update(engine, "BF16 tensors in flattened buckets", unquantized)
     engine.shutdown()
     total = free_gigabytes() - while_serving
     print(f"The server took {total:.1f} GB in all" + (f", and released {given_back / total:.1%}" if total > 0 else ""))
@@ -89,6 +95,7 @@ def main(arguments, alone=nullcontext):
         forms = [make_buckets(parts, device, unquantized=each) for each in (False, True)]
         with Engine(**flags) as engine:
             update(engine, "released tensors, in the place of dummy weights", forms[0])
+            update(engine, "released tensors with a handle each", forms[0], flattened=False)
             with alone():
                 measure(engine, *forms, lambda: torch.cuda.mem_get_info()[0] / 1e9 if device.type == "cuda" else 0.0)
 

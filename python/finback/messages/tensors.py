@@ -5,6 +5,7 @@ is wrapped anew when it is named, so that a pickle cannot alter what the next on
 """
 
 import io
+import itertools
 import pickle
 import re
 from collections.abc import Callable
@@ -37,10 +38,13 @@ def are_named_tensors(values: list[Any]) -> bool:
     return all(isinstance(each, tuple | list) and len(each) == 2 and isinstance(each[1], Tensor) for each in values)
 
 
-def pack(tensors: NamedTensors) -> bytes:
-    """One rank's payload. The GPU's tensors must stay as they are until it has been read."""
+def pack(tensors: NamedTensors, *, flattened: bool = False) -> bytes:
+    """One rank's payload. The GPU's tensors must stay as they are until it has been read.
+
+    A `flattened` one holds a copy of them all in one tensor, since opening a handle takes longer than the copy.
+    """
     buffer = io.BytesIO()
-    _Writer(buffer, protocol=5).dump(tensors)
+    _Writer(buffer, protocol=5).dump(_flatten(tensors) if flattened else tensors)
     return buffer.getvalue()
 
 
@@ -49,7 +53,7 @@ def unpack(payload: bytes, rank: int, *, flattened: bool) -> NamedTensors:
     try:
         value = _Reader(payload).load()
         if flattened:
-            return [_cut_out(value["flattened_tensor"], vars(entry)) for entry in value["metadata"]]
+            return [_cut_out(value["flattened_tensor"], entry) for entry in value["metadata"]]
         return [(_expect(name, str), _expect(_own_copy(tensor, rank), Tensor)) for name, tensor in value]
     except PayloadError:
         raise
@@ -73,7 +77,22 @@ def _own_copy(value: Any, rank: int) -> Any:
     return _Reader(vars(value)["values"][rank]).load() if isinstance(value, _Record) else value
 
 
-def _cut_out(bucket: Any, entry: dict[str, Any]) -> tuple[str, Tensor]:
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _flatten(tensors: NamedTensors) -> dict[str, Any]:
+    """torch keeps the memory of a tensor that it has shared until its reader has let go of it."""
+    stops = itertools.accumulate(tensor.nbytes for _, tensor in tensors)
+    metadata = [
+        {"name": name, "dtype": each.dtype, "shape": each.shape, "start_idx": stop - each.nbytes, "end_idx": stop}
+        for (name, each), stop in zip(tensors, stops, strict=True)
+    ]
+    return {"flattened_tensor": torch.cat([_bytes_of(tensor) for _, tensor in tensors]), "metadata": metadata}
+
+
+def _cut_out(bucket: Any, given: Any) -> tuple[str, Tensor]:
+    entry = given if isinstance(given, dict) else vars(given)
     data = _expect(bucket, Tensor)[entry["start_idx"] : entry["end_idx"]]
     return _expect(entry["name"], str), view_as(data, entry["dtype"], list(entry["shape"]))
 
@@ -83,7 +102,7 @@ class _Writer(pickle.Pickler):
         if not isinstance(value, Tensor):
             return NotImplemented
         if not value.is_cuda:
-            data = value.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            data = _bytes_of(value).numpy().tobytes()
             return _from_bytes, (data, value.dtype, list(value.shape))
         rebuild, arguments = reductions.reduce_tensor(value.detach())
         return rebuild, (*arguments[:_GPU_ARGUMENT], _uuid(value.get_device()), *arguments[_GPU_ARGUMENT + 1 :])

@@ -189,6 +189,10 @@ def test_tensors_survive_a_pickle(dump, tensors):
     assert_same(unpack(dump(tensors), 0, flattened=False), tensors)
 
 
+def test_tensors_survive_a_flattened_bucket():
+    assert_same(unpack(pack(TENSORS[::-1], flattened=True), 0, flattened=True), TENSORS[::-1])
+
+
 def sglang_class(monkeypatch, module, name, *fields):
     made = dataclasses.make_dataclass(name, fields)
     made.__module__, parts = module, module.split(".")
