@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -68,6 +68,7 @@ def update(engine, label, buckets, *, flattened=True):
 
 
 def measure(engine, released, unquantized, free_gigabytes):
+    update(engine, "released tensors, in the place of dummy weights", released)
     expected, while_serving = engine.generate(**REQUEST)["output_ids"], free_gigabytes()
     with timed("Release"):
         engine.release_memory_occupation()
@@ -77,13 +78,13 @@ def measure(engine, released, unquantized, free_gigabytes):
     update(engine, "released tensors in flattened buckets", released)
     assert engine.generate(**REQUEST)["output_ids"] == expected
     update(engine, "BF16 tensors in flattened buckets", unquantized)
+    update(engine, "released tensors with a handle each", released, flattened=False)
     engine.shutdown()
     total = free_gigabytes() - while_serving
     print(f"The server took {total:.1f} GB in all" + (f", and released {given_back / total:.1%}" if total > 0 else ""))
 
 
-def main(arguments, alone=nullcontext):
-    """`alone` surrounds what needs the GPU to itself."""
+def main(arguments):
     with tempfile.TemporaryDirectory() as folder:
         settings = PRESETS["v41-slice"].settings
         Path(folder, "config.json").write_text(json.dumps(settings))
@@ -94,10 +95,7 @@ def main(arguments, alone=nullcontext):
         parts, device = allocate(config, Catalog(), META)[1].parts(), torch.device(config.device)
         forms = [make_buckets(parts, device, unquantized=each) for each in (False, True)]
         with Engine(**flags) as engine:
-            update(engine, "released tensors, in the place of dummy weights", forms[0])
-            update(engine, "released tensors with a handle each", forms[0], flattened=False)
-            with alone():
-                measure(engine, *forms, lambda: torch.cuda.mem_get_info()[0] / 1e9 if device.type == "cuda" else 0.0)
+            measure(engine, *forms, lambda: torch.cuda.mem_get_info()[0] / 1e9 if device.type == "cuda" else 0.0)
 
 
 if __name__ == "__main__":
