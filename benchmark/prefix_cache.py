@@ -24,7 +24,6 @@ from finback.messages.requests import Generate, Output, Sampling
 from finback.scheduler.__main__ import GC_THRESHOLDS
 from finback.scheduler.core import Scheduler
 
-SHORT_TOKENS = 2048  # half of the cache is sequences of this length, and half are 50 times as long
 NUM_WINDOW_PAGES = 4096
 STREAM_KEY = 1
 
@@ -57,9 +56,10 @@ class Driver:
             self._answer()
         return self._last.cached_tokens
 
-    def fill(self, num_tokens: int) -> None:
-        for _ in range(num_tokens // (100 * SHORT_TOKENS) + 1):
-            for length in (*[SHORT_TOKENS] * 50, 50 * SHORT_TOKENS):
+    def fill(self, num_tokens: int, short: int) -> None:
+        """Half with sequences of `short` tokens, and half with ones that are 50 times as long."""
+        for _ in range(num_tokens // (100 * short) + 1):
+            for length in (*[short] * 50, 50 * short):
                 self.run(self.prompt(length))
 
     def flush(self) -> None:
@@ -102,6 +102,7 @@ class Driver:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=100_000_000, help="that both tiers hold")
+    parser.add_argument("--short-tokens", type=int, default=2048, help="of the sequences that are half of them")
     parser.add_argument("--long-tokens", type=int, default=1_000_000, help="of the long conversation")
     parser.add_argument("--page-size", type=int, default=64)
     parser.add_argument("--hicache-ratio", type=int, default=0, help="0 for no host tier")
@@ -111,7 +112,7 @@ def main() -> None:
     device_tokens, before = given.tokens // (1 + given.hicache_ratio), psutil.Process().memory_info().rss
     driver = Driver(device_tokens, given.page_size, given.hicache_ratio)
     print(f"{'with ' + format(given.tokens, ',') + ' tokens cached':<40}{'longest pause, ms':>20}")
-    driver.fill(given.tokens + given.tokens // 20)
+    driver.fill(given.tokens + given.tokens // 20, given.short_tokens)
     driver.report("filling the cache, and then evicting")
     megabytes = (psutil.Process().memory_info().rss - before) / 1e6
 
@@ -121,7 +122,7 @@ def main() -> None:
         driver.report("its next turn", driver.run(ids + driver.prompt(500)))
         driver.report("a branch from its middle", driver.run(ids[: len(ids) // 8 * 4] + driver.prompt(500)))
     if given.hicache_ratio:
-        driver.fill(device_tokens)
+        driver.fill(device_tokens, given.short_tokens)
         driver.report("filling the device again")
         for length, ids in conversations.items():
             driver.report(f"a turn after {length:,} tokens on the host", driver.run(ids + driver.prompt(500)))

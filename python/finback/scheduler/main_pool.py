@@ -50,10 +50,10 @@ class MainPool:
 
     def make_room(self, count: int) -> None:
         """Evicts until this many pages are free, if it can. Those that were evicted last are allocated first."""
-        while (missing := count - self._free.num_pages) > 0 and (self._stored.nodes or self._unused.nodes):
+        while (missing := count - self._free.num_pages) > 0 and (self._stored.oldest or self._unused.oldest):
             if self._host is not None and self._stored.num_pages < missing + self._host.write_ahead:
                 self._store(missing + 2 * self._host.write_ahead - self._stored.num_pages, self._host)
-            self._evict(self._stored if self._stored.nodes else self._unused, missing)
+            self._evict(self._stored if self._stored.oldest else self._unused, missing)
 
     def make_room_gradually(self, count: int, hashes: bytearray, num_hit: int) -> bool:
         """Returns whether a sequence of `count` pages can be had with little eviction. If not, evicts a little.
@@ -65,8 +65,8 @@ class MainPool:
         for node, num_common in reversed(self.root.walk(hashes, 0, num_hit)):
             count -= min(num_common, len(node.pages))
             if node.queue is not None:
-                node.queue.nodes.move_to_end(node)
-        victims = islice(chain(self._stored.nodes, self._unused.nodes), NODES_AT_ONCE)
+                node.queue.add(node)
+        victims = islice(chain(self._stored, self._unused), NODES_AT_ONCE)
         reachable = self._free.num_pages + min(sum(len(node.pages) for node in victims), PAGES_AT_ONCE)
         if count <= reachable:
             return True
@@ -157,6 +157,7 @@ class MainPool:
     def _evict(self, queue: Queue, limit: int) -> None:
         """Frees at most `limit` device pages of the queue's oldest node."""
         node = queue.oldest
+        assert node is not None
         count = min(limit, len(node.pages))
         first = len(node.pages) - count
         self._window.evict_with(node.hashes[first * HASH_BYTES : len(node.pages) * HASH_BYTES])
@@ -171,8 +172,7 @@ class MainPool:
 
     def _store(self, wanted: int, host: HostPool) -> None:
         """Copies the next victims to the host tier, as far as that has or can make room."""
-        while wanted and self._unused.nodes:
-            node = self._unused.oldest
+        while wanted and (node := self._unused.oldest):
             count = min(wanted, len(node.pages))
             self._make_host_room(count, host)
             if not (count := min(count, host.num_free)):
@@ -185,8 +185,7 @@ class MainPool:
             wanted -= count
 
     def _make_host_room(self, count: int, host: HostPool) -> None:
-        while (missing := count - host.num_free) > 0 and self._on_host.nodes:
-            node = self._on_host.oldest
+        while (missing := count - host.num_free) > 0 and (node := self._on_host.oldest):
             assert node.host_pages is not None
             dropped = node.host_pages[-missing:]
             del node.host_pages[-missing:]
@@ -202,7 +201,6 @@ class MainPool:
 def _dismantle(queues: tuple[Queue, ...]) -> Iterator[None]:
     """Leaves go first, so that dropping a node frees that one alone."""
     for queue in queues:
-        while queue.nodes:
-            node = queue.oldest
+        while node := queue.oldest:
             node.shorten(node.num_pages)
             yield

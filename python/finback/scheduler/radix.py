@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections import OrderedDict
+from collections.abc import Iterator
 
 from finback.messages.hashes import HASH_BYTES
 from finback.scheduler.free_list import Pages
@@ -11,7 +11,7 @@ from finback.scheduler.free_list import Pages
 class Node:
     """Consecutive pages, after those of its ancestors. A request uses whole nodes, on a path from the root."""
 
-    __slots__ = ("children", "hashes", "host_pages", "pages", "parent", "queue", "users")
+    __slots__ = ("children", "hashes", "host_pages", "newer", "older", "pages", "parent", "queue", "users")
 
     def __init__(self, parent: "Node | None", hashes: bytearray, pages: Pages) -> None:
         self.parent = parent
@@ -21,6 +21,8 @@ class Node:
         self.children: dict[bytes, Node] = {}  # by the hash of their first page
         self.users = 0
         self.queue: Queue | None = None  # where it waits for eviction, if it has no users
+        self.older: Node | None = None  # its neighbours there
+        self.newer: Node | None = None
         if parent is not None:
             parent.children[self.key] = self
 
@@ -79,29 +81,46 @@ class Node:
 
 
 class Queue:
-    """Nodes with no users, in the order of their eviction. A node comes after those below it."""
+    """Nodes with no users, in the order of their eviction. A node comes after those below it.
+
+    It is a linked list, because an `OrderedDict` of this size stalls for tens of milliseconds whenever it is rebuilt.
+    """
 
     def __init__(self) -> None:
-        self.nodes: OrderedDict[Node, None] = OrderedDict()
+        self.oldest: Node | None = None
+        self._newest: Node | None = None
         self.num_pages = 0  # on the device
 
-    @property
-    def oldest(self) -> Node:
-        return next(iter(self.nodes))
+    def __iter__(self) -> Iterator[Node]:
+        node = self.oldest
+        while node is not None:
+            yield node
+            node = node.newer
 
     def add(self, node: Node, *, as_oldest: bool = False) -> None:
-        """Takes the node from any other queue."""
+        """Takes the node from wherever it waits now."""
         if node.queue is not None:
             node.queue.remove(node)
-        self.nodes[node], node.queue = None, self
+        older, newer = (None, self.oldest) if as_oldest else (self._newest, None)
+        self._link(older, node)
+        self._link(node, newer)
+        node.queue = self
         self.num_pages += len(node.pages)
-        if as_oldest:
-            self.nodes.move_to_end(node, last=False)
 
     def remove(self, node: Node) -> None:
-        del self.nodes[node]
-        node.queue = None
+        self._link(node.older, node.newer)
+        node.queue = node.older = node.newer = None
         self.num_pages -= len(node.pages)
+
+    def _link(self, older: Node | None, newer: Node | None) -> None:
+        if older is None:
+            self.oldest = newer
+        else:
+            older.newer = newer
+        if newer is None:
+            self._newest = older
+        else:
+            newer.older = older
 
 
 def new_root() -> Node:

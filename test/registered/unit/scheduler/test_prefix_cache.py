@@ -1,7 +1,11 @@
 """Which prefixes hit. The simulation checks that every hit brings the right main and window pages."""
 
 import gc
+import re
+import subprocess
+import sys
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -156,6 +160,15 @@ def test_long_conversations_keep_their_hits_in_a_small_window_pool(chunk, decode
     assert middle - hit(simulation, prompt(0, length)[:middle] + prompt(2, 200)) < spacing
     simulation.run(prompt(3, length))
     assert hit(simulation, prompt(0, length)[:middle] + prompt(4, 200)) == middle
+
+
+@pytest.mark.slow
+def test_a_turn_after_a_million_tokens_in_a_full_cache_is_no_long_pause():
+    script = Path(__file__).parents[4] / "benchmark/prefix_cache.py"
+    command = [sys.executable, script, "--tokens", "6000000", "--hicache-ratio", "2"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    turns = re.findall(r"(?:next turn|on the host) +([\d.]+) +(\d+) tokens were cached", printed)
+    assert len(turns) == 4 and all(float(pause) < 20 and int(hit) > 120_000 for pause, hit in turns), printed
 
 
 if __name__ == "__main__":
