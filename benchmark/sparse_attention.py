@@ -92,13 +92,13 @@ def checked(attend: Callable[..., None], num_queries: int, num_heads: int) -> Ca
     inputs = make_inputs(num_queries, num_heads)
     q, rope, window, entries, sink = inputs[0]
     out = empty_output(q, num_heads // 8)
-    attend(*inputs[0], out)
+    attend(hopper.Call(*inputs[0]), out)
     keys = (Keys(rows, slots[-64:]) for rows, slots in (window, entries))
     exact = sparse_attention.twin(q[-64:], rope[-64:], *keys, sink, 1, False).values.view_as(q[-64:]).float()
     actual = Rows(out.values[-64:], out.scales[-64:]).dequantize().view_as(exact)
     worst = ((actual - exact).norm(dim=-1) / exact.norm(dim=-1)).max()
     assert worst < 0.05, f"a head is off by {worst:.0%}"
-    return [partial(attend, *arguments, out) for arguments in inputs]
+    return [partial(attend, hopper.Call(*arguments), out) for arguments in inputs]
 
 
 def row(num_queries: int, num_heads: int, others: dict[str, Callable[[], Calls]]) -> Row:
@@ -126,6 +126,8 @@ def plan_table(num_heads: int) -> Table:
         }
         if count <= 128:
             ways["few"] = partial(hopper.attend_few, settled=False)
+        if num_heads == 64:
+            ways["wide"] = hopper.attend_wide
         rows.append(
             row(count, num_heads, {name: partial(checked, way, count, num_heads) for name, way in ways.items()})
         )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from finback_kernels.attention import latent_attention_hopper as latent
 from finback_kernels.attention import sparse_attention_hopper as attention
 from finback_kernels.exchange import all_reduce_gpu
 from finback_kernels.gemm import tiled_gemm
@@ -50,7 +51,12 @@ PROVIDERS = {
     ),
     "sparse_attention": (
         Provider(attention.FEW_SOURCE, _CUDA, attention.fits_few),
+        Provider(attention.WIDE_SOURCE, _WGMMA, attention.fits_wide),
         Provider(attention.SOURCE, _WGMMA, attention.fits),
+        Provider(TRITON),
+    ),
+    "latent_attention": (
+        Provider(latent.SOURCE, _WGMMA, latent.fits),
         Provider(TRITON),
     ),
     "select_entries": (

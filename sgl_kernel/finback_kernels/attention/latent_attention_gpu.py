@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from finback_kernels import providers
+from finback_kernels.attention import latent_attention_hopper as hopper
 from finback_kernels.attention.latent_attention import LatentCache, UpProjections
 from finback_kernels.formats import Rows
 from finback_kernels.gemm.linear_gpu import quantize_rows
@@ -114,7 +116,7 @@ def latent_attention_kernel(
     scale: float,
     G: tl.constexpr,
 ) -> None:
-    """Reads `absorbed` [H, T, C], and writes `out` [splits, H, T, C], which may be the same memory."""
+    """Reads `absorbed` [T, H, C], and writes `out` [splits, T, H, C], which may be the same memory."""
     BLOCKS: tl.constexpr = (G.num_heads + HEADS - 1) // HEADS
     CHANNELS: tl.constexpr = G.padded_latent
     token, split = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1)
@@ -124,7 +126,7 @@ def latent_attention_kernel(
     pdl_wait_and_trigger()
     place = tl.arange(0, G.padded_top_k)
     num_keys = tl.sum((tl.load(slots + place, place < G.top_k, other=-1) >= 0).to(tl.int32))
-    query = _load_rows(absorbed, (head * num_tokens + token) * G.latent, G.latent, CHANNELS)
+    query = _load_rows(absorbed, (token * G.num_heads + head) * G.latent, G.latent, CHANNELS)
     turning = _load_rows(q + token * q_stride + G.plain, head * (G.plain + G.rotary), G.rotary, G.padded_rotary)
     turned = rotate_rows(turning.to(tl.float32), rope + token * G.rotary, G.rotary, G.rotary // 2).to(tl.bfloat16)
 
@@ -145,7 +147,7 @@ def latent_attention_kernel(
         mixed = tl.dot(weights, latents, mixed * decay[:, None])
 
     total = tl.maximum(total, 1e-30)
-    row, channel = (split * G.num_heads + head) * num_tokens + token, tl.arange(0, CHANNELS)[None, :]
+    row, channel = (split * num_tokens + token) * G.num_heads + head, tl.arange(0, CHANNELS)[None, :]
     mixed *= (1 / total)[:, None]
     tl.store(out + row[:, None] * G.latent + channel, mixed, real[:, None] & (channel < G.latent))
     tl.store(log_sums + row, largest + tl.log2(total), real)
@@ -171,21 +173,18 @@ def blend_kernel(
     tl.store(out + tl.program_id(0) * WIDTH + channel, blended, channel < WIDTH)
 
 
-def latent_attention(
-    q: Tensor, rope: Tensor, up: UpProjections, cache: LatentCache, slots: Tensor, scale: float
-) -> Rows:
-    assert slots.is_contiguous() and q[0].is_contiguous()
-    num_tokens, (num_heads, plain, latent) = len(q), up.keys.shape
+def _attend(latents: Tensor, q: Tensor, rope: Tensor, cache: LatentCache, slots: Tensor, scale: float) -> None:
+    """Replaces the absorbed queries `latents` [T, H, C] by their results. `scale` takes logits to base 2."""
+    (num_tokens, num_heads, latent), plain = latents.shape, q.shape[2] - cache.rotary.shape[1]
     widths = latent, q.shape[2] - plain, slots.shape[1]
     config = LatentConfig(num_heads, plain, *widths, *(max(next_power_of_2(width), 16) for width in widths))
     num_programs = num_tokens * cdiv(num_heads, HEADS.value)
     num_splits = min(max(PROGRAMS // num_programs, 1), cdiv(config.top_k, KEYS.value), MAX_SPLITS)
-    latents = torch.bmm(q[..., :plain].transpose(0, 1), up.keys)
     parts = latents if num_splits == 1 else latents.new_empty(num_splits, *latents.shape)
     log_sums = rope.new_empty(num_splits, num_heads * num_tokens)
     latent_attention_kernel[(num_programs, num_splits)](
         *(latents, q, rope, cache.latents.codes.view(torch.int32), cache.latents.scales, cache.rotary, slots),
-        *(parts, log_sums, q.stride(0), num_tokens, scale * LOG2_E, config),
+        *(parts, log_sums, q.stride(0), num_tokens, scale, config),
         num_warps=8,
         num_stages=1,
         launch_pdl=True,
@@ -194,6 +193,16 @@ def latent_attention(
         blend_kernel[(num_heads * num_tokens,)](
             parts, log_sums, latents, num_splits, latent, config.padded_latent, MAX_SPLITS, launch_pdl=True
         )
-    heads = q.new_empty(num_tokens, *up.values.shape[:2])
-    torch.bmm(latents, up.values.mT, out=heads.transpose(0, 1))
+
+
+def latent_attention(
+    q: Tensor, rope: Tensor, up: UpProjections, cache: LatentCache, slots: Tensor, scale: float
+) -> Rows:
+    assert slots.is_contiguous() and q[0].is_contiguous() and rope.is_contiguous()
+    num_heads, plain, latent = up.keys.shape
+    latents, heads = q.new_empty(len(q), num_heads, latent), q.new_empty(len(q), *up.values.shape[:2])
+    torch.bmm(q[..., :plain].transpose(0, 1), up.keys, out=latents.transpose(0, 1))
+    on_hopper = providers.choose("latent_attention", q.device, q, cache, slots) == hopper.SOURCE
+    (hopper.attend if on_hopper else _attend)(latents, q, rope, cache, slots, scale * LOG2_E)
+    torch.bmm(latents.transpose(0, 1), up.values.mT, out=heads.transpose(0, 1))
     return quantize_rows(heads.flatten(1))

@@ -10,14 +10,9 @@
 // With SPLITS of 1, a block takes one item after another. Otherwise the blocks of a cluster share one item's rounds,
 // and then merge its heads through each other's shared memory.
 //
-// Macros: HEADS (8, 16, 32 or 64), ALL_HEADS, GROUP_HEADS, WARPGROUPS, SPLITS, RESIDENT_BLOCKS, SHARED_BYTES, ROTATED,
-// WINDOW, ENTRIES, Q8_ENTRIES, RATIO and PAGE_ENTRIES. If RATIO is not 0, `entry_slots` is the page table and every
-// visible entry counts.
-#if HEADS == 64
-#include "attention/sparse_attention_wide.cuh"
-#else
+// Macros: HEADS (8, 16 or 32), ALL_HEADS, GROUP_HEADS, WARPGROUPS, SPLITS, RESIDENT_BLOCKS, SHARED_BYTES, NORMED,
+// ROTATED, WINDOW, ENTRIES, Q8_ENTRIES, RATIO and PAGE_ENTRIES.
 #include "attention/sparse_attention_narrow.cuh"
-#endif
 
 // One round's place, and this thread's slots in it.
 struct Round {
@@ -37,9 +32,9 @@ struct Block : Output {
   float sum;       // this lane's share of the weights of head `thread / HEAD_LANES`
 
   DEVICE int find_paged_slot(int query, int entry) const {
-    constexpr int TOKENS = RATIO ? RATIO : 1, PER_PAGE = RATIO ? PAGE_ENTRIES : 1;
     const int* pages = in.entry_slots + (u64)in.req_indices[query] * in.table_stride;
-    return entry < (in.positions[query] + 1) / TOKENS ? pages[entry / PER_PAGE] * PER_PAGE + entry % PER_PAGE : -1;
+    const int num_visible = (in.positions[query] + 1) / TOKENS_PER_ENTRY;
+    return entry < num_visible ? pages[entry / PER_PAGE] * PER_PAGE + entry % PER_PAGE : -1;
   }
 
   DEVICE int find_slot(int item, int index, int key) const {
@@ -90,6 +85,21 @@ struct Block : Output {
     }
   }
 
+  DEVICE void measure_query(const Query& query) {
+    UNROLL for (int part = 0; part < QUERY_PARTS; ++part) {
+      float squares = 0;
+      UNROLL for (int t = 0; t < 4; ++t) squares += sum_of_squares(query.pairs[part][t]);
+      UNROLL for (int lanes = 8; lanes < 32; lanes *= 2) squares += __shfl_xor_sync(WARP, squares, lanes);
+      shared.squares[query_block(part)][query_head(part)] = squares;
+    }
+  }
+
+  DEVICE void norm_query(u32 (&pairs)[4][4], int head) const {
+    float squares = 0;
+    UNROLL for (int block = 0; block < 4; ++block) squares += shared.squares[block][head];
+    UNROLL for (int t = 0; t < 4; ++t) scale_pairs(pairs[t], rsqrtf(squares / DIM + in.norm_eps));
+  }
+
   DEVICE Query read_query() {
     barrier_wait(query_barrier(), parity);
     Query query;
@@ -99,6 +109,7 @@ struct Block : Output {
       u32* pairs = query.pairs[part][t];
       pairs[0] = words.x, pairs[1] = words.y, pairs[2] = words.z, pairs[3] = words.w;
     }
+    if (NORMED) measure_query(query);
     return query;
   }
 
@@ -111,6 +122,7 @@ struct Block : Output {
     UNROLL for (int part = 0; part < QUERY_PARTS; ++part) {
       const int head = query_head(part), block = query_block(part), v = lane / 8;
       auto& pairs = query.pairs[part];
+      if (NORMED) norm_query(pairs, head);
       UNROLL for (int t = (128 - ROTATED) / 32; t < 4; ++t) {
         const int first = (32 * t + 8 * v - (128 - ROTATED)) / 2;
         if (block == 3 && first >= 0) turn(pairs[t], shared.ropes[parity] + first, 1);
@@ -196,42 +208,37 @@ struct Block : Output {
     const float total = fmaxf(sum, 0x1p-60f);
     if (const int head = thread / HEAD_LANES; thread % HEAD_LANES == 0) {
       shared.factors[head] = __fdividef(KEY_UNIT, total);
-      if (SPLITS > 1) shared.split.log_sums[head] = shared.references[head] + __log2f(total);
+      if (SPLITS > 1) shared.log_sums[head] = shared.references[head] + __log2f(total);
     }
   }
 
   // Attends to `rows` and replaces them by the next round's. Returns whether that round is of the same item.
-  DEVICE bool attend(bool is_q8, bool accumulate) {
+  DEVICE bool attend() {
     forget_addresses();
     const Round next = find_next_round();
     const bool continues = uniform(next.item == round.item);
     keep_order();
     float logits[HEADS / 2] = {};
-    is_q8 ? score<true>(logits) : score<false>(logits);
-    if (!accumulate) await_output();
+    round.index < WINDOW_ROUNDS || Q8_ENTRIES ? score<true>(logits) : score<false>(logits);
     if (store_weights(logits)) {
       raise_references(logits);
       sum *= shared.factors[thread / HEAD_LANES];
-      if (accumulate) shrink_output();
+      shrink_output();
       store_weights(logits);
     }
     round = next;
     if (SPLITS == 1 && !continues && uniform(next.item < in.num_items)) request_query(next.item);
-    if (!accumulate) clear_output();  // costs nothing, and ends the life of the last item's values
     const u32 keys = describe_member(shared.keys) + 512 * warpgroup;
     const u32 weights = describe_member(shared.weights);
-    // Gathering holds up a warp, so one warpgroup does it after its products, if the other's last long enough.
-    const bool gathers_last = HEADS == 64 && warpgroup == 1;
     rows = {};
-    if (!gathers_last) load_rows();
+    load_rows();
     pin_output();
     wgmma_fence();
     UNROLL for (int step = 0; step < 4 * WARPGROUPS; ++step) {
       const int tile = step / 4, k = step % 4;
-      add_product(keys + 4096 * tile + 128 * k, weights + tile * HEADS * 8 + 2 * k, accumulate || step);
+      add_product(keys + 4096 * tile + 128 * k, weights + tile * HEADS * 8 + 2 * k);
     }
     wgmma_commit();
-    if (gathers_last) load_rows();
     add_weights();
     if (!continues) store_totals();
     wgmma_wait<0>();
@@ -260,13 +267,8 @@ struct Block : Output {
       const int item = round.item, next = item + gridDim.x;
       if (SPLITS == 1 && thread == 0 && next < in.num_items)
         prefetch_to_l2(in.q + (u64)next * HEADS * 64, HEADS * DIM * 2);
-      if constexpr (HEADS == 64) {  // Q8 rows and a live output do not fit in the registers together
-        static_assert(HEADS < 64 || (WINDOW_ROUNDS == 1 && SPLITS == 1 && !Q8_ENTRIES));
-        for (bool continues = attend(true, false); continues;) continues = attend(false, true);
-      } else {
-        clear_output();
-        while (attend(round.index < WINDOW_ROUNDS || Q8_ENTRIES, true)) {}
-      }
+      clear_output();
+      while (attend()) {}
       forget_addresses();
       const bool is_last = SPLITS > 1 || uniform(round.item >= in.num_items);
       const float sink = is_last ? 0 : load_sink(round.item);
@@ -276,20 +278,14 @@ struct Block : Output {
       sync_splits();
       if (!is_last) store_query(query, sink);
       quantize(item);  // publishes the queries too
-      if (is_last) return await_output();
+      if (is_last) return;
     }
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    sparse_attention(const uint4* q, const float* rope, const float* sink, const u8* window_codes,
-                     const u32* window_scales, const int* window_slots, const u8* entry_codes,
-                     const u32* entry_scales, const int* entry_slots, uint4* values, float* scales, int num_items,
-                     const int* positions, const int* req_indices, int table_stride) {
+    sparse_attention(const __grid_constant__ Arguments in) {
   extern __shared__ __align__(1024) u8 memory[];
-  const Arguments in{
-      q, rope, sink, {window_codes, window_scales}, {entry_codes, entry_scales}, window_slots, entry_slots,
-      values, scales, num_items, positions, req_indices, table_stride};
   Block block{{{in, *(Shared*)memory}}};
   block.prepare();
   pdl_wait();

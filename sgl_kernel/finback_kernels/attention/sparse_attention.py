@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from finback_kernels.elementwise.norm import rms
 from finback_kernels.formats import Format, Records, Rows
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.kv_cache.kv_store import rotate
@@ -62,16 +63,18 @@ def sparse_attention(
     num_groups: int,
     quantize: bool,
     settled: bool = False,
+    norm_eps: float | None = None,
 ) -> Rows:
     """Rotates `q` [T, H, Dh], attends, rotates back, and returns [T, H * Dh] under Q8 in `num_groups` groups.
 
     One softmax covers the window's Q8 rows, the Q8 or Q4C entries and `sink` [H], a float32 logit with no value.
+    With `norm_eps`, each head of `q` is first normed without a gain, and rounded.
 
     `settled` promises that only `q` and the window's rows were written since this op's last call on the stream. A
     kernel may then read the rest while the kernels before it still run.
     """
     out = torch.empty_like(q)
-    q = rotate(q, rope)
+    q = rotate(q if norm_eps is None else rms(q, norm_eps).to(q.dtype), rope)
     for first in range(0, len(q), 64):  # in parts, to bound the gathered rows' memory
         part = slice(first, first + 64)
         sets = [_gather(keys, q.shape[-1], part) for keys in (window, entries) if keys]

@@ -1,6 +1,6 @@
 // What all parts of the sparse attention kernel share: sizes, shared memory, arguments and a thread's place.
 #pragma once
-#include "attention/sparse_attention_keys.cuh"
+#include "attention/sparse_attention_arguments.cuh"
 
 constexpr int THREADS = 128 * WARPGROUPS, WARPS = 4 * WARPGROUPS, OCTETS = HEADS / 8, QUERY_ITEMS = ALL_HEADS / HEADS;
 constexpr int ROUND_KEYS = 64 * WARPGROUPS, WINDOW_ROUNDS = (WINDOW + ROUND_KEYS - 1) / ROUND_KEYS;
@@ -19,7 +19,6 @@ struct alignas(16) Shared {
   union {
     uint4 weights[WARPGROUPS][HEADS][8];
     float peaks[WARPS][HEADS];
-    uint4 staged[HEADS == 64 ? HEADS : 1][32];  // the last item's E4M3 output, on its way out
   };
   union {
     uint4 queries[8][HEADS][8];
@@ -27,43 +26,12 @@ struct alignas(16) Shared {
   };
   float ropes[2][128];  // items take turns
   float references[HEADS], factors[HEADS];
-  union {
-    struct {
-      float log_sums[HEADS];
-      u32 largest[HEADS];
-    } split;
-    float largest[2][HEADS];  // by warpgroup
-  };
+  float squares[4][HEADS];  // of each 128 channels of the queries
+  float log_sums[HEADS];
+  u32 largest[HEADS];
 };
 constexpr u32 SHARED_START = 1024;  // the system reserves the addresses below
 static_assert(sizeof(Shared) == SHARED_BYTES);
-
-struct Arguments {
-  const uint4* q;
-  const float *rope, *sink;
-  Cache window, entries;
-  const int *window_slots, *entry_slots;
-  uint4* values;
-  float* scales;
-  int num_items;
-  const int *positions, *req_indices;
-  int table_stride;
-};
-
-// The bits of the largest magnitude among a thread's 8 BF16 pairs, or among those and earlier ones.
-DEVICE u32 largest_of(const u32 (&pairs)[8], u32 largest = 0) {
-  UNROLL for (u32 pair : pairs) largest = larger_pairs(largest, pair);
-  return larger_pairs(largest, largest << 16) & 0x7FFF0000;
-}
-
-DEVICE uint4 to_e4m3(const u32 (&pairs)[8], u32 scale) {
-  const u32 inverse = permute_bytes(0x7F000000 - scale, 0, 0x3232);
-  auto word = [&](int i) {
-    const u32 a = multiply_pairs(pairs[2 * i], inverse), b = multiply_pairs(pairs[2 * i + 1], inverse);
-    return pack_e4m3(low_bf16(a), high_bf16(a), low_bf16(b), high_bf16(b));
-  };
-  return {word(0), word(1), word(2), word(3)};
-}
 
 struct Place {
   const Arguments& in;

@@ -11,8 +11,8 @@
 // If `settled`, the entries are gathered and expanded while the kernel before still runs. The next launch follows the
 // wait, in all of the op's kernels, so whatever was written before the op's last call is complete by then.
 //
-// Macros: ALL_HEADS, GROUP_HEADS, ROTATED, WINDOW, ENTRIES and Q8_ENTRIES.
-#include "attention/sparse_attention_keys.cuh"
+// Macros: ALL_HEADS, GROUP_HEADS, NORMED, ROTATED, WINDOW, ENTRIES, Q8_ENTRIES, and a RATIO of 0.
+#include "attention/sparse_attention_arguments.cuh"
 
 constexpr int WINDOW_TILES = (WINDOW + 127) / 128, TILES = WINDOW_TILES + (ENTRIES + 127) / 128;
 constexpr u32 ONES = 0x3F803F80;
@@ -24,20 +24,10 @@ struct Shared {
   uint4 parts[8][8][9];  // [block][head][lane / 4]: BF16, not normalised; padded likewise
   float2 totals[8][8];   // [block][head]: the peak, and the sum of the weights
   float peaks[8];
+  alignas(16) float squares[8][8];  // [head][warp]
   u32 largest[8][8];  // [head][block]
   alignas(16) float rope[ROTATED];
   u64 parts_barrier, largest_barrier;
-};
-
-struct Arguments {
-  const uint4* q;
-  const float *rope, *sink;
-  Cache window;
-  const int* window_slots;
-  Cache entries;
-  const int* entry_slots;
-  unsigned short* values;
-  float* scales;
 };
 
 // A lane's 16 channels of its two keys of a tile.
@@ -118,12 +108,22 @@ struct Block {
     }
   }
 
+  DEVICE void norm(u32 (&q)[2][4]) {
+    float own = sum_of_squares(q[0]) + sum_of_squares(q[1]), squares = 0;
+    UNROLL for (int lanes = 1; lanes < 4; lanes *= 2) own += __shfl_xor_sync(WARP, own, lanes);
+    shared.squares[lane / 4][warp] = own;
+    __syncthreads();
+    UNROLL for (int other = 0; other < 8; ++other) squares += shared.squares[lane / 4][other];
+    UNROLL for (int v = 0; v < 2; ++v) scale_pairs(q[v], rsqrtf(squares / DIM + in.norm_eps));
+  }
+
   // Leaves this warp's share of the logits.
   DEVICE void score() {
     u32 q[2][4] = {};
     UNROLL for (int v = 0; v < 2; ++v) load_global(q[v], in.q + (first_row + lane / 4) * 64 + 2 * chunk + v, true);
     PackedTile packed[WINDOW_TILES];
     UNROLL for (int tile = 0; tile < WINDOW_TILES; ++tile) packed[tile].load<true>(in.window, slots[tile], chunk);
+    if (NORMED) norm(q);
     UNROLL for (int v = 0; v < 2; ++v) {
       const int first = 8 * chunk + 4 * v - (DIM - ROTATED) / 2;
       if (first >= 0) turn(q[v], shared.rope + first, 1);
@@ -198,7 +198,8 @@ struct Block {
     largest = max(group[lane % (8 * GROUP_HEADS)], group[(lane + 32) % (8 * GROUP_HEADS)]);
     const u32 scale = q8_scale(__reduce_max_sync(WARP, largest)), row = first_row + warp;
     const float inverse = __uint_as_float(0x7F000000 - scale);
-    in.values[row * (DIM / 2) + place] = pack_e4m3(low_bf16(pair) * inverse, high_bf16(pair) * inverse, 0, 0);
+    unsigned short* pairs = (unsigned short*)in.values;
+    pairs[row * (DIM / 2) + place] = pack_e4m3(low_bf16(pair) * inverse, high_bf16(pair) * inverse, 0, 0);
     if (rank == 0 && lane == 0 && warp % GROUP_HEADS == 0) in.scales[row / GROUP_HEADS] = __uint_as_float(scale);
   }
 };

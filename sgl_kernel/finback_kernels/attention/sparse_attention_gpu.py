@@ -16,7 +16,14 @@ def empty_output(q: Tensor, num_groups: int) -> Rows:
 
 
 def sparse_attention(
-    q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, num_groups: int, settled: bool = False
+    q: Tensor,
+    rope: Tensor,
+    window: Keys,
+    entries: Entries,
+    sink: Tensor,
+    num_groups: int,
+    settled: bool = False,
+    norm_eps: float | None = None,
 ) -> Rows:
     assert q.dtype == torch.bfloat16, "the kernels serve the quantised BF16 model"
     assert rope.dtype == sink.dtype == torch.float32 and q.shape[1] % num_groups == 0
@@ -27,12 +34,14 @@ def sparse_attention(
     out = empty_output(q, num_groups)
     if not len(q):
         return out
-    config = hopper.AttentionConfig.of(q, rope, window, entries, num_groups)
-    provider = providers.choose("sparse_attention", q.device, config, q, settled)
+    call = hopper.Call(q, rope, window, entries, sink, norm_eps)
+    provider = providers.choose("sparse_attention", q.device, hopper.AttentionConfig.of(call, num_groups), q, settled)
     if provider == hopper.FEW_SOURCE:
-        hopper.attend_few(q, rope, window, entries, sink, out, settled)
+        hopper.attend_few(call, out, settled)
+    elif provider == hopper.WIDE_SOURCE:
+        hopper.attend_wide(call, out)
     elif provider == hopper.SOURCE:
-        hopper.attend(q, rope, window, entries, sink, out)
+        hopper.attend(call, out)
     else:
-        portable.attend(q, rope, window, entries, sink, out)
+        portable.attend(call, out)
     return out

@@ -6,39 +6,31 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from finback_kernels.attention import wide
 from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys, format_of
 from finback_kernels.formats import Format, Records, Rows
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import Pointer
 
-SOURCE, FEW_SOURCE = "sparse_attention.cu", "sparse_attention_few.cu"
+SOURCE, FEW_SOURCE, WIDE_SOURCE = "sparse_attention.cu", "sparse_attention_few.cu", "sparse_attention_wide.cu"
 SHARED_BYTES_PER_SM = 228 * 1024
 PLANNED_ENTRIES = 512  # paged entries have no bound, and are divided as if there were this many
 MAX_HELD_TILES = 5  # of `attend_few`: each is 128 keys of a list, and 16 registers
 
 
-class Parameters(NamedTuple):
-    """Those of `sparse_attention.cu`, which takes them one by one."""
+class Call(NamedTuple):
+    """The inputs of `sparse_attention`. Every tensor is contiguous."""
 
     q: Tensor
     rope: Tensor
+    window: Keys
+    entries: Entries
     sink: Tensor
-    window_codes: Tensor
-    window_scales: Tensor
-    window_slots: Tensor
-    entry_codes: Tensor
-    entry_scales: Tensor
-    entry_slots: Tensor
-    values: Tensor
-    scales: Tensor
-    num_items: int
-    positions: Pointer
-    req_indices: Pointer
-    table_stride: int
+    norm_eps: float | None = None
 
 
-class FewArguments(NamedTuple):
-    """`Arguments` in `sparse_attention_few.cu`."""
+class Arguments(NamedTuple):
+    """`Arguments` in `sparse_attention_arguments.cuh`."""
 
     q: Tensor
     rope: Tensor
@@ -49,6 +41,32 @@ class FewArguments(NamedTuple):
     entry_slots: Tensor
     values: Tensor
     scales: Tensor
+    positions: Pointer
+    req_indices: Pointer
+    table_stride: int
+    num_items: int
+    norm_eps: float
+
+    @classmethod
+    def of(cls, call: Call, out: Rows, num_items: int) -> "Arguments":
+        entries = call.entries or call.window  # unread, but the kernel needs pointers
+        paged = entries if isinstance(entries, PagedKeys) else None
+        return cls(
+            q=call.q,
+            rope=call.rope,
+            sink=call.sink,
+            window=call.window.cache,
+            window_slots=call.window.slots,
+            entries=entries.cache,
+            entry_slots=entries[1],
+            values=out.values,
+            scales=out.scales,
+            positions=paged.positions if paged else None,
+            req_indices=paged.req_indices if paged else None,
+            table_stride=paged.page_table.stride(0) if paged else 0,
+            num_items=num_items,
+            norm_eps=call.norm_eps or 0.0,
+        )
 
 
 class AttentionConfig(NamedTuple):
@@ -58,25 +76,33 @@ class AttentionConfig(NamedTuple):
     rotated: int
     window: int
     entries: int
+    normed: bool = False
     q8_entries: bool = False
     ratio: int = 0  # of paged entries
     page_entries: int = 0
 
     @classmethod
-    def of(cls, q: Tensor, rope: Tensor, window: Keys, entries: Entries, num_groups: int) -> "AttentionConfig":
-        _, heads, dim = q.shape
-        sizes = (heads, heads // num_groups, dim, 2 * rope.shape[-1], window.slots.shape[1])
+    def of(cls, call: Call, num_groups: int) -> "AttentionConfig":
+        (_, heads, dim), entries = call.q.shape, call.entries
+        rotated, window = 2 * call.rope.shape[-1], call.window.slots.shape[1]
+        config = cls(heads, heads // num_groups, dim, rotated, window, entries=0, normed=call.norm_eps is not None)
         if entries is None:
-            return cls(*sizes, 0)
-        is_q8 = format_of(entries.cache, dim) is Format.Q8
+            return config
+        config = config._replace(q8_entries=format_of(entries.cache, dim) is Format.Q8)
         if isinstance(entries, PagedKeys):
-            return cls(*sizes, PLANNED_ENTRIES, is_q8, entries.ratio, entries.page_size // entries.ratio)
-        return cls(*sizes, entries.slots.shape[1], is_q8)
+            page_entries = entries.page_size // entries.ratio
+            return config._replace(entries=PLANNED_ENTRIES, ratio=entries.ratio, page_entries=page_entries)
+        return config._replace(entries=entries.slots.shape[1])
+
+    @property
+    def has_hopper_widths(self) -> bool:
+        return self.dim == 512 and self.rotated in range(8, 129, 8)
 
     def constants(self) -> dict[str, int]:
         return {
             "ALL_HEADS": self.heads,
             "GROUP_HEADS": self.group_heads,
+            "NORMED": self.normed,
             "ROTATED": self.rotated,
             "WINDOW": self.window,
             "ENTRIES": self.entries,
@@ -96,8 +122,7 @@ class Plan(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         """The size of the kernel's `Shared`, which checks it."""
-        weights_or_output = 512 if self.heads == 64 else 128 * self.warpgroups
-        return 65536 * self.warpgroups + (weights_or_output + 1056) * self.heads + 1024
+        return 65536 * self.warpgroups + (128 * self.warpgroups + 1072) * self.heads + 1024
 
     @property
     def resident_blocks(self) -> int:
@@ -108,11 +133,9 @@ class Plan(NamedTuple):
 
     def fits(self, config: AttentionConfig) -> bool:
         return (
-            config.dim == 512
-            and config.rotated in range(8, 129, 8)
+            config.has_hopper_widths
             and config.heads % self.heads == self.heads % config.group_heads == 0
             and self.splits <= self.num_rounds(config) <= 32
-            and (self.heads < 64 or (config.window <= 128 and not config.q8_entries))
         )
 
     def constants(self, config: AttentionConfig) -> dict[str, int]:
@@ -131,8 +154,6 @@ PLANS = (
     (Plan(8, 1, 5), 0.5),
     (Plan(16, 2, 2), 0.5),
     (Plan(32, 2, 2), 0.5),
-    (Plan(32, 2, 1), 1),
-    (Plan(64, 2, 1), math.inf),
     (Plan(32, 2, 1), math.inf),
     (Plan(16, 1, 1), math.inf),
     (Plan(8, 1, 1), math.inf),
@@ -153,70 +174,44 @@ def fits(config: AttentionConfig, q: Tensor, settled: bool) -> bool:
     return choose_plan(config, len(q), nvrtc.num_sms(q.device)) is not None
 
 
-def attend(
-    q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, plan: Plan | None = None
-) -> None:
-    """Fills `out`, by default with the fastest plan. Every tensor is contiguous."""
-    config = AttentionConfig.of(q, rope, window, entries, out.scales.shape[1])
-    plan = plan or choose_plan(config, len(q), nvrtc.num_sms(q.device))
+def attend(call: Call, out: Rows, plan: Plan | None = None) -> None:
+    """Fills `out`, by default with the fastest plan."""
+    config, num_sms = AttentionConfig.of(call, out.scales.shape[1]), nvrtc.num_sms(call.q.device)
+    plan = plan or choose_plan(config, len(call.q), num_sms)
     assert plan is not None
-    num_items = len(q) * config.heads // plan.heads
-    wave = plan.resident_blocks * nvrtc.num_sms(q.device)
-    num_blocks = num_items * plan.splits if plan.splits > 1 else min(num_items, wave)
-    entries = entries or window  # unread, but the kernel needs pointers
-    cache, slots = entries[0], entries[1]
-    paged = entries if isinstance(entries, PagedKeys) else None
-    parameters = Parameters(
-        q=q,
-        rope=rope,
-        sink=sink,
-        window_codes=window.cache.codes,
-        window_scales=window.cache.scales,
-        window_slots=window.slots,
-        entry_codes=cache.codes,
-        entry_scales=cache.scales,
-        entry_slots=slots,
-        values=out.values,
-        scales=out.scales,
-        num_items=num_items,
-        positions=paged.positions if paged else None,
-        req_indices=paged.req_indices if paged else None,
-        table_stride=slots.stride(0) if paged else 0,
+    num_items = len(call.q) * config.heads // plan.heads
+    num_blocks = num_items * plan.splits if plan.splits > 1 else min(num_items, plan.resident_blocks * num_sms)
+    nvrtc.load_kernel(SOURCE, "sparse_attention", **plan.constants(config)).launch(
+        (num_blocks,), 128 * plan.warpgroups, plan.shared_bytes, Arguments.of(call, out, num_items), cluster=plan.splits
     )
-    kernel = nvrtc.load_kernel(SOURCE, "sparse_attention", **plan.constants(config))
-    kernel.launch((num_blocks,), 128 * plan.warpgroups, plan.shared_bytes, *parameters, cluster=plan.splits)
+
+
+def fits_wide(config: AttentionConfig, q: Tensor, settled: bool) -> bool:
+    """Whether `attend_wide` serves the shape and is the fastest."""
+    has_whole_groups = wide.HEADS % config.group_heads == 0
+    return config.has_hopper_widths and has_whole_groups and wide.fits(q, config.entries, idle_limit=1 / 2)
+
+
+def attend_wide(call: Call, out: Rows) -> None:
+    """Fills `out`."""
+    constants = AttentionConfig.of(call, out.scales.shape[1]).constants()
+    wide.launch(WIDE_SOURCE, constants, call.q, out.values, Arguments.of(call, out, wide.num_items(call.q)))
 
 
 def fits_few(config: AttentionConfig, q: Tensor, settled: bool) -> bool:
     """Whether `attend_few` serves the shape and is the fastest. It takes a block for each head of each query."""
     return (
-        config.dim == 512
-        and config.rotated in range(8, 129, 8)
+        config.has_hopper_widths
         and config.heads % 8 == 8 % config.group_heads == config.ratio == 0
         and -(-config.window // 128) + -(-config.entries // 128) <= MAX_HELD_TILES
         and len(q) * config.heads <= (2 if settled else 1) * nvrtc.num_sms(q.device)
     )
 
 
-def attend_few(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows, settled: bool) -> None:
-    """Fills `out`. Every tensor is contiguous."""
-    config = AttentionConfig.of(q, rope, window, entries, out.scales.shape[1])
-    cache, slots = (entries or window)[:2]
+def attend_few(call: Call, out: Rows, settled: bool) -> None:
+    """Fills `out`."""
+    config = AttentionConfig.of(call, out.scales.shape[1])
+    num_blocks = len(call.q) * config.heads
     nvrtc.load_kernel(FEW_SOURCE, "sparse_attention_few", **config.constants()).launch(
-        (len(q) * config.heads,),
-        256,
-        0,
-        FewArguments(
-            q=q,
-            rope=rope,
-            sink=sink,
-            window=window.cache,
-            window_slots=window.slots,
-            entries=cache,
-            entry_slots=slots,
-            values=out.values,
-            scales=out.scales,
-        ),
-        settled,
-        cluster=8,
+        (num_blocks,), 256, 0, Arguments.of(call, out, num_blocks // 8), settled, cluster=8
     )

@@ -28,6 +28,33 @@ DEVICE void turn(u32* pairs, const float* rope, float sign) {
   pairs[2] = turn(pairs[2], cos.z, sign * sin.z), pairs[3] = turn(pairs[3], cos.w, sign * sin.w);
 }
 
+DEVICE float sum_of_squares(const u32 (&pairs)[4]) {
+  float sum = 0;
+  UNROLL for (u32 pair : pairs) sum = fmaf(low_bf16(pair), low_bf16(pair), fmaf(high_bf16(pair), high_bf16(pair), sum));
+  return sum;
+}
+
+// The factor is taken to 16 bits, as the sum of two BF16 numbers.
+DEVICE void scale_pairs(u32 (&pairs)[4], float factor) {
+  const u32 high = pack_bf16(factor, factor), low = pack_bf16(factor - low_bf16(high), factor - low_bf16(high));
+  UNROLL for (u32& pair : pairs) pair = multiply_add_pairs(pair, high, multiply_pairs(pair, low));
+}
+
+// The bits of the largest magnitude among a thread's 8 BF16 pairs, or among those and earlier ones.
+DEVICE u32 largest_of(const u32 (&pairs)[8], u32 largest = 0) {
+  UNROLL for (u32 pair : pairs) largest = larger_pairs(largest, pair);
+  return larger_pairs(largest, largest << 16) & 0x7FFF0000;
+}
+
+DEVICE uint4 to_e4m3(const u32 (&pairs)[8], u32 scale) {
+  const u32 inverse = permute_bytes(0x7F000000 - scale, 0, 0x3232);
+  auto word = [&](int i) {
+    const u32 a = multiply_pairs(pairs[2 * i], inverse), b = multiply_pairs(pairs[2 * i + 1], inverse);
+    return pack_e4m3(low_bf16(a), high_bf16(a), low_bf16(b), high_bf16(b));
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 // Channels j and j + 4 of the v-th 8 channels in `words`, unscaled.
 template <bool IS_Q8>
 DEVICE u32 unscaled_pair(const u32* words, int v, int j) {

@@ -6,9 +6,9 @@ struct Output : Place {
   float out[OWN_SLABS][HEADS / 2];
 
   // Adds 16 keys. Both operands are descriptors, `keys` of this warpgroup's first slab.
-  DEVICE void add_product(u32 keys, u32 weights, bool accumulate) {
+  DEVICE void add_product(u32 keys, u32 weights) {
     UNROLL for (int own = 0; own < OWN_SLABS; ++own)
-      multiply_transposed(out[own], keys + WARPGROUPS * own * 512, weights, accumulate);
+      multiply_transposed(out[own], keys + WARPGROUPS * own * 512, weights, true);
   }
 
   DEVICE void pin_output() {
@@ -54,7 +54,7 @@ struct Output : Place {
     UNROLL for (int rank = 0; rank < SPLITS; ++rank) {
       const Shared& source = shared_of(rank);
       UNROLL for (int w = 0; w < 4; ++w) parts[rank][w] = *(const uint2*)&source.outputs[head][64 * w + 2 * lane];
-      peak = fmaxf(peak, weights[rank] = source.split.log_sums[head]);
+      peak = fmaxf(peak, weights[rank] = source.log_sums[head]);
     }
     UNROLL for (float& weight : weights) total += weight = power_of_two(weight - peak);
     UNROLL for (int i = 0; i < 8; ++i) {
@@ -77,7 +77,7 @@ struct Output : Place {
       if (HEADS % (SPLITS * WARPS) && head >= HEADS) continue;
       merge(head, pairs[k]);
       const u32 largest = __reduce_max_sync(WARP, largest_of(pairs[k]));
-      if (lane == 0) shared.split.largest[head] = largest;
+      if (lane == 0) shared.largest[head] = largest;
     }
     sync_splits();
     UNROLL for (int k = 0; k < TURNS; ++k) {
@@ -86,7 +86,7 @@ struct Output : Place {
       u32 largest = 0;
       UNROLL for (int i = 0; i < GROUP_HEADS; i += 32) {
         const u32 other = first + (i + lane) % GROUP_HEADS;
-        largest = max(largest, shared_of(other % SPLITS).split.largest[other]);
+        largest = max(largest, shared_of(other % SPLITS).largest[other]);
       }
       const u32 scale = q8_scale(__reduce_max_sync(WARP, largest));
       const u64 row = (u64)item * HEADS + head;
@@ -95,6 +95,4 @@ struct Output : Place {
     }
     SPLITS > 1 ? meet_cluster() : publish();  // no block may end while another reads its memory
   }
-
-  DEVICE void await_output() const {}
 };

@@ -9,10 +9,9 @@ import math
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys
-from finback_kernels.attention.sparse_attention_hopper import AttentionConfig
+from finback_kernels.attention.sparse_attention import PagedKeys
+from finback_kernels.attention.sparse_attention_hopper import AttentionConfig, Call
 from finback_kernels.formats import Rows
 from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
 
@@ -111,6 +110,7 @@ def _attend_kernel(
     entry_stride: int,
     positions: tl.tensor,
     req_indices: tl.tensor,
+    norm_eps: float | None,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTATED: tl.constexpr,
@@ -132,6 +132,8 @@ def _attend_kernel(
     total, out = tl.full((BLOCK_HEADS,), 1.0, tl.float32), tl.zeros((BLOCK_HEADS, PADDED), tl.float32)
     pdl_wait_and_trigger()
     query = tl.load(q + (token * HEADS + head[:, None]) * DIM + channel, inside, 0.0).to(tl.float32)
+    if norm_eps is not None:
+        query = round_bf16(query * tl.rsqrt(tl.sum(query * query, 1, keep_dims=True) / DIM + norm_eps))
     query = _rotate(query, rope + token * ROTATED, 1.0, DIM, ROTATED).to(tl.bfloat16)
     slots = window_slots + token * WINDOW
     out, peak, total = _attend_list(
@@ -187,10 +189,11 @@ def _finish_kernel(
     tl.store(scales + token * GROUPS + group, scale)
 
 
-def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor, out: Rows) -> None:
-    """Fills `out`. Every tensor is contiguous."""
+def attend(call: Call, out: Rows) -> None:
+    """Fills `out`."""
+    q, rope, window, entries, sink, norm_eps = call
     (num_tokens, num_heads, dim), num_groups = q.shape, out.scales.shape[1]
-    config = AttentionConfig.of(q, rope, window, entries, num_groups)
+    config = AttentionConfig.of(call, num_groups)
     num_window, num_entries = config.window, config.entries
     padded, is_few = triton.next_power_of_2(dim), num_tokens * triton.cdiv(num_heads, 16) <= MAX_SPLIT_PROGRAMS
     tile = 32 if padded <= 512 else 16
@@ -206,6 +209,7 @@ def attend(q: Tensor, rope: Tensor, window: Keys, entries: Entries, sink: Tensor
     paging = (entries.positions, entries.req_indices) if isinstance(entries, PagedKeys) else (None, None)
     _attend_kernel[num_tokens, triton.cdiv(num_heads, block_heads), num_splits](
         *(q, rope, sink, *window.cache, window.slots, *cache, slots, parts, log_sums, slots.stride(0), *paging),
+        norm_eps,
         HEADS=num_heads,
         WINDOW=num_window,
         ENTRIES=num_entries,

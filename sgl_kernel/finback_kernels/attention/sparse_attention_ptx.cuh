@@ -1,4 +1,4 @@
-// The instructions that only sparse attention and the indexer use.
+// The instructions that only attention and the indexer use.
 #pragma once
 #include "gpu/pairs.cuh"
 
@@ -8,6 +8,30 @@ DEVICE u32 opaque(u32 value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+// `sync_threads`, which also tells whether any of them has the condition.
+DEVICE bool any_of_threads(u32 id, u32 count, bool condition) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(id), "r"(count), "r"((u32)condition)
+               : "memory");
+  return any;
+}
+// True in one lane, and known to the compiler as such.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+// An arrival that needs no branch between products.
+DEVICE void barrier_arrive_if(u32 barrier, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+               "r"((u32)wanted)
+               : "memory");
+}
+DEVICE void pin(u32 (&fragment)[4]) {
+  asm volatile("" : "+r"(fragment[0]), "+r"(fragment[1]), "+r"(fragment[2]), "+r"(fragment[3]));
+}
 // Stops the assembler from sinking loads towards their first use.
 DEVICE void keep_order() { __syncwarp(); }
 
@@ -16,6 +40,11 @@ DEVICE void load_global(u32* words, const uint4* source, bool wanted) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                : "l"(source), "r"((u32)wanted));
+}
+DEVICE void load_global(u32* words, const uint4* source) {
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(source));
 }
 DEVICE void load_global(u32* word, const u32* source, bool wanted) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
@@ -34,11 +63,6 @@ DEVICE void load_global(u32* byte, const u8* source, bool wanted) {
 }
 DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-DEVICE void store_bulk(void* target, u32 source, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(target),
-               "r"(source), "r"(bytes)
-               : "memory");
 }
 DEVICE void await_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
@@ -89,6 +113,11 @@ DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
 }
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

@@ -68,8 +68,9 @@ def attend(function, *call):
         (ODD, [[150, 0, 65, 1]]),
         pytest.param(REAL, [[2048], [2048, 0, 1, 65, 1000], [*range(0, 2049, 16)]], marks=gpu),
         pytest.param(REAL._replace(heads=16), [[2047, 3], [*range(0, 2049, 15)]], marks=gpu),
+        pytest.param(Shape(64, 150, plain=16), [[*range(151)] * 3], marks=gpu),
     ],
-    ids=["tiny", "odd", "real", "real-sharded"],
+    ids=["tiny", "odd", "real", "real-sharded", "real-short"],
 )
 def test_attention_matches_the_twin(kernel_device, shape, batches):
     for lengths in batches:
@@ -81,16 +82,35 @@ def test_attention_matches_the_twin(kernel_device, shape, batches):
         assert relative_errors(actual, unturned).max() > 3 * ATTENTION_TOLERANCE
 
 
+@gpu
+def test_logits_that_keep_rising_and_padding_rows(kernel_device):
+    """The Hopper kernel must raise its reference logit within a query, and forget it before the block's next."""
+    q, rope, up, cache, slots, *rest = attention_call(Shape(64, 512), [512, 300, 0] * 100, kernel_device)
+    q[0::3] *= 32
+    expected = attend(latent_attention.kernel, q, rope, up, cache, slots, *rest)
+    assert_rows_close(expected, attend(latent_attention.twin, q, rope, up, cache, slots, *rest), ATTENTION_TOLERANCE)
+    q[2::3] = torch.nan
+    assert torch.equal(attend(latent_attention.kernel, q, rope, up, cache, slots, *rest), expected)
+
+
 def test_one_program_takes_all_of_a_querys_tiles(kernel_device, monkeypatch):
     monkeypatch.setattr("finback_kernels.attention.latent_attention_gpu.PROGRAMS", 1)
     call = attention_call(ODD, [150, 64, 129], kernel_device)
     assert_rows_close(attend(latent_attention.kernel, *call), attend(latent_attention.twin, *call), ATTENTION_TOLERANCE)
 
 
-def test_attention_beyond_four_gibibytes(kernel_device):
-    """The kernel counts the codes in words. Half the rotary channels keep the pools below 10 GB."""
-    q, rope, up, near, slots, *rest = call = attention_call(TINY._replace(rotary=32), [64, 20], kernel_device)
-    first = first_far_row(near.latents.codes.view(torch.int32), kernel_device)
+@pytest.mark.parametrize(
+    ("shape", "lengths", "unit"),
+    [
+        (TINY._replace(rotary=32), [64, 20], torch.int32),
+        pytest.param(TINY._replace(heads=64), [64, 20] * 70, torch.uint8, marks=gpu),
+    ],
+    ids=["portable", "hopper"],
+)
+def test_attention_beyond_four_gibibytes(kernel_device, shape, lengths, unit):
+    """Triton's kernel counts the codes in words. Half the rotary channels then keep the pools below 10 GB."""
+    q, rope, up, near, slots, *rest = call = attention_call(shape, lengths, kernel_device)
+    first = first_far_row(near.latents.codes.view(unit), kernel_device)
     far = far_pools(near, first, kernel_device), far_slots(slots, first)
     actual = attend(latent_attention.kernel, q, rope, up, *far, *rest)
     assert_rows_close(actual, attend(latent_attention.twin, *call), ATTENTION_TOLERANCE)

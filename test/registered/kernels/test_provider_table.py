@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from finback_kernels.attention.latent_attention import LatentCache
+from finback_kernels.formats import Records
 from finback_kernels.gpu import cards
 from finback_kernels.mhc.streams import MixWeights, Streams
 from finback_kernels.moe.router import Gate, empty_workspace
@@ -35,9 +37,14 @@ def boundary(op, num_tokens, width):
     return op, Streams(empty(num_tokens, 4, width), empty(num_tokens, 24)), empty(width), weights
 
 
-def attention(num_queries, width=512):
-    config = providers.attention.AttentionConfig(8, 8, width, 64, 128, 512)
-    return "sparse_attention", config, empty(num_queries, 8, width), False
+def attention(num_queries, width=512, num_heads=8):
+    config = providers.attention.AttentionConfig(num_heads, 8, width, 64, 128, 512)
+    return "sparse_attention", config, empty(num_queries, num_heads, width), False
+
+
+def latent(num_queries, num_heads=128, width=512):
+    cache = LatentCache(Records(empty(9, width), empty(9, 1)), empty(9, 64))
+    return "latent_attention", empty(num_queries, num_heads, 192), cache, empty(num_queries, 2048)
 
 
 CASES = [
@@ -52,6 +59,13 @@ CASES = [
     (attention(16), "sparse_attention_few.cu", "sparse_attention.cu"),
     (attention(17), "sparse_attention.cu", "Triton"),
     (attention(17, 256), "Triton", "Triton"),
+    (attention(8192), "sparse_attention.cu", "Triton"),
+    (attention(16, num_heads=64), "sparse_attention.cu", "Triton"),
+    (attention(128, num_heads=64), "sparse_attention_wide.cu", "sparse_attention.cu"),
+    (latent(8), "Triton", "Triton"),
+    (latent(64), "latent_attention.cu", "Triton"),
+    (latent(8192, num_heads=16), "Triton", "Triton"),
+    (latent(64, width=256), "Triton", "Triton"),
     (("custom_all_reduce",), "all_reduce.cu", "NCCL"),
     (("exchange_experts",), "tiled_gemm.cu", "NCCL"),
 ]

@@ -28,10 +28,12 @@ class Shape(NamedTuple):
     entries: int = 512
     q8_entries: bool = False
     ratio: int = 0  # with it, a query sees all its request's entries, and the first has `entries` of them
+    norm_eps: float | None = None
 
 
 TINY = Shape(heads=8, groups=4, window=16, entries=8)
 TP8 = Shape(heads=8, groups=1)
+V4 = Shape(q8_entries=True, norm_eps=2.0)  # so large an epsilon counts
 
 
 class Inputs(NamedTuple):
@@ -42,6 +44,8 @@ class Inputs(NamedTuple):
     sink: torch.Tensor
     num_groups: int
     quantize: bool = True
+    settled: bool = False
+    norm_eps: float | None = None
 
 
 def random_cache(format, num_rows, dim):
@@ -79,7 +83,8 @@ def make_inputs(shape, num_tokens, *, floored=True):
         entries = Keys(random_cache(format, 1024, shape.dim), slots)
     rope = rope_table.twin(positions, 1000 ** -torch.linspace(0, 1, shape.rotated // 2))
     q = 3 * torch.randn(num_tokens, shape.heads, shape.dim)
-    return Inputs(q.bfloat16(), rope, window, entries, torch.linspace(-2, 8, shape.heads), shape.groups)
+    sink = torch.linspace(-2, 8, shape.heads)
+    return Inputs(q.bfloat16(), rope, window, entries, sink, shape.groups, norm_eps=shape.norm_eps)
 
 
 def by_head(rows, inputs):
@@ -122,10 +127,14 @@ def on_gpu(*values):
         (Shape(heads=20, groups=1, dim=32, rotated=32, window=5, entries=33), 33),
         (TP8, 3),
         (Shape(), 2),
-        (TINY._replace(q8_entries=True), 3),
+        (TINY._replace(q8_entries=True, norm_eps=2.0), 3),
         (TINY._replace(entries=71, q8_entries=True, ratio=128), 3),
-        *(on_gpu(Shape(q8_entries=True), num_tokens) for num_tokens in (2, 300)),
-        *(on_gpu(Shape(entries=4501, q8_entries=True, ratio=128), num_tokens) for num_tokens in (3, 70)),
+        *(on_gpu(V4, num_tokens) for num_tokens in (2, 4, 16, 64, 300)),
+        *(on_gpu(V4._replace(entries=4501, ratio=128), num_tokens) for num_tokens in (3, 150)),
+        on_gpu(V4._replace(heads=8, groups=1), 700),
+        on_gpu(V4._replace(entries=0), 700),
+        on_gpu(Shape(heads=128, groups=2, rotated=128, window=133, entries=300), 150),
+        on_gpu(Shape(groups=16, rotated=8, window=5, entries=70), 300),
         *(on_gpu(TP8, num_tokens) for num_tokens in (16, 40, 300)),
         on_gpu(Shape(heads=16, groups=16, rotated=8, window=133, entries=300), 4),
         on_gpu(TP8._replace(rotated=128, window=133, entries=0), 5),
@@ -197,6 +206,22 @@ def test_padding_rows_harm_no_other(run_kernel, shape, num_tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [Shape(), V4._replace(entries=70, ratio=128)], ids=str)
+def test_a_query_gets_the_same_bits_wherever_it_is_in_a_long_step(kernel_device, shape):
+    """A block's warpgroups work on different queries at once, and share their buffers."""
+    inputs = to_device(make_inputs(shape, 1500), kernel_device)
+    expected, order = by_head(sparse_attention.kernel(*inputs), inputs), torch.randperm(1500, device=kernel_device)
+
+    def shuffled(keys):
+        if isinstance(keys, Keys):
+            return Keys(keys.cache, keys.slots[order])
+        return keys._replace(positions=keys.positions[order], req_indices=keys.req_indices[order])
+
+    moved = inputs.q[order], inputs.rope[order], shuffled(inputs.window), shuffled(inputs.entries)
+    assert torch.equal(by_head(sparse_attention.kernel(*moved, *inputs[4:]), inputs), expected[order.cpu()])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("settled", [False, True])
 def test_waits_for_what_is_not_settled(kernel_device, settled):
     from support.late import copy_late
@@ -207,7 +232,7 @@ def test_waits_for_what_is_not_settled(kernel_device, settled):
     for tensor in [inputs.q, *inputs.window.cache, *unsettled]:
         values = tensor.clone()
         copy_late(tensor.zero_(), values)
-        assert torch.equal(by_head(sparse_attention.kernel(*inputs, settled), inputs), expected)
+        assert torch.equal(by_head(sparse_attention.kernel(*inputs._replace(settled=settled)), inputs), expected)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from finback.models.kv_cache import Pools
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.weights import Part
+from finback.parallel.exchange import Output
 from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys
-from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records, hadamard
 from finback_kernels.gemm.linear import linear, plain_linear
 from finback_kernels.indexer.entries import Queries, select_entries
@@ -86,7 +86,6 @@ class Attention:
     """The compressors, the indexer and the caches are the same on every rank of an attention group."""
 
     heads: Heads
-    unit_gain: Tensor  # [Dh]: each query head is normed without a weight
     compressors: Compressors | None
     index_query: Matrix | None
     ratio: int
@@ -96,7 +95,6 @@ class Attention:
         index_shape = hf_config.index_n_heads * hf_config.index_head_dim, hf_config.q_lora_rank
         return cls(
             heads=Heads.allocate(allocator, hf_config, ratio > 0, quantize),
-            unit_gain=torch.ones(hf_config.head_dim, dtype=allocator.dtype, device=allocator.device),
             compressors=Compressors.allocate(allocator, hf_config, ratio, quantize) if ratio else None,
             index_query=allocator.linear("indexer.wq_b", *index_shape) if ratio == SPARSE_RATIO else None,
             ratio=ratio,
@@ -109,17 +107,17 @@ class Attention:
     def prepare(
         self, start: Input, metadata: AttentionMetadata, cache: LayerCache, side: SideStream
     ) -> tuple[Tensor, Entries]:
-        """Writes the caches. Returns the queries [T, H, Dh] before RoPE, and the entries that they see."""
+        """Writes the caches. Returns the queries [T, H, Dh] before norm and RoPE, and the entries that they see."""
         step = metadata.step
         if self.compressors is None:
-            return self._norm_heads(self.heads.queries(start.quantized, metadata, cache.window)), None
+            return self.heads.queries(start.quantized, metadata, cache.window), None
         side.fork()
         if self.index_query is None:
             q, index_q = self.heads.queries(start.quantized, metadata, cache.window), None
         else:
             latent, q = self.heads.project(start.quantized, metadata, cache.window)
             index_q = linear(latent, self.index_query)
-        q, entries = self._norm_heads(q), cache.blocks[0].entries
+        entries = cache.blocks[0].entries
         with side.join():
             head_weights = self.compressors.store(start.x, step, cache)
         if index_q is None:
@@ -130,5 +128,6 @@ class Attention:
         step.host.eagerly(select_entries, queries, keys, sequences, None, quantize, slots, step.top_k_provider)
         return q, Keys(entries, slots)
 
-    def _norm_heads(self, q: Tensor) -> Tensor:
-        return rms_norm(q.flatten(0, 1), self.unit_gain, self.heads.hf_config.rms_norm_eps).view_as(q)
+    def attend(self, q: Tensor, metadata: AttentionMetadata, window: Records, entries: Entries) -> Output:
+        """Each query head is normed without a weight."""
+        return self.heads.attend(q, metadata, window, entries, norm_eps=self.heads.hf_config.rms_norm_eps)

@@ -70,7 +70,7 @@ class Layer:
     def attend(self, start: Input, metadata: AttentionMetadata, cache: LayerCache) -> Streams:
         q, entries = self.attention.prepare(start, metadata, cache, self.side)
         self.side.fork()
-        output = self.attention.heads.attend(q, metadata, cache.window, entries)
+        output = self.attention.attend(q, metadata, cache.window, entries)
         with self.side.join():
             mix = self.attention_connection.mix(start)
         return Streams(start.streams.values, mix, *output)

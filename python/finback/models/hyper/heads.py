@@ -127,11 +127,18 @@ class Heads:
         return q.unflatten(1, (len(self.sink), -1))
 
     def attend(
-        self, q: Tensor, metadata: AttentionMetadata, window: Records, entries: Entries, settled: bool = False
+        self,
+        q: Tensor,
+        metadata: AttentionMetadata,
+        window: Records,
+        entries: Entries,
+        settled: bool = False,
+        norm_eps: float | None = None,
     ) -> Output:
-        """See `sparse_attention` for `settled`."""
+        """See `sparse_attention` for `settled` and `norm_eps`."""
         keys, num_groups = Keys(window, metadata.window_slots), self.hf_config.o_groups // self.group.size
-        heads = sparse_attention(q, self._rope(metadata), keys, entries, self.sink, num_groups, self.quantize, settled)
+        rope = self._rope(metadata)
+        heads = sparse_attention(q, rope, keys, entries, self.sink, num_groups, self.quantize, settled, norm_eps)
         return sum_output(quantized_linear(linear(heads, self.output_groups), self.output, self.quantize), self.group)
 
     def _rope(self, metadata: AttentionMetadata) -> Tensor:
