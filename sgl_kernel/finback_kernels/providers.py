@@ -41,8 +41,8 @@ PROVIDERS = {
         Provider(TRITON),
     ),
     "advance_streams": (
-        Provider(advance_streams.SOURCE, _CUDA, advance_streams.fits),
         Provider(wide_boundary.SOURCE, _WGMMA, partial(wide_boundary.fits, computes_pre=False)),
+        Provider(advance_streams.SOURCE, _CUDA, advance_streams.fits),
         Provider(TRITON),
     ),
     "hc_post_pre": (

@@ -12,10 +12,11 @@ from finback_kernels.gpu import nvrtc
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
 
 SOURCE = "wide_boundary.cu"
-MIN_TOKENS = 257
+MIN_TOKENS = 177
 _NUM_STREAMS, _MIX_WIDTH, _CLUSTER = 4, 24, 8
 _STEP = 64 * _CLUSTER  # columns
 _MAX_ROUTED = 6
+_TILES = (32, 48, 64)  # tokens; of those that need as few rounds, the smallest is the fastest
 
 
 class Problem(NamedTuple):
@@ -42,6 +43,9 @@ class _Plan(NamedTuple):
     shared_bytes: int
     max_clusters: int
 
+    def num_rounds(self, num_tokens: int) -> int:
+        return cdiv(num_tokens, self.max_clusters * self.max_tile)
+
 
 def fits(streams: Streams, norm: Tensor, weights: MixWeights | None, *, computes_pre: bool) -> bool:
     """Registers limit the width, and shared memory the number of experts."""
@@ -58,10 +62,10 @@ def fits(streams: Streams, norm: Tensor, weights: MixWeights | None, *, computes
 
 
 @functools.cache
-def _plan(width: int, writes: bool, num_routed: int, computes_pre: bool) -> _Plan:
-    """The stages fill shared memory. A thread that keeps all four streams needs twice the registers."""
-    tokens, stages = (32, 4 if num_routed else 5) if computes_pre else (64, 3)
-    term_stages = stages if num_routed <= 1 else 2 if computes_pre else 1
+def _plan(tokens: int, width: int, writes: bool, num_routed: int, computes_pre: bool) -> _Plan:
+    """The stages fill shared memory."""
+    stages = 3 if tokens > 32 else 4 if num_routed else 5
+    term_stages = stages if num_routed <= 1 else 1 if tokens > 32 else 2
     constants = dict(WIDTH=width, TOKENS=tokens, STAGES=stages, TERM_STAGES=term_stages)
     rows = stages * _NUM_STREAMS * (tokens + 2 * _MIX_WIDTH) + term_stages * (1 + num_routed) * tokens
     shared_bytes = 128 * rows + 2048  # the rest holds the gains, bases and barriers
@@ -73,9 +77,10 @@ def _plan(width: int, writes: bool, num_routed: int, computes_pre: bool) -> _Pla
 
 def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights, *, computes_pre: bool) -> Advanced:
     num_tokens, _, width = streams.values.shape
-    plan = _plan(width, streams.output is not None, streams.num_routed, computes_pre)
-    num_rounds = cdiv(num_tokens, plan.max_clusters * plan.max_tile)
-    tile = cdiv(num_tokens, plan.max_clusters * num_rounds)
+    sizes = _TILES[:1] if computes_pre else _TILES  # a thread that keeps all four streams needs twice the registers
+    plans = [_plan(size, width, streams.output is not None, streams.num_routed, computes_pre) for size in sizes]
+    plan = min(plans, key=lambda plan: plan.num_rounds(num_tokens))
+    tile = cdiv(num_tokens, plan.max_clusters * plan.num_rounds(num_tokens))
     values = None if streams.output is None else torch.empty_like(streams.values)
     x, mix = streams.values.new_empty(num_tokens, width), weights.base.new_empty(num_tokens, _MIX_WIDTH)
     rows = empty_rows(x)

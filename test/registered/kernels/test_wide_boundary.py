@@ -38,7 +38,7 @@ def advance(computes_pre, kind, streams, norm, weights):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [wide_boundary.MIN_TOKENS, 2879])
+@pytest.mark.parametrize("num_tokens", [wide_boundary.MIN_TOKENS, 1400, 2879])
 @pytest.mark.parametrize("num_terms", [0, 1, 2, 7])
 @pytest.mark.parametrize(("computes_pre", "hidden"), [(False, 5120), (True, 4096), (False, 512), (True, 1536)])
 def test_one_pass(kernel_device, computes_pre, hidden, num_terms, num_tokens):
