@@ -48,16 +48,18 @@ def narrow_gemm_kernel(
         tl.store(zeros + outputs, 0, (outputs < N) & (part + tl.program_id(2) == 0))
 
 
-def _tile(num_tokens: int, with_squares: bool) -> tuple[int, int, int, int]:
-    """A block's tokens, outputs and inputs, and its stages. These were measured inside layers on an H100."""
-    long_chunk = 1280 if num_tokens <= 1024 else 5120
+def _tile(num_tokens: int, num_outputs: int, with_squares: bool) -> tuple[int, int, int, int]:
+    """A block's tokens, outputs and inputs, and its stages. These were measured on an H100 and an H200."""
     if with_squares:
         # Keep these below 64 rows. From there the product is asynchronous, and Triton 3.6 refills a tile that has a
         # second use too early.
-        tiles = {64: (16, 64, 640, 3), 256: (32, 64, 640, 5), math.inf: (32, 64, long_chunk, 3)}
-    else:
-        tiles = {32: (16, 16, 640, 6), 128: (64, 32, 640, 5), math.inf: (64, 64, long_chunk, 3)}
-    return next(tile for most_tokens, tile in tiles.items() if num_tokens <= most_tokens)
+        tiles = {64: (16, 64, 640, 3), 256: (32, 64, 640, 5), 1024: (32, 64, 1280, 3), math.inf: (32, 64, 5120, 3)}
+        return next(tile for most_tokens, tile in tiles.items() if num_tokens <= most_tokens)
+    if num_tokens <= 128:
+        return (16, 16, 640, 6) if num_tokens <= 32 else (64, 32, 640, 5)
+    num_tiles = triton.cdiv(num_tokens, 64) * triton.cdiv(num_outputs, 64)  # split-K makes about a wave of them
+    tiles = {16: (64, 64, 640, 5), 32: (64, 64, 1280, 5), 96: (64, 64, 1280, 3), math.inf: (64, 64, 5120, 3)}
+    return next(tile for most_tiles, tile in tiles.items() if num_tiles <= most_tiles)
 
 
 def narrow_gemm(
@@ -68,7 +70,7 @@ def narrow_gemm(
     It also clears `zeros` [N], which saves its caller a launch.
     """
     (num_tokens, num_inputs), num_outputs = x.shape, len(weight)
-    block_t, block_n, chunk, stages = _tile(num_tokens, with_squares)
+    block_t, block_n, chunk, stages = _tile(num_tokens, num_outputs, with_squares)
     chunk = min(chunk, triton.cdiv(num_inputs, _BLOCK_K) * _BLOCK_K)
     num_parts = triton.cdiv(num_inputs, chunk)
     parts = x.new_empty(num_tokens, num_parts, num_outputs, dtype=torch.float32)
