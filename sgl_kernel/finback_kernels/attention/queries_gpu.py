@@ -5,8 +5,9 @@ from torch import Tensor
 from finback_kernels.attention.queries import QueryWeights
 from finback_kernels.formats import Layout, Records
 from finback_kernels.gemm.linear_gpu import linear
-from finback_kernels.gemm.tiled_gemm import choose_tiling, tiled_gemm
+from finback_kernels.gemm.tiled_gemm import tiled_gemm
 from finback_kernels.gemm.tiled_gemm_structs import Window
+from finback_kernels.gemm.tilings import choose_tiling
 from finback_kernels.kv_cache.kv_store_gpu import store_window
 
 _MAX_WIDTH = 512  # of a window row in `gemm_inputs.cuh`

@@ -8,7 +8,8 @@ from finback_kernels.exchange.peers import RecvBuffers
 from finback_kernels.formats import Layout, Rows
 from finback_kernels.gemm import tiled_gemm_structs as structs
 from finback_kernels.gemm.linear_gpu import empty_rows, quantize_row
-from finback_kernels.gemm.tiled_gemm import Lists, choose_tiling, tiled_gemm
+from finback_kernels.gemm.tiled_gemm import tiled_gemm
+from finback_kernels.gemm.tilings import Lists, choose_tiling
 from finback_kernels.gpu.common import pdl_wait_and_trigger
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.formats import Format, Matrix, Rows
-from finback_kernels.gemm.tiled_gemm import Lists
+from finback_kernels.gemm.tilings import Lists
 from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
 
 

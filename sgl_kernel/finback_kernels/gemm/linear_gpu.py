@@ -7,7 +7,8 @@ from torch import Tensor
 
 from finback_kernels.formats import Layout, Matrix, Rows
 from finback_kernels.gemm.block_gemm import block_gemm
-from finback_kernels.gemm.tiled_gemm import Lists, choose_tiling, tiled_gemm
+from finback_kernels.gemm.tiled_gemm import tiled_gemm
+from finback_kernels.gemm.tilings import Lists, choose_tiling
 from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale
 
 

@@ -7,6 +7,7 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 DEVICE void load_box(void* target, const TensorMap& map, int row, int column, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                ::"r"(shared_address(target)), "l"(&map), "r"(column), "r"(row), "r"(barrier)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from finback_kernels.formats import Rows
 from finback_kernels.gemm.linear_gpu import gemm
-from finback_kernels.gemm.tiled_gemm import Lists
+from finback_kernels.gemm.tilings import Lists
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
 

@@ -53,7 +53,7 @@ def test_the_tiled_gemm_compiles_in_each_role_for_each_kind_of_weights(report):
     variants = [each["macros"] for each in report["compiled"] if each["name"] == "tiled_gemm.cu"]
     for weights in (0, 1):  # FP4 is widened to E5M2
         own = [macros for macros in variants if macros["FP4"] == weights]
-        assert all(len({macros[role] for macros in own}) == 2 for role in ("GATED", "EXCHANGE", "CONSUMERS")), weights
+        assert all(len({macros[role] for macros in own}) >= 2 for role in ("GATED", "EXCHANGE", "CONSUMERS")), weights
 
 
 def test_other_gpus_launch_triton_kernels_only_and_their_gemm_compiles_for_blackwell(report):

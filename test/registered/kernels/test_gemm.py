@@ -6,7 +6,7 @@ import torch
 from finback_kernels.formats import Format, Layout
 from finback_kernels.gemm.linear import linear, plain_linear, quantize_rows, quantized_linear
 from finback_kernels.moe.experts import Experts, project_down, routed_experts, shared_expert, swiglu
-from finback_kernels.moe.router import Gate, route
+from finback_kernels.moe.router import Gate, group_by_expert, route
 from support.kernels import assert_rows_close, relative_errors
 from support.matrices import random_matrix, random_routing
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
@@ -16,7 +16,9 @@ register_cuda_ci(est_time=60)
 
 tiles = pytest.importorskip("finback_kernels.gemm.tiles")
 gemm = pytest.importorskip("finback_kernels.gemm.linear_gpu").gemm
-Lists = pytest.importorskip("finback_kernels.gemm.tiled_gemm").Lists
+tilings = pytest.importorskip("finback_kernels.gemm.tilings")
+tiled_gemm = pytest.importorskip("finback_kernels.gemm.tiled_gemm").tiled_gemm
+Lists = tilings.Lists
 
 gpu = pytest.mark.gpu
 layouts = pytest.mark.parametrize(
@@ -168,6 +170,22 @@ def test_routed_experts(kernel_device, layout, format, num_experts, num_chosen, 
         x.scales[-1] = torch.nan  # a padding row
         routing = random_routing(num_tokens, num_experts, num_chosen, kernel_device, num_padding=1)
         check_routed(x, routing, experts, packed)
+
+
+@gpu
+@pytest.mark.parametrize(("tokens", "units"), [(48, 4), (96, 3), (160, 2), (256, 1)])
+def test_wide_blocks_give_a_narrow_ones_bits_at_every_tile_size(tokens, units):
+    """Real routing is uneven. Both weights end in fewer units than a tile has, and one in half a unit."""
+    counts = torch.tensor([0, 1, *range(15, 258, 16), 256, 257, 700, 4500])
+    choices = torch.arange(0, 384, 17)[: len(counts)].repeat_interleave(counts)[torch.randperm(counts.sum()), None]
+    lists = Lists.of(group_by_expert(choices.int().cuda(), torch.rand(len(choices), 1, device="cuda") + 0.1, 384))
+    experts = experts_laid_out(random_experts(Format.Q4I, 384, 896, 288, "cuda"), Layout.TILES)
+    for weight, width, limit in ((experts.gate_up, 288, experts.limit), (experts.down, 896, None)):
+        x = random_rows(len(choices), weight.num_inputs, "cuda")
+        wide, narrow = torch.full((2, len(choices), width), torch.nan, dtype=torch.bfloat16, device="cuda")
+        tiled_gemm(x, weight, wide, tilings.wide_tiling(weight, tokens, units, routed=True), lists, limit)
+        tiled_gemm(x, weight, narrow, tilings.Tiling(tokens=64, consumers=1, stages=4), lists, limit)
+        assert torch.equal(wide, narrow)
 
 
 @gpu

@@ -1,0 +1,63 @@
+// The ring of stages in `tiled_gemm.cu`, and how it is filled. A stage holds 128 inputs of a tile's tokens and units.
+#pragma once
+#include "gemm/gemm_schedule.cuh"
+
+constexpr int CODE_BYTES = FP4 ? 2048 : 4096;
+constexpr int RECORD_BYTES = CODE_BYTES + (FP4 ? 128 : 0);  // one unit by 32 inputs
+constexpr int UNIT_STAGE_BYTES = 4 * RECORD_BYTES, W_STAGE_BYTES = UNITS * UNIT_STAGE_BYTES;
+constexpr int X_STAGE_BYTES = TOKENS * 128;
+constexpr int MAX_STAGES = 16;
+
+// A ring, as one role walks it.
+struct Ring {
+  u32 barriers;
+  int stages, stage = 0, parity = 0;
+  DEVICE u32 full() const { return barriers + 8 * stage; }
+  DEVICE u32 empty() const { return barriers + 8 * (MAX_STAGES + stage); }
+  DEVICE void await_full() const { barrier_wait(full(), parity); }
+  DEVICE void await_empty() const { barrier_wait(empty(), parity ^ 1); }
+  DEVICE void advance() {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+
+  // All threads of the block call this, and then synchronise.
+  DEVICE void init(u32 num_fillers, u32 num_readers) const {
+    if (threadIdx.x >= stages) return;
+    barrier_init(full() + 8 * threadIdx.x, num_fillers);
+    barrier_init(empty() + 8 * threadIdx.x, num_readers);
+  }
+};
+
+// A warp has finished with the stage whose barrier this is.
+DEVICE void release(u32 empty) {
+  if (threadIdx.x % 32 == 0) barrier_arrive(empty);
+}
+
+// One unit's records, as the thread that copies them sees them.
+struct Unit {
+  const u8* records;
+  // Its second half is padding, as in a tenth of an expert's gate and up projection under TP. Those codes are not read:
+  // stale bytes reach only their own, unstored, outputs.
+  bool is_half;
+
+  DEVICE Unit(const Problem& p, int index, int unit)
+      : records(p.weights + ((u64)index * p.num_units + unit) * (p.num_inputs / 32) * RECORD_BYTES),
+        is_half(FP4 && GATED && 2 * p.width <= 128 * unit + 64) {}
+
+  DEVICE const u8* stage(int block) const { return records + block * UNIT_STAGE_BYTES; }
+  DEVICE u32 bytes(int num_records) const { return num_records * (RECORD_BYTES - is_half * CODE_BYTES / 2); }
+
+  DEVICE void request(u32 target, int block, int num_records, u32 barrier, bool once) const {
+    auto copy = [&](int start, int end) {
+      if (once) copy_bulk_once(target + start, stage(block) + start, end - start, barrier);
+      else copy_bulk(target + start, stage(block) + start, end - start, barrier);
+    };
+    const int end = num_records * RECORD_BYTES;
+    if (!is_half) return copy(0, end);
+#pragma unroll 1
+    for (int at = 0; at <= end; at += RECORD_BYTES)  // one record's exponents and the next one's codes adjoin
+      copy(max(at - 128, 0), min(at + CODE_BYTES / 2, end));
+  }
+};
+
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
