@@ -41,7 +41,8 @@ def stop_launching(capability: tuple[int, int], num_sms: int) -> None:
 
 def compile_in_background(threads: Executor) -> list[Future[Any]]:
     """After `stop_launching`, makes a launch hand its compilation to `threads`. The list grows by each new variant."""
-    compile_triton, compile_cubin, started = triton.compiler.compile, nvrtc.compile_cubin, []
+    compile_triton, compile_cubin = triton.compiler.compile, nvrtc.compile_cubin
+    started: list[Future[Any]] = []
 
     def build_triton(*args: Any, **kwargs: Any) -> None:
         kernel = compile_triton(*args, **kwargs)
