@@ -1,6 +1,8 @@
 """Times a long prefix's return from the host tier, and decoding beside it. Other flags go to the engine.
 
-The device pool holds one prompt, and a new one fills it before each host hit, which thus stores as much as it loads.
+The device pool holds one prompt, and two take turns in it, so each host hit stores as many main pages as it loads. A
+hit that evicts a prompt fresh from its prefill also stores that one's window checkpoints, which so small a pool has
+many of. That case is timed apart.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import numpy as np
 
 from finback import Engine
 from finback.bench.presets import PRESETS
+from finback.bench.remote import positive
 from finback.config import Config, resolve_config
 from finback.config.window import pages_for
 from finback.entrypoints.command_line import read_command_line
@@ -34,12 +37,15 @@ class Measurer:
         length = self._options.tokens + self._config.model.window + 1
         prompt, samples = self._prompt(length), []
         self._ttft(prompt, hit=0)
+        for _ in range(self._options.fresh_samples):
+            other = self._prompt(length)
+            samples.append({"prefill_ms": self._ttft(other, hit=0)})
+            (on_host, _), (on_device, _) = self._beside_decoding(prompt), self._beside_decoding(prompt)
+            samples.append({"decode_time_ratio_evicting_a_fresh_prompt": on_host / on_device})
         for _ in range(self._options.samples):
-            samples.append({"prefill_ms": self._ttft(self._prompt(length), hit=0)})
             before = self._tokens_loaded()
-            samples.append({"host_hit_ms": self._ttft(prompt), "tokens_from_host": self._tokens_loaded() - before})
-            samples.append({"device_hit_ms": self._ttft(prompt)})
-            self._ttft(self._prompt(length), hit=0)
+            samples.append({"host_hit_ms": self._ttft(other), "tokens_from_host": self._tokens_loaded() - before})
+            samples.append({"device_hit_ms": self._ttft(other)})
             (on_host, ttft), (on_device, _) = self._beside_decoding(prompt), self._beside_decoding(prompt)
             samples.append({"host_hit_beside_decode_ms": ttft, "decode_time_ratio": on_host / on_device})
             samples.append({"decode_ms": on_device, "decode_beside_host_hit_ms": on_host})
@@ -91,7 +97,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=131_072, help="of the prefix")
     parser.add_argument("--decoding", type=int, default=8, help="requests that decode beside the hit")
     parser.add_argument("--steps", type=int, default=20, help="decode steps to time; they must outlast the hit")
-    parser.add_argument("--samples", type=int, default=7)
+    parser.add_argument("--samples", type=positive, default=9)
+    parser.add_argument("--fresh-samples", type=positive, default=3, help="each takes a prefill")
     options, others = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(PRESETS[options.preset].settings))

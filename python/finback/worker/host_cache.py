@@ -5,9 +5,11 @@ A staging buffer on the device gathers and scatters them. Nothing here waits for
 """
 
 from collections import deque
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +25,18 @@ from finback.worker.sizing import STAGING_BYTES
 
 # A step's own small transfers share the copy engines, and should not queue behind a long one.
 DMA_BYTES = 8 * 2**20
+# Of the copies that no step waits for, about this much is launched with each step. It crosses PCIe 5 in 3 ms, and so
+# holds up neither the next step's launch nor this one's results.
+STEP_BYTES = 128 * 2**20
+
+
+class _Piece(NamedTuple):
+    """As much of a copy as is staged at once."""
+
+    copy: Copy
+    host_rows: np.ndarray  # ascending
+    device_pages: np.ndarray
+    is_last: bool
 
 
 @dataclass(frozen=True)
@@ -35,13 +49,14 @@ class PendingCopies:
 
 
 class HostCache:
-    """On the CPU a copy is done at once."""
+    """On the CPU a copy is done as it is launched."""
 
     def __init__(self, kv_cache: KVCache, capacity: Capacity, device: torch.device) -> None:
         self._kv_cache = kv_cache
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._unfinished: deque[tuple[int, torch.cuda.Event]] = deque()
-        self._num_launched = 0
+        self._waiting: deque[_Piece] = deque()
+        self._num_launched = 0  # copies
         counts = {Pool.MAIN: capacity.num_host_pages, Pool.WINDOW: capacity.num_host_window_pages}
         self._pools = {
             pool: shared_bytes((count, kv_cache.page_bytes(pool)), Group()) for pool, count in counts.items() if count
@@ -64,14 +79,19 @@ class HostCache:
             self._unfinished.popleft()
         if self._stream is not None and copies.copies:
             self._stream.wait_stream(torch.cuda.current_stream())
-        self._launch([copy for copy in copies.copies if copy.number <= copies.wait_for])
+        for copy in copies.copies:
+            self._waiting += self._split(copy)
+        while self._num_launched < copies.wait_for:
+            self._launch(self._waiting.popleft())
         for number, event in self._unfinished:
             if number == copies.wait_for:
                 torch.cuda.current_stream().wait_event(event)
 
     def after_step(self, copies: Copies) -> PendingCopies:
-        """Launches the rest. They still run beside the step, which has not had to wait for their launches."""
-        self._launch([copy for copy in copies.copies if copy.number > copies.wait_for])
+        """Launches some of the rest. They run beside the step, which has not had to wait for their launches."""
+        num_bytes = 0
+        while self._waiting and num_bytes < STEP_BYTES // 2:
+            num_bytes += self._launch(self._waiting.popleft())
         return PendingCopies(self._num_launched, tuple(self._unfinished))
 
     def reset(self) -> None:
@@ -79,6 +99,7 @@ class HostCache:
         if self._stream is not None:
             self._stream.synchronize()
         self._unfinished.clear()
+        self._waiting.clear()
         self._num_launched = 0
 
     def _warm_up(self) -> None:
@@ -87,34 +108,39 @@ class HostCache:
         self.before_step(Copies([Copy(1, pool, way, padding, first) for pool in self._pools for way in Direction], 1))
         self.reset()
 
-    def _launch(self, copies: list[Copy]) -> None:
-        for copy in copies:
-            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-                self._run(copy)
-            self._num_launched = copy.number
-            if self._stream is not None:
-                self._unfinished.append((copy.number, self._stream.record_event()))
-
-    def _run(self, copy: Copy) -> None:
-        host = self._pools[copy.pool]
+    def _split(self, copy: Copy) -> Iterator[_Piece]:
         order = int32s(copy.host_pages).argsort()
-        rows = int32s(copy.host_pages)[order] - 1
-        page_ids = upload(int32s(copy.device_pages)[order].astype(np.int64), self._staging.device)
-        page_bytes = host.shape[1]
-        at_once = len(self._staging) // page_bytes
+        rows, pages = int32s(copy.host_pages)[order] - 1, int32s(copy.device_pages)[order].astype(np.int64)
+        at_once = max(min(len(self._staging), STEP_BYTES) // self._pools[copy.pool].shape[1], 1)
         for first in range(0, len(rows), at_once):
             piece = slice(first, first + at_once)
-            staged = self._staging[: len(rows[piece]) * page_bytes].view(-1, page_bytes)
-            spans = _runs(rows[piece], max(DMA_BYTES // page_bytes, 1))
-            runs = [(staged[start:stop], host[row : row + stop - start]) for start, stop, row in spans]
-            if copy.direction == Direction.STORE:
-                self._kv_cache.read_pages(copy.pool, page_ids[piece], staged)
-                for on_device, on_host in runs:
-                    on_host.copy_(on_device, non_blocking=True)
-            else:
-                for on_device, on_host in runs:
-                    on_device.copy_(on_host, non_blocking=True)
-                self._kv_cache.write_pages(copy.pool, page_ids[piece], staged)
+            yield _Piece(copy, rows[piece], pages[piece], is_last=piece.stop >= len(rows))
+
+    def _launch(self, piece: _Piece) -> int:
+        """Returns its bytes."""
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            self._run(piece)
+        if piece.is_last:
+            self._num_launched = piece.copy.number
+            if self._stream is not None:
+                self._unfinished.append((piece.copy.number, self._stream.record_event()))
+        return len(piece.host_rows) * self._pools[piece.copy.pool].shape[1]
+
+    def _run(self, piece: _Piece) -> None:
+        pool = piece.copy.pool
+        host, page_ids = self._pools[pool], upload(piece.device_pages, self._staging.device)
+        page_bytes = host.shape[1]
+        staged = self._staging[: len(page_ids) * page_bytes].view(-1, page_bytes)
+        spans = _runs(piece.host_rows, max(DMA_BYTES // page_bytes, 1))
+        runs = [(staged[start:stop], host[row : row + stop - start]) for start, stop, row in spans]
+        if piece.copy.direction == Direction.STORE:
+            self._kv_cache.read_pages(pool, page_ids, staged)
+            for on_device, on_host in runs:
+                on_host.copy_(on_device, non_blocking=True)
+        else:
+            for on_device, on_host in runs:
+                on_device.copy_(on_host, non_blocking=True)
+            self._kv_cache.write_pages(pool, page_ids, staged)
 
 
 def _runs(rows: np.ndarray, longest: int) -> list[tuple[int, int, int]]:

@@ -120,6 +120,19 @@ def test_scattered_pages_cross_in_pieces_of_the_staging_buffer(device, monkeypat
     assert pending.num_done() == 2
 
 
+def test_a_long_copy_is_spread_over_steps_until_one_waits_for_it(monkeypatch):
+    monkeypatch.setattr(host_cache, "STEP_BYTES", 4 * 24)
+    cache, host = small_cache(CPU)
+    pages = cache.declared[1].pages.random_(1, 256)
+    pages[21:] = 0
+    places = range(1, 11)
+    copies = [copy(1, Direction.STORE, places, places), copy(2, Direction.LOAD, range(21, 31), places)]
+    done = [launch(host, Copies(copies if step == 0 else [], wait_for=0)).num_done() for step in range(4)]
+    assert done == [0, 0, 1, 1] and pages[21:31].any(dim=1).tolist() == [True] * 4 + [False] * 6
+    host.before_step(Copies([], wait_for=2))
+    assert torch.equal(pages[21:31], pages[1:11])
+
+
 def test_the_order_of_stream_operations(monkeypatch):
     """With stand-ins for CUDA's streams and events."""
 
