@@ -14,6 +14,7 @@ import torch
 # Defaults, which the caller's environment overrides.
 ENVIRONMENT = {
     "SGLANG_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}',  # FP8 activations for the experts, as finback has
+    "SGLANG_OPT_DSV41_SM90_DEEPGEMM_PREFILL": "1",  # the indexer scores a prefill's requests in one launch
     "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # the graphs' capture and the warm-up compile the shapes that are used
 }
 

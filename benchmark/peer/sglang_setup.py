@@ -26,7 +26,7 @@ FLAGS = shlex.split(
     --moe-runner-backend humming
     --enable-decoder-swa-bounded-replay
     --chunked-prefill-size 8192
-    --cuda-graph-bs-decode 1 8 16 32 48 56 64 128 192 224 240 256
+    --cuda-graph-bs-decode 1 8 32 56 64 128 192 224 240 248 256
     --cuda-graph-backend-prefill breakable
     --cuda-graph-bs-prefill 512 2048 4096 6144 8192
     --mem-fraction-static 0.85
