@@ -4,8 +4,6 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from msgspec import Struct
 from starlette.applications import Starlette
@@ -15,27 +13,24 @@ from starlette.routing import Route as PathRoute
 from starlette.types import ASGIApp
 
 from finback.config import Config
-from finback.entrypoints import anthropic, anthropic_input, chat, completions, responses, responses_input, tokens
-from finback.entrypoints.chat_choices import ChatChoices
+from finback.entrypoints import anthropic_input, chat, tokens
 from finback.entrypoints.control_routes import CONTROL_ROUTES
 from finback.entrypoints.cors import OriginMiddleware
 from finback.entrypoints.dispatcher import Dispatcher, Endpoint, Route
-from finback.entrypoints.openai import OpenAiRenderer, named, read_common
 from finback.entrypoints.replies import GenerateRenderer, Json
 from finback.entrypoints.serving_base import (
     JobResponse,
     RequestContext,
     json_response,
 )
+from finback.entrypoints.submission import Submission, Submitter, renaming
 from finback.entrypoints.tally import Tallies
 from finback.entrypoints.tracking import OTHER, TrackingMiddleware, metadata_of
-from finback.errors import ContextOverflowError, RequestError, ServingError
+from finback.errors import RequestError, ServingError
 from finback.messages.peers import AbortRid, GetTally
 from finback.tokenizer import profiling
-from finback.tokenizer.client import Job
 from finback.tokenizer.field_table import Api, check_fields
 from finback.tokenizer.fields import read_fields
-from finback.tokenizer.grammars import read_constraint
 from finback.tokenizer.health import do_all_answer
 from finback.tokenizer.input_processor import read_request
 
@@ -51,78 +46,43 @@ async def generate(context: RequestContext) -> Response:
 
 
 async def complete(context: RequestContext) -> Response:
-    manager, body = context.manager, named(await _checked_body(context, Api.COMPLETIONS), "cmpl-")
-    codec, common = manager.processor.need_codec("prompt"), read_common(body)
-    with _renaming(completions.FIELD_NAMES), completions.wording_overflow():
-        fields, translated = await context.run(completions.read_completion, body)
-        request = await context.run(read_request, translated)
-        constraint = await asyncio.to_thread(read_constraint, body) if body.get("response_format") else None
-        job = await manager.submit(request, context.sender, constraint=constraint)
-    choices = completions.CompletionChoices(fields, common, job.reqs, codec)
-    return JobResponse(manager, job, OpenAiRenderer(manager, common, job.reqs, choices), stream=request.stream)
+    return _answer(context, await _submitter(context).completion(_routed_body(context)))
 
 
 async def complete_chat(context: RequestContext) -> Response:
-    manager, body = context.manager, named(await _checked_body(context, Api.CHAT), "chatcmpl-")
-    common = read_common(body)
-    fields, job = await _submit_chat(context, body, chat.overflow)
-    renderer = OpenAiRenderer(manager, common, job.reqs, ChatChoices(manager, job.reqs, fields))
-    return JobResponse(manager, job, renderer, stream=common.stream)
+    return _answer(context, await _submitter(context).chat_completion(_routed_body(context)))
 
 
 async def create_message(context: RequestContext) -> Response:
-    manager, body = context.manager, await _message_as_chat(context)
-    with _renaming(anthropic_input.FIELD_NAMES):
-        common = read_common(body)
-        _, job = await _submit_chat(context, body, anthropic.overflow)
-    renderer = anthropic.MessagesRenderer(manager, common.model or manager.config.served_model_name, job.reqs[0])
-    return JobResponse(manager, job, renderer, stream=common.stream, names_events=True)
-
-
-async def count_tokens(context: RequestContext) -> Response:
-    body = await _message_as_chat(context)
-    with _renaming(anthropic_input.FIELD_NAMES):
-        return json_response({"input_tokens": len((await chat.encode_chat(body, context.manager)).input_ids)})
-
-
-async def _message_as_chat(context: RequestContext) -> Json:
-    given = await _checked_body(context, Api.MESSAGES)
-    return await context.run(anthropic_input.read_messages, given, context.manager.config.model.family)
+    return _answer(context, await _submitter(context).message(_routed_body(context)), names_events=True)
 
 
 async def create_response(context: RequestContext) -> Response:
-    manager, given = context.manager, await _checked_body(context, Api.RESPONSES)
-    body, toolbox = await context.run(responses_input.read_responses, given, manager.config.model.family)
-    common, echo = read_common(body), responses.echo(given)
-    model = common.model or manager.config.served_model_name
-    with _renaming(responses_input.FIELD_NAMES):
-        _, job = await _submit_chat(context, body, responses.overflow)
-    renderer = responses.ResponsesRenderer(manager, model, job.reqs[0], echo, toolbox)
-    return JobResponse(manager, job, renderer, stream=common.stream, names_events=True)
+    return _answer(context, await _submitter(context).response(_routed_body(context)), names_events=True)
 
 
-async def _submit_chat(
-    context: RequestContext, body: Json, reword: Callable[[ContextOverflowError], RequestError]
-) -> tuple[chat.ReplyFields, Job]:
-    with _renaming(chat.field_names(body)):
-        fields, translated, parser_config, constraint = await chat.read_chat(body, context.manager)
-        request = await context.run(read_request, translated)
-        try:
-            return fields, await context.manager.submit(request, context.sender, parser_config, constraint)
-        except ContextOverflowError as error:
-            raise reword(error) from None
+async def count_tokens(context: RequestContext) -> Response:
+    body = await _submitter(context).message_as_chat(_routed_body(context))
+    with renaming(anthropic_input.FIELD_NAMES):
+        return json_response({"input_tokens": len((await chat.encode_chat(body, context.manager)).input_ids)})
+
+
+def _submitter(context: RequestContext) -> Submitter:
+    return Submitter(context.manager, context.num_bytes, context.sender)
+
+
+def _answer(context: RequestContext, submission: Submission, *, names_events: bool = False) -> Response:
+    job, renderer, is_stream = submission
+    return JobResponse(context.manager, job, renderer, stream=is_stream, names_events=names_events)
 
 
 async def tokenize(context: RequestContext) -> Response:
-    return json_response(await tokens.tokenize(await _checked_body(context, Api.TOKENIZE), context.manager))
+    body = await context.run(check_fields, _routed_body(context), Api.TOKENIZE)
+    return json_response(await tokens.tokenize(body, context.manager))
 
 
 async def detokenize(context: RequestContext) -> Response:
     return json_response(await asyncio.to_thread(tokens.detokenize, context.body, context.manager))
-
-
-async def _checked_body(context: RequestContext, api: Api) -> Json:
-    return await context.run(check_fields, _routed_body(context), api)
 
 
 def _routed_body(context: RequestContext) -> Json:
@@ -132,17 +92,6 @@ def _routed_body(context: RequestContext) -> Json:
     if not re.fullmatch(r"-?[0-9]{1,9}", dp_rank):
         raise RequestError(RANK_HEADER, "must be the number of an attention group")
     return context.body | {"routed_dp_rank": int(dp_rank)}
-
-
-@contextmanager
-def _renaming(names: dict[str, str]) -> Iterator[None]:
-    """Makes a refusal name the field as the client spelled it, not as `/generate` does."""
-    try:
-        yield
-    except RequestError as error:
-        name = names.get(error.field, error.field)
-        error.field, error.problem = name, error.problem.replace(f" at {error.field}[", f" at {name}[")
-        raise
 
 
 async def models(context: RequestContext) -> Response:

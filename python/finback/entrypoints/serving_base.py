@@ -83,11 +83,15 @@ def json_response(value: Any, status_code: int = 200) -> Response:
 
 def report(error: RequestError | ServingError, scope: Scope) -> dict[str, Any]:
     """Notes the error for the log, and describes it for the client."""
+    details = describe_error(error)
+    metadata_of(scope).failure = details["code"], details["message"]
+    return details
+
+
+def describe_error(error: RequestError | ServingError) -> dict[str, Any]:
     code = error.status_code if isinstance(error, ServingError) else 400
-    message = _presentable(str(error))
-    metadata_of(scope).failure = code, message
     return {
-        "message": message,
+        "message": _presentable(str(error)),
         "type": ERROR_TYPES.get(code, OTHER_ERROR_TYPES)[0],
         "param": _presentable(error.field) if isinstance(error, RequestError) else None,
         "code": code,

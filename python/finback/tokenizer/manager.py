@@ -79,12 +79,16 @@ class TokenizerManager:
         sender: Sender | None = None,
         parser_config: ParserConfig | None = None,
         constraint: Constraint | None = None,
+        *,
+        is_limited: bool = False,
     ) -> Job:
-        """A request with a `sender` is held to the limits."""
+        """A request with a `sender` is held to all the limits, and one that `is_limited` to those of one request."""
         check = partial(self.processor.process, request, constraint)
         if sender:
             quota = Quota(is_limited=True, defers_bulk=sender.defers_bulk)
             check = partial(check, quota, is_cumulative=sender.is_cumulative)
+        elif is_limited:
+            check = partial(check, Quota(is_limited=True))
         reqs = check() if request.is_small and not constraint else await asyncio.to_thread(check)
         if sender:
             sender.reservation.take(SERVER_SEQUENCES, len(reqs))
