@@ -19,6 +19,7 @@ from finback.nodes.secret import read_secret
 USAGE = """usage: finback <command> [options]
 
   serve      run the HTTP server
+  batch      answer a file of requests, in OpenAI's batch format
   plan       check that a launch fits its GPUs, without them
   doctor     check this machine's kernels and links, and print a report
   bench      measure a preset (bench model, traffic, speculation or sampling) or a running server (bench serve)
@@ -33,6 +34,8 @@ def main() -> int:
     match sys.argv[1:]:
         case ["serve", *argv]:
             return serve(argv)
+        case ["batch", *argv]:
+            return _run_tool("finback.batch.command", argv)
         case ["plan", *argv]:
             return _run_tool("finback.planning.command", argv)
         case ["doctor", *argv]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ from tqdm import tqdm
 
 from finback.config import resolve_config
 from finback.config.values import to_plain
+from finback.entrypoints.engine_chat import answer_chats, is_chat_stream
 from finback.entrypoints.engine_control import EngineControl
 from finback.entrypoints.manager_thread import ManagerThread
-from finback.entrypoints.replies import GenerateRenderer, Json
+from finback.entrypoints.replies import GenerateRenderer, Json, Renderer
+from finback.entrypoints.submission import Submission, Submitter
 from finback.errors import RequestError, StartupError
 from finback.messages.log import log_unless_configured
 from finback.tokenizer.client import Job
@@ -24,6 +26,8 @@ from finback.tokenizer.fields import refuse_unknown
 from finback.tokenizer.input_processor import GenerateRequest, read_request
 from finback.tokenizer.profiling import start_profile, stop_profile
 from finback.tokenizer.sequence import RequestOutput
+
+CHAT_FIELDS = {name.partition(".")[0] for name in ROWS[Api.CHAT]}  # the table lists some by their parts
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,9 @@ class Engine(EngineControl):
     def generate(self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **fields: Any) -> Any:
         """Takes the fields of `/generate` and returns its reply, or with `stream=True` an iterator of its events."""
         request = _read(prompt, sampling_params, input_ids, fields)
-        with self._submitting(request) as submission:
-            job = submission.result()
-        renderer = GenerateRenderer(self._manager, job.reqs, is_batch=request.is_batch)
-        if request.stream:
+        with self._submitting(self._submit(request)) as submission:
+            job, renderer, is_stream = submission.result()
+        if is_stream:
             return self._events(job, renderer)
         with self._cancelling(job):
             return renderer.reply(self._thread.run(_collect(job)).result())
@@ -74,13 +77,37 @@ class Engine(EngineControl):
     ) -> Any:
         """The same as `generate`, with an asynchronous iterator for a stream. Cancelling it aborts the request."""
         request = _read(prompt, sampling_params, input_ids, fields)
-        with self._submitting(request) as submission:
-            job = await asyncio.shield(asyncio.wrap_future(submission))
-        renderer = GenerateRenderer(self._manager, job.reqs, is_batch=request.is_batch)
-        if request.stream:
+        with self._submitting(self._submit(request)) as submission:
+            job, renderer, is_stream = await asyncio.shield(asyncio.wrap_future(submission))
+        if is_stream:
             return self._async_events(job, renderer)
         with self._cancelling(job):
             return renderer.reply(await asyncio.wrap_future(self._thread.run(_collect(job))))
+
+    def chat(self, messages: Any, tools: Any = None, **fields: Any) -> Any:
+        """Takes the fields of `/v1/chat/completions` and returns its reply, or with `stream=True` its chunks.
+
+        A list of conversations gives a list of replies.
+        """
+        body = _read_chat(messages, tools, fields)
+        if is_chat_stream(body):
+            with self._submitting(Submitter(self._manager).chat_completion(body)) as submission:
+                job, renderer, _ = submission.result()
+            return self._events(job, renderer)
+        replying = self._thread.run(answer_chats(self._manager, body))
+        try:
+            return replying.result()
+        finally:
+            replying.cancel()  # if the caller was interrupted
+
+    async def async_chat(self, messages: Any, tools: Any = None, **fields: Any) -> Any:
+        """The same as `chat`, with an asynchronous iterator for a stream. Cancelling it aborts the requests."""
+        body = _read_chat(messages, tools, fields)
+        if is_chat_stream(body):
+            with self._submitting(Submitter(self._manager).chat_completion(body)) as submission:
+                job, renderer, _ = await asyncio.shield(asyncio.wrap_future(submission))
+            return self._async_events(job, renderer)
+        return await asyncio.wrap_future(self._thread.run(answer_chats(self._manager, body)))
 
     def flush_cache(self) -> FlushResult:
         """Empties the prefix cache. The result is false if requests are running."""
@@ -101,32 +128,39 @@ class Engine(EngineControl):
         """Returns the path of each rank's Chrome trace."""
         return self._thread.run(stop_profile(self._manager.client)).result()
 
-    def _events(self, job: Job, renderer: GenerateRenderer) -> Iterator[Json]:
+    def _events(self, job: Job, renderer: Renderer) -> Iterator[Json]:
         with self._cancelling(job):
             while updates := self._thread.run(job.take()).result():
                 for update in updates:
                     yield from renderer.events(update)
+            yield from renderer.closing_events()
 
-    async def _async_events(self, job: Job, renderer: GenerateRenderer) -> AsyncIterator[Json]:
+    async def _async_events(self, job: Job, renderer: Renderer) -> AsyncIterator[Json]:
         with self._cancelling(job):
             while updates := await asyncio.wrap_future(self._thread.run(job.take())):
                 for update in updates:
                     for event in renderer.events(update):
                         yield event
+            for event in renderer.closing_events():
+                yield event
+
+    async def _submit(self, request: GenerateRequest) -> Submission:
+        job = await self._manager.submit(request)
+        return Submission(job, GenerateRenderer(self._manager, job.reqs, is_batch=request.is_batch), request.stream)
 
     @contextmanager
-    def _submitting(self, request: GenerateRequest) -> Iterator[Future[Job]]:
+    def _submitting(self, work: Coroutine[Any, Any, Submission]) -> Iterator[Future[Submission]]:
         """A caller that is interrupted while its prompts are being encoded must not leave them running."""
-        submission = self._thread.run(self._manager.submit(request))
+        submission = self._thread.run(work)
         try:
             yield submission
         except BaseException:
             submission.add_done_callback(self._cancel_submitted)
             raise
 
-    def _cancel_submitted(self, submission: Future[Job]) -> None:
+    def _cancel_submitted(self, submission: Future[Submission]) -> None:
         if submission.exception() is None:
-            self._thread.cancel(submission.result())
+            self._thread.cancel(submission.result().job)
 
     @contextmanager
     def _cancelling(self, job: Job) -> Iterator[None]:
@@ -139,6 +173,11 @@ class Engine(EngineControl):
 def _read(prompt: Any, sampling_params: Any, input_ids: Any, fields: Json) -> GenerateRequest:
     refuse_unknown(fields, ROWS[Api.GENERATE], "field of generate")
     return read_request(_plain({"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}))
+
+
+def _read_chat(messages: Any, tools: Any, fields: Json) -> Json:
+    refuse_unknown(fields, CHAT_FIELDS, "field of chat")
+    return _plain({"messages": messages, "tools": tools, **fields})
 
 
 def _plain(fields: Json) -> Json:

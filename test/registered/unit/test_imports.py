@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[3]
 # A package may import only those in the tiers below its own.
 TIERS = (
     ("launch_server", "doctor"),
-    ("bench", "planning"),
+    ("batch", "bench", "planning"),
     ("entrypoints",),
     ("tokenizer", "worker"),
     ("nodes", "scheduler", "models"),

@@ -1,0 +1,1 @@
+"""`finback batch`: answers a file of requests in OpenAI's batch format. See docs/batch.md."""
