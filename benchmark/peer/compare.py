@@ -33,8 +33,7 @@ SETTINGS = PRESETS["v41-slice"].settings
 SHAPE = Shape(input_len=2048, output_len=256, vocab_size=128_000, num_streams=8)  # below the special tokens
 CHUNK_TOKENS = 8192
 SPARE_TOKENS = 512  # of context, after the longest prompt
-COMMON_FLAGS = ["--load-format", "dummy", "--skip-tokenizer-init", "--incremental-streaming-output"]
-COMMON_FLAGS += ["--max-running-requests", "256", "--max-total-tokens", "786432"]
+COMMON_FLAGS = ["--load-format", "dummy", "--skip-tokenizer-init", "--max-total-tokens", "1000000"]
 
 
 def main(argv: list[str]) -> int:
@@ -58,15 +57,15 @@ def main(argv: list[str]) -> int:
 
 @contextmanager
 def serve(engine: str, options: argparse.Namespace) -> Iterator[str]:
-    flags = ["--context-length", str(context_length(options.workloads)), *COMMON_FLAGS]
+    """finback keeps its defaults."""
     with tempfile.TemporaryDirectory() as model:
         if engine == "sglang":
             sglang_setup.write_model(SETTINGS, Path(model))
-            command = [options.sglang_python, str(sglang_setup.SERVER), *flags, *sglang_setup.FLAGS]
-            command += options.sglang_flags
+            command = [options.sglang_python, str(sglang_setup.SERVER), *COMMON_FLAGS, *sglang_setup.FLAGS]
+            command += ["--context-length", str(context_length(options.workloads)), *options.sglang_flags]
         else:
             Path(model, "config.json").write_text(json.dumps(SETTINGS))
-            command = [sys.executable, "-m", "launch_server", *flags, *options.finback_flags]
+            command = [sys.executable, "-m", "launch_server", *COMMON_FLAGS, *options.finback_flags]
         with run_server([*command, "--model-path", model], options.folder / f"{engine}.log") as url:
             yield url
 
@@ -107,7 +106,8 @@ async def _run(server: Remote, loads: Loads, name: str) -> Json:
 
 def _card() -> str:
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    return subprocess.getoutput(f"nvidia-smi --id={shlex.quote(gpu)} --query-gpu=name --format=csv,noheader")
+    query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=name", "--format=csv,noheader"]
+    return subprocess.check_output(query, text=True).strip()
 
 
 def _parser() -> argparse.ArgumentParser:
