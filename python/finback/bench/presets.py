@@ -168,6 +168,20 @@ _V4_DSPARK = {
     "dspark_target_layer_ids": [40, 41, 42],
 }
 
+# Laid over `_V4_SLICE`, it gives V4-Pro.
+_V4_PRO = {
+    "hidden_size": 7168,
+    "num_hidden_layers": 24,  # of 61, which would take 130 GB
+    "num_attention_heads": 128,
+    "o_groups": 16,
+    "q_lora_rank": 1536,
+    "compress_ratios": [128, 128] + [4, 128] * 11 + [0],
+    "index_topk": 1024,
+    "n_routed_experts": 384 // 8,
+    "moe_intermediate_size": 3072,
+    "routed_scaling_factor": 2.5,
+}
+
 _V32_SLICE = _SLICE | {
     "architectures": ["DeepseekV32ForCausalLM"],
     "hidden_size": 7168,
@@ -217,5 +231,6 @@ PRESETS = {
     # Ranks of DP8/EP8, like the first.
     "v4-slice": Preset(_V4_SLICE, _NO_PREFILL_GRAPH),
     "v4-0731-slice": Preset(_V4_SLICE | _V4_DSPARK, _NO_PREFILL_GRAPH),
+    "v4-pro-slice": Preset(_V4_SLICE | _V4_PRO, _NO_PREFILL_GRAPH),
     "v32-slice": Preset(_V32_SLICE, _NO_PREFILL_GRAPH),
 }

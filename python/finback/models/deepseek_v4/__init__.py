@@ -1,4 +1,4 @@
-"""DeepSeek-V4-Flash."""
+"""DeepSeek-V4-Flash and V4-Pro."""
 
 from finback.models.deepseek_v4.model import allocate, skipped_patterns
 from finback.models.deepseek_v4.sample import sample_settings

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from finback.bench.presets import PRESETS
 from finback.worker.layout import Stage
 from finback.worker.warm_up import passes, warm_up
 from finback_kernels.op import tensors_in
@@ -38,6 +39,18 @@ def test_a_full_chunk_stays_within_its_reserve_at_any_context(report):
     peaks = report["chunk_peak_bytes"]  # at 1, 8 and 64 chunks of context
     assert report["reserved_bytes"] / 4 < max(peaks) <= report["reserved_bytes"]
     assert max(peaks) < 1.01 * peaks[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("experts", "flags"), [("fp4", {"tp_size": 8}), ("fp8", {"speculative_algorithm": "EAGLE"})])
+def test_v4_pro_takes_the_tuned_kernels(tmp_path, experts, flags):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["v4-pro-slice"].settings))
+    changes = {"num_hidden_layers": 4, "compress_ratios": [128, 128, 4, 128, 0], "expert_dtype": experts}
+    model = {"model_path": str(tmp_path), "page_size": 128, "json_model_override_args": changes}
+    report = report_of("dry_run", json.dumps(model | flags))
+    tuned = {"tiled_gemm.cu", "sparse_attention.cu", "indexer_scores.cu", "indexer_select.cu", "route_few.cu"}
+    assert tuned <= set(report["cuda_sources"]) and report["missed"] == []
+    assert max(report["chunk_peak_bytes"]) <= report["reserved_bytes"]
 
 
 def test_warm_up_covers_the_extremes_and_writes_nothing():
