@@ -144,7 +144,7 @@ class Rows(NamedTuple):
 
 class Layout(Enum):
     VALUES = "dequantised: data [B, N, K]"
-    BLOCKS = "as released: data [B, N, K or K / 2] uint8, scales [B, N, K / 32] E8M0 or float32"
+    BLOCKS = "as released: data [B, N, K or K / 2] uint8, scales [B, N, K / 32] E8M0 or float32, or as in Q4C"
     TILES = "in the order of Hopper's matrix fragments (`gemm.tiles`), with a float32 scale per output"
 
 
@@ -154,14 +154,19 @@ class Matrix(NamedTuple):
     data: Tensor
     scales: Tensor
     layout: Layout
-    format: Format  # Q8 for FP8 weights, Q4I for FP4
+    format: Format  # Q8 for FP8 weights, Q4I for MXFP4, Q4C for NVFP4
     num_outputs: int
     num_inputs: int
     gated: bool = False  # in tiles, the rows of the two halves are interleaved
     shifts: Tensor | None = None  # of FP8 tiles: [B, units, K / 32 or K / 128, 128]
+    global_scales: Tensor | None = None  # of NVFP4: float32 [B, N]. The rest of a value is exact in BF16
 
     def dequantize(self, index: int) -> Tensor:
         """Weight `index` as float32 [N, K]."""
+        values = self._decode(index)
+        return values if self.global_scales is None else values * self.global_scales[index, :, None]
+
+    def _decode(self, index: int) -> Tensor:
         if self.layout is Layout.VALUES:
             return self.data[index].float()
         if self.layout is Layout.TILES:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from finback_kernels.formats import SCALE_BLOCK, Format, Layout, Matrix, Records
+from finback_kernels.formats import SCALE_BLOCK, Format, Layout, Matrix, Records, from_e4m3
 from finback_kernels.gemm import tiles
 from finback_kernels.gpu import cards
 
@@ -43,20 +43,21 @@ def empty_matrix(
     count, num_outputs, num_inputs = shape
     if layout is Layout.TILES:
         return tiles.empty_tiles(format, shape, device, gated=gated, wide_blocks=wide_blocks)
+    global_scales = torch.empty(shape[:2], dtype=torch.float32, device=device) if format is Format.Q4C else None
     if layout is Layout.VALUES:
         data = torch.empty(shape, dtype=dtype, device=device)
-        return Matrix(data, data.new_empty(0), layout, format, num_outputs, num_inputs)
+        return Matrix(data, data.new_empty(0), layout, format, num_outputs, num_inputs, global_scales=global_scales)
     num_bytes = num_inputs if format.is_fp8 else num_inputs // 2
     data = torch.empty(count, num_outputs, num_bytes, dtype=torch.uint8, device=device)
     scale_type = torch.float32 if float_scales else torch.uint8
-    scales = data.new_empty(count, num_outputs, num_inputs // SCALE_BLOCK, dtype=scale_type)
-    return Matrix(data, scales, layout, format, num_outputs, num_inputs)
+    scales = data.new_empty(count, num_outputs, format.num_blocks(num_inputs), dtype=scale_type)
+    return Matrix(data, scales, layout, format, num_outputs, num_inputs, global_scales=global_scales)
 
 
 def write_rows(matrix: Matrix, rows: Tensor, blocks: Records) -> None:
     """Writes codes [n, K or K / 2] with scales [n, K / 32] in place. Row `b N + n` is output n of weight b.
 
-    Scales are E8M0 or float32, and are never rounded: see `split_scales`.
+    Scales are E8M0 or float32, and are never rounded: see `split_scales`. An NVFP4 matrix takes its own [n, K / 16].
     """
     count = max(_CHUNK_BYTES // blocks.codes.shape[1], 1)
     for own, codes, scales in zip(rows.split(count), *(part.split(count) for part in blocks), strict=True):
@@ -80,6 +81,16 @@ def split_scales(scales: Tensor) -> tuple[Tensor, Tensor | float] | None:
     if not ((rest == rest[..., :1]) & (exponents > 0)).all():
         return None
     return exponents, (rest[..., 0] | 0x3F800000).view(torch.float32)
+
+
+def fold_scales(scales: Tensor, global_scale: Tensor) -> Tensor | None:
+    """MXFP4's scales [..., K / 32] from NVFP4's [..., K / 16]. None if that would change a value."""
+    if not torch.equal(scales[..., 0::2], scales[..., 1::2]):
+        return None
+    bits = (from_e4m3(scales[..., 0::2]) * global_scale.float()).view(torch.int32)
+    exponents = bits >> 23
+    is_power_of_two = (exponents << 23 == bits) & (exponents > 0) & (exponents < 255)
+    return exponents.to(torch.uint8) if is_power_of_two.all() else None
 
 
 def prepare_matrix(blocks: Records, format: Format, dtype: torch.dtype, *, gated: bool = False) -> Matrix:

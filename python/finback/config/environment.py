@@ -79,7 +79,9 @@ ADVICE = {
     "SGLANG_SIMULATE_ACC_LEN": _Advice(
         "no server simulates acceptance; run `finback bench speculation`", idle_values=_LIMIT_OFF
     ),
-    "SGLANG_DSV4_FP4_EXPERTS": _Advice("only FP4 experts are served", idle_values=("", "1", "true", "yes", "y")),
+    "SGLANG_DSV4_FP4_EXPERTS": _Advice(
+        "the checkpoint's tensors say what its experts are", idle_values=(*_OFF, "true", "1")
+    ),
 }
 
 

@@ -54,7 +54,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "bf16", "float32", "float"], about("auto is bfloat16; float32 is exact and slow")
     ] = "auto"
-    quantization: Annotated[Literal["auto", "fp8"] | None, about("must be the checkpoint's own")] = None
+    quantization: Annotated[Literal["auto", "fp8", "modelopt_fp4"] | None, about("must be the checkpoint's own")] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8_e4m3", "bfloat16", "bf16"], about("must be the model's own: fp8_e4m3 for DeepSeek")
     ] = "auto"

@@ -32,7 +32,12 @@ class PreflightResult(msgspec.Struct):
     problem: str | None = None
 
 
+class _Formats(msgspec.Struct, frozen=True):
+    engram_embed_quant: str = "fp8"
+
+
 class _Tables(msgspec.Struct):
+    quantization_config: _Formats = _Formats()
     engram_num_embeddings: list[int] = []
     engram_head_dim: int = 0
 
@@ -42,7 +47,8 @@ def _engram_bytes(config: Config) -> int:
         tables = msgspec.convert(config.model.settings, _Tables)
     except msgspec.ValidationError:  # the model says what is wrong
         return 0
-    return sum(tables.engram_num_embeddings) * tables.engram_head_dim
+    values_per_byte = 2 if tables.quantization_config.engram_embed_quant == "mxfp4" else 1
+    return sum(tables.engram_num_embeddings) * tables.engram_head_dim // values_per_byte
 
 
 def has_large_tables(config: Config) -> bool:

@@ -19,7 +19,7 @@ from finback.config.parsing import parse_flags
 from finback.config.preflight import has_large_tables, may_overflow, preflight
 from finback.config.server import Config
 from finback.config.splits import resolve_sizes
-from finback.config.weight_formats import check_weight_format
+from finback.config.weight_formats import check_variant, check_weight_format, has_nvfp4_experts
 from finback.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -137,6 +137,11 @@ def _check_formats(flags: ServerArgs, model: ModelConfig) -> None:
     stored = model.settings.get("quantization_config")
     if flags.quantization == "fp8" and not (isinstance(stored, dict) and stored.get("quant_method") == "fp8"):
         raise StartupError("finback does not support --quantization fp8 for weights not stored so; remove the flag")
+    if flags.quantization == "modelopt_fp4" and not has_nvfp4_experts(model.settings):
+        raise StartupError(
+            "finback does not support --quantization modelopt_fp4 for weights not stored so; remove the flag"
+        )
+    check_variant(model.settings, model.family)
     check_weight_format(model.settings, model.traits)
     own = ("fp8_e4m3",) if model.traits.is_deepseek else ("bfloat16", "bf16")
     if flags.kv_cache_dtype != "auto" and (flags.kv_cache_dtype not in own or flags.dtype in ("float32", "float")):

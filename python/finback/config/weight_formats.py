@@ -1,5 +1,6 @@
-"""Names the format of a DeepSeek checkpoint that has been converted to one that finback cannot read."""
+"""Names a format or a variant of DeepSeek's models that finback cannot serve, from its `config.json`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from finback.config.families import Family
@@ -14,24 +15,62 @@ def lacking(weights: str) -> str:
 
 
 def check_weight_format(settings: dict[str, Any], family: Family) -> None:
-    if family.is_deepseek and (weights := _foreign_weights(settings, has_fp4_experts=family.has_fp4_experts)):
+    if family.is_deepseek and (weights := next(_foreign_weights(settings, family), None)):
         raise StartupError(lacking(weights))
 
 
-def _foreign_weights(settings: dict[str, Any], *, has_fp4_experts: bool) -> str:
+def check_variant(settings: dict[str, Any], family: str) -> None:
+    """This one has V4's architecture name, and its text layers would load."""
+    if family == "deepseek_v4" and (key := next(filter(settings.get, ("vision_n_layers", "vision_config")), None)):
+        raise StartupError(
+            f"finback does not support DeepSeek-V4-Flash-Vision-Exp, or another V4 with a vision tower ({key} in "
+            "config.json); serve DeepSeek-V4.1-Flash or DeepSeek-V4-Flash"
+        )
+
+
+def _foreign_weights(settings: dict[str, Any], family: Family) -> Iterator[str]:
     formats = settings.get("quantization_config")
     if not formats:
-        return "DeepSeek's models in BF16, or in another format that has no quantization_config in config.json"
+        yield "DeepSeek's models in BF16, or in another format that has no quantization_config in config.json"
     if not isinstance(formats, dict):  # the model says what is wrong
-        return ""
-    for key in ("moe_quant_algo", "quant_algo", "format"):
-        if "nvfp4" in str(formats.get(key)).lower():
-            return f"NVFP4 weights ({key} in config.json)"
+        return
+    for key in ("quant_algo", "format", *(() if family.has_fp4_experts else ("moe_quant_algo",))):
+        if "nvfp4" in str(formats.get(key)).lower() and not (family.has_fp4_experts and has_nvfp4_experts(settings)):
+            yield f"NVFP4 weights ({key} in config.json), except as NVIDIA stores the experts of V4 and V4.1"
     if (method := str(formats.get("quant_method", "fp8"))) != "fp8":
-        return f"{_METHODS.get(method, method)} weights (quant_method in config.json)"
-    if (tables := str(formats.get("engram_embed_quant", "fp8"))) != "fp8":
-        return f"{tables.upper()} Engram tables (engram_embed_quant in config.json)"
+        yield f"{_METHODS.get(method, method)} weights (quant_method in config.json)"
+    if family.has_fp4_experts:
+        yield from _foreign_experts(settings, formats)
+        yield from _foreign_tables(formats)
+
+
+def has_nvfp4_experts(settings: dict[str, Any]) -> bool:
+    formats = settings.get("quantization_config")
+    return isinstance(formats, dict) and formats.get("moe_quant_algo") == "NVFP4"
+
+
+def _foreign_experts(settings: dict[str, Any], formats: dict[str, Any]) -> Iterator[str]:
     for experts in (formats.get("expert_dtype"), settings.get("expert_dtype")):
-        if has_fp4_experts and experts not in (None, "fp4"):
-            return f"{str(experts).upper()} routed experts (expert_dtype in config.json), only MXFP4 ones"
-    return ""
+        if experts not in (None, "fp4", "fp8"):
+            yield f"{str(experts).upper()} routed experts (expert_dtype in config.json)"
+    if (algorithm := formats.get("moe_quant_algo")) not in (None, "NVFP4"):
+        yield f"{algorithm} routed experts (moe_quant_algo in config.json)"
+    for size in _group_sizes(formats):
+        if size not in (None, 16):
+            yield f"NVFP4 in groups of {size} (group_size in config.json), only of 16"
+
+
+def _group_sizes(formats: dict[str, Any]) -> Iterator[Any]:
+    """ModelOpt repeats the size for each layer."""
+    yield formats.get("group_size")
+    for value in formats.values():
+        if isinstance(value, dict):
+            yield from _group_sizes(value)
+
+
+def _foreign_tables(formats: dict[str, Any]) -> Iterator[str]:
+    if (tables := str(formats.get("engram_embed_quant", "fp8"))) not in ("fp8", "mxfp4"):
+        yield f"{tables.upper()} Engram tables (engram_embed_quant in config.json)"
+    for key, served in (("engram_embed_block_size", 32), ("engram_embed_scale_dtype", "ue8m0")):
+        if formats.get(key, served) != served:
+            yield f"Engram tables whose {key} is {formats[key]}, only {served}"

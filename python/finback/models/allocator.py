@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finback.errors import StartupError
-from finback.models.quantized import MXFP4, Quantized, fp8, matrix_slots
+from finback.models.quantized import MXFP4, NVFP4, Quantized, fp8, matrix_slots, recoding_slot
 from finback.models.slots import Slot, Slots
 from finback.models.weights import Catalog, Encoding, Part, Stored
 from finback.parallel.groups import WHOLE, Ranks, Share
@@ -48,6 +48,9 @@ class Allocator:
 
     def holds(self, name: str) -> bool:
         return self.prefix + name in self.catalog
+
+    def type_of(self, name: str) -> str | None:
+        return self.catalog.type_of(self.prefix + name)
 
     def part(
         self, name: str, *shape: int, stored: Stored = Stored.VALUES, typical: float | None = None, even: bool = True
@@ -127,12 +130,15 @@ class Allocator:
         if num_inputs // SCALE_BLOCK % self.shares[1].size:
             raise StartupError(f"the inputs of {self.prefix}{name} do not divide over the ranks in 32s; use fewer")
         grid = -(-num_outputs // encoding.block[0]), -(-num_inputs // encoding.block[1])
-        is_cut = codes.span and encoding.block == MXFP4.block
+        is_cut = codes.span and encoding.block in (MXFP4.block, NVFP4.block)
         span = (codes.span[0], self.shares[1].span(grid[1])) if is_cut else ()
         typical = num_inputs**-0.5 / (200 if is_fp8 else 6)
         scales = Part(f"{self.prefix}{name}.{encoding.scales_name}", grid, encoding.scales, span, typical)
         outputs = range(num_outputs)[self.shares[0].span(num_outputs)]
-        return Quantized(encoding, codes, scales, outputs, range(num_inputs)[self.shares[1].span(num_inputs)])
+        weight = Quantized(encoding, codes, scales, outputs, range(num_inputs)[self.shares[1].span(num_inputs)])
+        if encoding == NVFP4:
+            return weight._replace(global_scale=Part(f"{scales.name}_2", (), Stored.SCALES, (), typical / 100))
+        return weight
 
     def matrix(self, weights: list[Quantized], count: int = 1, gated: bool = False) -> Matrix:
         """Stacks the rows of `weights` and cuts them into `count` equal weights."""
@@ -140,9 +146,13 @@ class Allocator:
         float_scales = encoding.scales is Stored.SCALES
         if layout is Layout.TILES and float_scales and not self.catalog.fit_tiles([each.scales for each in weights]):
             layout = Layout.BLOCKS
+        format = encoding.format
+        if encoding == NVFP4 and layout is not Layout.VALUES:
+            folds = self.catalog.fold([(each.scales, each.global_scale) for each in weights if each.global_scale])
+            format, layout = (MXFP4.format, layout) if folds else (format, Layout.BLOCKS)
         matrix = matrices.empty_matrix(
             layout,
-            encoding.format,
+            format,
             (count, sum(len(weight.outputs) for weight in weights) // count, len(weights[0].inputs)),
             self.dtype,
             self.device,
@@ -155,6 +165,18 @@ class Allocator:
 
     def linear(self, name: str, num_outputs: int, num_inputs: int, num_groups: int = 1) -> Matrix:
         return self.matrix([self.quantized(name, num_outputs, num_inputs)], self.shares[0].block(num_groups))
+
+    def recoded(self, name: str, num_outputs: int, num_inputs: int, num_groups: int) -> Matrix:
+        """`linear`, for an FP8 weight that some checkpoints store multiplied out, without scales."""
+        stored = self.type_of(f"{name}.weight")
+        if stored not in Stored.VALUES.types if stored else self.holds(f"{name}.scale"):
+            return self.linear(name, num_outputs, num_inputs, num_groups)
+        values, count = self.part(f"{name}.weight", num_outputs, num_inputs), self.shares[0].block(num_groups)
+        shape = count, values.own_shape[0] // count, values.own_shape[1]
+        layout = matrices.choose_layout(self.dtype, self.device)
+        matrix = matrices.empty_matrix(layout, self.encoding.format, shape, self.dtype, self.device)
+        self.slots.declared.append(recoding_slot(matrix, values))
+        return matrix
 
     def dequantized(self, name: str, num_outputs: int, num_inputs: int) -> Tensor:
         """A quantised weight that is kept in the model's dtype."""

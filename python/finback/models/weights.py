@@ -29,6 +29,13 @@ class Stored(Enum):
     E2M1_PAIRS = "I8"
     E8M0 = "F8_E8M0"
 
+    @property
+    def types(self) -> tuple[str, ...]:
+        """Those that a checkpoint may give it, by safetensors' names."""
+        if self is Stored.E2M1_PAIRS:
+            return "I8", "U8"
+        return (self.value,) if self in FIXED_DTYPES else ("BF16", "F16", "F32")
+
 
 # The kinds that have one type. The others have the checkpoint's choice of float.
 FIXED_DTYPES = dict.fromkeys((Stored.E4M3, Stored.E2M1_PAIRS, Stored.E8M0), torch.uint8) | {Stored.CHOICES: torch.int64}
@@ -37,7 +44,7 @@ FIXED_DTYPES = dict.fromkeys((Stored.E4M3, Stored.E2M1_PAIRS, Stored.E8M0), torc
 class Encoding(NamedTuple):
     """How a checkpoint stores a quantised weight: codes in `STEM.weight`, and a scale for each block beside them."""
 
-    format: Format  # of the codes: Q8 or Q4I
+    format: Format  # of the codes: Q8, Q4I or Q4C
     block: tuple[int, int]  # the outputs and inputs under one scale
     scales: Stored = Stored.E8M0
     scales_name: str = "scale"
@@ -70,6 +77,18 @@ class Catalog:
 
     def __contains__(self, name: str) -> bool:
         return self._names is None or name in self._names
+
+    def lists(self, name: str) -> bool:
+        """Whether a real checkpoint is known to have it."""
+        return self._names is not None and name in self._names
+
+    def type_of(self, name: str) -> str | None:
+        """By safetensors' name for it. None if the tensor is missing, or there are no shards to say."""
+        return None
+
+    def fold(self, scales: list[tuple[Part, Part]]) -> bool:
+        """Whether these NVFP4 block scales, each with its global scale, are exactly MXFP4's."""
+        return True
 
     def fit_tiles(self, scales: list[Part]) -> bool:
         """Whether these float scales are powers of two, up to a factor for each row. No config says so reliably."""

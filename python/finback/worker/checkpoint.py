@@ -21,7 +21,7 @@ from finback.worker.dummy import DummyWeights
 from finback.worker.shards import Entry, open_shards
 from finback.worker.sharing import SharedReads
 from finback.worker.streaming import Source, make_threads, pieces_of, stream
-from finback_kernels.matrices import split_scales
+from finback_kernels.matrices import fold_scales, split_scales
 
 logger = logging.getLogger(__name__)
 
@@ -75,12 +75,18 @@ class Checkpoint(Weights):
         self._piece_threads, self._tensor_threads = (stack.enter_context(make_threads()) for _ in range(2))
         self._shared = SharedReads(self.entries, node, self._piece_threads)
 
+    def type_of(self, name: str) -> str | None:
+        return entry.dtype if (entry := self.entries.get(name)) else None
+
+    def fold(self, scales: list[tuple[Part, Part]]) -> bool:
+        def folds(parts: tuple[Part, Part]) -> bool:
+            return fold_scales(*map(self._peek, parts)) is not None
+
+        return folds(scales[0]) and all(list(self._tensor_threads.map(folds, scales[1:])))
+
     def fit_tiles(self, scales: list[Part]) -> bool:
         def fits(part: Part) -> bool:
-            entry = self._checked(part.name, part.shape, part.stored)
-            values = torch.empty(entry.shape, dtype=_FLOAT_TYPES[entry.dtype])
-            stream(pieces_of(Source(entry.file, entry.offset), entry.shape, (), values), self._piece_threads)
-            return split_scales(values.float()) is not None
+            return split_scales(self._peek(part).float()) is not None
 
         return all(list(self._tensor_threads.map(fits, scales)))
 
@@ -139,6 +145,13 @@ class Checkpoint(Weights):
         if not self._quiet:
             logger.info("This node read %.2f GB of the checkpoint's %.2f GB", num_bytes / 1e9, self._total_bytes / 1e9)
 
+    def _peek(self, part: Part) -> Tensor:
+        """Reads to the host, by this rank alone, what allocation must know of."""
+        entry = self._checked(part.name, part.shape, part.stored)
+        values = torch.empty(part.own_shape, dtype=FIXED_DTYPES.get(part.stored) or _FLOAT_TYPES[entry.dtype])
+        stream(pieces_of(Source(entry.file, entry.offset), entry.shape, part.span, values), self._piece_threads)
+        return values
+
     def _announce(self, reads: list[tuple[str, tuple[slice, ...]]]) -> None:
         if self._node.size > 1:
             self.num_bytes_read += self._shared.announce(reads, self.num_bytes_read)
@@ -157,12 +170,10 @@ class Checkpoint(Weights):
         remedy = "check that config.json and any --json-model-override-args describe these weights"
         if (entry := self.entries.get(name)) is None:
             raise StartupError(f"tensor {name} is missing from {self._folder}; {remedy}, or download them again")
-        types = (stored.value,) if stored in FIXED_DTYPES else _FLOAT_TYPES
-        if entry.dtype not in types:
+        if entry.dtype not in (types := stored.types):
             remedy = "use the checkpoint in its released format, not a converted or requantised copy"
-            if types == ("I8",):  # MXFP4 codes. Not every converter says in config.json what it has done.
-                is_nvfp4 = f"{name}_scale_2" in self.entries
-                remedy = lacking(f"{'NVFP4' if is_nvfp4 else entry.dtype.replace('F8_', 'FP8 ')} routed experts")
+            if stored is Stored.E2M1_PAIRS and entry.dtype != Stored.E4M3.value:
+                remedy = lacking(f"{entry.dtype.replace('F8_', 'FP8 ')} routed experts")  # whatever config.json says
             raise StartupError(
                 f"tensor {name} in {self._folder} has type {entry.dtype}, not {' or '.join(types)}; {remedy}"
             )

@@ -18,7 +18,7 @@ from finback.worker.shards import Entry
 from finback.worker.streaming import Source, pieces_of, stream
 
 MAX_BUFFER_BYTES = 4 * 2**30  # what does not fit is left to each rank, and to the page cache
-MAX_RUNS = 2 * BATCH_SIZE  # a weight and its scales
+MAX_RUNS = 3 * BATCH_SIZE  # a weight, its scales, and NVFP4's global one
 
 
 class Run(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from finback_kernels.elementwise.norm import rms
-from finback_kernels.formats import Format, Records
+from finback_kernels.formats import SCALE_BLOCK, Format, Records
 from finback_kernels.op import any_dtype_op, op
 
 
@@ -28,16 +28,24 @@ def hash_rows(token_ids: Tensor, history: Tensor, hasher: Hasher) -> Tensor:
     return (torch.stack(hashes[1:], 1)[..., None] % hasher.primes + hasher.offsets).flatten(1)
 
 
+def table_format(table: Records) -> Format:
+    return Format.Q4I if table.codes.shape[1] == table.scales.shape[1] * SCALE_BLOCK // 2 else Format.Q8
+
+
+def row_width(table: Records) -> int:
+    return table.codes.shape[1] * (1 if table_format(table).is_fp8 else 2)
+
+
 @any_dtype_op
 def engram_gather(token_ids: Tensor, history: Tensor, hasher: Hasher, table: Records, dtype: torch.dtype) -> Tensor:
-    """Each token's dequantised rows, side by side: [T, columns * De]. The Q8 table may be in pinned host memory.
+    """Each token's dequantised rows, side by side: [T, columns * De]. The table may be in pinned host memory.
 
-    A row outside the table gives zeros, so that a rank can hold a share of it.
+    It is in Q8 or Q4I. A row outside it gives zeros, so that a rank can hold a share of it.
     """
     rows = hash_rows(token_ids, history, hasher).to(table.codes.device)
     held = (rows >= 0) & (rows < len(table.codes))
-    out = rows.new_zeros(*rows.shape, table.codes.shape[1], dtype=torch.float32)
-    out[held] = Format.Q8.read(table, rows[held])
+    out = rows.new_zeros(*rows.shape, row_width(table), dtype=torch.float32)
+    out[held] = table_format(table).read(table, rows[held])
     return out.flatten(1).to(token_ids.device, dtype)
 
 

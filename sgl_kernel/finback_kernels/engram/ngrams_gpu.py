@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.engram.ngrams import Hasher
+from finback_kernels.engram.ngrams import Hasher, row_width, table_format
 from finback_kernels.formats import Records
 from finback_kernels.gpu.common import pdl_wait_and_trigger
-from finback_kernels.gpu.pairs import from_e8m0
+from finback_kernels.gpu.pairs import from_e8m0, unpack_e2m1
 
 
 @triton.jit(do_not_specialize=["token_ids", "history", "num_rows"])
@@ -30,6 +30,7 @@ def _gather_kernel(
     PADDED_HEADS: tl.constexpr,
     PADDED_BLOCKS: tl.constexpr,
     PACKED: tl.constexpr,
+    FP4: tl.constexpr,
 ) -> None:
     """A program serves the heads of one token and n-gram size. A table row is BLOCKS blocks of 32 channels."""
     token, size = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -49,15 +50,19 @@ def _gather_kernel(
     inside = (head < HEADS) & (block < BLOCKS)
     row = hashed % prime + offset
     source, held = row * BLOCKS + block, inside & (row >= 0) & (row < num_rows)
-    values = tl.load(codes + source * 32 + lane, held, 0)
-    if PACKED:
+    if FP4:
+        pairs = tl.load(codes + source * 16 + tl.arange(0, 16)[None, None, :], held, 0)
+        values = unpack_e2m1(pairs) * from_e8m0(tl.load(scales + source, held, 0))
+    else:
+        values = tl.load(codes + source * 32 + lane, held, 0)
+    if PACKED and not FP4:
         values = values.to(tl.float8e4nv, bitcast=True).to(tl.float32) * from_e8m0(tl.load(scales + source, held, 0))
     target = (token * SIZES * HEADS + column) * BLOCKS + block
     tl.store(out + target * 32 + lane, values.to(out.dtype.element_ty), inside)
 
 
 def engram_gather(token_ids: Tensor, history: Tensor, hasher: Hasher, table: Records, dtype: torch.dtype) -> Tensor:
-    (num_sizes, num_heads), width = hasher.primes.shape, table.codes.shape[1]
+    (num_sizes, num_heads), width = hasher.primes.shape, row_width(table)
     assert history.shape[1] == num_sizes and history.is_contiguous()
     out = token_ids.new_empty(len(token_ids), num_sizes * num_heads * width, dtype=dtype)
     _gather_kernel[(len(token_ids), num_sizes)](
@@ -77,6 +82,7 @@ def engram_gather(token_ids: Tensor, history: Tensor, hasher: Hasher, table: Rec
         PADDED_HEADS=triton.next_power_of_2(num_heads),
         PADDED_BLOCKS=triton.next_power_of_2(width // 32),
         PACKED=table.codes.dtype == torch.uint8,
+        FP4=not table_format(table).is_fp8,
         launch_pdl=True,
     )
     return out

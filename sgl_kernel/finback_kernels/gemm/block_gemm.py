@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.formats import Format, Matrix, Rows
+from finback_kernels.formats import Matrix, Rows
 from finback_kernels.gemm.tilings import Lists
 from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
+from finback_kernels.gpu.pairs import unpack_e2m1
 
 
 @triton.jit
@@ -18,21 +19,20 @@ def _load_weights(
     K: tl.constexpr,
     FP4: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """Inputs `start : start + BLOCK_K` of `rows`, which are exact in BF16 under scales that are powers of two."""
+    """Inputs `start : start + BLOCK_K` of `rows`, which are exact in BF16 unless their scales are float32."""
     if FP4:
-        pairs = tl.load(codes + rows[:, None] * (K // 2) + start // 2 + tl.arange(0, BLOCK_K // 2)).to(tl.uint16)
-        nibbles = tl.interleave(pairs & 15, pairs >> 4)
-        # E2M1's bits, placed in a float16, give its value times 2^-14.
-        bits = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16)
-        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+        values = unpack_e2m1(tl.load(codes + rows[:, None] * (K // 2) + start // 2 + tl.arange(0, BLOCK_K // 2)))
     else:
         values = tl.load(codes + rows[:, None] * K + start + tl.arange(0, BLOCK_K))
         values = values.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    factors = tl.load(scales + rows[:, None] * (K // 32) + start // 32 + tl.arange(0, BLOCK_K // 32))
-    if factors.dtype == tl.uint8:
+    factors = tl.load(scales + rows[:, None] * (K // GROUP) + start // GROUP + tl.arange(0, BLOCK_K // GROUP))
+    if GROUP == 16:
+        factors = factors.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    elif factors.dtype == tl.uint8:
         factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    values = values.reshape(rows.shape[0], BLOCK_K // 32, 32) * factors[:, :, None]
+    values = values.reshape(rows.shape[0], BLOCK_K // GROUP, GROUP) * factors[:, :, None]
     return values.reshape(rows.shape[0], BLOCK_K).to(tl.bfloat16)
 
 
@@ -40,6 +40,7 @@ def _load_weights(
 def block_gemm_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
+    global_scales: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,
     out: tl.tensor,
@@ -56,6 +57,7 @@ def block_gemm_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    GROUP: tl.constexpr = 32 if global_scales is None else 16
     pdl_wait_and_trigger()
     index, outputs = tl.program_id(2).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = index * (WIDTH if LIMIT is None else 2 * WIDTH) + tl.minimum(outputs, WIDTH - 1)
@@ -74,9 +76,13 @@ def block_gemm_kernel(
             inputs = tl.load(x + x_rows * K + start + tl.arange(0, BLOCK_K)[:, None], live[None, :], 0.0).to(
                 tl.bfloat16
             )
-            sums = tl.dot(_load_weights(codes, scales, rows, start, K, FP4, BLOCK_K), inputs, sums)
+            sums = tl.dot(_load_weights(codes, scales, rows, start, K, FP4, BLOCK_K, GROUP), inputs, sums)
             if LIMIT is not None:
-                ups = tl.dot(_load_weights(codes, scales, rows + WIDTH, start, K, FP4, BLOCK_K), inputs, ups)
+                ups = tl.dot(_load_weights(codes, scales, rows + WIDTH, start, K, FP4, BLOCK_K, GROUP), inputs, ups)
+        if global_scales is not None:
+            sums *= tl.load(global_scales + rows)[:, None]
+            if LIMIT is not None:
+                ups *= tl.load(global_scales + rows + WIDTH)[:, None]
         x_scale = tl.load(x_scales + x_rows, live, 0.0)[None, :]
         sums *= x_scale
         if LIMIT is not None:
@@ -97,6 +103,7 @@ def block_gemm(x: Rows, weight: Matrix, out: Tensor, lists: Lists | None, limit:
     block_gemm_kernel[(triton.cdiv(mean, block), triton.cdiv(width, 64), batch)](
         weight.data,
         weight.scales,
+        weight.global_scales,
         *x,
         out,
         *((None, None, None) if lists is None else lists[:3]),
@@ -105,7 +112,7 @@ def block_gemm(x: Rows, weight: Matrix, out: Tensor, lists: Lists | None, limit:
         PAIRS_PER_ROW=1 if lists is None or limit is None else lists.factors.shape[1],
         WIDTH=width,
         K=weight.num_inputs,
-        FP4=weight.format is Format.Q4I,
+        FP4=not weight.format.is_fp8,
         BLOCK_T=block,
         BLOCK_N=64,
         BLOCK_K=next(size for size in (128, 64, 32) if weight.num_inputs % size == 0),

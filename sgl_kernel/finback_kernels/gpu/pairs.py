@@ -100,3 +100,13 @@ def encode_q4c(even: tl.tensor, odd: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     scale = tl.div_rn(tl.maximum(_block_largest(even, odd, 16), 6 * 2.0**-9), 6.0).to(tl.float8e4nv)
     divisor = spread(scale.to(tl.float32), 16)
     return _pack_e2m1(tl.div_rn(even, divisor), tl.div_rn(odd, divisor)), scale.to(tl.uint8, bitcast=True)
+
+
+@triton.jit
+def unpack_e2m1(codes: tl.tensor) -> tl.tensor:
+    """Two float32 values for each byte along the last axis, low nibble first."""
+    wide = codes.to(tl.uint16)
+    nibbles = tl.interleave(wide & 15, wide >> 4)
+    # E2M1's bits, placed in a float16, give its value times 2^-14.
+    bits = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16)
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0

@@ -16,16 +16,16 @@ MULTIPLIERS = [76632096046245, 4839876093313, 35959672319349, 73987337458391]
 PRIMES = [n for n in range(101, 300) if all(n % divisor for divisor in range(2, 18))]
 
 
-def gather_arguments(num_sizes, num_heads, width, dtype):
+def gather_arguments(num_sizes, num_heads, width, dtype, format=Format.Q8):
     primes = torch.tensor(PRIMES[: num_sizes * num_heads])
     offsets = (primes.cumsum(0) - primes).view(num_sizes, -1)
     classes = torch.randint(99092, (500,), dtype=torch.int32)
     hasher = Hasher(classes, 2, torch.tensor(MULTIPLIERS[: num_sizes + 1]), primes.view_as(offsets), offsets)
     ids = torch.cat([torch.full((num_sizes,), -1), torch.randint(500, (7,))]).int().unfold(0, num_sizes + 1, 1).flip(1)
     num_rows = int(primes.sum())
-    table = Format.Q8.allocate(num_rows, width, dtype, torch.device("cpu"))
+    table = format.allocate(num_rows, width, dtype, torch.device("cpu"))
     values = torch.randn(num_rows, width // 32, 32) * 2.0 ** torch.randint(-6, 6, (num_rows, width // 32, 1))
-    Format.Q8.write(table, torch.arange(num_rows), values.flatten(1), True)
+    format.write(table, torch.arange(num_rows), values.flatten(1), True)
     return ids[:, 0].contiguous(), ids[:, 1:].contiguous(), hasher, table
 
 
@@ -41,6 +41,16 @@ def test_gather_is_exact(kernel_device, num_sizes, num_heads, width, table_dtype
     arguments = gather_arguments(num_sizes, num_heads, width, table_dtype)
     actual = engram_gather.kernel(*to_device(arguments, kernel_device), dtype)
     assert torch.equal(actual.cpu(), engram_gather.twin(*arguments, dtype))
+
+
+@pytest.mark.parametrize("width", [256, 96])
+@pytest.mark.parametrize("on_host", [False, pytest.param(True, marks=gpu)], ids=["device", "pinned"])
+def test_gather_of_mxfp4_rows_is_exact(kernel_device, width, on_host):
+    *indices, table = gather_arguments(2, 3, width, torch.bfloat16, Format.Q4I)
+    is_pinned = on_host and kernel_device.type == "cuda"
+    placed = Records(*(part.pin_memory() for part in table)) if is_pinned else to_device(table, kernel_device)
+    actual = engram_gather.kernel(*to_device(indices, kernel_device), placed, torch.bfloat16)
+    assert actual.shape[1] == 6 * width and torch.equal(actual.cpu(), engram_gather.twin(*indices, table, actual.dtype))
 
 
 def test_the_gathers_of_a_table_s_shares_add_up(kernel_device):

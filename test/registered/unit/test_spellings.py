@@ -141,13 +141,17 @@ NVFP4 = {"quant_method": "fp8", "moe_quant_algo": "NVFP4", "quant_algo": "MIXED_
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        *((name, {"quantization_config": NVFP4}, "NVFP4 weights") for name in ("v4", "v41")),
+        ("v32", {"quantization_config": NVFP4}, "NVFP4 weights"),
+        ("v4", {"quantization_config": {"quant_algo": "NVFP4"}}, "NVFP4 weights"),
+        ("v4", {"quantization_config": NVFP4 | {"group_size": 32}}, "NVFP4 in groups of 32"),
+        ("v4", {"quantization_config": NVFP4 | {"quantized_layers": {"a": {"group_size": 8}}}}, "NVFP4 in groups of 8"),
+        ("v4", {"quantization_config": NVFP4 | {"moe_quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ routed experts"),
         ("v32", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4 weights"),
         ("v32", {"quantization_config": {"quant_method": "awq"}}, "AWQ weights"),
         ("v32", {"quantization_config": None}, "DeepSeek's models in BF16"),
-        ("v4", {"expert_dtype": "fp8"}, "FP8 routed experts"),
         ("v41", {"quantization_config": {"expert_dtype": "bf16"}}, "BF16 routed experts"),
-        ("v41", {"quantization_config": {"engram_embed_quant": "mxfp4"}}, "MXFP4 Engram tables"),
+        ("v41", {"quantization_config": {"engram_embed_quant": "nvfp4"}}, "NVFP4 Engram tables"),
+        ("v41", {"quantization_config": {"engram_embed_block_size": 16}}, "Engram tables whose engram_embed_block"),
     ],
 )
 def test_a_format_that_is_lacking_is_named(tmp_path, name, change, words):
@@ -155,14 +159,16 @@ def test_a_format_that_is_lacking_is_named(tmp_path, name, change, words):
         build(edited(TINY[name], tmp_path, change))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "extra", "words"),
-    [(torch.float8_e4m3fn, "", "FP8 E4M3"), (torch.bfloat16, "", "BF16"), (torch.uint8, "_scale_2", "NVFP4")],
-)
-def test_experts_of_another_format_are_named_though_the_config_is_silent(tmp_path, dtype, extra, words):
+def test_v4_with_a_vision_tower_is_named(tmp_path):
+    with pytest.raises(StartupError, match=r"^finback does not support DeepSeek-V4-Flash-Vision-Exp.*vision_n_layers"):
+        build(edited(TINY["v4"], tmp_path, {"vision_n_layers": 32}))
+
+
+@pytest.mark.parametrize(("dtype", "words"), [(torch.float8_e5m2, "FP8 E5M2"), (torch.bfloat16, "BF16")])
+def test_experts_of_another_format_are_named_though_the_config_is_silent(tmp_path, dtype, words):
     tensors = {name: tensor for path in TINY["v4"].glob("*.safetensors") for name, tensor in load_file(path).items()}
     for name in [name for name, tensor in tensors.items() if tensor.dtype == torch.int8]:
-        tensors |= {key: torch.zeros(tensors[name].shape, dtype=dtype) for key in (name, name + extra)}
+        tensors[name] = torch.zeros(tensors[name].shape, dtype=dtype)
     save_file(tensors, edited(TINY["v4"], tmp_path, {}) / "model.safetensors")
     with pytest.raises(StartupError, match=f"finback does not support {words} routed experts"):
         load_model(tiny_config(model_path=str(tmp_path), page_size=128))

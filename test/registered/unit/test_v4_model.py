@@ -243,7 +243,7 @@ def test_a_flag_that_v4_cannot_honour_is_refused(flags, named):
     [
         ({"compress_ratios": [0, 2, 128]}, "compress_ratios"),
         ({"compress_ratios": [0, 4]}, "compress_ratios"),
-        ({"expert_dtype": "fp8"}, "expert_dtype"),
+        ({"expert_dtype": "int4"}, "expert_dtype"),
         ({"scoring_func": "sigmoid"}, "scoring_func"),
         ({"index_head_dim": 96}, "index_head_dim"),
         ({"quantization_config": {"weight_block_size": [32, 32]}}, "weight_block_size"),

@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from finback.models.hyper.config import Fp4Experts, HyperConfig
+from finback.models.hyper.config import Formats, HyperConfig
 
 FP8_BLOCK = 128
 SPARSE_RATIO = 4  # such layers have overlapping blocks, and an indexer that selects among the entries
 
 
-class QuantConfig(Fp4Experts, frozen=True, kw_only=True):
+class QuantConfig(Formats, frozen=True, kw_only=True):
     weight_block_size: tuple[Literal[128], Literal[128]]
 
 

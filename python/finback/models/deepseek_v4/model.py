@@ -14,6 +14,7 @@ from finback.models.deepseek_v4.config import FP8_BLOCK, DeepseekV4Config, read_
 from finback.models.deepseek_v4.drafter import Drafter, allocate_drafter, stages_of
 from finback.models.deepseek_v4.layer import Layer, OwnConnection, allocate_merge
 from finback.models.hyper.dspark import Dspark, stream_mean
+from finback.models.hyper.formats import SKIPPED, fp8_as_stored
 from finback.models.hyper.shell import Shell
 from finback.models.kv_cache import Pools
 from finback.models.mtp import Mtp
@@ -73,11 +74,12 @@ class DeepseekV4:
 
 
 def skipped_patterns(config: Config) -> dict[str, str]:
-    return {} if config.speculation else {"the drafter's": r"mtp\."}
+    return SKIPPED if config.speculation else SKIPPED | {"the drafter's": r"mtp\."}
 
 
 def allocate(config: Config, root: Allocator) -> DeepseekV4:
     hf_config, root = read_hf_config(config.model.settings), root.encoded(fp8(FP8_BLOCK))
+    root = root.encoded(fp8_as_stored(root, "layers.0.attn.wq_a"))
     common, shell = make_common(hf_config, root), Shell.allocate(root, hf_config, computes_pre=True)
     drafter, indices = allocate_drafter(config, root, common, shell), range(hf_config.num_hidden_layers)
     layers = tuple(Layer.allocate(root.below(f"layers.{index}"), hf_config.role(index), common) for index in indices)

@@ -2,11 +2,15 @@
 
 from typing import Any, Literal, NamedTuple
 
-from finback.models.hyper.config import Fp4Experts, HyperConfig
+from finback.models.hyper.config import Formats, HyperConfig
 
 
-class QuantConfig(Fp4Experts, frozen=True, kw_only=True):
+class QuantConfig(Formats, frozen=True, kw_only=True):
     weight_block_size: tuple[Literal[32], Literal[32]]
+    engram_embed_quant: Literal["fp8", "mxfp4"] = "fp8"
+    engram_embed_block_size: Literal[32] = 32
+    engram_embed_scale_dtype: Literal["ue8m0"] = "ue8m0"
+    engram_embed_layers: tuple[int, ...] | None = None  # those with that format; by default, all
 
 
 class Role(NamedTuple):

@@ -14,6 +14,7 @@ from torch import Tensor
 from finback.models.allocator import Allocator
 from finback.models.deepseek_v41.config import DeepseekV41Config
 from finback.models.deepseek_v41.ngrams import make_hasher
+from finback.models.quantized import MXFP4
 from finback.models.step import Step
 from finback.models.weights import Encoding, Part, Stored
 from finback.parallel.collectives import all_reduce, gather_together, reduce_rows, wait_for_all
@@ -25,8 +26,7 @@ from finback_kernels.gemm.linear import linear, quantize_rows
 
 logger = logging.getLogger(__name__)
 
-_ENCODING = Encoding(Format.Q8, (1, SCALE_BLOCK))
-_SCALE = 1 / 200  # of a dummy table
+_FP8_ROWS = Encoding(Format.Q8, (1, SCALE_BLOCK))
 _ENOUGH_HUGE_PAGES = 0.9
 _PIN_REMEDY = """pass --engram-config '{"placement": "gpu"}'"""
 
@@ -46,6 +46,15 @@ def _log_pages(name: str, table: Tensor) -> None:
 
 def _product(query_gain: Tensor, key_gain: Tensor) -> Tensor:
     return query_gain.float() * key_gain.float()
+
+
+def _encoding(allocator: Allocator, hf_config: DeepseekV41Config, layer: int) -> Encoding:
+    """The tensor decides, if there is one."""
+    if stored := allocator.type_of("embed.weight"):
+        return MXFP4 if stored in Stored.E2M1_PAIRS.types else _FP8_ROWS
+    formats = hf_config.quantization_config
+    is_listed = formats.engram_embed_layers is None or layer in formats.engram_embed_layers
+    return MXFP4 if formats.engram_embed_quant == "mxfp4" and is_listed else _FP8_ROWS
 
 
 def _table_on_host(allocator: Allocator, part: Part) -> Tensor:
@@ -98,8 +107,8 @@ class Engram:
         n, hidden, width = hf_config.hc_mult, hf_config.hidden_size, hf_config.engram_head_dim
         gains = [allocator.part(name, n, hidden, stored=Stored.GAIN) for name in ("q_weight", "k_weight")]
         num_rows = hf_config.engram_num_embeddings[hf_config.engram_layer_ids.index(layer)]
-        codes = allocator.part("embed.weight", num_rows, width, stored=Stored.E4M3)._replace(encoding=_ENCODING)
-        scales = allocator.part("embed.scale", num_rows, width // SCALE_BLOCK, stored=Stored.E8M0, typical=_SCALE)
+        rows = allocator.encoded(_encoding(allocator, hf_config, layer)).quantized("embed", num_rows, width)
+        codes, scales = rows.codes, rows.scales._replace(typical=1 / (200 if rows.encoding.format.is_fp8 else 6))
         allocate_table, holders = (_table_on_host, ALONE) if on_host else (_table_on_device, allocator.ranks)
         return cls(
             hasher=hasher._replace(offsets=hasher.offsets - holders.replica.share.span(num_rows).start),

@@ -16,6 +16,7 @@ from finback.models.deepseek_v41.engram import Engram
 from finback.models.deepseek_v41.layer import Layer, Merge
 from finback.models.deepseek_v41.ngrams import allocate_classes
 from finback.models.hyper.dspark import Dspark, stream_mean
+from finback.models.hyper.formats import SKIPPED, fp8_as_stored
 from finback.models.hyper.shell import Shell
 from finback.models.kv_cache import Pools
 from finback.models.step import Step
@@ -98,12 +99,13 @@ class DeepseekV41:
 
 def skipped_patterns(config: Config) -> dict[str, str]:
     images = {"for images": r"vision\.|aligner\.|image_(start|end|newline)$|.*\.ffn\.gate\.bias_vl$"}
-    return images if config.speculation else images | {"the drafter's": r"mtp\."}
+    return SKIPPED | images | ({} if config.speculation else {"the drafter's": r"mtp\."})
 
 
 def allocate(config: Config, root: Allocator) -> DeepseekV41:
     """The text model."""
     hf_config = read_hf_config(config.model.settings)
+    root = root.encoded(fp8_as_stored(root, "layers.0.attn.wq_a"))
     common, shell = make_common(hf_config, root), Shell.allocate(root, hf_config, computes_pre=False)
     drafter = allocate_drafter(config, root, common, shell)
     classes = allocate_classes(config, root, hf_config) if hf_config.engram_layer_ids else None

@@ -15,12 +15,26 @@ _DRAFTER_KEYS = (
 )
 
 
-class Fp4Experts(Fp8, frozen=True, kw_only=True):
-    expert_dtype: Literal["fp4"] = "fp4"
+class Formats(Fp8, frozen=True, kw_only=True):
+    """`config/weight_formats.py` names the values that are refused, and `formats.py` asks the tensors."""
+
+    expert_dtype: Literal["fp4", "fp8"] = "fp4"
+    # ModelOpt's account of what it has converted.
+    moe_quant_algo: Literal["NVFP4"] | None = None
+    quant_algo: Literal["MIXED_PRECISION", "NVFP4"] | None = None
+    kv_cache_quant_algo: None = None
+    group_size: Literal[16] | None = None
+    quantized_layers: dict[str, Any] | None = None
+    config_groups: dict[str, Any] | None = None
+    ignore: tuple[str, ...] = ()
+    producer: dict[str, Any] | None = None
 
 
 class HyperConfig(msgspec.Struct, frozen=True, kw_only=True):
     """Keys of `config.json`, under their own names."""
+
+    quantization_config: Formats
+    expert_dtype: Literal["fp4", "fp8"] | None = None
 
     vocab_size: Count
     hidden_size: Width
@@ -61,7 +75,7 @@ class HyperConfig(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def read(cls, settings: dict[str, Any], family: str, *other_keys: str) -> Self:
         hf_config = read_settings(settings, cls, family)
-        implied: dict[str, list[Any]] = {"num_key_value_heads": [1], "expert_dtype": ["fp4"]}
+        implied: dict[str, list[Any]] = {"num_key_value_heads": [1]}
         refuse_unread(settings, (*cls.__struct_fields__, *_DRAFTER_KEYS.split(), *other_keys), implied)
         return hf_config
 

@@ -98,7 +98,7 @@ class Heads:
             kv_norm=allocator.gain("kv_norm.weight", width),
             query=rows.linear("wq_b", heads * width, rank),
             sink=rows.float32("attn_sink", heads),
-            output_groups=rows.linear("wo_a", groups * hf_config.o_lora_rank, heads * width // groups, groups),
+            output_groups=rows.recoded("wo_a", groups * hf_config.o_lora_rank, heads * width // groups, groups),
             output=columns.linear("wo_b", hidden, groups * hf_config.o_lora_rank),
             hf_config=hf_config,
             compressed=compressed,

@@ -1,4 +1,4 @@
-"""The mixture of experts of V4.1 and V4: FP4 routed experts and one FP8 shared expert."""
+"""The mixture of experts of V4.1 and V4: FP4 or FP8 routed experts and one FP8 shared expert."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from finback.models.allocator import Allocator
 from finback.models.experts import ExpertWeights, FusedMoe
 from finback.models.hyper.config import HyperConfig
-from finback.models.quantized import MXFP4
+from finback.models.hyper.formats import routed_encoding
 from finback.models.step import Step
 from finback.models.weights import Stored
 from finback_kernels.moe.hash_router import HashGate, route_by_hash
@@ -31,8 +31,8 @@ class Moe:
         else:
             bias = allocator.float32("gate.bias", count, stored=Stored.BIAS)
             gate = Gate(weight, bias, num_chosen, normalize, scale, workspace=empty_workspace(count, allocator.device))
-        routed = ExpertWeights(hidden, hf_config.moe_intermediate_size, hf_config.swiglu_limit, MXFP4)
-        shared = routed._replace(encoding=allocator.encoding)
+        shared = ExpertWeights(hidden, hf_config.moe_intermediate_size, hf_config.swiglu_limit, allocator.encoding)
+        routed = shared._replace(encoding=routed_encoding(allocator, hf_config))
         return cls(gate, FusedMoe.allocate(allocator, count, num_chosen, routed, shared, quantize))
 
     def route(self, x: Tensor, step: Step, usage: Tensor) -> Routing:

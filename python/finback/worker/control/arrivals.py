@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from finback.models.quantized import NVFP4
 from finback.models.weights import FIXED_DTYPES, Encoding, Part, Stored
 from finback_kernels.formats import Format, Records, e8m0_above, from_e8m0, to_e4m3
 
@@ -34,6 +35,11 @@ def scales_name(codes: Part) -> str:
 def check_form(part: Part, tensor: Tensor) -> None:
     types, shape = _TYPES.get(part.stored, _FLOATS), list(part.shape)
     if is_unquantized(part, tensor):
+        if part.encoding == NVFP4:
+            raise ControlError(
+                f"tensor {part.name} is NVFP4, which is not quantised on arrival; send its codes, "
+                "with weight_scale and weight_scale_2"
+            )
         shape[-1] *= 2 if part.stored is Stored.E2M1_PAIRS else 1
     elif tensor.dtype not in types:
         names = (str(dtype).removeprefix("torch.") for dtype in (*types, *(_FLOATS if part.encoding else ())))

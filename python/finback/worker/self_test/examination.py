@@ -20,7 +20,7 @@ from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.sample import ECHOES, lone_rank
 from finback.worker.self_test.steps import Steps, sample_under_masks
 from finback.worker.self_test.supervision import JOURNAL, OPTIONS_FILE, Options
-from finback.worker.self_test.weights import SampleWeights, survey_scales
+from finback.worker.self_test.weights import SampleWeights, survey_scales, survey_types
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ def run_sample(config: Config, options: Options, device: torch.device, journal: 
     config = with_working_providers(without_providers(config, options.withdrawn, device), device)
     ceilings = measure_ceilings(device) if options.thorough else None
     ranks, steps = lone_rank(config), Steps(config)
-    weights = SampleWeights(survey_scales(options.checkpoint) if options.checkpoint else {})
+    stored = options.checkpoint
+    weights = SampleWeights(survey_scales(stored), survey_types(stored)) if stored else SampleWeights({})
     model, _ = load(config, weights, device, ranks)
     runner = make_runner(config, model, steps.capacity, device, ranks)
     comparison = Comparison(model, device, journal, options.bypassed, ECHOES, ceilings)

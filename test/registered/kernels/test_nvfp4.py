@@ -1,0 +1,52 @@
+"""The GEMM of NVFP4 experts that do not fold to MXFP4."""
+
+import pytest
+import torch
+
+from finback_kernels.formats import Format, Layout, Matrix
+from finback_kernels.gemm.linear import linear, quantize_rows
+from finback_kernels.moe.experts import Experts, project_down, routed_experts, swiglu
+from support.kernels import assert_rows_close
+from support.matrices import random_routing
+from support.register import register_cpu_ci, register_cuda_ci, run_tests
+
+register_cpu_ci(est_time=3)
+register_cuda_ci(est_time=10)
+
+
+def nvfp4_matrix(count, num_outputs, num_inputs, device, gain=1.0):
+    """Block scales take every value from 2^-9 to 448, and each half of each weight has a global scale of its own."""
+    codes = torch.randint(256, (count, num_outputs, num_inputs // 2), dtype=torch.uint8, device=device)
+    scales = torch.randint(1, 127, (count, num_outputs, num_inputs // 16), dtype=torch.uint8, device=device)
+    halves = (torch.rand(count, 2, device=device) + 0.5) * gain / (300 * num_inputs**0.5)
+    global_scales = halves.repeat_interleave(num_outputs // 2, 1)
+    return Matrix(codes, scales, Layout.BLOCKS, Format.Q4C, num_outputs, num_inputs, global_scales=global_scales)
+
+
+@pytest.mark.parametrize("num_inputs", [96, 128])
+def test_every_value_is_exact(kernel_device, num_inputs):
+    """Unit rows read the matrix back, so that a lost small scale cannot hide in a sum."""
+    matrix = nvfp4_matrix(1, 80, num_inputs, kernel_device)
+    matrix = matrix._replace(global_scales=matrix.global_scales.log2().round().exp2())
+    x = quantize_rows.kernel(torch.eye(num_inputs, device=kernel_device).bfloat16(), True)
+    assert torch.equal(linear.kernel(x, matrix).float(), matrix.dequantize(0).T)
+
+
+def test_experts_clamp_after_their_own_global_scales(kernel_device):
+    from finback_kernels.gemm.linear_gpu import gemm
+    from finback_kernels.gemm.tilings import Lists
+
+    gate_up, down = nvfp4_matrix(4, 192, 128, kernel_device, gain=10.0), nvfp4_matrix(4, 128, 96, kernel_device)
+    x = quantize_rows.kernel(torch.randn(5, 128, device=kernel_device).bfloat16(), True)
+    assert ((x.dequantize()[:, 0] @ gate_up.dequantize(0).T).abs() > 10).float().mean() > 0.03
+    routing, experts = random_routing(5, 4, 2, kernel_device), Experts(gate_up, down, 10.0)
+    hidden = gemm(x, gate_up, Lists.of(routing), experts.limit)
+    out = routed_experts.kernel(x, routing, experts, True).flatten(0, 1)
+    for pair, index in enumerate(routing.experts.flatten().tolist()):
+        row, factor = x.dequantize()[pair // 2], routing.weights.flatten()[pair]
+        assert_rows_close(hidden[pair, None], swiglu(row, factor, experts, index, torch.bfloat16), 0.016)
+        assert_rows_close(out[pair, None], project_down(hidden[pair, None], experts, index, True), 0.008)
+
+
+if __name__ == "__main__":
+    run_tests(__file__)
