@@ -22,7 +22,6 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     architecture: str
     family: str
     settings: dict[str, Any]  # config.json as the releases spell it, with the overrides and `text_config` at the top
-    overrides: dict[str, Any] = {}  # as they were given
     vocab_size: int
     max_positions: int
     eos_token_ids: tuple[int, ...]
@@ -82,7 +81,6 @@ def read_model_config(folder: Path, overrides: dict[str, Any]) -> ModelConfig:
         architecture=architecture,
         family=ARCHITECTURES[architecture],
         settings=settings,
-        overrides=overrides,
         vocab_size=common.vocab_size,
         max_positions=common.max_position_embeddings,
         eos_token_ids=tuple(token for token in eos_ids if 0 <= token < common.vocab_size),

@@ -26,6 +26,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     log_level: str = "info"
     watchdog_timeout: float = 300.0
 
+    json_model_override_args: dict[str, Any] | None = None  # `model` has them; a new checkpoint gets them too
     weight_version: str = "default"  # at start-up
     enable_memory_saver: bool = False
     enable_weights_cpu_backup: bool = False

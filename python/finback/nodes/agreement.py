@@ -18,7 +18,7 @@ LOCAL_SETTINGS = frozenset(
         *("sampling_defaults", "request_seed", "stream_interval", "incremental_streaming_output"),
         *("allow_auto_truncate", "enable_cache_report", "enable_metrics", "kv_cache_dtype"),
         *("default_chat_template_kwargs", "reasoning_parser", "tool_call_parser", "keys"),
-        *("tokenizer_worker_num", "weight_version", "open_training_routes"),
+        *("tokenizer_worker_num", "weight_version", "open_training_routes", "json_model_override_args"),
         *("enable_dp_attention", "allowed_origins", "timeout_keep_alive", "heartbeat_interval", "shutdown_timeout"),
         *("log_requests", "log_requests_level", "log_requests_format"),
     )

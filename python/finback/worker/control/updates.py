@@ -152,7 +152,7 @@ class WeightUpdater:
         if not folder.is_dir():
             raise ControlError(f"{folder} is not a folder on every node of the server")
         if (folder / "config.json").exists():
-            model = read_model_config(folder, self._config.model.overrides)
+            model = read_model_config(folder, self._config.json_model_override_args or {})
             if model.architecture != self._config.model.architecture:
                 raise ControlError(f"{folder} holds a {model.architecture}, not a {self._config.model.architecture}")
             if keys := _differences(model.settings, self._config.model.settings):
