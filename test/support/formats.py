@@ -63,6 +63,17 @@ def requantize(tensors, formats):
         tensors[f"{stem}.weight_scale_2"] *= 1 + torch.rand((), generator=random)
 
 
+def requantize_closely(tensors, formats):
+    """As ModelOpt does: each block's largest value becomes 6. The model stays near its source, and so do its errors."""
+    cast_with_drafter(tensors, formats)
+    for stem in expert_stems(tensors):
+        values = nvfp4_values(tensors, stem)
+        global_scale = values.abs().max() / (6 * 448)
+        codes, scales = Format.Q4C.encode(values / global_scale)
+        tensors[f"{stem}.weight"], tensors[f"{stem}.weight_scale"] = codes, scales.view(E4M3)
+        tensors[f"{stem}.weight_scale_2"] = global_scale
+
+
 def mxfp4_tables(tensors, formats):
     formats |= {"engram_embed_quant": "mxfp4", "engram_embed_block_size": 32, "engram_embed_scale_dtype": "ue8m0"}
     for stem in stems(tensors, r".*\.engram\.embed"):

@@ -33,7 +33,9 @@ from support.formats import (
     nvfp4_values,
     repack,
     requantize,
+    requantize_closely,
 )
+from support.oracle import CASES
 from support.ranks import lone_rank
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import Driver, tiny_config
@@ -260,6 +262,20 @@ def test_an_update_that_would_be_rounded_is_refused(converted, in_tiles):
         updater.from_disk(Path(converted("v4", cast, spoil_one_block).model.folder))
     with pytest.raises(ControlError, match="incomplete"):
         updater.finish()
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=SLOW), pytest.param("cuda", marks=GPU)])
+@pytest.mark.parametrize("edits", [(requantize_closely, mxfp4_tables), (repack,)], ids=["nvfp4", "fp8"])
+def test_bfloat16_keeps_rule_b_against_float32(converted, edits, device):
+    def prompt_logprobs(**flags):
+        config = converted("v41", *edits, enable_decoder_swa_bounded_replay=False, **flags)
+        prompts = [CASES[name]["input_ids"] for name in ("len97", "len203")]
+        sequences = Driver(config).generate(prompts, 1, LogprobParams(prompt_from=1))
+        return torch.tensor([entry.logprob for sequence in sequences for entry in sequence.prompt_logprobs])
+
+    errors = (prompt_logprobs(device=device, dtype="bfloat16") - prompt_logprobs()).abs()
+    print(report := f"median {errors.median():.4f}, p90 {errors.quantile(0.9):.4f}")
+    assert len(errors) == 298 and errors.median() <= 0.04 and errors.quantile(0.9) <= 0.13, report
 
 
 @GPU
