@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger, round_bf16
 from finback_kernels.gpu.pairs import encode_q4i, encode_q8, split_pairs, turn
 from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling
 from finback_kernels.kv_cache.kv_store_gpu import entry_slot, load_padded, norm_rows, store_bytes
@@ -187,10 +187,10 @@ def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Pl
         ),
         *(places.positions, places.req_indices, places.slots, places.window_slots, places.window_table, staged),
         *(projected.stride(0), places.window_table.stride(0), pooling.eps, config, triton.next_power_of_2(width)),
-        launch_pdl=True,
+        **launch_options(),
     )
     _keep_summaries_kernel[(len(projected),)](
         *(staged, blocks.summaries, places.positions, places.req_indices, places.window_slots),
         *(config, triton.next_power_of_2(2 * columns)),
-        launch_pdl=True,
+        **launch_options(),
     )
