@@ -1,13 +1,14 @@
 """Checks a tensor that a trainer sends, and turns it into the released form. A trainer may hold it unquantised."""
 
 import math
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from finback.models.quantized import NVFP4
 from finback.models.weights import FIXED_DTYPES, Encoding, Part, Stored
-from finback_kernels.formats import Format, Records, e8m0_above, from_e8m0, to_e4m3
+from finback_kernels.formats import SCALE_BLOCK, Format, Records, e8m0_above, from_e8m0, to_e2m1, to_e4m3
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TYPES = {
@@ -68,9 +69,28 @@ def quantize(weight: Tensor, encoding: Encoding, device: torch.device) -> Record
     """By DeepSeek's rule: a block's scale is the least power of two under which its largest value is in range."""
     height = encoding.block[0]
     chunks = weight.split(math.ceil(_CHUNK_ELEMENTS / weight.shape[1] / height) * height)
-    encode = Format.Q4I.encode if encoding.format is Format.Q4I else lambda rows: _fp8_blocks(rows, encoding)
+    encode = _fp4_blocks if encoding.format is Format.Q4I else partial(_fp8_blocks, encoding=encoding)
     parts = [encode(chunk.to(device)) for chunk in chunks]
     return parts[0] if len(parts) == 1 else Records(*map(torch.cat, zip(*parts, strict=True)))
+
+
+@cache
+def _e2m1_codes(device: torch.device) -> Tensor:
+    """Of every BF16 value, by its bits."""
+    values = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).float()
+    return to_e2m1(torch.stack([values, torch.zeros_like(values)], 1))[:, 0].to(device)
+
+
+def _fp4_blocks(rows: Tensor) -> Records:
+    """`Format.Q4I.encode` in a quarter of the memory traffic, since BF16 stays exact under a power of two."""
+    if rows.dtype != torch.bfloat16:
+        return Format.Q4I.encode(rows)
+    blocks = rows.unflatten(1, (-1, SCALE_BLOCK))
+    exponents = e8m0_above(blocks.abs().amax(2).float().clamp(min=6 * 2.0**-126) * (1 / 6))
+    scaled = blocks * from_e8m0(254 - exponents).bfloat16()[..., None]
+    bits = scaled.flatten().view(torch.int16).int().bitwise_and_(0xFFFF)
+    codes = _e2m1_codes(rows.device).index_select(0, bits).view(rows.shape)
+    return Records(codes[:, 0::2] | codes[:, 1::2] << 4, exponents)
 
 
 def _fp8_blocks(rows: Tensor, encoding: Encoding) -> Records:

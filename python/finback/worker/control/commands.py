@@ -98,7 +98,7 @@ class Commands:
             tensors = self._updater.together(lambda: self._groups.receive(command, dtypes))
         except ControlError:
             self._updater.abandon(command.names)
-            self._groups.leave(command.group_name, is_broken=True)
+            self._groups.leave(command.group_name)
             raise
         self._updater.from_tensors(lambda: tensors, command.selector)
 

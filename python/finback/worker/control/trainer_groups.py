@@ -51,12 +51,11 @@ class TrainerGroups:
         distributed_c10d._world.pg_group_ranks[group] = {number: number for number in range(size)}
         self._groups[name] = group, self._device if command.backend == "nccl" else torch.device("cpu")
 
-    def leave(self, name: str, *, is_broken: bool = False) -> None:
+    def leave(self, name: str) -> None:
         """Passes over a group that is not there."""
         if name in self._groups:
             group, _ = self._groups.pop(name)
-            if is_broken:  # or it would wait for a transfer that cannot end
-                group.abort()
+            group.abort()  # which, unlike an orderly end, waits for no transfer and no peer
             with suppress(RuntimeError):  # the trainer may have gone already
                 dist.destroy_process_group(group)
 

@@ -90,6 +90,12 @@ def test_a_blocks_scale_is_the_least_power_of_two_that_holds_it(encoding, larges
         assert (values[block] - weight[block]).abs().max() <= 2.0**power * step / 2
 
 
+def test_bf16_gets_the_fp4_codes_of_float32():
+    sizes = torch.logspace(-36, 36, 512)[:, None] * (torch.arange(512) > 0)[:, None]
+    weight = (torch.randn(256, 512).T * sizes).bfloat16()
+    assert all(map(torch.equal, quantize(weight, MXFP4, CPU), Format.Q4I.encode(weight.float())))
+
+
 @pytest.fixture(scope="module")
 def rank():
     return Rank(**FAMILIES["v4-mtp"], tp_size=2, ep_size=2)
