@@ -77,7 +77,7 @@ def test_default_buckets():
     [
         ("--device cuda --disable-cuda-graph", ((), (), ())),
         ("--device cuda --disable-piecewise-cuda-graph --cuda-graph-max-bs 5", ((1, 2, 4, 5), (), ())),
-        ("--device cuda --disable-decode-cuda-graph --chunked-prefill-size 40", ((), (16, 32, 40), (16, 32, 40))),
+        ("--device cuda --disable-decode-cuda-graph --chunked-prefill-size 40", ((), (16, 32, 40), (8, 16, 32, 40))),
         ("--cuda-graph-backend-decode full --max-running-requests 6", ((1, 4, 6), (), ())),
         ("--cuda-graph-backend-prefill breakable", ((), (16, 64, 256, 512), (16, 64))),
         ("--enable-piecewise-cuda-graph --piecewise-cuda-graph-max-tokens 8", ((), (8,), (8,))),

@@ -38,7 +38,7 @@ class Steps:
     @property
     def capacity(self) -> Capacity:
         config = self._config
-        num_decoded = 1 + len(_sizes(config.max_running_requests)) * config.verify_width
+        num_decoded = 1 + (len(_sizes(config.max_running_requests)) + 1) * config.verify_width
         num_pages = sum(pages_for(length + num_decoded, config.page_size) for length in (self._long, *self._short))
         return Capacity(config.max_running_requests, num_pages, num_pages if config.model.window else 0)
 
@@ -65,6 +65,10 @@ class Steps:
             segments = [(request, config.verify_width) for request in requests[:count]]
             yield "a decode step", batch.plan(segments, bucketed=False)
         yield "a decode step", batch.plan([(requests[0], 1)], bucketed=False)
+        if config.speculation:
+            segments = [(request, config.verify_width) for request in requests]
+            num_cut = -(-len(requests) * (config.verify_width - 1) // 2)
+            yield "a step that drops drafts", batch.plan(segments, bucketed=False, num_cut_drafts=num_cut)
 
 
 def _sizes(largest: int) -> list[int]:

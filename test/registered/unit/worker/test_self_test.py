@@ -165,7 +165,7 @@ def test_the_exchange_is_compared_through_its_recv_buffers(monkeypatch, tmp_path
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         peers, results = Peers(counts, 0, 1, 1.0, dist.group.WORLD), torch.zeros(8, 2, 128).bfloat16()
-        recv = RecvBuffers(peers, *[counts] * 4, rows, *[counts] * 3, results)
+        recv = RecvBuffers(peers, *[counts] * 3, rows, *[counts] * 3, results)
         with closing(Journal(tmp_path, "exchange")) as journal:
             comparison = Comparison(experts, CPU, journal, (), {})
             comparison.place = "a layer"
