@@ -1,4 +1,4 @@
-"""Times the cache stores and Engram at V4.1's shapes: `python benchmark/stores.py`."""
+"""Times the cache stores and Engram at V4.1's shapes, and V4's compressors: `python benchmark/stores.py`."""
 
 from functools import cache, partial
 
@@ -6,8 +6,8 @@ import torch
 from timing import DEVICE, OURS, Calls, Row, Table, arange, ints, normal, num_calls, report
 
 from finback_kernels.engram import ngrams as engram
-from finback_kernels.formats import Format, Records
-from finback_kernels.kv_cache import kv_store
+from finback_kernels.formats import Format, Records, hadamard
+from finback_kernels.kv_cache import block_pooling, kv_store
 
 NUM_SLOTS, KEY_WIDTH, PAGE, TABLE_ROWS, EPS = 8200, 128, 64, 20011, 1e-20
 
@@ -38,6 +38,23 @@ def store_compressed(num_rows: int, ratio: int) -> partial[None]:
     return partial(kv_store.store_compressed, weights, projected, pools, positions, positions, positions, True)
 
 
+def store_blocks(num_rows: int, ratio: int) -> partial[None]:
+    """Up to 64 rows each close a block of their own request, and more are one prompt."""
+    poolings, blocks, rows, page = [], [], arange(num_rows), 128
+    for width, basis in [(512, None), (KEY_WIDTH, hadamard(KEY_WIDTH).to(normal(1)))][: 2 if ratio == 4 else 1]:
+        columns = 2 * width if ratio == 4 else width
+        pooling = block_pooling.Pooling(normal(width), normal(ratio, columns).float(), normal(32).float(), basis, EPS)
+        poolings.append(pooling)
+        blocks.append(block_pooling.Blocks(pool(pooling.format, width), normal(64, 16, 2 * columns).float()))
+    if num_rows <= 64:
+        slots = page * rows + page - 1
+        places = block_pooling.Places(slots % page, rows, slots, slots, rows[:, None], page)
+    else:
+        places = block_pooling.Places(rows, 0 * rows, rows, rows, arange(64)[None], page)
+    projected = normal(num_rows, sum(pooling.num_inputs for pooling in poolings)).float()
+    return partial(block_pooling.store_blocks, tuple(poolings), projected, tuple(blocks), places, True)
+
+
 @cache
 def engram_table(on_host: bool) -> Records:
     parts = (ints(24 * TABLE_ROWS, width, high=127, dtype=torch.uint8) for width in (256, 8))
@@ -62,6 +79,8 @@ MAKERS = {
     "store_window": store_window,
     "store_compressed, ratio 1": partial(store_compressed, ratio=1),
     "store_compressed, ratio 2": partial(store_compressed, ratio=2),
+    "store_blocks, ratio 4": partial(store_blocks, ratio=4),
+    "store_blocks, ratio 128": partial(store_blocks, ratio=128),
     "engram_gather": partial(engram_gather, on_host=False),
     "engram_gather, host table": partial(engram_gather, on_host=True),
     "engram_update": engram_update,

@@ -33,6 +33,11 @@ class Pooling(NamedTuple):
     def format(self) -> Format:
         return Format.Q8 if self.basis is None else Format.Q4I
 
+    @property
+    def num_inputs(self) -> int:
+        """A token's values and gates."""
+        return 2 * self.gate_bias.shape[1]
+
 
 class Blocks(NamedTuple):
     """One compressor's pools."""
@@ -72,12 +77,7 @@ def _members(
     return torch.where(present, values, 0), torch.where(present, gates, -torch.inf)
 
 
-@op
-def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Places, quantize: bool) -> None:
-    """Stores the entry of every block that a token completes, and the summaries that later steps may need.
-
-    `projected` is float32 [T, 2C], values before gates. An entry is normed and rotated to its block's first position.
-    """
+def _store(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Places, quantize: bool) -> None:
     ratio, width, ring = len(pooling.gate_bias), len(pooling.norm), blocks.summaries.shape[1]
     positions, req_indices, page_size = places.positions, places.req_indices, places.page_size
     sources = (pooling.gate_bias, projected, blocks.summaries, places)
@@ -98,3 +98,17 @@ def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Pl
     values, gates = _members(*sources, kept, 0)
     summaries = torch.cat([(values * gates.softmax(1)).sum(1), gates.logsumexp(1)], -1)
     blocks.summaries[places.window_slots[kept] // page_size, positions[kept] % ring] = summaries
+
+
+@op
+def store_blocks(
+    poolings: tuple[Pooling, ...], projected: Tensor, blocks: tuple[Blocks, ...], places: Places, quantize: bool
+) -> None:
+    """Stores the entry of every block that a token completes, and the summaries that later steps may need.
+
+    `projected` is float32, with 2C columns for each of one or two poolings, values before gates. An entry is normed and
+    rotated to its block's first position.
+    """
+    parts = projected.split([pooling.num_inputs for pooling in poolings], 1)
+    for pooling, part, own in zip(poolings, parts, blocks, strict=True):
+        _store(pooling, part, own, places, quantize)

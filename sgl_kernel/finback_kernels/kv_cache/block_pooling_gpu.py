@@ -1,4 +1,4 @@
-"""The compressor in two launches, each with a program for every token.
+"""A layer's compressors in two launches, each with a program for every token and pooling.
 
 The first stores entries and works out summaries. Only the second puts those in their rings, because a long segment's
 summaries replace the ones that its first tokens read.
@@ -6,12 +6,11 @@ summaries replace the ones that its first tokens read.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger, round_bf16
+from finback_kernels.gpu.common import INTERPRETED, pdl_wait_and_trigger, prefetch, round_bf16
 from finback_kernels.gpu.pairs import encode_q4i, encode_q8, split_pairs, turn
 from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling
 from finback_kernels.kv_cache.kv_store_gpu import entry_slot, load_padded, norm_rows, store_bytes
@@ -32,12 +31,32 @@ def _is_kept(
 
 
 @triton.jit
-def _pool(mean: tl.tensor, log_sum: tl.tensor, values: tl.tensor, gates: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Adds rows of values and gates to a summary [1, width]."""
-    peak = tl.maximum(log_sum, tl.max(gates, 0, keep_dims=True))
-    share, weights = tl.exp(log_sum - peak), tl.exp(gates - peak)
-    total = share + tl.sum(weights, 0, keep_dims=True)
-    return (share * mean + tl.sum(weights * values, 0, keep_dims=True)) / total, peak + tl.log(total)
+def _pool(mean: tl.tensor, log_sum: tl.tensor, values: tl.tuple, gates: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """Adds rows of values and gates to a summary [1, width]. Unlike a tile's, their sums stay within a thread."""
+    peak = log_sum
+    for row in tl.static_range(len(gates)):
+        peak = tl.maximum(peak, gates[row])
+    total = tl.exp(log_sum - peak)
+    mean *= total
+    for row in tl.static_range(len(gates)):
+        weight = tl.exp(gates[row] - peak)
+        mean, total = mean + weight * values[row], total + weight
+    return mean / total, peak + tl.log(total)
+
+
+@triton.jit
+def _load_members(
+    rows: tl.tuple, first: tl.tensor, num_in_step: tl.tensor, inside: tl.tensor, G: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """The values and gates of a tile of tokens, from `first` tokens back. `rows` points at the newest token's."""
+    newest, stride, newest_bias = rows
+    values, gates = (), ()
+    for row in tl.static_range(tl.constexpr(G.tile)):
+        back = first + row
+        present, at = (back < num_in_step) & inside, newest - back * stride
+        values += (tl.load(at, present, 0.0),)
+        gates += (tl.load(at + G.columns, present, NO_GATE) + tl.load(newest_bias - back * G.columns, present, 0.0),)
+    return values, gates
 
 
 @triton.jit
@@ -58,13 +77,23 @@ def _summarize(
     page = tl.load(pages + before // G.page_size, resumes, other=0).to(tl.int64)
     saved = summaries + (page * G.ring + before % G.ring) * (2 * G.columns) + column
     mean, log_sum = tl.load(saved, inside & resumes, 0.0), tl.load(saved + G.columns, inside & resumes, NO_GATE)
-    for first in range(0, num_in_step, G.tile):
-        back = first + tl.arange(0, G.tile)[:, None]
-        present, at = (back < num_in_step) & inside, projected + (token - back) * projected_stride + column
-        bias = tl.load(gate_bias + (num_members - 1 - back) * G.columns + column, present, 0.0)
-        gates = tl.load(at + G.columns, present, NO_GATE) + bias
-        mean, log_sum = _pool(mean, log_sum, tl.load(at, present, 0.0), gates)
+    newest_bias = gate_bias + (num_members - 1) * G.columns + column
+    rows = projected + token * projected_stride + column, projected_stride, newest_bias
+    values, gates = _load_members(rows, 0, num_in_step, inside, G)
+    mean, log_sum = _pool(mean, log_sum, values, gates)
+    if G.ratio > G.tile:  # without a loop, the loads of several summaries overlap
+        for first in range(G.tile, num_in_step, G.tile):
+            values, gates = _load_members(rows, first, num_in_step, inside, G)
+            mean, log_sum = _pool(mean, log_sum, values, gates)
     return mean, log_sum
+
+
+@triton.jit
+def _pinned(x: tl.tensor) -> tl.tensor:
+    """Triton would otherwise compute float32 `x` again in the layout of a product, many times in each thread."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, is_pure=False, pack=1)
+    return x
 
 
 @triton.jit
@@ -79,10 +108,10 @@ def _store_entry(
 ) -> None:
     even, odd = split_pairs(entry)
     even, odd = turn(even, odd, tl.cos(angle), tl.sin(angle))
-    if basis is not None:
+    if G.is_key:
         channel = tl.arange(0, entry.shape[1])
         signs = tl.load(basis + channel[:, None] * G.width + channel[None, :])
-        mixed = tl.dot(tl.interleave(even, odd).to(tl.bfloat16), signs)
+        mixed = tl.dot(_pinned(tl.interleave(even, odd)).to(tl.bfloat16), signs)
         even, odd = split_pairs(round_bf16(mixed * G.width**-0.5))
         row_codes, row_scales = encode_q4i(even, odd)
         store_bytes(codes, slot, row_codes, G.width // 2)
@@ -92,105 +121,145 @@ def _store_entry(
     store_bytes(scales, slot, row_scales, G.width // 32)
 
 
+@triton.jit
+def _prefetch_all(weights: tl.tensor, COUNT: tl.constexpr, PER_LINE: tl.constexpr) -> None:
+    for first in tl.static_range(0, COUNT, 128 * PER_LINE):
+        prefetch(weights + tl.minimum(first + PER_LINE * tl.arange(0, 128), COUNT - 1))
+
+
+@triton.jit
+def _pool_token(
+    tensors: tl.tuple, inputs: tl.tuple, places: tl.tuple, staged: tl.tensor, eps: float, G: tl.constexpr
+) -> None:
+    """One pooling's work. `staged` is the token's row."""
+    norm, gate_bias, frequencies, basis, codes, scales, summaries = tensors
+    projected, projected_stride = inputs
+    positions, req_indices, slots, window_slots, window_table, table_stride = places
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, G.padded)[None, :]
+    pair = tl.arange(0, G.padded // 2)[None, :] - (G.width // 2 - G.num_angles)
+    frequency = tl.load(frequencies + pair, (pair >= 0) & (pair < G.num_angles), other=0.0)
+    gain, inside = load_padded(norm, channel, G.width), channel < G.width
+    if G.is_key and token == 0:
+        _prefetch_all(basis, G.width * G.width, 64)
+    pdl_wait_and_trigger()
+    position, req_index = tl.load(positions + token), tl.load(req_indices + token)
+    slot = entry_slot(position, tl.load(slots + token), G.ratio)
+    kept = _is_kept(positions, req_indices, window_slots, G.page_size, G.ring)
+    if (slot >= 0) | kept:
+        pages = window_table + req_index.to(tl.int64) * table_stride
+        sources = (gate_bias, projected, projected_stride, summaries, req_indices, req_index, pages)
+        own = G.columns - G.width + channel
+        mean, log_sum = _summarize(sources, token, position, own, inside, G)
+        entry = mean
+        if G.columns > G.width:
+            next_mean, next_log_sum = _summarize(sources, token, position, channel, inside & kept, G)
+            earlier = _summarize(sources, token - G.ratio, position - G.ratio, channel, inside & (slot >= 0), G)
+            entry = _pool(mean, log_sum, (earlier[0],), (earlier[1],))[0]
+            tl.store(staged + channel, next_mean, inside & kept)
+            tl.store(staged + G.columns + channel, next_log_sum, inside & kept)
+        tl.store(staged + own, mean, inside & kept)
+        tl.store(staged + G.columns + own, log_sum, inside & kept)
+        if slot >= 0:
+            angle = (position - (G.ratio - 1)).to(tl.float32) * frequency
+            _store_entry(norm_rows(round_bf16(entry), gain, eps, G.width), angle, basis, codes, scales, slot, G)
+
+
 @triton.jit(do_not_specialize=["positions", "req_indices", "slots", "window_slots", "table_stride"])
 def _pool_blocks_kernel(
-    norm: tl.tensor,
-    gate_bias: tl.tensor,
-    frequencies: tl.tensor,
-    basis: tl.tensor,
+    tensors: tl.tuple,
+    epsilons: tl.tuple,
     projected: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    summaries: tl.tensor,
+    staged: tl.tensor,
     positions: tl.tensor,
     req_indices: tl.tensor,
     slots: tl.tensor,
     window_slots: tl.tensor,
     window_table: tl.tensor,
-    staged: tl.tensor,
     projected_stride: int,
     table_stride: int,
-    eps: float,
-    G: tl.constexpr,
-    PADDED: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    INPUTS: tl.constexpr,
 ) -> None:
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
-    pair = tl.arange(0, PADDED // 2)[None, :] - (G.width // 2 - G.num_angles)
-    frequency = tl.load(frequencies + pair, (pair >= 0) & (pair < G.num_angles), other=0.0)
-    gain, inside = load_padded(norm, channel, G.width), channel < G.width
-    pdl_wait_and_trigger()
-    position, req_index = tl.load(positions + token), tl.load(req_indices + token)
-    slot = entry_slot(position, tl.load(slots + token), G.ratio)
-    kept = _is_kept(positions, req_indices, window_slots, G.page_size, G.ring)
-    if (slot < 0) & ~kept:
-        return
-    pages = window_table + req_index.to(tl.int64) * table_stride
-    sources = (gate_bias, projected, projected_stride, summaries, req_indices, req_index, pages)
-    for part in tl.static_range(G.columns // G.width):  # the last is the entry's
-        column = part * G.width + channel
-        mean, log_sum = _summarize(sources, token, position, column, inside, G)
-        tl.store(staged + token * (2 * G.columns) + column, mean, inside & kept)
-        tl.store(staged + token * (2 * G.columns) + G.columns + column, log_sum, inside & kept)
-    if slot >= 0:
-        if G.columns > G.width:
-            earlier_mean, earlier_log_sum = _summarize(sources, token - G.ratio, position - G.ratio, channel, inside, G)
-            mean, log_sum = _pool(mean, log_sum, earlier_mean, earlier_log_sum)
-        angle = (position - (G.ratio - 1)).to(tl.float32) * frequency
-        _store_entry(norm_rows(round_bf16(mean), gain, eps, G.width), angle, basis, codes, scales, slot, G)
+    places = positions, req_indices, slots, window_slots, window_table, table_stride
+    staged += tl.program_id(0).to(tl.int64) * INPUTS
+    if tl.program_id(1) == 0:
+        _pool_token(tensors[0], (projected, projected_stride), places, staged, epsilons[0], FIRST)
+    elif SECOND is not None:
+        skipped = 2 * FIRST.columns
+        _pool_token(tensors[1], (projected + skipped, projected_stride), places, staged + skipped, epsilons[1], SECOND)
+
+
+@triton.jit
+def _keep_summary(staged: tl.tensor, summaries: tl.tensor, places: tl.tuple, G: tl.constexpr) -> None:
+    positions, req_indices, window_slots = places
+    column = tl.arange(0, 2 * G.padded * (G.columns // G.width))
+    inside = column < 2 * G.columns
+    if _is_kept(positions, req_indices, window_slots, G.page_size, G.ring):
+        slot = tl.load(window_slots + tl.program_id(0)).to(tl.int64)
+        target = summaries + (slot // G.page_size * G.ring + slot % G.ring) * (2 * G.columns)
+        tl.store(target + column, tl.load(staged + column, inside), inside)
 
 
 @triton.jit(do_not_specialize=["positions", "req_indices", "window_slots"])
 def _keep_summaries_kernel(
     staged: tl.tensor,
-    summaries: tl.tensor,
+    summaries: tl.tuple,
     positions: tl.tensor,
     req_indices: tl.tensor,
     window_slots: tl.tensor,
-    G: tl.constexpr,
-    PADDED: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    INPUTS: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    staged += tl.program_id(0).to(tl.int64) * INPUTS
     pdl_wait_and_trigger()
-    if _is_kept(positions, req_indices, window_slots, G.page_size, G.ring):
-        slot, inside = tl.load(window_slots + token).to(tl.int64), column < 2 * G.columns
-        target = summaries + (slot // G.page_size * G.ring + slot % G.ring) * (2 * G.columns)
-        tl.store(target + column, tl.load(staged + token * (2 * G.columns) + column, inside), inside)
+    if tl.program_id(1) == 0:
+        _keep_summary(staged, summaries[0], (positions, req_indices, window_slots), FIRST)
+    elif SECOND is not None:
+        _keep_summary(staged + 2 * FIRST.columns, summaries[1], (positions, req_indices, window_slots), SECOND)
 
 
 class PoolingConfig(NamedTuple):
     """What the kernels are compiled for."""
 
+    is_key: bool
     ratio: int
     columns: int
     width: int
+    padded: int
     num_angles: int
     page_size: int
     ring: int
     tile: int
 
+    @classmethod
+    def of(cls, pooling: Pooling, blocks: Blocks, page_size: int) -> "PoolingConfig":
+        (ratio, columns), width, ring = pooling.gate_bias.shape, len(pooling.norm), blocks.summaries.shape[1]
+        assert page_size % ring == page_size % ratio == 0
+        padded, num_angles, tile = triton.next_power_of_2(width), len(pooling.frequencies), min(ratio, TILE_TOKENS)
+        return cls(pooling.basis is not None, ratio, columns, width, padded, num_angles, page_size, ring, tile)
 
-def store_blocks(pooling: Pooling, projected: Tensor, blocks: Blocks, places: Places) -> None:
-    (ratio, columns), width, ring = pooling.gate_bias.shape, len(pooling.norm), blocks.summaries.shape[1]
-    assert projected.stride(1) == 1 and places.page_size % ring == places.page_size % ratio == 0
-    tile = min(ratio, TILE_TOKENS)
-    config = PoolingConfig(ratio, columns, width, len(pooling.frequencies), places.page_size, ring, tile)
-    staged = torch.empty(projected.shape, dtype=torch.float32, device=projected.device)
-    _pool_blocks_kernel[(len(projected),)](
-        *(
-            pooling.norm,
-            pooling.gate_bias,
-            pooling.frequencies,
-            pooling.basis,
-            projected,
-            *blocks.entries,
-            blocks.summaries,
-        ),
-        *(places.positions, places.req_indices, places.slots, places.window_slots, places.window_table, staged),
-        *(projected.stride(0), places.window_table.stride(0), pooling.eps, config, triton.next_power_of_2(width)),
-        **launch_options(),
+
+def _tensors(pooling: Pooling, blocks: Blocks) -> tuple[Tensor, ...]:
+    basis = pooling.norm if pooling.basis is None else pooling.basis  # unread, but Triton's tuples hold no None
+    return pooling.norm, pooling.gate_bias, pooling.frequencies, basis, *blocks.entries, blocks.summaries
+
+
+def store_blocks(poolings: tuple[Pooling, ...], projected: Tensor, blocks: tuple[Blocks, ...], places: Places) -> None:
+    num_inputs = sum(pooling.num_inputs for pooling in poolings)
+    assert projected.stride(1) == 1 and projected.shape[1] == num_inputs and len(poolings) == len(blocks) <= 2
+    configs = [PoolingConfig.of(*pair, places.page_size) for pair in zip(poolings, blocks, strict=True)]
+    constants = configs[0], configs[1] if len(configs) == 2 else None, num_inputs
+    grid, staged = (len(projected), len(poolings)), projected.new_empty(projected.shape)
+    _pool_blocks_kernel[grid](
+        *(tuple(map(_tensors, poolings, blocks)), tuple(pooling.eps for pooling in poolings), projected, staged),
+        *(places.positions, places.req_indices, places.slots, places.window_slots, places.window_table),
+        *(projected.stride(0), places.window_table.stride(0), *constants),
+        launch_pdl=True,
     )
-    _keep_summaries_kernel[(len(projected),)](
-        *(staged, blocks.summaries, places.positions, places.req_indices, places.window_slots),
-        *(config, triton.next_power_of_2(2 * columns)),
-        **launch_options(),
+    _keep_summaries_kernel[grid](
+        *(staged, tuple(own.summaries for own in blocks), places.positions, places.req_indices, places.window_slots),
+        *constants,
+        launch_pdl=True,
     )

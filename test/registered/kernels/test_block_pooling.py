@@ -56,7 +56,7 @@ class Sequences:
         """Returns the entries of both requests."""
         pooling, blocks = to_device((self.pooling, self.allocate()), device)
         for projected, places in to_device([self.step(segments) for segments in steps], device):
-            function(pooling, projected, blocks, places, self.dtype != torch.float32)
+            function((pooling,), projected, (blocks,), places, self.dtype != torch.float32)
         firsts = torch.arange(0, self.length - self.ratio + 1, self.ratio)
         slots = self.slots(self.pages, torch.tensor([[1], [2]]), firsts) // self.ratio
         return self.pooling.format.read(to_device(blocks.entries, "cpu"), slots)
@@ -120,6 +120,20 @@ def test_kernel_matches_twin(kernel_device, ratio, width, is_key, page_size, len
     assert errors.max() < (0.1 if is_key else 0.02) and errors.median() == 0, errors
 
 
+@pytest.mark.parametrize("widths", [(96, 64), pytest.param((512, 128), marks=pytest.mark.gpu)], ids=str)
+def test_two_poolings_store_together_what_each_does_alone(kernel_device, widths):
+    entries, keys = (Sequences(4, width, width == widths[1], 32, 8, torch.bfloat16) for width in widths)
+    poolings = to_device((entries.pooling, keys.pooling), kernel_device)
+    together, alone = (to_device((entries.allocate(), keys.allocate()), kernel_device) for _ in range(2))
+    for segments in [(1, 0, 3, 0)], [(1, 3, 5, 0)]:
+        (first, places), (second, _) = to_device([entries.step(segments), keys.step(segments)], kernel_device)
+        store_blocks.kernel(poolings, torch.cat([first, second], 1), together, places, True)
+        for pooling, projected, blocks in zip(poolings, (first, second), alone, strict=True):
+            store_blocks.kernel((pooling,), projected, (blocks,), places, True)
+    assert all(blocks.entries.codes.any() for blocks in together)
+    torch.testing.assert_close(together, alone, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("ratio", "width", "is_key", "pool"),
     [(4, 512, False, "entries"), (4, 128, True, "entries"), (4, 512, False, "summaries")],
@@ -132,13 +146,13 @@ def test_pools_beyond_four_gibibytes(kernel_device, ratio, width, is_key, pool):
     first_page = first_far_row(near.summaries, kernel_device, 128) if pool == "summaries" else 0
     far = Blocks(far_pools(near.entries, first, kernel_device), far_pools(near.summaries, first_page, kernel_device))
     for projected, places in map(sequences.step, steps):
-        store_blocks.twin(sequences.pooling, projected, near, places, True)
+        store_blocks.twin((sequences.pooling,), projected, (near,), places, True)
         moved = places._replace(
             slots=far_slots(places.slots, first * ratio),
             window_slots=far_slots(places.window_slots, first_page * 128),
             window_table=places.window_table + first_page,
         )
-        store_blocks.kernel(pooling, projected.to(kernel_device), far, to_device(moved, kernel_device), True)
+        store_blocks.kernel((pooling,), projected.to(kernel_device), (far,), to_device(moved, kernel_device), True)
     errors = relative_errors(pooling.format.decode(far_rows(far.entries, first)), pooling.format.decode(near.entries))
     assert near.entries.codes.any(1).sum() == 2 and errors.max() < (0.1 if is_key else 0.02), errors
     torch.testing.assert_close(far_rows(far.summaries, first_page), near.summaries, atol=1e-4, rtol=0, equal_nan=True)

@@ -73,12 +73,9 @@ class Compressors:
         places = Places(
             step.positions, step.req_indices, step.slots, step.window_slots, step.window_table, step.page_size
         )
-        projected = plain_linear(x, self.projection)
-        for pooling, blocks in zip(self.poolings, cache.blocks, strict=True):
-            width = 2 * pooling.gate_bias.shape[1]
-            store_blocks(pooling, projected[:, :width], blocks, places, self.quantize)
-            projected = projected[:, width:]
-        return projected
+        projected, num_pooled = plain_linear(x, self.projection), sum(pooling.num_inputs for pooling in self.poolings)
+        store_blocks(self.poolings, projected[:, :num_pooled], cache.blocks, places, self.quantize)
+        return projected[:, num_pooled:]
 
 
 @dataclass(frozen=True)
