@@ -35,23 +35,26 @@ struct LatentScorer : Scorer {
     return in.q + (u64)query_of(n) * in.q_stride + head * ((PLAIN + ROTATED) / 8) + PLAIN / 8;
   }
 
+  template <bool INNER>
   DEVICE void find_slots(Ahead at) {
+    const u32 key = at.tile * TILE + key_in(0);
+    const u32* first = (const u32*)list_of(at.items) + key;
     UNROLL for (int row = 0; row < 2; ++row) {
-      const int key = at.tile * TILE + key_in(row);
       next_slots[row] = -1;
-      load_global((u32*)&next_slots[row], (const u32*)list_of(at.items) + key, exists(at.items) && key < TOP_K);
+      load_global((u32*)&next_slots[row], first + 8 * row, (INNER || exists(at.items)) && key + 8 * row < TOP_K);
     }
     keep_order();
   }
 
   // Block 0 brings the scales, and block 4 is the rotated channels.
+  template <bool INNER>
   DEVICE void load_rows(int block) {
-    if (block < 4) codes.load<true>(block, in.codes, slots, true);
+    const u32 rows[2] = {row_of<INNER>(slots[0]), row_of<INNER>(slots[1])};
+    if (block < 4) codes.load<true>(block, in.codes, rows, true);
     UNROLL for (int row = 0; row < 2; ++row) {
-      const u64 slot = (u32)max(slots[row], 0);
-      if (block == 0) scales[row] = 0, load_global(&scales[row], in.scales + slot, slots[row] >= 0);
+      if (block == 0) scales[row] = 0, load_global(&scales[row], in.scales + rows[row], INNER || slots[row] >= 0);
       UNROLL for (int v = 0; v < 2 && block == 4; ++v)
-        load_global(rotary[row][v], in.rotary + slot * (ROTATED / 8) + 4 * v + lane % 4);
+        load_global(rotary[row][v], in.rotary + lane % 4 + (u64)rows[row] * (ROTATED / 8) + 4 * v);
     }
   }
 
@@ -81,36 +84,39 @@ struct LatentScorer : Scorer {
     num_tiles = max(__popc(__ballot_sync(WARP, first_slot >= 0)), MIN_TILES);
   }
 
+  template <bool INNER>
   DEVICE void take_rows() {
-    forget_addresses();
-    const bool seen[2] = {slots[0] >= 0, slots[1] >= 0};
+    if (!INNER) forget_addresses();
+    const bool seen[2] = {INNER || slots[0] >= 0, INNER || slots[1] >= 0};
     const u32 factors[2] = {q8_factors(scales[0]), q8_factors(scales[1])};
+    slots[0] = next_slots[0], slots[1] = next_slots[1];
     auto load = [&](int time) {
       UNROLL for (int block = 0; block < 5; ++block) {
-        if (time == load_time(block)) load_rows(block), keep_order();
+        if (time == load_time(block)) load_rows<INNER>(block), keep_order();
       }
-      if (time == 0) find_slots(ahead(2));
+      if (time == AFTER_PRODUCTS) find_slots<INNER>(ahead<INNER>(2));
     };
     auto expand = [&](int step, u32 (&fragment)[4]) {
-      if (step == 2) keep_order(), slots[0] = next_slots[0], slots[1] = next_slots[1];
       if (step < 32) return codes.expand<true>(step, factors, fragment);
       const u32 shrink = pack_bf16(1 / KEY_UNIT, 1 / KEY_UNIT);  // as the latents are
       UNROLL for (int i = 0; i < 4; ++i)
         fragment[i] = multiply_pairs(rotary[i % 2][step / 2 % 2][step % 2 * 2 + i / 2], shrink);
     };
-    take_tile(in.scale * KEY_UNIT, seen, expand, load);
+    take_tile<INNER>(in.scale * KEY_UNIT, seen, expand, load);
   }
 
   DEVICE void run() {
-    find_slots({0, 0});
+    find_slots<false>({0, 0});
     request_queries(0);
     slots[0] = next_slots[0], slots[1] = next_slots[1];
-    find_slots({0, 1});
-    UNROLL for (int block = 0; block < 5; ++block) load_rows(block);
+    find_slots<false>({0, 1});
+    UNROLL for (int block = 0; block < 5; ++block) load_rows<false>(block);
     while (exists(items)) {
       begin_item();
-      do take_rows();
-      while (tile > 0);
+      do {
+        while (is_inner(1)) take_rows<true>();
+        take_rows<false>();
+      } while (tile > 0);
     }
   }
 };

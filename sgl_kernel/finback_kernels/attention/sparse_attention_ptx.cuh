@@ -46,6 +46,9 @@ DEVICE void load_global(u32* words, const uint4* source) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(source));
 }
+DEVICE void load_global(u32* word, const u32* source) {
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(*word) : "l"(source));
+}
 DEVICE void load_global(u32* word, const u32* source, bool wanted) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
                : "+r"(*word)
@@ -116,6 +119,12 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
   return a;
 }
 
+// One half of a pair, twice. A product takes this form of operand without an instruction.
+DEVICE u32 twice(u32 pair, int half) {
+  if (half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+  return pair;
+}
 DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
@@ -157,6 +166,13 @@ PRODUCTS(8, NAMES_4, "%4", "%5", "%6", "%7", "%8", "%9", FOUR(0))
 PRODUCTS(16, NAMES_8, "%8", "%9", "%10", "%11", "%12", "%13", FOUR(0), FOUR(4))
 PRODUCTS(32, NAMES_16, "%16", "%17", "%18", "%19", "%20", "%21", SIXTEEN(0))
 PRODUCTS(64, NAMES_32, "%32", "%33", "%34", "%35", "%36", "%37", SIXTEEN(0), SIXTEEN(16))
+
+// The product of shape 64 x 8 x 16: d += a b.
+DEVICE void multiply_narrow(float (&d)[4], u32 a, u32 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {" NAMES_4 "}, %4, %5, 1, 1, 1, 0, 0;"
+               : FOUR(0)
+               : "l"(descriptor(a)), "l"(descriptor(b)));
+}
 
 // The product of shape 64 x 256 x 16, with `b` transposed.
 DEVICE void multiply_wide(float (&d)[128], u32 a, u32 b, u32 accumulate) {

@@ -17,38 +17,45 @@ struct SparseScorer : Scorer {
   int slots[2], places[2];   // this lane's in this tile; and in the next, or their pages
   int request, num_visible;  // of paged entries
 
+  template <bool INNER>
   DEVICE void find_places(Ahead at) {
-    const bool in_window = at.tile < WINDOW_TILES, is_paged = RATIO && !in_window;
-    const int count = !exists(at.items) ? 0 : in_window ? WINDOW : RATIO ? num_visible : ENTRIES;
+    const bool in_window = !INNER && at.tile < WINDOW_TILES, is_paged = RATIO && !in_window;
+    const u32 count = !INNER && !exists(at.items) ? 0 : in_window ? WINDOW : RATIO ? num_visible : ENTRIES;
     const int* list = in_window ? in.window_slots + (u64)query_of(at.items) * WINDOW
                       : RATIO   ? in.entry_slots + (u64)request * in.table_stride
                                 : in.entry_slots + (u64)query_of(at.items) * ENTRIES;
+    const u32 key = (in_window ? at.tile : at.tile - WINDOW_TILES) * TILE + key_in(0);
+    const u32* first = (const u32*)list + key;
     UNROLL for (int row = 0; row < 2; ++row) {
-      const u32 key = (in_window ? at.tile : at.tile - WINDOW_TILES) * TILE + key_in(row);
       places[row] = -1;
-      load_global((u32*)&places[row], (const u32*)list + (is_paged ? key / PER_PAGE : key), (int)key < count);
+      const u32 own = key + 8 * row;
+      const u32* source = RATIO ? (const u32*)list + (is_paged ? own / PER_PAGE : own) : first + 8 * row;
+      load_global((u32*)&places[row], source, own < count);
     }
     keep_order();
   }
 
-  DEVICE void take_places(int tile) {
+  DEVICE void take_places(int tile, bool in_window) {
     UNROLL for (int row = 0; row < 2; ++row) {
       const u32 key = (tile - WINDOW_TILES) * TILE + key_in(row);
-      slots[row] = RATIO && tile >= WINDOW_TILES ? places[row] * PER_PAGE + key % PER_PAGE : places[row];
+      slots[row] = RATIO && !in_window ? places[row] * PER_PAGE + key % PER_PAGE : places[row];
     }
   }
 
   // Block 0 brings the scales.
+  template <bool INNER>
   DEVICE void load_rows(int block, bool in_window) {
     const Cache cache = in_window || !ENTRIES ? in.window : in.entries;
     const bool is_q8 = in_window || ALL_Q8;
-    UNROLL for (int i = 0; i < 4 && block == 0; ++i) {
-      const int slot = slots[i / 2];
-      const u32* source = cache.scales + lane % 4 + (u64)(u32)slot * (8 >> is_q8) + i % 2 * 4;
-      scales[i / 2][i % 2] = 0;
-      load_global(&scales[i / 2][i % 2], source, slot >= 0 && !(is_q8 && i % 2));
+    const u32 rows[2] = {row_of<INNER>(slots[0]), row_of<INNER>(slots[1])};
+    UNROLL for (int row = 0; row < 2 && block == 0; ++row) {
+      const u32* source = (const u32*)((const u8*)(cache.scales + lane % 4) + (u64)rows[row] * (32u >> is_q8));
+      UNROLL for (int i = 0; i < (ALL_Q8 ? 1 : 2); ++i) {
+        if (INNER) load_global(&scales[row][i], source + 4 * i);
+        else scales[row][i] = 0, load_global(&scales[row][i], source + 4 * i, slots[row] >= 0 && !(is_q8 && i));
+      }
     }
-    codes.load<ALL_Q8>(block, cache.codes, slots, is_q8);
+    codes.load<ALL_Q8 || INNER>(block, cache.codes, rows, is_q8);
   }
 
   // This lane's scale for each slab of a row, four to a word.
@@ -112,45 +119,47 @@ struct SparseScorer : Scorer {
     }
   }
 
-  template <bool IS_Q8>
+  template <bool IS_Q8, bool INNER>
   DEVICE void take_rows() {
-    forget_addresses();
-    const bool seen[2] = {slots[0] >= 0, slots[1] >= 0};
-    const Ahead next = ahead(1);
+    if (!INNER) forget_addresses();
+    const bool seen[2] = {INNER || slots[0] >= 0, INNER || slots[1] >= 0};
+    const int next = ahead<INNER>(1).tile;
+    const bool next_in_window = !INNER && next < WINDOW_TILES;
     u32 own_scales[2][2];
     UNROLL for (int row = 0; row < 2; ++row) deal_scales<IS_Q8>(row, own_scales[row]);
     keep_order();
-    keep_order();
-    take_places(next.tile);
+    take_places(next, next_in_window);
     auto expand = [&](int step, u32 (&fragment)[4]) {
-      const int slab = IS_Q8 ? step / 8 * 2 : step / 4;
+      const int block = step / 8;
       auto factors = [&](int row) {
-        const u32 word = own_scales[row][slab / 4];
-        return IS_Q8 ? q8_factors(permute_bytes(word, 0, 0x4440 + slab % 4))
-                     : q4_factors(permute_bytes(word, 0, 0x4040 + 0x0101 * (slab % 4)));
+        const u32 word = own_scales[row][block / 2];
+        if (IS_Q8) return q8_factors(permute_bytes(word, 0, 0x4440 + block % 2 * 2));
+        const u32 both = q4_factors(permute_bytes(word, 0, 0x4140 + block % 2 * 0x0202));
+        return twice(both, step / 4 % 2);
       };
       codes.expand<IS_Q8>(step, {factors(0), factors(1)}, fragment);
     };
     auto load = [&](int time) {
       UNROLL for (int block = 0; block < 4; ++block) {
-        if (time == load_time(block)) load_rows(block, next.tile < WINDOW_TILES), keep_order();
+        if (time == load_time(block)) load_rows<INNER>(block, next_in_window), keep_order();
       }
-      if (time == 0) find_places(ahead(2));
+      if (time == (ALL_Q8 ? 0 : AFTER_PRODUCTS)) find_places<INNER>(ahead<INNER>(2));
     };
-    take_tile(LOGIT_SCALE, seen, expand, load);
+    take_tile<INNER>(LOGIT_SCALE, seen, expand, load);
   }
 
   DEVICE void run() {
-    find_places({0, 0});
+    find_places<false>({0, 0});
     request_queries(0);
-    take_places(0);
-    find_places({0, 1});
-    UNROLL for (int block = 0; block < 4; ++block) load_rows(block, true);
+    take_places(0, true);
+    find_places<false>({0, 1});
+    UNROLL for (int block = 0; block < 4; ++block) load_rows<false>(block, true);
     while (exists(items)) {
       begin_item();
-      do take_rows<true>();
-      while (tile > 0 && (ALL_Q8 || tile < WINDOW_TILES));
-      while (!ALL_Q8 && tile > 0) take_rows<false>();
+      do {
+        while (ENTRIES && is_inner(WINDOW_TILES)) take_rows<ALL_Q8, true>();
+        ALL_Q8 || tile < WINDOW_TILES ? take_rows<true, false>() : take_rows<false, false>();
+      } while (tile > 0);
     }
   }
 };

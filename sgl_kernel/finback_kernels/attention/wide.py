@@ -7,7 +7,7 @@ from finback_kernels.gpu.arguments import Argument
 
 HEADS, WARP_HEADS, THREADS = 64, 16, 384
 MAX_LISTED = 2048  # a warp counts a list's tiles of 64 keys, a lane for each
-SHARED_BYTES, SLAB_BYTES = 218_464, 8192  # the size of `Shared`, which checks it, and what an extra slab adds
+SHARED_BYTES, SLAB_BYTES = 219_488, 8192  # the size of `Shared`, which checks it, and what an extra slab adds
 
 
 def num_items(q: Tensor) -> int:

@@ -3,7 +3,7 @@
 // One warpgroup is the *scorer*. It gathers a tile's packed rows, expands them in registers, multiplies them with the
 // queries, and leaves keys and softmax weights in one of two buffers. The other two are *mixers*: each holds half of
 // the output's channels, and adds every tile to them. They add one tile while the next is weighed, and write an item
-// out while the next is scored. Other instructions overlap the products only in part, so their number sets the pace.
+// out while the next is scored. The scorer never waits for long, so it sets the pace.
 //
 // Macros: ALL_HEADS, SHARED_BYTES, ROTATED, and EXTRA_SLABS: the queries' slabs of 64 channels beyond the values' 8.
 #pragma once
@@ -23,6 +23,7 @@ struct alignas(16) Shared {
   uint4 keys[2][8][TILE][8];  // [buffer][slab][key][chunk]
   uint4 queries[8 + EXTRA_SLABS][HEADS][8];
   uint4 weights[2][HEADS][8];
+  uint4 ones[8][8];     // whose product with the weights is their sums
   float ropes[4][128];  // by item, since the scorer may be two items ahead
   float references[HEADS], peaks[4][HEADS];
   float shrinks[2][HEADS];     // [buffer]: if RAISED, the factors of all earlier weights
@@ -70,6 +71,7 @@ DEVICE void run_block(const TensorMap& queries, const TensorMap& output, const A
     for (u64& barrier : shared.arrived) barrier_init(shared_address(&barrier), 1);
     fence_barrier_init();
   }
+  if (threadIdx.x < 256) ((u32*)shared.ones)[threadIdx.x] = pack_bf16(1, 1);
   __syncthreads();
   pdl_wait();
   pdl_trigger();

@@ -11,26 +11,8 @@ struct Mixer : Place {
   DEVICE u32 head_in(int row) const { return 16 * warp + 8 * row + lane / 4; }
   DEVICE void sync_mixers() const { sync_threads(BOTH_MIXERS, 256); }
 
-  // Sums the rounded weights as the product sees them, each mixer half of them.
-  DEVICE void add_weights(u32 buffer, float (&sums)[2]) const {
-    UNROLL for (int row = 0; row < 2; ++row) {
-      const uint4 pairs = shared.weights[buffer][head_in(row)][(4 * side + lane % 4) ^ lane / 4 % 2 * 4];
-      auto both = [](u32 pair) { return low_bf16(pair) + high_bf16(pair); };
-      sums[row] += (both(pairs.x) + both(pairs.y)) + (both(pairs.z) + both(pairs.w));
-    }
-  }
-
-  DEVICE void share_totals(float (&sums)[2]) {
-    UNROLL for (int row = 0; row < 2; ++row) {
-      UNROLL for (int lanes = 1; lanes < 4; lanes *= 2) sums[row] += __shfl_xor_sync(WARP, sums[row], lanes);
-      shared.totals[side][head_in(row)] = sums[row];
-    }
-    sync_mixers();
-  }
-
-  // Returns whether the tile was its item's last.
-  DEVICE bool add_tile(float (&out)[128], float (&sums)[2]) {
-    forget_addresses();
+  // Each mixer also sums half of the rounded weights, in `sums[2 * row]`. Returns whether the item is complete.
+  DEVICE bool add_tile(float (&out)[128], float (&sums)[4]) {
     const u32 buffer = tiles % 2;
     barrier_wait(address_of(&shared.scored[buffer][side]), tiles / 2 % 2);
     fence_async_shared();  // in the scorer, it would wait for the next tile's rows
@@ -38,21 +20,21 @@ struct Mixer : Place {
     if (uniform(news & RAISED)) {
       UNROLL for (int row = 0; row < 2; ++row) {
         const float shrink = shared.shrinks[buffer][head_in(row)];
-        sums[row] *= shrink;
+        sums[2 * row] *= shrink;
         UNROLL for (int i = 0; i < 64; ++i) out[i / 2 * 4 + 2 * row + i % 2] *= shrink;
       }
     }
     const u32 weights = describe(address_of(shared.weights[buffer]));
     const u32 keys = with_slab_stride(describe(address_of(shared.keys[buffer][4 * side])), sizeof(shared.keys[0][0]));
-    pin(out);
+    pin(out), pin(sums);
     wgmma_fence();
     UNROLL for (int step = 0; step < 4; ++step) multiply_wide(out, weights + 2 * step, keys + 128 * step, true);
+    UNROLL for (int step = 0; step < 2; ++step)
+      multiply_narrow(sums, weights + 4 * side + 2 * step, describe(address_of(shared.ones)));
     wgmma_commit();
     const bool is_last = uniform(news & LAST_TILE);
-    add_weights(buffer, sums);
-    if (is_last) share_totals(sums);
     wgmma_wait<0>();
-    pin(out);
+    pin(out), pin(sums);
     __syncwarp();
     barrier_arrive_if(address_of(&shared.mixed[buffer]), lane == 0 && !is_last);  // see `box`
     ++tiles;
@@ -62,9 +44,11 @@ struct Mixer : Place {
   // The weighted mean of an item's keys. The first reference logit weighs 1, as a sink does.
   DEVICE void mix(Mixed& pairs) {
     float out[128] = {};  // [own slab][v][j][row][e], in the terms of the keys' positions
-    const float first = side == 0 && lane % 4 == 0;
-    float sums[2] = {first, first};
+    const float first = side == 0;
+    float sums[4] = {first, 0, first, 0};
     while (!add_tile(out, sums)) {}
+    UNROLL for (int row = 0; row < 2; ++row) shared.totals[side][head_in(row)] = sums[2 * row];
+    sync_mixers();
     float factors[2];
     UNROLL for (int row = 0; row < 2; ++row)
       factors[row] = __fdividef(KEY_UNIT, shared.totals[0][head_in(row)] + shared.totals[1][head_in(row)]);

@@ -5,20 +5,24 @@
 #pragma once
 #include "attention/wide_block.cuh"
 
-// A quad's two rows of a tile. Each block of 128 channels is replaced by the next tile's once it has been expanded.
 // A slot of -1 reads row 0, whose codes expand to finite values, whatever they are, and weigh nothing.
+template <bool IS_SEEN>
+DEVICE u32 row_of(int slot) { return IS_SEEN ? slot : max(slot, 0); }
+
+// A quad's two rows of a tile. Each block of 128 channels is replaced by the next tile's once it has been expanded.
 struct Codes {
   u32 words[2][8][4] = {};  // [row][slab]; a Q4C block lies in its first slab
 
-  template <bool ALWAYS_Q8>
-  DEVICE void load(int block, const u8* pool, const int (&slots)[2], bool is_q8) {
+  // IS_KNOWN says that `is_q8` is a constant.
+  template <bool IS_KNOWN>
+  DEVICE void load(int block, const u8* pool, const u32 (&rows)[2], bool is_q8) {
     const u32 lane_bytes = 16 << is_q8;
-    const u8* first = pool + (4 * block + threadIdx.x % 4) * lane_bytes;
+    const u8* first = pool + threadIdx.x % 4 * lane_bytes;
     UNROLL for (int row = 0; row < 2; ++row) {
-      const uint4* source = (const uint4*)(first + (u64)(u32)max(slots[row], 0) * (16 * lane_bytes));
+      const uint4* source = (const uint4*)(first + (u64)rows[row] * (16 * lane_bytes)) + (4 * block << is_q8);
       load_global(words[row][2 * block], source);
-      if (ALWAYS_Q8) load_global(words[row][2 * block + 1], source + 1);
-      else load_global(words[row][2 * block + 1], source + 1, is_q8);
+      if (!IS_KNOWN) load_global(words[row][2 * block + 1], source + 1, is_q8);
+      else if (is_q8) load_global(words[row][2 * block + 1], source + 1);
     }
   }
 
@@ -38,6 +42,7 @@ struct Codes {
 constexpr int STEPS = 4 * (8 + EXTRA_SLABS);
 constexpr int LEAD = 8;  // steps by which the expansion is ahead of the products
 constexpr int HELD = 4;  // steps that are multiplied before the buffer is needed
+constexpr int BATCH = EXTRA_SLABS ? 1 : 4;  // products in a row; 4 would spill registers beside an extra slab
 constexpr int HAND_OVER[2] = {STEPS - 4, STEPS - 2};  // steps after which each mixer starts on the tile before
 
 // The slab after which a block of the next tile is loaded. More loads at once would overfill L1, and stall.
@@ -49,14 +54,23 @@ struct Scorer : Place {
   u32 items = 0;            // the block's items before this one
   int tile = 0, num_tiles;  // of this item
 
+  // Where this lane stores its row of a matrix, in the first buffer. The compiler would compute them for every tile.
+  const u32 key_address = opaque(address_of(shared.keys) + 128 * (16 * warp + lane % 16) + 16 * (lane / 16 ^ lane % 8));
+  const u32 weight_address =
+      opaque(address_of(shared.weights) + 128 * (lane % 8) + 16 * ((2 * warp + lane / 8 % 2) ^ lane % 8));
+
   struct Ahead {
     u32 items;
     int tile;
   };
 
+  // An *inner* tile is from `first` on, and has two of its item after it. It and the next are full, and need no masks.
+  DEVICE bool is_inner(int first) const { return tile >= first && tile + 2 < num_tiles; }
+
   // The tile that comes `count` after this one.
+  template <bool INNER>
   DEVICE Ahead ahead(int count) const {
-    const bool leaves = tile + count >= num_tiles;
+    const bool leaves = !INNER && tile + count >= num_tiles;
     return {items + leaves, tile + count - (leaves ? num_tiles : 0)};
   }
 
@@ -138,12 +152,15 @@ struct Scorer : Place {
 
   // Starts the keys' products with the queries, and stores the keys that are also values. `expand` gives a step's
   // fragment. `load` is told each number of slabs that have been started, and fetches what later tiles need.
-  template <class Expand, class Load>
+  template <bool INNER, class Expand, class Load>
   DEVICE void score(float (&logits)[32], Expand expand, Load load) {
-    const u32 keys = address_of(&shared.keys[tiles % 2][0][16 * warp + lane % 16][lane / 16 ^ lane % 8]);
+    const u32 keys = key_address + tiles % 2 * (u32)sizeof(shared.keys[0]);
     const u32 queries = describe(address_of(shared.queries));
     u32 fragments[STEPS][4];
-    auto prepare = [&](int step) { expand(step, fragments[step]), pin(fragments[step]); };
+    auto prepare = [&](int step) {
+      expand(step, fragments[step]);
+      if (BATCH == 1 || step < LEAD) pin(fragments[step]);
+    };
     auto store = [&](int step) {
       store_matrices((keys ^ 32 * (step % 4)) + step / 4 * sizeof(shared.keys[0][0]), fragments[step]);
     };
@@ -154,13 +171,16 @@ struct Scorer : Place {
         barrier_wait(address_of(&shared.mixed[tiles % 2]), ~tiles / 2 % 2);
         UNROLL for (int held = 0; held < HELD; ++held) store(held);
       }
-      wgmma_fence();
+      if (step % BATCH == 0) wgmma_fence();
       multiply(logits, fragments[step], queries + step / 4 * HEADS * 8 + step % 4 * 2, step);
       if (step % 4 == 3) wgmma_commit();
-      if (step + 1 == HAND_OVER[0]) hand_over(tiles - 1, 0, tile > 0);
-      if (step + 1 == HAND_OVER[1]) hand_over(tiles - 1, 1, tile > 0);
-      if (step >= HELD && step < 32) store(step);
-      if (step + LEAD < STEPS) prepare(step + LEAD);
+      if (step + 1 == HAND_OVER[0]) hand_over(tiles - 1, 0, INNER || tile > 0);
+      if (step + 1 == HAND_OVER[1]) hand_over(tiles - 1, 1, INNER || tile > 0);
+      if (step % BATCH != BATCH - 1) continue;
+      UNROLL for (int own = step + 1 - BATCH; own <= step; ++own) {
+        if (own >= HELD && own < 32) store(own);
+        if (own + LEAD < STEPS) prepare(own + LEAD);
+      }
       if (step % 4 == 3 && step < 32) load(step / 4 + 1);
       if (step % 4 == 3) wgmma_wait<1>();
     }
@@ -174,7 +194,7 @@ struct Scorer : Place {
   // Returns whether any weight of the tile is too large.
   DEVICE bool store_weights(const float (&logits)[32], const float2 (&references)[8], float scale,
                             const bool (&seen)[2]) {
-    const u32 target = address_of(&shared.weights[tiles % 2][lane % 8][(2 * warp + lane / 8 % 2) ^ lane % 8]);
+    const u32 target = weight_address + tiles % 2 * (u32)sizeof(shared.weights[0]);
     u32 largest = 0;
     UNROLL for (int octet = 0; octet < 8; ++octet) {
       const float2 reference = references[octet];
@@ -209,12 +229,12 @@ struct Scorer : Place {
   }
 
   // Scores and weighs a tile, and moves on. `scale` takes the logits to base 2.
-  template <class Expand, class Load>
+  template <bool INNER, class Expand, class Load>
   DEVICE void take_tile(float scale, const bool (&seen)[2], Expand expand, Load load) {
     float logits[32] = {};
     float2 references[8];
-    const bool is_last = tile == num_tiles - 1, requests = is_last && exists(items + 1);
-    score(logits, expand, load);
+    const bool is_last = !INNER && tile == num_tiles - 1, requests = is_last && exists(items + 1);
+    score<INNER>(logits, expand, load);
     read_references(references);
     wgmma_wait<0>();
     pin(logits);
@@ -227,8 +247,8 @@ struct Scorer : Place {
       store_weights(logits, references, scale, seen);
     }
     if (thread == 0) shared.news[tiles % 2] = overflows * RAISED | is_last * LAST_TILE;
-    hand_over(tiles, 0, is_last), hand_over(tiles, 1, is_last);
-    const Ahead next = ahead(1);
+    if (!INNER) hand_over(tiles, 0, is_last), hand_over(tiles, 1, is_last);
+    const Ahead next = ahead<INNER>(1);
     ++tiles, items = next.items, tile = next.tile;
   }
 };
