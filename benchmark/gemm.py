@@ -30,6 +30,7 @@ DENSE = {
     "shared down": (5120, 2304),
 }
 HIDDEN, WIDTH, NUM_EXPERTS, NUM_CHOSEN, LIMIT = 5120, 2304, 48, 6, 10.0
+SIZES = (1, 8, 64, 256, 512, 1024, 2048, 8192)  # tokens
 EXPERT_SHAPES = ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))
 
 
@@ -144,8 +145,8 @@ def experts_row(num_tokens: int) -> Row:
 
 def tables() -> list[Table]:
     return [
-        Table("FP8 linear", [dense_row(name, num_tokens) for name in DENSE for num_tokens in (1, 8, 64, 8192)]),
-        Table(f"FP4 experts, {NUM_CHOSEN} of {NUM_EXPERTS}", [experts_row(count) for count in (1, 8, 64, 512, 8192)]),
+        Table("FP8 linear", [dense_row(name, num_tokens) for name in DENSE for num_tokens in SIZES]),
+        Table(f"FP4 experts, {NUM_CHOSEN} of {NUM_EXPERTS}", [experts_row(count) for count in SIZES]),
     ]
 
 

@@ -8,7 +8,10 @@
 #include "gemm/gemm_rescaling.cuh"
 #include "gpu/tensor_map.cuh"
 
-constexpr bool BORROWS_REGISTERS = TOKENS > 208;
+// The tensor cores cut their running sums short. So if PROMOTES, each run of this many stages has sums of its own, and
+// those are added in float32. That doubles their registers.
+constexpr int RUN = 16;
+constexpr bool BORROWS_REGISTERS = TOKENS * (1 + PROMOTES) > 208;
 
 // The parts of shared memory, which `tilings.py` adds up.
 struct Memory {
@@ -66,22 +69,30 @@ DEVICE void consume(const Problem& p, const Exchange& e, Tile next, const Memory
   auto unit_of = [&](const Tile& tile) { return tile.index * p.num_units + tile.first_unit; };
   u32 next_shifts = first_shifts(p, unit_of(next), thread / 128);
   pdl_wait();
-  for (int turn = 0, buffer = 0; next.num_tokens > 0;) {
+  for (int turn = 0; next.num_tokens > 0;) {
     const Tile tile = next;
-    const HalvesWriter writer(p, m.rest.columns, tile.index, tile.first_unit, thread);
+    const HalvesWriter writer(p, m.rest.columns, tile.index, tile.first_unit, thread, m.rest.staging);
     const Column own = thread < tile.num_tokens ? column_of(p, e, tile.out_row(p, thread)) : Column{};
     __syncwarp();
     const bool rescales = is_rescaled(next_shifts);
     next = tile_of(p, ++turn);  // a tile ahead, so that no product waits for its shifts
     next_shifts = first_shifts(p, unit_of(next), thread / 128);
 
-    Sums<TOKENS> sums = {};
-    if (rescales) multiply_rescaled<TOKENS>(operands, ring, 0, operands.share.last, unit_of(tile), sums);
-    else multiply<TOKENS>(operands, ring, 0, operands.share.last, sums);
+    Sums<TOKENS> totals = {};
+    auto multiply_run = [&](int first, int last, Sums<TOKENS>& sums) {
+      if (rescales) multiply_rescaled<TOKENS>(operands, ring, first, last, unit_of(tile), sums);
+      else multiply<TOKENS>(operands, ring, first, last, sums);
+    };
+    if constexpr (!PROMOTES) multiply_run(0, operands.share.last, totals);
+    for (int first = 0; PROMOTES && first < operands.share.last; first += RUN) {
+      Sums<TOKENS> sums = {};
+      multiply_run(first, min(first + RUN, operands.share.last), sums);
+#pragma unroll
+      for (int i = 0; i < TOKENS / 2; ++i) totals[0][i] += sums[0][i];
+    }
 
     m.rest.columns[thread] = own;
-    sync_threads(1, 256);
-    writer.store_all(sums, tile.num_tokens, m.rest.staging, buffer);
+    writer.store_all(totals, tile.num_tokens);
   }
 }
 
@@ -100,11 +111,11 @@ extern "C" __global__ void __launch_bounds__(384, 1)
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0) - 8;
   if (warp < 0) {
-    if constexpr (BORROWS_REGISTERS) grow_registers<232>();
+    if constexpr (BORROWS_REGISTERS) grow_registers<PROMOTES ? 240 : 232>();
     consume(p, e, first, m, ring);
     return;
   }
-  if constexpr (BORROWS_REGISTERS) shrink_registers<40>();
+  if constexpr (BORROWS_REGISTERS) shrink_registers<PROMOTES ? 24 : 40>();
   if (threadIdx.x % 32 > 0) return;
   if (warp == 0) stream_tokens(p, x, first, ring, m.x);
   if (warp == 1) stream_weights(p, first, ring, shared_address(m.weights));

@@ -10,11 +10,20 @@
 #include "gemm/gemm_outputs.cuh"
 #include "gemm/gemm_rescaling.cuh"
 
+// Warpgroups that share a unit meet at their writer's barriers, so both must choose one size. A rescaled one might not.
+static_assert(FP4 || PRODUCTS == 2);
+
 constexpr int GROUP = 16;  // tokens
-constexpr int PLANS = PRODUCTS == 1 ? 2 : 4;
+constexpr int PLANS = FP4 && PRODUCTS == 2 ? 4 : 2;
 constexpr int X_WARPS = DISPATCH ? 1 : 2;
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 4 ? 104 : CONSUMERS == 3 ? 152 : 216;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 4 ? 64 : CONSUMERS == 3 ? 56 : 72;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 4 ? 104 : CONSUMERS == 3 ? 152 : FP4 ? 216 : 224;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 4 ? 64 : CONSUMER_REGISTERS == 216 ? 72 : 56;
+
+#if UNITS == CONSUMERS
+using Writer = UnitWriter;
+#else
+using Writer = HalvesWriter;
+#endif
 
 struct Plan {
   Column columns[TOKENS];
@@ -60,51 +69,42 @@ struct Schedule {
   }
 };
 
-// Lane i copies the tile's i-th unit. Where the lists are settled, the ring fills while the kernel before still runs.
+// Where the lists are settled, the ring fills while the kernel before still runs.
 DEVICE void stream_weights(const Problem& p, const Exchange& e, Ring ring, u32 stages, int lane) {
   const Share share(p);
   Schedule schedule(p, e);
   int issued = 0;
   for (Tile tile = schedule.next(); tile.num_tokens > 0; tile = schedule.next()) {
-    const Unit unit(p, tile.index, tile.first_unit + lane);
-    const bool copies = lane < UNITS && tile.first_unit + lane < p.num_units;
-    const u32 record_bytes = __reduce_add_sync(~0u, copies ? unit.bytes(1) : 0);
-    for (int block = 0; block < share.last; ++block, ring.advance()) {
+    const int num_units = min(UNITS, p.num_units - tile.first_unit);
+    const Unit last(p, tile.index, tile.first_unit + num_units - 1);
+    const u32 record_bytes = (num_units - 1) * RECORD_BYTES + last.bytes(1);
+    for (int block = 0; lane == 0 && block < share.last; ++block, ring.advance()) {
       if (issued++ == ring.stages) pdl_wait();  // so that the bounded wait does not time that kernel
-      const u32 target = stages + ring.stage * W_STAGE_BYTES + lane * UNIT_STAGE_BYTES, count = p.records_in(block);
+      const u32 target = stages + ring.stage * W_STAGE_BYTES, count = p.records_in(block);
       ring.await_empty();
-      if (lane == 0) barrier_arrive_expecting(ring.full(), count * record_bytes);
-      if (copies) unit.request(target, block, count, ring.full(), tile.once);
-      __syncwarp();
+      barrier_arrive_expecting(ring.full(), count * record_bytes);
+#pragma unroll 1
+      for (int i = 0; i < num_units; ++i) {
+        const Unit unit(p, tile.index, tile.first_unit + i);
+        unit.request(target + i * UNIT_STAGE_BYTES, block, count, ring.full(), tile.once);
+      }
     }
+    __syncwarp();
   }
 }
 
-// Eight lanes copy four rows, and a warp a GROUP. Rows past the tile's tokens keep stale bytes, which reach only their
-// own, unstored, columns.
 DEVICE void stream_tokens(const Problem& p, const Memory& m, Ring ring, Ring plans, int thread) {
-  const Share share(p);
-  const int chunk = thread % 8, first_row = thread / 8 * 4;
+  constexpr int ROWS = 4 * X_WARPS;
   pdl_wait();
   for (;; plans.advance()) {
     plans.await_full();
     const Plan& plan = m.rest.plans[plans.stage];
-    const int num_tokens = plan.num_tokens;
+    const int num_tokens = __shfl_sync(~0u, plan.num_tokens, 0);
     if (num_tokens <= 0) return await_copies();
-    for (int block = 0; block < share.last; ++block, ring.advance()) {
-      const bool inside = chunk < 2 * p.records_in(block);
-      const uint4* source = (const uint4*)p.x + 8 * block + chunk;
-      const u32 stage = shared_address(m.x) + ring.stage * X_STAGE_BYTES + (chunk ^ first_row % 8) * 16;
-      ring.await_empty();
-#pragma unroll 2
-      for (int row = first_row; inside && row < num_tokens; row += GROUP * X_WARPS) {
-        const uint4 four = (const uint4&)plan.x_offsets[row];
-        const u32 offsets[] = {four.x, four.y, four.z, four.w};
+    u32 offsets[TOKENS / ROWS];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) copy_16((stage ^ 16 * i) + (row + i) * 128, source + offsets[i]);
-      }
-      barrier_arrive_after_copies(ring.full());
-    }
+    for (int pass = 0; pass < TOKENS / ROWS; ++pass) offsets[pass] = plan.x_offsets[thread / 8 + ROWS * pass];
+    gather_tokens<ROWS>(p, Share(p), ring, shared_address(m.x), offsets, num_tokens, thread);
   }
 }
 
@@ -151,62 +151,58 @@ DEVICE void plan_tiles(const Problem& p, const Exchange& e, const Memory& m, Rin
   }
 }
 
-// Multiplies with the least N from LEAST to MOST that holds the tokens. The sums beyond become zeros only afterwards,
-// so that a small N has their registers for its fragments.
-template <int LEAST, int MOST, int STRIDE, bool RESCALES>
-DEVICE void multiply_tile(const Operands& o, Ring& ring, u32 unit, int num_tokens, Sums<TOKENS>& sums) {
-  if constexpr (LEAST < MOST) {
-    constexpr int MIDDLE = (LEAST + MOST) / 2 / STRIDE * STRIDE;
-    if (num_tokens <= MIDDLE) multiply_tile<LEAST, MIDDLE, STRIDE, RESCALES>(o, ring, unit, num_tokens, sums);
-    else multiply_tile<MIDDLE + STRIDE, MOST, STRIDE, RESCALES>(o, ring, unit, num_tokens, sums);
-  } else {
-    constexpr int N = MOST, SPARE = CONSUMER_REGISTERS - N * PRODUCTS / 2;
-    constexpr int STEP = SPARE >= 72 ? FRAGMENTS / 2 : 1;
-    Sums<N> own = {};
-    if constexpr (RESCALES) multiply_rescaled<N>(o, ring, 0, o.share.last, unit, own);
-    else multiply<N, STEP>(o, ring, 0, o.share.last, own);
-#pragma unroll
-    for (int product = 0; product < PRODUCTS; ++product)
-#pragma unroll
-      for (int i = 0; i < TOKENS / 2; ++i) sums[product][i] = i < N / 2 ? own[product][i % (N / 2)] : 0;
+// One unit of a tile, or half of it, as its warpgroup sees it.
+struct Job {
+  const Operands& operands;
+  const Writer& writer;
+  u32 unit;  // in the whole batch
+  int num_tokens;
+
+  // Runs with the least N from LEAST to MOST that holds the tokens. Each N has an epilogue without branches.
+  template <int LEAST, int MOST, int STRIDE, bool RESCALES>
+  DEVICE void run(Ring& ring) const {
+    if constexpr (LEAST < MOST) {
+      constexpr int MIDDLE = (LEAST + MOST) / 2 / STRIDE * STRIDE;
+      if (num_tokens <= MIDDLE) run<LEAST, MIDDLE, STRIDE, RESCALES>(ring);
+      else run<MIDDLE + STRIDE, MOST, STRIDE, RESCALES>(ring);
+    } else {
+      constexpr int N = MOST;
+      Sums<N> sums = {};
+      if constexpr (RESCALES) multiply_rescaled<N>(operands, ring, 0, operands.share.last, unit, sums);
+      else multiply<N>(operands, ring, 0, operands.share.last, sums);
+      writer.store_all(sums);
+    }
   }
-}
+};
 
 DEVICE void consume(const Problem& p, const Memory& m, Ring ring, Ring plans) {
-  constexpr int LEAST = PRODUCTS == 1 ? 2 * GROUP : GROUP, RARE_STRIDE = 4 * GROUP;
-  static_assert(FP4 || PRODUCTS == 1);
-  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0), own_unit = group * PRODUCTS / 2;
+  constexpr int LEAST = PRODUCTS == 1 ? 6 * GROUP : FP4 ? GROUP : 2 * GROUP, RARE_STRIDE = TOKENS / 2;
+  auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
+  const int group = uniform(threadIdx.x / 128), own_unit = group * PRODUCTS / 2;
   const int thread = threadIdx.x % (256 / PRODUCTS);
-  const u8* const w_stages = m.weights + own_unit * UNIT_STAGE_BYTES;
-  const Operands operands = {p, Share(p), shared_address(m.x), w_stages, thread};
+  const Operands operands = {p, Share(p), shared_address(m.x), m.weights + own_unit * UNIT_STAGE_BYTES, thread};
   pdl_wait();
-  for ([[maybe_unused]] int buffer = 0;; __syncwarp(), release(plans.empty()), plans.advance()) {
+  for (;; plans.advance()) {
     plans.await_full();
     const Plan& plan = m.rest.plans[plans.stage];
-    auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
     const int num_tokens = uniform(plan.num_tokens), index = uniform(plan.index);
-    const int unit = uniform(plan.first_unit) + own_unit, number = index * p.num_units + unit;
-    if (num_tokens <= 0) return;
-    if (unit >= p.num_units) {
+    const int unit = uniform(plan.first_unit) + own_unit;
+    if (num_tokens <= 0) break;
+    if (unit < p.num_units) {
+#if UNITS == CONSUMERS
+      const Writer writer(p, plan.columns, index, unit, thread);
+#else
+      const Writer writer(p, plan.columns, index, unit, thread, m.rest.staging);
+#endif
+      const Job job = {operands, writer, u32(index * p.num_units + unit), num_tokens};
+      if (FP4 || !uniform(plan.rescales[group])) job.run<LEAST, TOKENS, GROUP, false>(ring);
+      else if constexpr (!FP4) job.run<RARE_STRIDE, TOKENS, RARE_STRIDE, true>(ring);
+    } else {
       for (int block = 0; block < operands.share.last; ++block, ring.advance())
         ring.await_full(), release(ring.empty());
-      continue;
     }
-#if UNITS == CONSUMERS
-    const UnitWriter writer(p, plan.columns, index, unit, thread);
-#else
-    const HalvesWriter writer(p, plan.columns, index, unit, thread);
-#endif
-    Sums<TOKENS> sums;
-    if (FP4 || !uniform(plan.rescales[group]))
-      multiply_tile<LEAST, TOKENS, GROUP, false>(operands, ring, number, num_tokens, sums);
-    else if constexpr (!FP4)
-      multiply_tile<RARE_STRIDE, TOKENS, RARE_STRIDE, true>(operands, ring, number, num_tokens, sums);
-#if UNITS == CONSUMERS
-    writer.store_all(sums, num_tokens);
-#else
-    writer.store_all(sums, num_tokens, m.rest.staging, buffer);
-#endif
+    __syncwarp();
+    release(plans.empty());
   }
 }
 

@@ -69,24 +69,22 @@ struct UnitWriter {
     }
   }
 
-  // It goes 16 tokens at a time, which also gives each tile an even number of a `RunWriter`'s rounds.
   template <int COUNT>
-  DEVICE void store_all(const float (&sums)[2][COUNT], int num_tokens) const {
-    if constexpr (COMBINE) return combine(sums, num_tokens);
+  DEVICE void store_all(const float (&sums)[2][COUNT]) const {
+    if constexpr (COMBINE) {
+      combine(sums);
+    } else {
 #pragma unroll
-    for (int i = 0; i < COUNT / 2; ++i) {
-      if (i % 4 == 0 && 4 * i >= num_tokens) break;
-      store(i, sums_of(sums, i));
+      for (int i = 0; i < COUNT / 2; ++i) store(i, sums_of(sums, i));
     }
   }
 
-  // Sends the outputs to their tokens' ranks.
+  // Sends the outputs to their tokens' ranks. A wide tile has an even number of rounds, so the next can start at once.
   template <int COUNT>
-  DEVICE void combine(const float (&sums)[2][COUNT], int num_tokens) const {
+  DEVICE void combine(const float (&sums)[2][COUNT]) const {
     RunWriter writer(threadIdx.x / 128, thread);
 #pragma unroll
     for (int i = 0; i < COUNT / 2; ++i) {
-      if (i % 4 == 0 && 4 * i >= num_tokens) break;
       const int token = token_of(i, thread);
       writer.put(token % 8, rounded(sums_of(sums, i), columns[token].scale));
       if (i % 2) writer.flush(columns[i / 2 * 8 + thread / 16].out, unit, p.width);
@@ -103,24 +101,27 @@ struct HalvesWriter {
   const Problem& p;
   const Column* columns;  // as many as fill whole rounds
   int unit, thread;
+  Staging& staging;
   float2 scales;
 
-  DEVICE HalvesWriter(const Problem& p, const Column* columns, int index, int unit, int thread)
+  DEVICE HalvesWriter(const Problem& p, const Column* columns, int index, int unit, int thread, Staging& staging)
       : p(p),
         columns(columns),
         unit(unit),
         thread(thread),
+        staging(staging),
         scales(((const float2*)p.weight_scales)[(index * p.num_units + unit) * 64 + first_output(thread) / 2]) {}
 
-  // `buffer` alternates through all the block's rounds. No column is read after the last barrier.
+  // Its first barrier also publishes the columns, and none is read after the last.
   template <int COUNT>
-  DEVICE void store_all(const float (&sums)[1][COUNT], int num_tokens, Staging& staging, int& buffer) const {
+  DEVICE void store_all(const float (&sums)[1][COUNT], int num_tokens = 2 * COUNT) const {
     constexpr int OWN = ROUND / 4, ROWS = 256 / CHUNKS;
     const int pair = first_output(thread) / 2, output = (unit * CHUNKS + thread % CHUNKS) * 8;
+    sync_threads(2, 256);
 #pragma unroll
     for (int first = 0; first < 2 * COUNT; first += ROUND) {
       if (first >= num_tokens) break;
-      auto& rows = staging[buffer ^= 1];
+      auto& rows = staging[first / ROUND % 2];
       float2 factors[OWN];
       unsigned short* targets[ROUND / ROWS];
 #pragma unroll

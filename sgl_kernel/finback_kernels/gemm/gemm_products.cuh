@@ -116,15 +116,19 @@ DEVICE void multiply_halves(const Operands& o, Ring& ring, int first, int last, 
 // For a kernel with many sizes. It leaves no product in flight from one stage to the next, since the compiler would
 // reserve that fragment's registers throughout the kernel, for each size. Instead it widens the next stage's first STEP
 // fragments before it waits, and the other warpgroups fill the pause.
-template <int N, int STEP>
+template <int N>
 DEVICE void multiply_stages(const Operands& o, Ring& ring, int first, int last, Sums<N>& sums) {
+  constexpr int STEP = PRODUCTS == 2 ? 1 : 2;  // fragments in a group of products
+  constexpr int AHEAD = FP4 && PRODUCTS == 2;  // records that are loaded before their turn
   if (first >= last) return;
   u32 a[FRAGMENTS][4];
-  Record record;
+  Record records[4];
   u64 x;
   auto widen = [&](int j) {
-    if (j % PRODUCTS == 0) record = o.record(ring, j / PRODUCTS);
-    record.widen(a[j], j % PRODUCTS);
+    const int number = j / PRODUCTS;
+    if (AHEAD && j == 0) records[0] = o.record(ring, 0);
+    if (j % PRODUCTS == 0 && number + AHEAD < 4) records[number + AHEAD] = o.record(ring, number + AHEAD);
+    records[number].widen(a[j], j % PRODUCTS);
   };
   auto begin_stage = [&](int block) {
     x = o.await_tokens(ring, block);
@@ -149,11 +153,10 @@ DEVICE void multiply_stages(const Operands& o, Ring& ring, int first, int last, 
 }
 
 // Adds the products of the stages `first` to `last` to `sums`. A ragged last stage goes record by record.
-// STEP is as in `multiply_stages`, or 0 for `multiply_halves`.
-template <int N, int STEP = 0>
+template <int N>
 DEVICE void multiply(const Operands& o, Ring& ring, int first, int last, Sums<N>& sums) {
   const int last_whole = RAGGED ? min(last, o.p.num_inputs / 128) : last;
-  if constexpr (STEP) multiply_stages<N, STEP>(o, ring, first, last_whole, sums);
+  if constexpr (WIDE && ROUTED) multiply_stages<N>(o, ring, first, last_whole, sums);
   else multiply_halves<N>(o, ring, first, last_whole, sums);
   if (RAGGED && last_whole < last) {
     const u64 x = o.await_tokens(ring, last_whole);

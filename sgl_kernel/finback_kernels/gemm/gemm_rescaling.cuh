@@ -82,8 +82,18 @@ DEVICE void multiply_rescaled_alone(const Operands& o, Ring& ring, int first, in
   rescale_product(0, current, 0), rescale_product(1, current, 0);
 }
 
-// In a wide block the other warpgroups fill the pauses. So this waits for each record's products, and a warp then
-// rescales only the outputs that need it.
+// With the products ended, a warp rescales only the outputs that need it.
+template <int N>
+DEVICE void rescale_changed(Sums<N>& sums, u32 from, u32 to, u32 changed) {
+  pin(sums);
+#pragma unroll
+  for (int output = 0; output < 2 * PRODUCTS; ++output)
+    if (changed >> 8 * output & 0xFF) rescale<N>(sums, output, from, to);
+  pin(sums);
+}
+DEVICE u32 changed_in_warp(u32 from, u32 to) { return __reduce_or_sync(~0u, (from ^ to) & ~RESCALED); }
+
+// In a wide block the other warpgroups fill the pauses, so this waits for each record's products.
 template <int N>
 DEVICE void multiply_rescaled_among(const Operands& o, Ring& ring, int first, int last, u32 unit, Sums<N>& sums) {
   const Shifts shifts(o, unit, first, last);
@@ -92,35 +102,51 @@ DEVICE void multiply_rescaled_among(const Operands& o, Ring& ring, int first, in
   for (int i = 0; i < 5; ++i) ahead[i] = shifts.of(4 * first + i);
   for (int block = first; block < last; ++block, ring.advance()) {
     const u64 x = o.await_tokens(ring, block);
+    u32 a[FRAGMENTS][4];
+#pragma unroll
+    for (int j = 0; j < FRAGMENTS; ++j) o.record(ring, j / PRODUCTS).widen(a[j], j % PRODUCTS);
 #pragma unroll
     for (int i = 0; i < 4; ++i) later[i] = shifts.of(4 * block + 5 + i);
-#pragma unroll 1
-    for (int number = 0; number < o.p.records_in(block); ++number) {
-      const Record record = o.record(ring, number);
-      u32 a[FRAGMENTS][4];
 #pragma unroll
-      for (int j = 0; j < PRODUCTS; ++j) record.widen(a[j], j);
-      start_products<N>(sums, a, 0, PRODUCTS, x + number * 2);
-      const u32 from = ahead[0], to = 4 * block + number == shifts.last_record ? 0 : ahead[1];
-      const u32 changed = __reduce_or_sync(~0u, (from ^ to) & ~RESCALED);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) ahead[i] = ahead[i + 1];
+    for (int number = 0; number < 4; ++number) {
+      if (number >= o.p.records_in(block)) break;
+      start_products<N>(sums, a, number * PRODUCTS, PRODUCTS, x);
+      const u32 to = 4 * block + number == shifts.last_record ? 0 : ahead[number + 1];
+      const u32 changed = changed_in_warp(ahead[number], to);
       wgmma_wait<0>();
-      pin(sums);
-#pragma unroll
-      for (int output = 0; output < 2 * PRODUCTS; ++output)
-        if (changed >> 8 * output & 0xFF) rescale<N>(sums, output, from, to);
-      pin(sums);
+      rescale_changed<N>(sums, ahead[number], to, changed);
     }
     release(ring.empty());
+    ahead[0] = ahead[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) ahead[i + 1] = later[i];
+  }
+}
+
+// Where a stage's records share their shifts, as in V4 and V3.2, only the ends of stages need a pause.
+template <int N>
+DEVICE void multiply_rescaled_by_stage(const Operands& o, Ring& ring, int first, int last, u32 unit, Sums<N>& sums) {
+  const Shifts shifts(o, unit, first, last);
+  u32 from = shifts.of(4 * first), next = shifts.of(4 * first + 4);
+  for (int block = first; block < last; ++block, ring.advance()) {
+    const u64 x = o.await_tokens(ring, block);
+    u32 a[FRAGMENTS][4];
+#pragma unroll
+    for (int j = 0; j < FRAGMENTS; ++j) o.record(ring, j / PRODUCTS).widen(a[j], j % PRODUCTS);
+    start_products<N>(sums, a, 0, FRAGMENTS, x);
+    const u32 to = block + 1 == last ? 0 : next, changed = changed_in_warp(from, to);
+    next = shifts.of(4 * block + 8);
+    wgmma_wait<0>();
+    release(ring.empty());
+    rescale_changed<N>(sums, from, to, changed);
+    from = to;
   }
 }
 
 // As `multiply`, but `sums` must start as zeros.
 template <int N>
 DEVICE void multiply_rescaled(const Operands& o, Ring& ring, int first, int last, u32 unit, Sums<N>& sums) {
-  if constexpr (WIDE) multiply_rescaled_among<N>(o, ring, first, last, unit, sums);
+  if (!RAGGED && N > 16 && o.p.shift_span) multiply_rescaled_by_stage<N>(o, ring, first, last, unit, sums);
+  else if constexpr (WIDE) multiply_rescaled_among<N>(o, ring, first, last, unit, sums);
   else multiply_rescaled_alone<N>(o, ring, first, last, unit, sums);
 }

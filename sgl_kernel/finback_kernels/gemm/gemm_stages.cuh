@@ -28,9 +28,12 @@ struct Ring {
   }
 };
 
-// A warp has finished with the stage whose barrier this is.
+// A warp has finished with the stage whose barrier this is. With a branch for the predicate, the compiler would take
+// the warp to have diverged, and keep the ring and the products' descriptors out of its uniform registers.
 DEVICE void release(u32 empty) {
-  if (threadIdx.x % 32 == 0) barrier_arrive(empty);
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+               ::"r"(empty), "r"(threadIdx.x % 32)
+               : "memory");
 }
 
 // One unit's records, as the thread that copies them sees them.
@@ -59,5 +62,26 @@ struct Unit {
       copy(max(at - 128, 0), min(at + CODE_BYTES / 2, end));
   }
 };
+
+// Copies a tile's tokens into each of its stages. Eight threads take a row, and ROWS rows make a pass; `offsets` are in
+// chunks of 16 bytes. Rows past the tile's tokens keep stale bytes, which reach only their own, unstored, columns.
+template <int ROWS>
+DEVICE void gather_tokens(const Problem& p, const Share& share, Ring& ring, u32 stages,
+                          const u32 (&offsets)[TOKENS / ROWS], int num_tokens, int thread) {
+  const int chunk = thread % 8, first_row = thread / 8;
+  for (int block = share.first; block < share.last; ++block, ring.advance()) {
+    const bool inside = chunk < 2 * p.records_in(block);
+    const uint4* source = (const uint4*)p.x + (inside ? 8 * block + chunk : 0);
+    u32 target = stages + ring.stage * X_STAGE_BYTES + first_row * 128 + (chunk ^ first_row) * 16;
+    asm("" : "+l"(source), "+r"(target));  // or each copy's addresses are worked out from the start
+    ring.await_empty();
+#pragma unroll
+    for (int pass = 0; pass < TOKENS / ROWS; ++pass) {
+      if (pass * ROWS < num_tokens - first_row)
+        copy_16((target ^ pass * ROWS % 8 * 16) + pass * ROWS * 128, source + offsets[pass], inside ? 16 : 0);
+    }
+    barrier_arrive_after_copies(ring.full());
+  }
+}
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

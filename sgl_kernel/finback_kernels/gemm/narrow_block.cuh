@@ -55,32 +55,18 @@ DEVICE void stream_weights(const Problem& p, const Share& share, const Tile& til
   }
 }
 
-// Eight lanes copy a row. Rows past the tile's tokens keep stale bytes, which reach only their own, unstored, columns.
 DEVICE void stream_tokens(const Problem& p, const Exchange& e, const Share& share, const Tile& tile, Ring ring,
                           u32 stages, int lane) {
   constexpr int PASSES = TOKENS / 4;
-  const int chunk = lane % 8, first_row = lane / 8;
   if constexpr (DISPATCH) e.await_rows(tile.index, p.batch);
-  u32 offsets[PASSES];  // in chunks of 16 bytes
+  u32 offsets[PASSES];
 #pragma unroll
   for (int pass = 0; pass < PASSES; ++pass)
-    offsets[pass] = tile.out_row(p, min(first_row + 4 * pass, tile.num_tokens - 1));
+    offsets[pass] = tile.out_row(p, min(lane / 8 + 4 * pass, tile.num_tokens - 1));
 #pragma unroll
   for (u32& offset : offsets) offset = p.x_row(offset) * (p.num_inputs / 16);
   pdl_wait();
-  for (int block = share.first; block < share.last; ++block, ring.advance()) {
-    const bool inside = chunk < 2 * p.records_in(block);
-    const uint4* source = (const uint4*)p.x + (inside ? 8 * block + chunk : 0);
-    u32 target = stages + ring.stage * X_STAGE_BYTES + first_row * 128 + (chunk ^ first_row) * 16;
-    asm("" : "+l"(source), "+r"(target));  // or each copy's addresses are worked out from the start
-    ring.await_empty();
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      if (4 * pass < tile.num_tokens - first_row)
-        copy_16((target ^ pass % 2 * 64) + pass * 512, source + offsets[pass], inside ? 16 : 0);
-    }
-    barrier_arrive_after_copies(ring.full());
-  }
+  gather_tokens<4>(p, share, ring, stages, offsets, tile.num_tokens, lane);
   await_copies();
 }
 
@@ -159,7 +145,7 @@ DEVICE void consume(const Problem& p, const Exchange& e, const Window& w, const 
     if (gridDim.x == 4) return add_and_store<4>(m, writer, sums, thread);
   }
   if (!EXCHANGE && gridDim.x > 1) return add_and_store(m, writer, sums, thread);
-  writer.store_all(sums, TOKENS);
+  writer.store_all(sums);
 }
 
 DEVICE void store_window(const Problem& p, const Window& w, int lane) {

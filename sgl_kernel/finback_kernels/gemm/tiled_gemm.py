@@ -8,7 +8,7 @@ from triton import cdiv
 
 from finback_kernels.formats import Format, Matrix, Rows
 from finback_kernels.gemm.tiled_gemm_structs import Exchange, Problem, Window
-from finback_kernels.gemm.tilings import DENSE_TILES, Lists, Tiling
+from finback_kernels.gemm.tilings import Lists, Tiling, companions, promotes
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import absent
 
@@ -32,6 +32,7 @@ def tiled_gemm(
     assert split == 1 or not (exchange or window)
     num_tokens, num_chosen = (len(out), 1) if lists is None else lists.factors.shape
     batch, num_units, num_records, _ = weight.data.shape
+    is_dense = tiling.consumers > 1 and lists is None
     load_kernel = partial(
         nvrtc.load_kernel,
         SOURCE,
@@ -40,16 +41,15 @@ def tiled_gemm(
         GATED=limit is not None,
         LANE_EXPERTS=0 if lists is None else cdiv(batch, 32),
         RAGGED=weight.num_inputs % 128 != 0,
-        CONSUMERS=tiling.consumers,
-        UNITS=tiling.units,
         EXCHANGE=exchange is not None,
         HELD_CHUNKS=cdiv(tiling.num_held_blocks(weight), 2) if quantizes else 0,
         NORMS=window is not None,
+        PROMOTES=is_dense and promotes(weight),
     )
-    if tiling.consumers > 1 and lists is None:  # a tile may serve only sizes that warm-up steps over
-        for tokens in DENSE_TILES:
-            load_kernel(TOKENS=tokens)
-    kernel = load_kernel(TOKENS=tiling.tokens)
+    kernel, *_ = (
+        load_kernel(TOKENS=each.tokens, CONSUMERS=each.consumers, UNITS=each.units)
+        for each in (tiling, *companions(weight, tiling, routed=lists is not None))
+    )
     problem = Problem(
         weights=weight.data,
         weight_scales=weight.scales,
@@ -82,6 +82,6 @@ def tiled_gemm(
         grid = split, num_units, num_tiles // num_units
         kernel.launch(grid, threads, shared_bytes, *structs, window or absent(Window), cluster=split)
     else:
-        boxes = [nvrtc.TensorMap(problem.x.view(torch.bfloat16), tiling.tokens)] if lists is None else []
+        boxes = [nvrtc.TensorMap(problem.x.view(torch.bfloat16), tiling.tokens)] if is_dense else []
         num_blocks = min(num_tiles, nvrtc.num_sms(out.device))
         kernel.launch((num_blocks,), 128 * (tiling.consumers + 1), shared_bytes, *structs, *boxes)

@@ -9,7 +9,8 @@ from finback_kernels.formats import Format, Matrix
 from finback_kernels.gpu import nvrtc
 from finback_kernels.moe.router import Routing
 
-DENSE_TILES = (64, 96, 128, 160, 176, 192, 256)  # tokens
+_DENSE_TILES = (64, 96, 128, 160, 176, 192, 256)  # tokens
+_MOST_UNPROMOTED_INPUTS = 4096
 _MAX_SPLIT = 8  # the largest portable cluster
 _MAX_STAGES = 8
 _SHARED_BYTES = 227 * 1024  # a block's most
@@ -73,8 +74,8 @@ class Tiling(NamedTuple):
             return ring + parts + 16 * self.tokens + 320
         if not routed:
             return ring + _STAGING_BYTES + 16 * 256 + 256
-        plan = 20 * self.tokens + 16
-        return ring + (2 * plan + _STAGING_BYTES if self.units == 1 else 4 * plan) + 512
+        num_plans = 4 if weight.format is Format.Q4I and self.units > 1 else 2
+        return ring + num_plans * (20 * self.tokens + 16) + 512 + (self.units == 1) * _STAGING_BYTES
 
 
 def wide_tiling(weight: Matrix, tokens: int, units: int, *, routed: bool) -> Tiling:
@@ -113,27 +114,46 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
     return tiling
 
 
+def promotes(weight: Matrix) -> bool:
+    """Whether a dense GEMM's wide blocks move their sums to float32 on the way."""
+    return weight.num_inputs > _MOST_UNPROMOTED_INPUTS
+
+
+def _dense_tilings(weight: Matrix) -> list[Tiling]:
+    sizes = _DENSE_TILES[:-1] if promotes(weight) else _DENSE_TILES  # the largest has no registers for more sums
+    return [wide_tiling(weight, tokens, 1, routed=False) for tokens in sizes]
+
+
+def companions(weight: Matrix, tiling: Tiling, *, routed: bool) -> list[Tiling]:
+    """Those to load with this one. Warm-up doubles its sizes, and may step over all that they serve."""
+    if tiling.consumers > 1 and not routed:
+        return _dense_tilings(weight)
+    return [wide_tiling(weight, 96, 3, routed=True)] if tiling.units == 2 and weight.format is Format.Q4I else []
+
+
 def _dense_tiling(weight: Matrix, num_tokens: int, num_sms: int) -> Tiling:
     def cycles(tiling: Tiling) -> float:
         stage = max(4 * tiling.tokens, 256 + 3 * tiling.tokens)  # of the tensor cores, or of shared memory
         tile = cdiv(weight.num_inputs, 128) * stage + 8 * tiling.tokens + 300
         return cdiv(tiling.num_tiles(weight, num_tokens, None), num_sms) * tile
 
-    return min((wide_tiling(weight, tokens, 1, routed=False) for tokens in DENSE_TILES), key=cycles)
+    return min(_dense_tilings(weight), key=cycles)
 
 
 def _experts_tiling(weight: Matrix, mean: float) -> Tiling | None:
-    """As many units as have registers for nearly every expert's tokens, or None where narrow blocks are faster.
-
-    Each kind serves a range of sizes that spans a factor of two, so that warm-up reaches it.
-    """
+    """As many units as have registers for nearly every expert's tokens, or None where narrow blocks are faster."""
     if weight.format is not Format.Q4I:
-        return wide_tiling(weight, 256, 1, routed=True) if mean > 48 else None
-    if mean > 40 or (mean > 20 and weight.data.shape[1] >= 16 and weight.num_inputs > _SHORT_INPUTS):
-        return wide_tiling(weight, 160, 2, routed=True) if mean > 80 else wide_tiling(weight, 96, 3, routed=True)
-    # The down projection under TP. A block for each tile would spend longer starting than multiplying.
-    is_short = weight.num_inputs <= _SHORT_INPUTS and mean > 0.25
-    return wide_tiling(weight, 48, 4, routed=True) if is_short else None
+        return wide_tiling(weight, 160, 2, routed=True) if mean > 48 else None
+    is_short = weight.num_inputs <= _SHORT_INPUTS  # the down projection under TP
+    if mean > 160 and not is_short:
+        return wide_tiling(weight, 256, 1, routed=True)
+    if mean > 80:
+        return wide_tiling(weight, 160, 2, routed=True)
+    if mean > 48:
+        return wide_tiling(weight, 96, 3, routed=True)
+    if mean > 0.25 and is_short:  # a block for each tile would spend longer starting than multiplying
+        return wide_tiling(weight, 48, 4, routed=True)
+    return None
 
 
 # These were measured inside decode layers on an H100, since a kernel shares its SMs with the next.

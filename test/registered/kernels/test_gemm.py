@@ -173,13 +173,16 @@ def test_routed_experts(kernel_device, layout, format, num_experts, num_chosen, 
 
 
 @gpu
-@pytest.mark.parametrize(("tokens", "units"), [(48, 4), (96, 3), (160, 2), (256, 1)])
-def test_wide_blocks_give_a_narrow_ones_bits_at_every_tile_size(tokens, units):
+@pytest.mark.parametrize(
+    ("format", "tokens", "units"),
+    [(Format.Q4I, 48, 4), (Format.Q4I, 96, 3), (Format.Q4I, 160, 2), (Format.Q4I, 256, 1), (Format.Q8, 160, 2)],
+)
+def test_wide_tiles_give_narrow_ones_bits_at_every_size(format, tokens, units):
     """Real routing is uneven. Both weights end in fewer units than a tile has, and one in half a unit."""
     counts = torch.tensor([0, 1, *range(15, 258, 16), 256, 257, 700, 4500])
-    choices = torch.arange(0, 384, 17)[: len(counts)].repeat_interleave(counts)[torch.randperm(counts.sum()), None]
+    choices = torch.arange(0, 384, 17)[: len(counts)].repeat_interleave(counts)[torch.randperm(int(counts.sum())), None]
     lists = Lists.of(group_by_expert(choices.int().cuda(), torch.rand(len(choices), 1, device="cuda") + 0.1, 384))
-    experts = experts_laid_out(random_experts(Format.Q4I, 384, 896, 288, "cuda"), Layout.TILES)
+    experts = experts_laid_out(random_experts(format, 384, 896, 288, "cuda"), Layout.TILES)
     for weight, width, limit in ((experts.gate_up, 288, experts.limit), (experts.down, 896, None)):
         x = random_rows(len(choices), weight.num_inputs, "cuda")
         wide, narrow = torch.full((2, len(choices), width), torch.nan, dtype=torch.bfloat16, device="cuda")

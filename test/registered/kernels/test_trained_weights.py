@@ -81,7 +81,7 @@ def test_blocks_of_128_inputs_keep_one_shift():
 
 
 @gpu
-@pytest.mark.parametrize("num_tokens", [1, 64, 2048])
+@pytest.mark.parametrize("num_tokens", [1, 30, 64, 2048])
 def test_the_kernel_reads_one_shift_for_128_inputs(num_tokens):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("tiles are Hopper's")
@@ -178,7 +178,7 @@ def test_a_token_that_points_along_a_row_loses_no_more_than_documented(num_token
     actual, exact = quantized_linear.kernel(x, packed(weight), True), linear.twin(unrounded(x), weight)
     loss = 1 - (actual.diagonal() / exact.diagonal()).mean().item()
     print(f"cosine {cosine}, {num_tokens} tokens: the output is {loss:.2%} short")
-    assert abs(loss) <= 0.14 * cosine
+    assert abs(loss) <= 0.05 * cosine
 
 
 @gpu
