@@ -5,13 +5,14 @@ import os
 import pytest
 import torch
 
-from support import kernels
+from support import cards, kernels
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--compile-only", action="store_true", help="compile the kernel tests' kernels for Hopper; check no result"
     )
+    parser.addoption("--as-card", type=int, choices=cards.CARDS, help="run that capability's kernels on a Hopper GPU")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
@@ -20,6 +21,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow or -m slow")
     if config.getoption("--compile-only"):
         kernels.compile_instead_of_launching()
+    elif number := config.getoption("--as-card"):
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+            raise pytest.UsageError("--as-card needs a Hopper GPU")
+        cards.stand_in_for(number)
     elif not torch.cuda.is_available() and importlib.util.find_spec("triton"):
         os.environ["TRITON_INTERPRET"] = "1"
         kernels.mend_interpreter()

@@ -11,11 +11,16 @@ _CHUNK_BYTES = 1 << 27  # of codes written at a time, to bound the temporaries
 
 
 class UnfitScalesError(ValueError):
-    """Tiles would have to round these float32 scales."""
+    """The matrix would have to round these float32 scales."""
+
+
+def has_tiles(capability: tuple[int, int]) -> bool:
+    """Whether such a card's GEMM reads tiles, unless the self-test withdraws it."""
+    return cards.Feature.WGMMA in cards.FEATURES.get(capability, cards.Feature.NONE)
 
 
 def choose_layout(dtype: torch.dtype, device: torch.device) -> Layout:
-    """The twins get values, and the kernels packed weights. With no card to ask, as in a plan, those are tiles."""
+    """The twins get values, and the kernels packed weights. With no card to ask, those are tiles."""
     if device.type == "cpu" or dtype == torch.float32:
         return Layout.VALUES
     if cards.capability(device) == cards.NO_CARD:
@@ -64,8 +69,10 @@ def write_rows(matrix: Matrix, rows: Tensor, blocks: Records) -> None:
         if matrix.layout is Layout.VALUES:
             matrix.data.flatten(0, 1)[own] = matrix.format.decode(Records(codes, scales)).to(matrix.data.dtype)
         elif matrix.layout is Layout.BLOCKS:
+            if (stored := byte_scales(scales) if matrix.scales.dtype == torch.uint8 else scales) is None:
+                raise UnfitScalesError("these scales are not powers of two, which bytes cannot hold")
             matrix.data.flatten(0, 1).view(torch.int64)[own] = codes.view(torch.int64)
-            matrix.scales.flatten(0, 1)[own] = scales
+            matrix.scales.flatten(0, 1)[own] = stored
         elif split := split_scales(scales):
             tiles.write_tiles(matrix, own, Records(codes, split[0]), split[1])
         else:
@@ -91,6 +98,14 @@ def fold_scales(scales: Tensor, global_scale: Tensor) -> Tensor | None:
     exponents = bits >> 23
     is_power_of_two = (exponents << 23 == bits) & (exponents > 0) & (exponents < 255)
     return exponents.to(torch.uint8) if is_power_of_two.all() else None
+
+
+def byte_scales(scales: Tensor) -> Tensor | None:
+    """E8M0 scales. None if that would round a scale."""
+    if scales.dtype == torch.uint8:
+        return scales
+    split = split_scales(scales)
+    return split[0] if split and torch.as_tensor(split[1]).eq(1).all() else None
 
 
 def prepare_matrix(blocks: Records, format: Format, dtype: torch.dtype, *, gated: bool = False) -> Matrix:

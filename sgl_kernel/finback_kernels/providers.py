@@ -12,7 +12,7 @@ import torch
 from finback_kernels.attention import latent_attention_hopper as latent
 from finback_kernels.attention import sparse_attention_hopper as attention
 from finback_kernels.exchange import all_reduce_gpu
-from finback_kernels.gemm import tiled_gemm
+from finback_kernels.gemm import scaled_gemm, tiled_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.cards import Feature
 from finback_kernels.indexer import indexer_hopper as indexer
@@ -24,7 +24,7 @@ _CUDA, _WGMMA = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA
 
 
 class Provider(NamedTuple):
-    name: str  # of ours, the CUDA C++ file, under which the self-test withdraws it
+    name: str  # of ours, the CUDA C++ file or the Triton kernel, under which the self-test withdraws it
     needs: Feature = Feature.NONE
     fits: Callable[..., bool] = lambda *shape: True  # takes what the op passes to `choose`
     partners: tuple[str, ...] = ()  # the other files that it launches
@@ -34,6 +34,10 @@ class Provider(NamedTuple):
 PROVIDERS = {
     "linear": (  # and the experts. It is asked when a weight is packed, whose layout then decides
         Provider(tiled_gemm.SOURCE, _WGMMA),
+        Provider(TRITON),
+    ),
+    "linear_in_blocks": (  # of a weight that is not in tiles
+        Provider(scaled_gemm.NAME, fits=scaled_gemm.fits),
         Provider(TRITON),
     ),
     "route": (
@@ -61,6 +65,7 @@ PROVIDERS = {
     ),
     "select_entries": (
         Provider(indexer.SCORES, _WGMMA, indexer.fits, partners=(indexer.SELECT,)),
+        Provider(indexer.SELECT, _CUDA, indexer.fits),  # after Triton's scores
         Provider(TRITON),
     ),
     # These two are asked at start-up, before their links are checked.

@@ -1,8 +1,8 @@
 """Compiles our kernels as the four families launch them at their real widths, without a GPU.
 
-`python -m support.compilation [--every-variant] [PATTERN]` runs each family on the `meta` device, as Hopper does and as
-other GPUs do, compiles the launched kernels whose names match, and prints JSON. As `dry_run` does, it patches Triton
-for good.
+`python -m support.compilation [--card NUMBER]... [--every-variant] [PATTERN]` runs each family on the `meta` device, as
+each card does, compiles the launched kernels whose names match, and prints JSON. Hopper, the default, is run with and
+without its CUDA C++ kernels. As `dry_run` does, this patches Triton for good.
 """
 
 import argparse
@@ -23,7 +23,6 @@ from typing import NamedTuple
 import pytest
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import finback_kernels
 from finback.bench.presets import PRESETS
@@ -32,21 +31,22 @@ from finback.parallel.megamoe import SymmetricTransport
 from finback.worker.layout import Stage
 from finback.worker.precompile.tracing import META, meta_runner
 from finback.worker.warm_up import passes, run_padding
-from finback_kernels import matrices
-from finback_kernels.formats import Layout
 from finback_kernels.gpu import cards, nvrtc
+from finback_kernels.gpu.dry_run import simulate
 from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
 from finback_kernels.sampling.logprobs import Queries, score_tokens
 from finback_kernels.sampling.masking import WORD_BITS, mask_logits
 from finback_kernels.step.speculation import cut_drafts
 from support import dry_run
+from support.cards import CARDS
 from support.layouts import assertions, layout_fault
-from support.pipelines import overwritten_operands
+from support.machine_code import native_gemm_fault
+from support.pipelines import lowering_fault
 from support.runner import tiny_config
 
-HOPPER, BLACKWELL = 90, 100
-SHARED_BYTES, TENSOR_MEMORY_COLUMNS = 227 * 1024, 512  # a block's limits
+HOPPER = 90
+TENSOR_MEMORY_COLUMNS = 512
 EXACT_MACROS = ("TOKENS", "HEADS")  # each value has instructions of its own
 GEMM_ROLES = ("GATED", "EXCHANGE", "CONSUMERS")  # each is compiled for each kind of weights
 
@@ -108,7 +108,7 @@ class Variant(NamedTuple):
         return alone | {(weights, name, self.constants.get(name)) for name in GEMM_ROLES}
 
 
-def with_peer_kernels(ranks, config):
+def with_peer_kernels(ranks, config, on_hopper):
     """As where the links pass their checks."""
 
     def peers(group):
@@ -120,17 +120,18 @@ def with_peer_kernels(ranks, config):
 
     custom = symmetric.CustomAllReduce.create(peers(ranks.attention), META, 1, config.max_decode_tokens)
     attention = replace(ranks.attention, custom_all_reduce=custom if ranks.attention.size > 1 else None)
-    megamoe_pool = SimpleNamespace(transport=transport) if ranks.dispatches else None
+    megamoe_pool = SimpleNamespace(transport=transport) if ranks.dispatches and on_hopper else None
     return replace(ranks, attention=attention, megamoe_pool=megamoe_pool)
 
 
-def run_family(settings, flags, on_hopper, every_size):
+def run_family(settings, flags, every_size):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
         sizes = {"max_running_requests": 64, "chunked_prefill_size": 8192, "max_total_tokens": None}
         config = tiny_config(model_path=folder, dtype="bfloat16", load_format="dummy", **sizes | flags)
-    ranks = dry_run.last_rank(config)
-    runner = meta_runner(config, with_peer_kernels(ranks, config) if on_hopper else ranks)
+    ranks, features = dry_run.last_rank(config), cards.features(META)
+    on_hopper = cards.Feature.WGMMA in features
+    runner = meta_runner(config, with_peer_kernels(ranks, config, on_hopper) if features else ranks)
     steps = passes(runner)
     for stage in Stage:
         own = [step for step in steps if step[0].stage is stage]
@@ -139,8 +140,17 @@ def run_family(settings, flags, on_hopper, every_size):
             run_padding(runner, *step)
 
 
-def record_launches(every_size):
-    """Returns each kernel's variants, the kernels that other GPUs than Hopper launch, and the argument layouts."""
+def run_unwarmed_ops():
+    logits = torch.empty(1, GQA["vocab_size"], device=META)
+    words = logits.new_empty(1, GQA["vocab_size"] // WORD_BITS, dtype=torch.int32)
+    mask_logits(logits, words, words.new_empty(1))
+    ids = words.new_empty(2)
+    score_tokens(logits, ids, Queries(ids[:1], logits.new_empty(1), ids, ids), 5)
+    cut_drafts(logits.new_empty(256, 5), ids, (ids,) * 3, 1, 1, 6, (1, 0, 0))
+
+
+def record_launches(number, every_size):
+    """Returns the variants of each kernel that a card launches, and the argument layouts."""
     variants, layouts = defaultdict(dict), {}
 
     def note_triton(self, key, signature, device, constexprs, options, attributes, warmup):
@@ -155,7 +165,7 @@ def record_launches(every_size):
     def map_buffer(num_bytes, group, device):
         return torch.empty(num_bytes, dtype=torch.uint8, device=device), [0] * group.size()
 
-    dry_run.record_variants()
+    simulate(CARDS[number])
 
     class Kernel(nvrtc.Kernel):
         def __init__(self, constants, name):
@@ -167,22 +177,19 @@ def record_launches(every_size):
     nvrtc.Kernel = Kernel
     triton.JITFunction._do_compile, nvrtc.compile_cubin, symmetric.map_buffer = note_triton, note_cuda, map_buffer
     indexer.propose = lambda provider, scores, lengths, count: lengths.new_empty(len(lengths), count)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cards, "capability", lambda device: (10, 0))
-        patch.setattr(matrices, "choose_layout", lambda dtype, device: Layout.BLOCKS)
-        for settings, flags in launches():
-            run_family(settings, flags, False, every_size)
-    logits = torch.empty(1, GQA["vocab_size"], device=META)
-    words = logits.new_empty(1, GQA["vocab_size"] // WORD_BITS, dtype=torch.int32)
-    mask_logits(logits, words, words.new_empty(1))
-    ids = words.new_empty(2)
-    score_tokens(logits, ids, Queries(ids[:1], logits.new_empty(1), ids, ids), 5)
-    cut_drafts(logits.new_empty(256, 5), ids, (ids,) * 3, 1, 1, 6, (1, 0, 0))
-    portable = sorted(variants)
+    if number == HOPPER:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cards, "FEATURES", {})
+            for settings, flags in launches():
+                run_family(settings, flags, every_size)
     for settings, flags in launches():
-        if settings is not GQA:
-            run_family(settings, flags, True, every_size)
-    return {name: list(by_key.values()) for name, by_key in variants.items()}, portable, layouts
+        if settings is not GQA or number != HOPPER:
+            run_family(settings, flags, every_size)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cards, "_withdrawn", lambda device: {"tiled_gemm.cu", "scaled_gemm"})
+        run_family(*next(launches()), every_size)
+    run_unwarmed_ops()
+    return {name: list(by_key.values()) for name, by_key in variants.items()}, layouts
 
 
 def covering(variants):
@@ -194,14 +201,17 @@ def covering(variants):
     return chosen
 
 
-def triton_fault(variant, capability):
-    options = variant.options | {"arch": f"sm{capability}"}
-    kernel = triton.compile(variant.source, GPUTarget("cuda", capability, 32), options)
-    assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
-    if kernel.metadata.shared > SHARED_BYTES or (kernel.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:
+def triton_fault(variant, number):
+    kernel = triton.compile(variant.source, options=variant.options)
+    assert f".target sm_{number}" in kernel.asm["ptx"] and kernel.asm["cubin"]
+    if kernel.metadata.shared > CARDS[number].shared_bytes or (kernel.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:
         return f"needs {kernel.metadata.shared} shared bytes and {kernel.metadata.tmem_size} tensor memory columns"
-    if racing := overwritten_operands(kernel.asm["ttgir"]):
-        return f"refills {racing} while a product reads it; see support/pipelines.py"
+    if fault := lowering_fault(kernel):
+        return fault
+    if kernel.name == "scaled_gemm_kernel" and (config := variant.constants["G"]).native:
+        return native_gemm_fault(kernel, config)
+    if not kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) == (number >= HOPPER):
+        return "must be launched with `**launch_options()`, and call `pdl_wait_and_trigger`"
     if re.search(r"tt\.dot .*: tensor<\w+xf32> \*", kernel.asm["ttir"]):
         return "multiplies float32 tiles, whose precision is a default of Triton's"
     return None if kernel.metadata.enable_fp_fusion else "is compiled without fused multiply-adds"
@@ -213,6 +223,7 @@ JOBS = []  # inherited by the forked compilers, since a source cannot be pickled
 def run_job(number):
     """Returns what is wrong, if anything."""
     name, variant, capability = JOBS[number]
+    simulate(CARDS[capability])
     try:
         if variant.source:
             return triton_fault(variant, capability)
@@ -223,26 +234,30 @@ def run_job(number):
         return f"{type(error).__name__}: {str(error)[-1500:]}"
 
 
-def jobs_of(name, variants, is_portable, every_variant):
-    """By default Blackwell gets one variant of each kernel with a product, which it lowers in another way."""
-    if every_variant:
-        for_hopper, for_blackwell = variants, variants * is_portable
-    else:
-        # The narrow GEMM has met Triton's race, which depends on its sizes.
-        for_hopper = variants if name.startswith("narrow_gemm") else covering(variants)
-        for_blackwell = variants[:1] * (is_portable and "tl.dot(" in variants[0].source.fn.src)
-    return [(name, each, HOPPER) for each in for_hopper] + [(name, each, BLACKWELL) for each in for_blackwell]
+def representatives(name, variants, number):
+    """The narrow GEMM's sizes decide whether it meets Triton's race, and whether it fits in shared memory."""
+    if name.startswith("narrow_gemm"):
+        return variants
+    if name.endswith("scaled_gemm_kernel") and number != HOPPER:
+        configs = [variant.constants["G"] for variant in variants]
+        return {(each.packing, each.tokens): variant for each, variant in zip(configs, variants, strict=True)}.values()
+    return covering(variants) if number == HOPPER else variants[:1]
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--card", action="append", type=int, choices=CARDS, help="such as 103 for capability 10.3")
     parser.add_argument("--every-variant", action="store_true", help="all that warm-up reaches")
-    arguments = parser.parse_args()
-    variants, portable, layouts = record_launches(arguments.every_variant)
-    for name, found in variants.items():
-        if re.search(arguments.pattern, name):
-            JOBS.extend(jobs_of(name, found, name in portable and bool(found[0].source), arguments.every_variant))
+    arguments, launched, layouts = parser.parse_args(), {}, {}
+    dry_run.record_variants()
+    for number in arguments.card or [HOPPER]:
+        variants, own_layouts = record_launches(number, arguments.every_variant)
+        launched[number], layouts = sorted(variants), own_layouts if number == HOPPER else layouts
+        for name, found in variants.items():
+            if re.search(arguments.pattern, name):
+                chosen = found if arguments.every_variant else representatives(name, found, number)
+                JOBS.extend((name, each, number) for each in chosen)
     with multiprocessing.get_context("fork").Pool(max(len(os.sched_getaffinity(0)) // 2, 1)) as pool:
         faults = pool.map(run_job, range(len(JOBS)), chunksize=1)
     compiled = [
@@ -255,7 +270,7 @@ def main():
         if re.search(arguments.pattern, file)
     ]
     declared = sorted(declared_kernels())
-    print(json.dumps({"declared": declared, "portable": portable, "compiled": compiled, "layouts": checked}))
+    print(json.dumps({"declared": declared, "launched": launched, "compiled": compiled, "layouts": checked}))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from finback_kernels.formats import Format, Records
+
 
 def to_device(tree, device):
     """Copies every tensor of a tree of tuples, so that a kernel and its twin each get their own."""
@@ -56,6 +58,14 @@ def mend_interpreter():
             return plain_dot(self, a, b, total, *_)
         return interpreter.TensorHandle((widen(a) @ widen(b) + total.data).astype(total.data.dtype), total.dtype.scalar)
 
+    def dot_scaled(left, exponents, format, right, ones, right_format, total, fast_math):  # 3.6 lacks it
+        codes, scales = (torch.tensor(each.handle.data) for each in (left, exponents))
+        assert ones is None or (ones.handle.data == 127).all()
+        inputs = widen(right.to(tl.float8e4nv, bitcast=True).handle if right_format == "e4m3" else right.handle)
+        weights = (Format.Q8 if format == "e4m3" else Format.Q4I).decode(Records(codes, scales))
+        sums = weights.numpy() @ inputs + total.handle.data
+        return tl.tensor(interpreter.TensorHandle(sums, tl.float32), total.type)
+
     def binary(self, left, right, operation):
         if left.dtype.scalar != tl.bfloat16:
             return plain_binary(self, left, right, operation)
@@ -72,26 +82,14 @@ def mend_interpreter():
     builder = interpreter.InterpreterBuilder
     plain_dot, plain_binary = builder.create_dot, builder.binary_op
     interpreter._convert_float, builder.create_dot, builder.binary_op = convert, dot, binary
+    tl.dot_scaled = dot_scaled
 
 
 def pretend_hopper():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
     from finback_kernels.gpu import cards, dry_run
 
-    class Driver:
-        def get_current_target(self):
-            return GPUTarget("cuda", 90, 32)
-
-        def get_current_device(self):
-            return 0
-
-        def get_current_stream(self, device):
-            return 0
-
-    triton.runtime.driver.set_active(Driver())
-    dry_run.stop_launching(cards.HOPPER, 132)
+    dry_run.stop_launching(cards.H100)
+    dry_run.simulate(cards.H100)
 
 
 def compile_instead_of_launching():

@@ -163,7 +163,11 @@ def only_pcie(fault):
     fault.plant(driver, "cuDeviceGetP2PAttribute", attribute)
 
 
-def not_hopper(fault):
+def an_a100(fault):
+    fault.plant(cards, "capability", lambda device: (8, 0))
+
+
+def a_b200(fault):
     fault.plant(cards, "capability", lambda device: (10, 0))
 
 

@@ -1,11 +1,14 @@
-"""Finds a race that Triton 3.6 can compile into a loop for Hopper.
+"""Finds the code that Triton is known to compile wrongly.
 
-It gives a loaded tile one buffer more if the tile's only use is a product, which stays in flight into the next turn of
-the loop. With a second use that buffer is missing, and the next copy lands where the tensor cores may still be reading.
-`python -m support.pipelines` prints what it finds in a loop without such a use, and in one with it.
+For Hopper, Triton 3.6 gives a loaded tile one buffer more if the tile's only use is a product, which stays in flight
+into the next turn of the loop. With a second use that buffer is missing, and the next copy lands where the tensor cores
+may still be reading. For Blackwell, no `tcgen05` product of Triton 3.6 or 3.7 is trusted.
+
+`python -m support.pipelines` prints what it finds in a small loop, with and without each cause.
 """
 
 import json
+import os
 import re
 from collections import Counter
 
@@ -35,6 +38,14 @@ def overwritten_operands(ttgir):
     return sorted(name for name in in_flight - {None} if num_buffers[name] <= num_early_copies[name])
 
 
+def lowering_fault(kernel):
+    if racing := overwritten_operands(kernel.asm["ttgir"]):
+        return f"refills {racing} while a product reads it; see support/pipelines.py"
+    if "tcgen05" in kernel.asm["ptx"] and triton.__version__.startswith(("3.6.", "3.7.")):
+        return f"uses tcgen05, which Triton {triton.__version__} can compile wrongly"
+    return None
+
+
 @triton.jit
 def _example(x, y, out, SECOND_USE: tl.constexpr):
     cells = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
@@ -47,12 +58,17 @@ def _example(x, y, out, SECOND_USE: tl.constexpr):
     tl.store(out + cells, sums + totals)
 
 
-def _found_in_example(second_use):
+def _found_in_example(capability, second_use=False):
     signature = {"x": "*bf16", "y": "*bf16", "out": "*fp32", "SECOND_USE": "constexpr"}
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(3)}
     source = ASTSource(_example, signature, {"SECOND_USE": second_use}, aligned)
-    return overwritten_operands(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ttgir"])
+    return lowering_fault(triton.compile(source, GPUTarget("cuda", capability, 32)))
 
 
 if __name__ == "__main__":
-    print(json.dumps([_found_in_example(False), _found_in_example(True)]))
+    os.environ["DISABLE_MMA_V5"] = "0"
+    found = {"one use": _found_in_example(90), "two uses": _found_in_example(90, True)}
+    found["Triton's defaults"] = _found_in_example(100)
+    import finback_kernels.gpu.common  # noqa: F401
+
+    print(json.dumps(found | {"our settings": _found_in_example(100)}))

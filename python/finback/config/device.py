@@ -21,10 +21,9 @@ def ask(function, *arguments):
     return value.value
 def card(gpu):
     driver.cuDeviceGetName(name := create_string_buffer(256), 256, gpu)
-    major, minor, shared_bytes = (ask(driver.cuDeviceGetAttribute, number, gpu) for number in (75, 76, 97))
+    major, minor = (ask(driver.cuDeviceGetAttribute, number, gpu) for number in (75, 76))
     driver.cuDeviceTotalMem_v2(byref(memory := c_size_t()), gpu)
-    sizes = {"shared_bytes": shared_bytes, "memory_bytes": memory.value}
-    return {"name": name.value.decode(), "capability": [major, minor], **sizes}
+    return {"name": name.value.decode(), "capability": [major, minor], "memory_bytes": memory.value}
 error = c_char_p(b"")
 if status := driver.cuInit(0):
     driver.cuGetErrorName(status, byref(error))
@@ -41,7 +40,6 @@ NO_DEVICE = "CUDA_ERROR_NO_DEVICE"  # also when CUDA_VISIBLE_DEVICES hides them 
 class DeviceProperties(msgspec.Struct, frozen=True):
     name: str
     capability: tuple[int, int]
-    shared_bytes: int  # the most for one block
     memory_bytes: int
 
 

@@ -33,7 +33,6 @@ class Family(NamedTuple):
     drafters: tuple[Drafter, ...] = ()
     request_state: Callable[[dict[str, Any]], RequestState] = lambda settings: RequestState()
     page_size: int = 16  # the default
-    shared_bytes: int = 0  # what its hungriest kernel takes for capability 12.0, if that is more than its 99 KiB
 
 
 class _V41Settings(msgspec.Struct):
@@ -75,12 +74,11 @@ FAMILIES = {
         drafters=("dspark",),
         request_state=_v41_state,
         page_size=64,
-        shared_bytes=144 * 1024,
     ),
     "deepseek_v4": Family(
         ("DeepseekV4ForCausalLM",), has_fp4_experts=True, drafters=("dspark", "mtp"), request_state=_v4_state
     ),
-    "deepseek_v32": Family(("DeepseekV32ForCausalLM",), drafters=("mtp",), shared_bytes=208 * 1024),
+    "deepseek_v32": Family(("DeepseekV32ForCausalLM",), drafters=("mtp",)),
     "gqa": Family(
         ("LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "MixtralForCausalLM", "GraniteMoeForCausalLM"),
         is_deepseek=False,

@@ -15,7 +15,7 @@ from finback.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-MIN_CAPABILITY = (9, 0)  # every kernel is a programmatic dependent launch
+MIN_CAPABILITY = (8, 0)  # the first with BF16 tensor cores, and 99 KiB of shared memory or more for a block
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA, DISPLAY_CLASS = "0x10de", "0x03"
 
@@ -53,20 +53,14 @@ def _used_cards(config: Config) -> dict[int, DeviceProperties]:
 
 def _cards_problem(config: Config) -> str:
     cards = _used_cards(config)
-    unfit = (f"GPU {gpu} ({card.name}) {why}" for gpu, card in cards.items() if (why := _unfit(card, config)))
+    unfit = (f"GPU {gpu} ({card.name}) {why}" for gpu, card in cards.items() if (why := _unfit(card)))
     return next(unfit, "")
 
 
-def _unfit(card: DeviceProperties, config: Config) -> str:
+def _unfit(card: DeviceProperties) -> str:
     if card.capability < MIN_CAPABILITY:
         major, minor = card.capability
-        return f"has compute capability {major}.{minor}, and finback's kernels need 9.0 or later; use a Hopper GPU"
-    needed = config.model.traits.shared_bytes if config.dtype == "bfloat16" else 0
-    if card.shared_bytes < needed:
-        return (
-            f"gives a block {card.shared_bytes // 1024} KiB of shared memory, and this model's kernels need "
-            f"{needed // 1024}; use a Hopper GPU"
-        )
+        return f"has compute capability {major}.{minor}, and finback's kernels need 8.0 or later; use a newer GPU"
     return ""
 
 

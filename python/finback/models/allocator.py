@@ -142,9 +142,11 @@ class Allocator:
 
     def matrix(self, weights: list[Quantized], count: int = 1, gated: bool = False) -> Matrix:
         """Stacks the rows of `weights` and cuts them into `count` equal weights."""
-        encoding, layout = weights[0].encoding, matrices.choose_layout(self.dtype, self.device)
-        float_scales = encoding.scales is Stored.SCALES
-        if layout is Layout.TILES and float_scales and not self.catalog.fit_tiles([each.scales for each in weights]):
+        encoding, layout = weights[0].encoding, self._layout()
+        float_scales, scales = encoding.scales is Stored.SCALES, [each.scales for each in weights]
+        if layout is Layout.BLOCKS and float_scales:
+            float_scales = not self.catalog.fit_bytes(scales)
+        elif layout is Layout.TILES and float_scales and not self.catalog.fit_tiles(scales):
             layout = Layout.BLOCKS
         format = encoding.format
         if encoding == NVFP4 and layout is not Layout.VALUES:
@@ -173,8 +175,7 @@ class Allocator:
             return self.linear(name, num_outputs, num_inputs, num_groups)
         values, count = self.part(f"{name}.weight", num_outputs, num_inputs), self.shares[0].block(num_groups)
         shape = count, values.own_shape[0] // count, values.own_shape[1]
-        layout = matrices.choose_layout(self.dtype, self.device)
-        matrix = matrices.empty_matrix(layout, self.encoding.format, shape, self.dtype, self.device)
+        matrix = matrices.empty_matrix(self._layout(), self.encoding.format, shape, self.dtype, self.device)
         self.slots.declared.append(recoding_slot(matrix, values))
         return matrix
 
@@ -187,6 +188,10 @@ class Allocator:
 
         target = self.empty(len(weight.outputs), len(weight.inputs))
         return self.place(target, weight.codes, weight.scales, convert=decode)
+
+    def _layout(self) -> Layout:
+        layout = matrices.choose_layout(self.dtype, self.device)
+        return layout if layout is Layout.VALUES else self.catalog.planned_layout or layout
 
     def _plain(self, part: Part, dtype: torch.dtype) -> Tensor:
         return self.place(self.empty(*part.own_shape, dtype=dtype), part)

@@ -11,8 +11,8 @@ from torch import Tensor
 from finback.errors import StartupError
 from finback.models.slots import Slot
 from finback.models.weights import Encoding, Part, Span, Stored
-from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records
-from finback_kernels.matrices import UnfitScalesError, fold_scales, split_scales, write_rows
+from finback_kernels.formats import SCALE_BLOCK, Format, Layout, Matrix, Records
+from finback_kernels.matrices import UnfitScalesError, byte_scales, fold_scales, split_scales, write_rows
 
 MXFP4 = Encoding(Format.Q4I, (1, SCALE_BLOCK))
 NVFP4 = Encoding(Format.Q4C, (1, 16), Stored.E4M3, "weight_scale")  # and one global scale, `weight_scale_2`
@@ -115,7 +115,8 @@ def _write(matrix: Matrix, first_row: int, alike: list[Quantized], given: dict[i
     try:
         write_rows(matrix, rows, alike[0].records(codes, scales))
     except UnfitScalesError:
-        unfit = next(alike[number] for number, parts in given.items() if not split_scales(parts[1].float()))
+        convert = split_scales if matrix.layout is Layout.TILES else byte_scales
+        unfit = next(alike[number] for number, parts in given.items() if convert(parts[1].float()) is None)
         raise StartupError(
             f"tensor {unfit.scales.name} holds scales that are not powers of two, unlike those that the server started "
             "with, and its matrix's layout would round them; start a server from these weights"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finback.config import Config
 from finback.errors import StartupError
-from finback_kernels.formats import Format
+from finback_kernels.formats import Format, Layout
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -72,8 +72,9 @@ def part_shape(shape: tuple[int, ...], part: Span) -> tuple[int, ...]:
 class Catalog:
     """What allocation may know of a checkpoint. This one holds the `names` of an index, or else every name."""
 
-    def __init__(self, names: Container[str] | None = None) -> None:
+    def __init__(self, names: Container[str] | None = None, planned_layout: Layout | None = None) -> None:
         self._names = names
+        self.planned_layout = planned_layout  # of packed weights, where the device is not the card that is meant
 
     def __contains__(self, name: str) -> bool:
         return self._names is None or name in self._names
@@ -92,6 +93,10 @@ class Catalog:
 
     def fit_tiles(self, scales: list[Part]) -> bool:
         """Whether these float scales are powers of two, up to a factor for each row. No config says so reliably."""
+        return True
+
+    def fit_bytes(self, scales: list[Part]) -> bool:
+        """Whether they are powers of two outright."""
         return True
 
     def check(self, config: Config, parts: list[Part]) -> None:

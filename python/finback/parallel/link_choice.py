@@ -21,6 +21,7 @@ from finback.parallel.links import Link, LinkError, Links
 from finback.parallel.megamoe import MegaMoePool
 from finback.parallel.symmetric import CustomAllReduce, MegaMoe
 from finback.parallel.votes import cause_of, first_problem
+from finback_kernels.gpu import cards
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ def _unreachable(group: Group, server: Group, config: Config) -> str:
     if len(set(nodes)) > 1:
         problem = "the group spans several nodes"
     elif not _has_our_all_reduce(torch.device("cuda", own.gpu)):
-        problem = f"GPU {own.gpu} is not a Hopper GPU"
+        problem = f"GPU {own.gpu} is neither Hopper nor Blackwell"
     elif apart := [gpu for gpu in gpus if gpu != own.gpu and not nvrtc.has_native_atomics(own.gpu, gpu)]:
         problem = f"GPU {own.gpu} has no NVLink with native atomics to GPU {apart[0]}"
     else:
@@ -106,8 +107,12 @@ def _unreachable(group: Group, server: Group, config: Config) -> str:
 def _without_tiles(server: Group, device: torch.device) -> str:
     from finback_kernels import providers  # needs CUDA's bindings
 
-    is_withdrawn = providers.choose("exchange_experts", device) == providers.NCCL
-    problem = f"its GEMM failed the self-test on rank {server.rank}" if is_withdrawn else ""
+    if cards.Feature.WGMMA not in cards.features(device):
+        problem = f"its GEMM needs Hopper, and rank {server.rank} has none"
+    elif providers.choose("exchange_experts", device) == providers.NCCL:
+        problem = f"its GEMM failed the self-test on rank {server.rank}"
+    else:
+        problem = ""
     return first_problem(problem, _process_group(server))
 
 

@@ -14,30 +14,39 @@ from finback.config.environment import report_environment
 from finback.config.memory import GIB
 from finback.config.parsing import parse_flags, spelling
 from finback.entrypoints.command_line import read_command_line
+from finback.planning.gpus import GPUS
+from finback.planning.kernels import kernels_by_op
 
 if TYPE_CHECKING:
     from finback.planning.budget import Budget
 
-GPU_MEBIBYTES = {"h100": 81_559, "h200": 143_771}  # as nvidia-smi reports them
 DOES_NOT_FIT = 3  # 1 and 2 are for errors
 
 
 def main(argv: list[str]) -> int:
-    options, others = _parser().parse_known_args(argv)
+    options, others = (parser := _parser()).parse_known_args(argv)
+    if not (options.gpu or options.gpu_memory_gib):
+        parser.error("one of the arguments --gpu --gpu-memory-gib is required")
+    gpu = GPUS[options.gpu or "h100"]
+    gpu = gpu._replace(memory_bytes=options.gpu_memory_gib or gpu.memory_bytes)
     flags = parse_flags(read_command_line(others))
     report_environment(flags)
     from finback.planning.planner import GPUS_PER_NODE, Planner
 
     logging.getLogger("finback.worker.sizing").setLevel(logging.ERROR)  # the verdict says what it would warn of
-    planner = Planner(flags, GPU_MEBIBYTES[options.gpu] * 2**20 if options.gpu else options.gpu_memory_gib)
+    planner = Planner(flags, gpu)
     budget = planner.budget(planner.config)
+    kernels = kernels_by_op(planner.config, gpu) if options.kernels else {}
     if not options.json:
+        for op, names in kernels.items():
+            print(f"{op:<28}{', '.join(names)}")
         print("\n".join(_describe(planner.config, budget, planner.notes)), flush=True)
     remedy = planner.remedy() if budget.problem else None
     if options.json:
         verdict = {"total_bytes": budget.total_bytes, "fits": not budget.problem, "remedy": remedy and remedy[0]}
         chunk = {"chunked_prefill_size": planner.config.chunked_prefill_size * planner.config.attn_dp_size}
-        print(json.dumps(msgspec.structs.asdict(budget) | chunk | verdict, indent=2))
+        named = {"kernels": kernels} if options.kernels else {}
+        print(json.dumps(msgspec.structs.asdict(budget) | chunk | verdict | named, indent=2))
     elif remedy:
         change, capacity = remedy[0], remedy[1].token_capacity
         nodes = " Ranks on several machines also need --nnodes." if change.get("tp_size", 0) > GPUS_PER_NODE else ""
@@ -88,9 +97,11 @@ def _parser() -> argparse.ArgumentParser:
         epilog=f"Every other flag is one of `finback serve`. The exit status is {DOES_NOT_FIT} if it does not fit.",
         allow_abbrev=False,
     )
-    gpu = parser.add_mutually_exclusive_group(required=True)
-    gpu.add_argument("--gpu", type=str.lower, choices=GPU_MEBIBYTES, help="80 GB or 141 GB")
-    gpu.add_argument("--gpu-memory-gib", type=_gibibytes, metavar="GIB", help="another Hopper GPU's memory")
+    parser.add_argument("--gpu", type=str.lower, choices=GPUS, help="it decides the memory and the weights' layout")
+    parser.add_argument(
+        "--gpu-memory-gib", type=_gibibytes, metavar="GIB", help="another size of that GPU, or of a Hopper GPU"
+    )
+    parser.add_argument("--kernels", action="store_true", help="also name each op's kernels, from a dry run")
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     return parser
 

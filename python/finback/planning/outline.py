@@ -1,5 +1,6 @@
 """Allocates one rank's model on the `meta` device, where tensors have sizes and no memory, and measures it."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,8 @@ from finback.models.weights import Catalog
 from finback.parallel.groups import Group, Ranks, Share
 from finback.worker.device import measure_pages, storage_bytes
 from finback.worker.sizing import PageBytes
+from finback_kernels.formats import Layout
+from finback_kernels.matrices import has_tiles
 
 META = torch.device("meta")
 
@@ -21,8 +24,9 @@ class Outline:
     page_bytes: PageBytes
 
 
-def outline_rank(config: Config, catalog: Catalog) -> Outline:
-    """Rank 0, whose share of whatever does not divide is the largest."""
+def outline_rank(config: Config, capability: tuple[int, int], names: Container[str] | None = None) -> Outline:
+    """Rank 0, whose share of whatever does not divide is the largest. `names` are the checkpoint's."""
+    catalog = Catalog(names, Layout.TILES if has_tiles(capability) else Layout.BLOCKS)
     replica, attention, dp = (Group(0, size) for size in (config.tp_size, config.attn_tp_size, config.attn_dp_size))
     ranks = Ranks(replica, attention, dp, Group(), Group(), Share(0, config.ep_size), Share(0, config.moe_tp_size))
     model, slots = allocate(config, catalog, META, ranks)

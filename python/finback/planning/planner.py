@@ -11,9 +11,10 @@ from finback.config.flags import ServerArgs
 from finback.config.parsing import parse_flags
 from finback.config.resolution import chunk_choices, chunk_note, leaves_engram_open, settle_flags
 from finback.errors import StartupError
-from finback.models.weights import Catalog
 from finback.planning.budget import Budget, draw_up, fit, has_room
+from finback.planning.gpus import Gpu
 from finback.planning.outline import Outline, outline_rank
+from finback_kernels.matrices import has_tiles
 
 Change = dict[str, Any]  # flags by name; `None` removes one
 
@@ -22,24 +23,26 @@ SMALL_CHUNK, FEW_REQUESTS = 2048, 32  # for each attention group
 
 
 class Planner:
-    def __init__(self, flags: ServerArgs, gpu_bytes: int) -> None:
+    def __init__(self, flags: ServerArgs, gpu: Gpu) -> None:
         if flags.device == "cpu":
             raise StartupError("finback plan is for GPUs; remove --device cpu")
         if flags.gpu_id_step == 0:
             raise StartupError("finback plan gives each rank a GPU of its own; remove --gpu-id-step 0")
         # Dummy weights have the real ones' sizes, and need no download. Nodes make no difference to a rank.
         self._flags = msgspec.structs.replace(flags, device="cuda", load_format="dummy", nnodes=1, node_rank=0)
-        self._gpu_bytes = gpu_bytes
+        self._gpu = gpu
         self._outlines: dict[tuple[object, ...], Outline] = {}
         default = settle_flags(self._flags)
         self.config = self._fit(self._flags, default)
         self.notes = [note] if (note := chunk_note(default, self.config)) else []
+        if default.moe_a2a_backend == "megamoe" and default.tp_size > 1 and not has_tiles(gpu.capability):
+            self.notes.append("MegaMoE's kernel needs Hopper, so NCCL will carry the experts' tokens")
 
     def budget(self, config: Config) -> Budget:
         key = (config.tp_size, config.attn_dp_size, config.ep_size, config.engram_placement)
         if key not in self._outlines:
-            self._outlines[key] = outline_rank(config, Catalog())
-        return draw_up(config, self._outlines[key], self._gpu_bytes)
+            self._outlines[key] = outline_rank(config, self._gpu.capability)
+        return draw_up(config, self._outlines[key], self._gpu.memory_bytes)
 
     def remedy(self) -> tuple[Change, Budget] | None:
         """The fewest changes that fit, on the fewest GPUs."""

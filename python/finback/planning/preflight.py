@@ -14,18 +14,20 @@ from finback.config.files import read_index
 from finback.config.memory import GIB
 from finback.config.preflight import PreflightRequest, PreflightResult
 from finback.errors import StartupError
-from finback.models.weights import Catalog
 from finback.planning.budget import draw_up, fit
 from finback.planning.outline import outline_rank
 from finback.worker.device import open_device
+from finback_kernels.gpu import cards
 
 
-def examine(choices: list[Config], gpu_bytes: int | None, *, places_engram: bool) -> Config:
+def examine(
+    choices: list[Config], gpu_bytes: int | None, *, places_engram: bool, capability: tuple[int, int] = cards.HOPPER
+) -> Config:
     """`gpu_bytes` is one rank's, or `None` on the CPU."""
     config = choices[0]
     names = None if config.load_format == "dummy" else read_index(Path(config.model.folder))
     # Without an index every name is held, as by dummy weights.
-    outline = outline_rank(config if names else msgspec.structs.replace(config, load_format="dummy"), Catalog(names))
+    outline = outline_rank(config if names else msgspec.structs.replace(config, load_format="dummy"), capability, names)
     if gpu_bytes is None:
         return config
     if outline.weight_bytes >= gpu_bytes:
@@ -36,8 +38,7 @@ def examine(choices: list[Config], gpu_bytes: int | None, *, places_engram: bool
     return fit(choices, lambda choice: draw_up(choice, outline, gpu_bytes), places_engram=places_engram)
 
 
-def _gpu_bytes(config: Config) -> int | None:
-    device = open_device(config, config.node_rank * config.ranks_per_node)
+def _gpu_bytes(config: Config, device: torch.device) -> int | None:
     if device.type != "cuda":
         return None
     return torch.cuda.get_device_properties(device).total_memory // (1 if config.gpu_id_step else config.ranks_per_node)
@@ -46,7 +47,10 @@ def _gpu_bytes(config: Config) -> int | None:
 def main() -> None:
     question = msgspec.json.decode(sys.stdin.buffer.read(), type=PreflightRequest)
     try:
-        config = examine(question.choices, _gpu_bytes(question.choices[0]), places_engram=question.places_engram)
+        first = question.choices[0]
+        device = open_device(first, first.node_rank * first.ranks_per_node)
+        gpu_bytes, capability = _gpu_bytes(first, device), cards.capability(device)
+        config = examine(question.choices, gpu_bytes, places_engram=question.places_engram, capability=capability)
         answer = PreflightResult(config.engram_placement, config.chunked_prefill_size)
     except StartupError as error:
         answer = PreflightResult(problem=str(error))

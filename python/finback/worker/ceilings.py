@@ -27,6 +27,8 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     bf16_rate = 2 * size**3 / _best_seconds(lambda: left @ right.T, device)
     if device.type == "cpu":
         return Ceilings("cpu", copy_rate, bf16_rate, bf16_rate)
+    if torch.cuda.get_device_capability(device) < (8, 9):  # it multiplies no FP8
+        return Ceilings(torch.cuda.get_device_name(device), copy_rate, bf16_rate, bf16_rate)
 
     left8, right8, one = left.to(torch.float8_e4m3fn), right.to(torch.float8_e4m3fn), torch.ones((), device=device)
     seconds = _best_seconds(lambda: torch._scaled_mm(left8, right8.T, one, one, out_dtype=torch.bfloat16), device)

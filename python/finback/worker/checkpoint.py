@@ -21,7 +21,7 @@ from finback.worker.dummy import DummyWeights
 from finback.worker.shards import Entry, open_shards
 from finback.worker.sharing import SharedReads
 from finback.worker.streaming import Source, make_threads, pieces_of, stream
-from finback_kernels.matrices import fold_scales, split_scales
+from finback_kernels.matrices import byte_scales, fold_scales, split_scales
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +85,14 @@ class Checkpoint(Weights):
         return folds(scales[0]) and all(list(self._tensor_threads.map(folds, scales[1:])))
 
     def fit_tiles(self, scales: list[Part]) -> bool:
+        return self._all_convert(scales, split_scales)
+
+    def fit_bytes(self, scales: list[Part]) -> bool:
+        return self._all_convert(scales, byte_scales)
+
+    def _all_convert(self, scales: list[Part], convert: Callable[[Tensor], object]) -> bool:
         def fits(part: Part) -> bool:
-            return split_scales(self._peek(part).float()) is not None
+            return convert(self._peek(part).float()) is not None
 
         return all(list(self._tensor_threads.map(fits, scales)))
 

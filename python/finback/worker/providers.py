@@ -59,8 +59,9 @@ def _top_k(config: Config) -> int | None:
 
 
 def replaceable_providers() -> list[str]:
-    """The CUDA C++ files and the libraries: each has a successor."""
-    return [*sorted(path.name for path in Path(finback_kernels.__file__).parent.glob("*/*.cu")), *PACKAGES]
+    """The CUDA C++ files, the block-scaled GEMM and the libraries: each has a successor."""
+    files = sorted(path.name for path in Path(finback_kernels.__file__).parent.glob("*/*.cu"))
+    return [*files, "scaled_gemm", *PACKAGES]
 
 
 def without_providers(config: Config, names: Collection[str], device: torch.device) -> Config:

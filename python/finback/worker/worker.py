@@ -187,7 +187,7 @@ class Worker:
             logger.info("Host KV cache: %.2f GiB for %d tokens", usage["host_kvcache_bytes"] / GIB, num_tokens)
         if self._slow_matrices:
             names = "; ".join(self._slow_matrices)
-            logger.warning("These matrices are not in tiles, so the slower block_gemm serves them: %s", names)
+            logger.warning("These matrices are not in tiles, so a slower GEMM serves them: %s", names)
         logger.info(
             "%s: weights %.2f GiB in %.1f s; cache %.2f GiB for %d tokens; %d graphs, %.2f GiB in %.1f s",
             device_name(self.device),

@@ -1,6 +1,6 @@
 """Latent attention: the two up projections are batched products, and between them one kernel reads the cache.
 
-A program serves 64 heads of one query, the rows of Hopper's matrix instruction. A tile of latents is widened to BF16
+A program serves as many heads of one query as the matrix instruction has rows. A tile of latents is widened to BF16
 once, exactly, and serves both products from shared memory. With few queries, several programs share a query's tiles,
 and a second kernel blends their results.
 """
@@ -18,14 +18,15 @@ from finback_kernels.attention import latent_attention_hopper as hopper
 from finback_kernels.attention.latent_attention import LatentCache, UpProjections
 from finback_kernels.formats import Rows
 from finback_kernels.gemm.linear_gpu import quantize_rows
-from finback_kernels.gpu.common import INTERPRETED, pdl_wait_and_trigger
+from finback_kernels.gpu import cards
+from finback_kernels.gpu.common import INTERPRETED, launch_options, pdl_wait_and_trigger
+from finback_kernels.gpu.e4m3 import from_e4m3
 from finback_kernels.gpu.pairs import from_e8m0
 from finback_kernels.kv_cache.latent_store_gpu import rotate_rows
 
 LOG2_E = 1.4426950408889634
 NO_LOGIT = tl.constexpr(-1e30)
-HEADS, KEYS = tl.constexpr(64), tl.constexpr(64)  # of a tile
-PROGRAMS = 132  # one for each SM of an H100
+WGMMA_TILE, SMALL_TILE = (64, 64), (16, 32)  # heads and keys. Under `mma.sync` the first would spill
 MAX_SPLITS = 32
 
 
@@ -40,6 +41,8 @@ class LatentConfig(NamedTuple):
     padded_latent: int
     padded_rotary: int
     padded_top_k: int
+    tile_heads: int
+    tile_keys: int
 
 
 @triton.jit
@@ -53,7 +56,7 @@ def _load_rows(pool: tl.tensor, starts: tl.tensor, WIDTH: tl.constexpr, PADDED: 
 
 
 @triton.jit
-def _load_slots(slots: tl.tensor, first: tl.tensor, num_keys: tl.tensor) -> tl.tensor:
+def _load_slots(slots: tl.tensor, first: tl.tensor, num_keys: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """Past the end this repeats the last slot, so that a tile holds nothing but the query's own rows."""
     return tl.load(slots + tl.minimum(first + tl.arange(0, KEYS), num_keys - 1), num_keys > 0, other=0)
 
@@ -69,7 +72,7 @@ def _load_tile(pools: tl.tensor, slots: tl.tensor, G: tl.constexpr) -> tuple[tl.
 
 @triton.jit
 def _byte(words: tl.tensor, NUMBER: tl.constexpr, exponents: tl.tensor) -> tl.tensor:
-    values = (words >> 8 * NUMBER).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    values = from_e4m3((words >> 8 * NUMBER).to(tl.uint8))
     return (values * from_e8m0(exponents)[:, None]).to(tl.bfloat16)
 
 
@@ -85,10 +88,10 @@ def _widen(words: tl.tensor, exponents: tl.tensor) -> tl.tensor:
     else:
         parts = tl.inline_asm_elementwise(
             """{
-            .reg .b32 low, high;
+            .reg .b32 low, high, zero;
             prmt.b32 low, $4, 0, 0x9180;  shl.b32 low, low, 4;  and.b32 low, low, 0x87F087F0;
             prmt.b32 high, $4, 0, 0xB3A2;  shl.b32 high, high, 4;  and.b32 high, high, 0x87F087F0;
-            mul.rn.bf16x2 low, low, $5;  mul.rn.bf16x2 high, high, $5;
+            mov.b32 zero, 0x80008000;  fma.rn.bf16x2 low, low, $5, zero;  fma.rn.bf16x2 high, high, $5, zero;
             mov.b32 {$0, $1}, low;  mov.b32 {$2, $3}, high;
             }""",
             "=h,=h,=h,=h,r,r",
@@ -117,6 +120,8 @@ def latent_attention_kernel(
     G: tl.constexpr,
 ) -> None:
     """Reads `absorbed` [T, H, C], and writes `out` [splits, T, H, C], which may be the same memory."""
+    HEADS: tl.constexpr = G.tile_heads
+    KEYS: tl.constexpr = G.tile_keys
     BLOCKS: tl.constexpr = (G.num_heads + HEADS - 1) // HEADS
     CHANNELS: tl.constexpr = G.padded_latent
     token, split = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1)
@@ -133,9 +138,9 @@ def latent_attention_kernel(
     largest, total = tl.full([HEADS], NO_LOGIT, tl.float32), tl.zeros([HEADS], tl.float32)
     mixed = tl.zeros([HEADS, CHANNELS], tl.float32)
     first, stride, pools = split * KEYS, tl.num_programs(1) * KEYS, (words, scales, rotary)
-    codes, exponents, keys = _load_tile(pools, _load_slots(slots, first, num_keys), G)
+    codes, exponents, keys = _load_tile(pools, _load_slots(slots, first, num_keys, KEYS), G)
     for start in range(first, num_keys, stride):
-        next_slots, latents = _load_slots(slots, start + stride, num_keys), _widen(codes, exponents)
+        next_slots, latents = _load_slots(slots, start + stride, num_keys, KEYS), _widen(codes, exponents)
         weights, decay = tl.zeros([HEADS, KEYS], tl.bfloat16), total
         if start >= 0:  # always; if Triton sees one product feed another, both warp groups compute all of it
             logits = tl.dot(query, tl.trans(latents)) * scale + tl.dot(turned, tl.trans(keys)) * scale
@@ -177,9 +182,12 @@ def _attend(latents: Tensor, q: Tensor, rope: Tensor, cache: LatentCache, slots:
     """Replaces the absorbed queries `latents` [T, H, C] by their results. `scale` takes logits to base 2."""
     (num_tokens, num_heads, latent), plain = latents.shape, q.shape[2] - cache.rotary.shape[1]
     widths = latent, q.shape[2] - plain, slots.shape[1]
-    config = LatentConfig(num_heads, plain, *widths, *(max(next_power_of_2(width), 16) for width in widths))
-    num_programs = num_tokens * cdiv(num_heads, HEADS.value)
-    num_splits = min(max(PROGRAMS // num_programs, 1), cdiv(config.top_k, KEYS.value), MAX_SPLITS)
+    card = cards.card_of(q.device)
+    tile = WGMMA_TILE if card.capability in (cards.HOPPER, cards.NO_CARD) else SMALL_TILE
+    padded = [max(next_power_of_2(width), 16) for width in widths]
+    config = LatentConfig._make((num_heads, plain, *widths, *padded, *tile))
+    num_programs = num_tokens * cdiv(num_heads, config.tile_heads)
+    num_splits = min(max(card.num_sms // num_programs, 1), cdiv(config.top_k, config.tile_keys), MAX_SPLITS)
     parts = latents if num_splits == 1 else latents.new_empty(num_splits, *latents.shape)
     log_sums = rope.new_empty(num_splits, num_heads * num_tokens)
     latent_attention_kernel[(num_programs, num_splits)](
@@ -187,11 +195,11 @@ def _attend(latents: Tensor, q: Tensor, rope: Tensor, cache: LatentCache, slots:
         *(parts, log_sums, q.stride(0), num_tokens, scale, config),
         num_warps=8,
         num_stages=1,
-        launch_pdl=True,
+        **launch_options(),
     )
     if num_splits > 1:
         blend_kernel[(num_heads * num_tokens,)](
-            parts, log_sums, latents, num_splits, latent, config.padded_latent, MAX_SPLITS, launch_pdl=True
+            parts, log_sums, latents, num_splits, latent, config.padded_latent, MAX_SPLITS, **launch_options()
         )
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.attention.paged_attention import Sequences
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 
 _DECODE_PROGRAMS = 1024  # several for each SM, so that one long context among short ones is still split
 _DECODE_TILE = 16
@@ -42,15 +42,23 @@ def paged_attention(queries: Tensor, cache: Tensor, sequences: Sequences, scale:
         partials = queries.new_empty(num_tokens, num_heads, num_splits, head_size, dtype=torch.float32)
         log_masses = partials.new_empty(num_tokens, num_heads, num_splits)
         _split_kernel[num_tokens, num_kv_heads * triton.cdiv(group, _DECODE_TILE), num_splits](
-            partials, log_masses, *inputs, *shape, _DECODE_TILE, key_block, launch_pdl=True
+            partials, log_masses, *inputs, *shape, _DECODE_TILE, key_block, **launch_options()
         )
         _merge_kernel[num_tokens, num_heads](
-            out, partials, log_masses, num_splits, head_size, width, num_warps=2, launch_pdl=True
+            out, partials, log_masses, num_splits, head_size, width, num_warps=2, **launch_options()
         )
     else:
         tile, num_segments = 128 if width <= 128 else 64, len(sequences.segment_starts) - 1
         _prefill_kernel[num_tokens * group // tile + num_segments, num_kv_heads](
-            out, sequences.segment_starts, num_segments, *inputs, *shape, tile, key_block, num_warps=8, launch_pdl=True
+            out,
+            sequences.segment_starts,
+            num_segments,
+            *inputs,
+            *shape,
+            tile,
+            key_block,
+            num_warps=8,
+            **launch_options(),
         )
     return out
 

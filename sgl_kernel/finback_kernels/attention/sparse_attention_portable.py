@@ -13,7 +13,8 @@ import triton.language as tl
 from finback_kernels.attention.sparse_attention import PagedKeys
 from finback_kernels.attention.sparse_attention_hopper import AttentionConfig, Call
 from finback_kernels.formats import Rows
-from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu.e4m3 import from_e4m3, to_e4m3
 
 MAX_SPLITS = 10
 MAX_SPLIT_PROGRAMS = 64  # with more programs than this, the GPU is busy enough without splitting the keys
@@ -44,14 +45,14 @@ def _load_keys(
 ) -> tl.tensor:
     """The BF16 rows at `slots`; zeros for slots of -1 and for padding channels."""
     if IS_Q8:
-        values = _load_bytes(codes, slots, DIM, PADDED).to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        values = from_e4m3(_load_bytes(codes, slots, DIM, PADDED))
         factors = (_load_bytes(scales, slots, DIM // 32, PADDED // 32).to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
         pairs = _load_bytes(codes, slots, DIM // 2, PADDED // 2).to(tl.uint16)
         nibbles = tl.join(pairs & 15, pairs >> 4)
         # An E2M1 code laid over the low exponent bits of an FP16 is its value times 2^-14.
         values = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32)
-        factors = _load_bytes(scales, slots, DIM // 16, PADDED // 16).to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        factors = from_e4m3(_load_bytes(scales, slots, DIM // 16, PADDED // 16))
         factors *= 16384.0
     blocks = tl.reshape(values, (slots.shape[0], factors.shape[1], PADDED // factors.shape[1]))
     return tl.reshape((blocks * factors[:, :, None]).to(tl.bfloat16), (slots.shape[0], PADDED))
@@ -185,7 +186,7 @@ def _finish_kernel(
     out = round_bf16(_rotate(round_bf16(out / total[:, None]), rope + token * ROTATED, -1.0, DIM, ROTATED))
     scale = q8_scale(tl.max(tl.abs(out)))
     row = (token * GROUPS + group) * GROUP_HEADS + head
-    tl.store(values + row[:, None] * DIM + channel, (out * inverse_of_power(scale)).to(tl.float8e4nv), inside)
+    tl.store(values + row[:, None] * DIM + channel, to_e4m3(out * inverse_of_power(scale)), inside)
     tl.store(scales + token * GROUPS + group, scale)
 
 
@@ -203,7 +204,7 @@ def attend(call: Call, out: Rows) -> None:
     # A single part is the output itself, which the model rounds to BF16 anyway.
     parts = q.new_empty(num_tokens, num_splits, num_heads, dim, dtype=q.dtype if num_splits == 1 else torch.float32)
     log_sums = q.new_empty(parts.shape[:-1], dtype=torch.float32)
-    shared = {"DIM": dim, "ROTATED": 2 * rope.shape[-1], "PADDED": padded, "SPLITS": num_splits, "launch_pdl": True}
+    shared = {"DIM": dim, "ROTATED": 2 * rope.shape[-1], "PADDED": padded, "SPLITS": num_splits, **launch_options()}
     entries = entries or window  # unread, but the kernel needs pointers
     cache, slots = entries[:2]
     paging = (entries.positions, entries.req_indices) if isinstance(entries, PagedKeys) else (None, None)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.elementwise.gqa_layer import HeadNorms
-from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger, round_bf16
 
 _COLUMN_BLOCK = 1024
 _HEAD_BLOCK = 8
@@ -30,7 +30,7 @@ def add_rms_norm(residual: Tensor, updates: Tensor, scale: float, weight: Tensor
         size,
         width,
         num_warps=num_warps,
-        launch_pdl=True,
+        **launch_options(),
     )
     return total, normed
 
@@ -39,7 +39,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
     assert gate_up.is_contiguous()
     num_tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, size)
-    _swiglu_kernel[num_tokens, triton.cdiv(size, _COLUMN_BLOCK)](out, gate_up, size, _COLUMN_BLOCK, launch_pdl=True)
+    _swiglu_kernel[num_tokens, triton.cdiv(size, _COLUMN_BLOCK)](out, gate_up, size, _COLUMN_BLOCK, **launch_options())
     return out
 
 
@@ -50,7 +50,7 @@ def rotate_and_store(qkv: Tensor, norms: HeadNorms | None, rotations: Tensor, sl
     queries = qkv.new_empty(num_tokens, num_heads, head_size)
     sizes = (num_heads, num_kv_heads, head_size // 2, triton.next_power_of_2(head_size // 2), _HEAD_BLOCK)
     _rotate_kernel[num_tokens, triton.cdiv(num_projected, _HEAD_BLOCK)](
-        queries, cache, qkv, rotations, slots, *(norms or (None, None, 0.0)), *sizes, num_warps=2, launch_pdl=True
+        queries, cache, qkv, rotations, slots, *(norms or (None, None, 0.0)), *sizes, num_warps=2, **launch_options()
     )
     return queries
 

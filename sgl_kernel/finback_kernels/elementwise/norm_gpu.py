@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 
 
 @triton.jit
@@ -23,5 +23,5 @@ def rms_norm_kernel(
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
     warps = min(max(block // 512, 1), 16)
-    rms_norm_kernel[(len(x),)](x, weight, out, eps, x.shape[1], block, num_warps=warps, launch_pdl=True)
+    rms_norm_kernel[(len(x),)](x, weight, out, eps, x.shape[1], block, num_warps=warps, **launch_options())
     return out

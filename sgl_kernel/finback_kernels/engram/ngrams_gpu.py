@@ -7,7 +7,8 @@ from torch import Tensor
 
 from finback_kernels.engram.ngrams import Hasher, row_width, table_format
 from finback_kernels.formats import Records
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
+from finback_kernels.gpu.e4m3 import from_e4m3
 from finback_kernels.gpu.pairs import from_e8m0, unpack_e2m1
 
 
@@ -56,7 +57,7 @@ def _gather_kernel(
     else:
         values = tl.load(codes + source * 32 + lane, held, 0)
     if PACKED and not FP4:
-        values = values.to(tl.float8e4nv, bitcast=True).to(tl.float32) * from_e8m0(tl.load(scales + source, held, 0))
+        values = from_e4m3(values) * from_e8m0(tl.load(scales + source, held, 0))
     target = (token * SIZES * HEADS + column) * BLOCKS + block
     tl.store(out + target * 32 + lane, values.to(out.dtype.element_ty), inside)
 
@@ -83,7 +84,7 @@ def engram_gather(token_ids: Tensor, history: Tensor, hasher: Hasher, table: Rec
         PADDED_BLOCKS=triton.next_power_of_2(width // 32),
         PACKED=table.codes.dtype == torch.uint8,
         FP4=not table_format(table).is_fp8,
-        launch_pdl=True,
+        **launch_options(),
     )
     return out
 
@@ -131,6 +132,6 @@ def engram_update(values: Tensor, key_values: Tensor, gains: Tensor, eps: float)
         width,
         triton.next_power_of_2(width),
         num_warps=4,
-        launch_pdl=True,
+        **launch_options(),
     )
     return out

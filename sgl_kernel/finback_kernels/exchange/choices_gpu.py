@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.moe.router import Routing
 
 _PAIR_BLOCK, _COLUMN_BLOCK = 256, 1024
@@ -35,7 +35,7 @@ def regroup(experts: Tensor, weights: Tensor, start: int, stop: int) -> Routing:
     num_tokens, num_chosen = experts.shape
     counts, pairs = experts.new_zeros(stop - start), experts.new_empty(stop - start, num_tokens)
     _regroup_kernel[(triton.cdiv(experts.numel(), _PAIR_BLOCK),)](
-        experts, counts, pairs, num_tokens, start, stop, num_chosen, _PAIR_BLOCK, launch_pdl=True
+        experts, counts, pairs, num_tokens, start, stop, num_chosen, _PAIR_BLOCK, **launch_options()
     )
     return Routing(experts, weights, counts, pairs)
 
@@ -73,6 +73,6 @@ def sum_choices(
     num_tokens, num_terms, width = terms.shape
     out = terms.new_empty(num_tokens, width)
     _sum_kernel[(num_tokens, triton.cdiv(width, _COLUMN_BLOCK))](
-        terms, addend, experts, out, start, stop, num_terms, width, _COLUMN_BLOCK, launch_pdl=True
+        terms, addend, experts, out, start, stop, num_terms, width, _COLUMN_BLOCK, **launch_options()
     )
     return out

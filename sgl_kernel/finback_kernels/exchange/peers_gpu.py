@@ -10,7 +10,7 @@ from finback_kernels.gemm import tiled_gemm_structs as structs
 from finback_kernels.gemm.linear_gpu import empty_rows, quantize_row
 from finback_kernels.gemm.tiled_gemm import tiled_gemm
 from finback_kernels.gemm.tilings import Lists, choose_tiling
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
 
@@ -68,5 +68,5 @@ def _quantize_listed(hidden: Tensor, recv: RecvBuffers, capacity: int) -> Rows:
     rows, width, num_local = empty_rows(hidden), hidden.shape[1], len(recv.counts)
     grid = (min(triton.cdiv(2 * len(hidden), recv.peers.num_ranks * num_local), capacity, 256), num_local)
     block = triton.next_power_of_2(width)
-    quantize_listed_kernel[grid](hidden, *rows, recv.counts, recv.pairs, capacity, width, block, launch_pdl=True)
+    quantize_listed_kernel[grid](hidden, *rows, recv.counts, recv.pairs, capacity, width, block, **launch_options())
     return rows

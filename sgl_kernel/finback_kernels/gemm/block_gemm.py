@@ -1,4 +1,4 @@
-"""The portable sibling of `tiled_gemm.cu`: it reads weights as released, widens them to BF16 and keeps every scale."""
+"""The plainest GEMM on weights as released. It serves float32 and E4M3 scales, and succeeds `scaled_gemm`."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,8 @@ from torch import Tensor
 
 from finback_kernels.formats import Matrix, Rows
 from finback_kernels.gemm.tilings import Lists
-from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger, round_bf16
+from finback_kernels.gpu.e4m3 import from_e4m3
 from finback_kernels.gpu.pairs import unpack_e2m1
 
 
@@ -26,10 +27,10 @@ def _load_weights(
         values = unpack_e2m1(tl.load(codes + rows[:, None] * (K // 2) + start // 2 + tl.arange(0, BLOCK_K // 2)))
     else:
         values = tl.load(codes + rows[:, None] * K + start + tl.arange(0, BLOCK_K))
-        values = values.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        values = from_e4m3(values)
     factors = tl.load(scales + rows[:, None] * (K // GROUP) + start // GROUP + tl.arange(0, BLOCK_K // GROUP))
     if GROUP == 16:
-        factors = factors.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        factors = from_e4m3(factors)
     elif factors.dtype == tl.uint8:
         factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     values = values.reshape(rows.shape[0], BLOCK_K // GROUP, GROUP) * factors[:, :, None]
@@ -73,9 +74,8 @@ def block_gemm_kernel(
         x_rows = out_rows // PAIRS_PER_ROW
         sums, ups = tl.zeros((BLOCK_N, BLOCK_T), tl.float32), tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
         for start in range(0, K, BLOCK_K):
-            inputs = tl.load(x + x_rows * K + start + tl.arange(0, BLOCK_K)[:, None], live[None, :], 0.0).to(
-                tl.bfloat16
-            )
+            inputs = tl.load(x + x_rows * K + start + tl.arange(0, BLOCK_K)[:, None], live[None, :], 0.0)
+            inputs = from_e4m3(inputs, tl.bfloat16)
             sums = tl.dot(_load_weights(codes, scales, rows, start, K, FP4, BLOCK_K, GROUP), inputs, sums)
             if LIMIT is not None:
                 ups = tl.dot(_load_weights(codes, scales, rows + WIDTH, start, K, FP4, BLOCK_K, GROUP), inputs, ups)
@@ -116,5 +116,5 @@ def block_gemm(x: Rows, weight: Matrix, out: Tensor, lists: Lists | None, limit:
         BLOCK_T=block,
         BLOCK_N=64,
         BLOCK_K=next(size for size in (128, 64, 32) if weight.num_inputs % size == 0),
-        launch_pdl=True,
+        **launch_options(),
     )

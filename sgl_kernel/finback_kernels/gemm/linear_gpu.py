@@ -7,9 +7,11 @@ from torch import Tensor
 
 from finback_kernels.formats import Layout, Matrix, Rows
 from finback_kernels.gemm.block_gemm import block_gemm
+from finback_kernels.gemm.scaled_gemm import scaled_gemm
 from finback_kernels.gemm.tiled_gemm import tiled_gemm
 from finback_kernels.gemm.tilings import Lists, choose_tiling
-from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale
+from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale
+from finback_kernels.gpu.e4m3 import to_e4m3
 
 
 @triton.jit
@@ -19,7 +21,7 @@ def quantize_row(
     at, inside = row.to(tl.int64) * WIDTH + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH
     inputs = tl.load(x + at, inside, 0.0).to(tl.float32)
     scale = q8_scale(tl.max(tl.abs(inputs)))
-    tl.store(values + at, (inputs * inverse_of_power(scale)).to(tl.float8e4nv), inside)
+    tl.store(values + at, to_e4m3(inputs * inverse_of_power(scale)), inside)
     tl.store(scales + row, scale)
 
 
@@ -40,7 +42,7 @@ def quantize_rows(x: Tensor, num_groups: int = 1) -> Rows:
     rows, width = empty_rows(x, num_groups), x.shape[1] // num_groups
     block = triton.next_power_of_2(width)
     warps = min(max(block // 1024, 1), 16)
-    quantize_rows_kernel[(len(x) * num_groups,)](x, *rows, width, block, num_warps=warps, launch_pdl=True)
+    quantize_rows_kernel[(len(x) * num_groups,)](x, *rows, width, block, num_warps=warps, **launch_options())
     return rows
 
 
@@ -57,7 +59,10 @@ def gemm(
     shape = (len(values), len(weight.data) * width) if lists is None else (lists.factors.numel(), width)
     out = values.new_empty(shape, dtype=torch.bfloat16)
     if weight.layout is not Layout.TILES:
-        block_gemm(_as_rows(x, weight), weight, out, lists, limit)
+        from finback_kernels import providers  # which imports this module
+
+        is_scaled = providers.choose("linear_in_blocks", out.device, weight) != providers.TRITON
+        (scaled_gemm if is_scaled else block_gemm)(_as_rows(x, weight), weight, out, lists, limit)
         return out
     tiling = choose_tiling(weight, len(values), lists, limit is not None, aside)
     tiled_gemm(x if tiling.quantizes(weight) else _as_rows(x, weight), weight, out, tiling, lists, limit)

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger, prefetch
+from finback_kernels.gpu import cards
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger, prefetch
 
 _BLOCK_K = 128
 
@@ -78,7 +79,7 @@ def narrow_gemm(
     grid = (triton.cdiv(num_outputs, block_n), num_parts, triton.cdiv(num_tokens, block_t))
     narrow_gemm_kernel[grid](
         *(x, weight, parts, squares, zeros, num_tokens, num_outputs, num_inputs, chunk, block_t, block_n, _BLOCK_K),
-        num_stages=stages,
-        launch_pdl=True,
+        num_stages=min(stages, cards.card_of(x.device).shared_bytes // ((block_t + block_n) * _BLOCK_K * x.itemsize)),
+        **launch_options(),
     )
     return parts, squares

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 from enum import Flag, auto
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,12 +18,38 @@ class Feature(Flag):
     WGMMA = auto()  # Hopper's asynchronous tensor-core instructions
 
 
-FEATURES = {HOPPER: Feature.CUDA_CPP | Feature.WGMMA}  # by compute capability
+# By compute capability. A card that is not listed runs the Triton kernels alone.
+FEATURES = {
+    HOPPER: Feature.CUDA_CPP | Feature.WGMMA,
+    (10, 0): Feature.CUDA_CPP,
+    (10, 3): Feature.CUDA_CPP,
+    (12, 0): Feature.CUDA_CPP,
+    (12, 1): Feature.CUDA_CPP,
+}
+
+
+class Card(NamedTuple):
+    """What chooses kernels, and sizes their tiles and grids."""
+
+    capability: tuple[int, int]
+    num_sms: int
+    shared_bytes: int  # the most for one block
+
+
+H100 = Card(HOPPER, 132, 227 * 1024)
 
 
 @functools.cache
+def card_of(device: torch.device) -> Card:
+    """Without a card, as under Triton's interpreter, launches have an H100's sizes."""
+    if device.type != "cuda":
+        return H100._replace(capability=NO_CARD)
+    found: Any = torch.cuda.get_device_properties(device)  # whose stub lacks a field
+    return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
 def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else NO_CARD
+    return card_of(device).capability
 
 
 def features(device: torch.device) -> Feature:

@@ -3,13 +3,17 @@
 This changes torch and Triton for good, so it is for a process that will never compute anything.
 """
 
+from collections.abc import Hashable
 from concurrent.futures import Executor, Future
 from typing import Any
 
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
 from finback_kernels.gpu import cards, nvrtc
+from finback_kernels.gpu.common import launch_options
+from finback_kernels.gpu.launches import Watcher, short_name
 
 _patch = setattr  # type checkers refuse to assign to a function
 
@@ -25,7 +29,32 @@ class _Unloaded:
         pass
 
 
-def stop_launching(capability: tuple[int, int], num_sms: int) -> None:
+class _AbsentDriver:
+    """What Triton asks of its driver before it compiles."""
+
+    def __init__(self, card: cards.Card) -> None:
+        self._card = card
+
+    def get_current_target(self) -> GPUTarget:
+        major, minor = self._card.capability
+        return GPUTarget("cuda", 10 * major + minor, 32)
+
+    def get_current_device(self) -> Hashable:
+        return self._card  # Triton keeps each device's kernels apart
+
+    def get_current_stream(self, device: Hashable) -> int:
+        return 0
+
+
+def simulate(card: cards.Card) -> None:
+    """After `stop_launching`, kernels are chosen and compiled for a card that this machine need not have."""
+    triton.runtime.driver.set_active(_AbsentDriver(card))
+    _patch(cards, "card_of", lambda device: card)
+    launch_options.cache_clear()
+    nvrtc.load_kernel.cache_clear()
+
+
+def stop_launching(card: cards.Card) -> None:
     """From now on every device is such a card, `meta` tensors are on it, and a launch only compiles its kernel."""
     plain_run = triton.JITFunction.run
 
@@ -34,9 +63,15 @@ def stop_launching(capability: tuple[int, int], num_sms: int) -> None:
 
     _patch(triton.JITFunction, "run", run)
     _patch(nvrtc, "Kernel", _Unloaded)
-    _patch(nvrtc, "num_sms", lambda device: num_sms)
-    _patch(cards, "capability", lambda device: capability)
+    _patch(cards, "card_of", lambda device: card)
     _patch(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta))
+
+
+def only_name_kernels(watcher: Watcher) -> None:
+    """After `stop_launching`, makes a launch compile nothing and tell `watcher` its kernel."""
+    _patch(triton.JITFunction, "run", lambda self, *args, **kwargs: watcher(short_name(self.__name__), ()))
+    _patch(nvrtc, "compile_cubin", lambda file, constants: (b"", ""))
+    _patch(_Unloaded, "launch", lambda self, *args, **kwargs: watcher(self.file, ()))
 
 
 def compile_in_background(threads: Executor) -> list[Future[Any]]:

@@ -12,11 +12,15 @@ from finback_kernels.gpu import nvrtc
 Watcher = Callable[[str, Hashable], None]
 
 
+def short_name(function: str) -> str:
+    return function.strip("_").removesuffix("_kernel")
+
+
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     def on_triton_launch(metadata: Any) -> None:
         launch = metadata.get()
-        watcher(launch["name"].strip("_").removesuffix("_kernel"), launch["function"])
+        watcher(short_name(launch["name"]), launch["function"])
 
     nvrtc.watchers.append(watcher)
     triton.knobs.runtime.launch_enter_hook.add(on_triton_launch)

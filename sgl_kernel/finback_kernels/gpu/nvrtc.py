@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
+from triton.language.target_info import current_target
 from triton.runtime.cache import get_cache_manager
 
+from finback_kernels.gpu import cards
 from finback_kernels.gpu.arguments import Argument, to_c
 
 SOURCES = Path(__file__).parents[1]  # headers are included by their paths from here
@@ -39,9 +41,14 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-@functools.cache
 def num_sms(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    return cards.card_of(device).num_sms
+
+
+def _architecture() -> str:
+    """The card that Triton compiles for, or Hopper where there is none."""
+    target = current_target()
+    return f"sm_{target.arch if target else 90}a"
 
 
 def has_native_atomics(gpu: int, peer: int) -> bool:
@@ -57,7 +64,7 @@ def has_native_atomics(gpu: int, peer: int) -> bool:
 
 
 class _Program:
-    """A file of any op family, for Hopper, with `constants` as macros."""
+    """A file of any op family, for the current card, with `constants` as macros."""
 
     def __init__(self, file: str, constants: dict[str, int]) -> None:
         self._file = file
@@ -65,7 +72,7 @@ class _Program:
         self._headers = {
             bytes(path.relative_to(SOURCES)): path.read_bytes() for path in sorted(SOURCES.glob("*/*.cuh"))
         }
-        self._options = ["-arch=sm_90a", "-std=c++20", "--ptxas-options=-v", *ARITHMETIC]
+        self._options = [f"-arch={_architecture()}", "-std=c++20", "--ptxas-options=-v", *ARITHMETIC]
         self._options += [f"-D{name}={int(value)}" for name, value in constants.items()]
 
     def digest(self) -> str:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from finback_kernels.gpu.common import inverse_of_power, q8_scale, round_bf16
+from finback_kernels.gpu.e4m3 import from_e4m3, to_e4m3
 
 
 @triton.jit
@@ -84,7 +85,7 @@ def encode_q8(even: tl.tensor, odd: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns the bytes of codes and scales, as do the other two encoders."""
     scale = q8_scale(_block_largest(even, odd, 32))
     inverse = spread(inverse_of_power(scale), 32)
-    return tl.interleave(even * inverse, odd * inverse).to(tl.float8e4nv).to(tl.uint8, bitcast=True), to_e8m0(scale)
+    return to_e4m3(tl.interleave(even * inverse, odd * inverse)).to(tl.uint8, bitcast=True), to_e8m0(scale)
 
 
 @triton.jit
@@ -97,8 +98,8 @@ def encode_q4i(even: tl.tensor, odd: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def encode_q4c(even: tl.tensor, odd: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     # Triton's `/` is approximate, which would move ties.
-    scale = tl.div_rn(tl.maximum(_block_largest(even, odd, 16), 6 * 2.0**-9), 6.0).to(tl.float8e4nv)
-    divisor = spread(scale.to(tl.float32), 16)
+    scale = to_e4m3(tl.div_rn(tl.maximum(_block_largest(even, odd, 16), 6 * 2.0**-9), 6.0))
+    divisor = spread(from_e4m3(scale), 16)
     return _pack_e2m1(tl.div_rn(even, divisor), tl.div_rn(odd, divisor)), scale.to(tl.uint8, bitcast=True)
 
 

@@ -46,22 +46,24 @@ def select_entries(
 ) -> None:
     assert out.is_contiguous() and queries.values.stride(1) == queries.head_weights.stride(1) == 1
     config = config_of(queries, sequences, candidates, out.shape[1])
-    kernels = hopper if providers.choose("select_entries", out.device, config) == hopper.SCORES else portable
+    chosen = providers.choose("select_entries", out.device, config)
+    scorer = hopper if chosen == hopper.SCORES else portable
+    selector = portable if chosen == providers.TRITON else hopper
     max_columns = max(max_context // config.ratio, 1)
     if config.within:
         max_columns = min(max_columns, config.num_blocks * config.block_size)
     num_columns = triton.cdiv(max_columns, TILE) * TILE
     widths = num_columns, num_columns // config.group
-    num_rows = rows_per_pass(len(out), 4 * sum(widths) + kernels.row_bytes(config), config.block_rows)
+    num_rows = rows_per_pass(len(out), 4 * sum(widths) + scorer.row_bytes(config), config.block_rows)
     scores, maxima = _scratch(num_rows, widths, out.device)
     blocks = candidates.blocks if candidates else out  # unused without candidates
     if provider != OWN_TOP_K:  # their kernels first bin the scores as float16, so a power of two brings them into range
         queries = queries._replace(head_weights=queries.head_weights * (1 / 64))
     for first in range(0, len(out), num_rows):
         rows = Pass(config, sequences, blocks, scores[: len(out) - first], maxima, first)
-        kernels.score(rows, queries, keys)
+        scorer.score(rows, queries, keys)
         if provider == OWN_TOP_K:
-            kernels.select(rows, out)
+            selector.select(rows, out)
         else:
             lengths = portable.count_columns(rows)
             portable.select(rows, out, propose(provider, rows.scores, lengths, max(config.padded_top_k, 16)))

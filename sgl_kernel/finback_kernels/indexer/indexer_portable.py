@@ -5,6 +5,9 @@ import triton
 from torch import Tensor
 
 from finback_kernels.formats import Records
+from finback_kernels.gpu import cards
+from finback_kernels.gpu.common import launch_options
+from finback_kernels.gpu.e4m3 import has_e4m3
 from finback_kernels.indexer.entries import Queries
 from finback_kernels.indexer.indexer_pass import TILE, IndexerConfig, Pass
 from finback_kernels.indexer.indexer_scores import score_blocks_kernel, score_rows_kernel
@@ -14,13 +17,13 @@ SELECT_BLOCK = 2048
 SELECT_REGISTERS = 64
 
 # Grids. A program with no tile to score ends at once, but its launch still takes time.
-ROW_PROGRAMS = 1056  # two waves on an H100
+ROW_PROGRAMS_PER_SM = 8  # two waves
 MAX_PROGRAMS_PER_ROW = 264
 BLOCK_PROGRAMS = 8192
 
 
 def _query_dtype(config: IndexerConfig) -> torch.dtype:
-    return torch.float8_e4m3fn if config.fp8 else torch.bfloat16
+    return torch.float8_e4m3fn if config.fp8 and has_e4m3() else torch.bfloat16
 
 
 def row_bytes(config: IndexerConfig) -> int:
@@ -35,7 +38,9 @@ def score(rows: Pass, queries: Queries, keys: Records) -> None:
     weights = rows.scores.new_empty(num_blocks, config.num_heads, config.block_rows)
     shared = weights.new_empty(*weights.shape, config.padded_width, dtype=_query_dtype(config)), weights
     least = min(triton.cdiv(num_tiles, 128), 16)  # so that one long row among many short ones is still split
-    score_rows_kernel[(num_rows, min(max(ROW_PROGRAMS // num_rows, least), MAX_PROGRAMS_PER_ROW, num_tiles))](
+    num_sms = cards.card_of(rows.scores.device).num_sms
+    num_splits = max(ROW_PROGRAMS_PER_SM * num_sms // num_rows, least)
+    score_rows_kernel[(num_rows, min(num_splits, MAX_PROGRAMS_PER_ROW, num_tiles))](
         *queries[:4],
         *keys,
         *rows.tables,
@@ -48,18 +53,18 @@ def score(rows: Pass, queries: Queries, keys: Records) -> None:
         *rows.sizes,
         int(may_share),
         config,
-        launch_pdl=True,
+        **launch_options(),
     )
     if may_share:
         score_blocks_kernel[(min(num_tiles, triton.cdiv(BLOCK_PROGRAMS, num_blocks)), num_blocks)](
-            *keys, *rows.tables, rows.scores, rows.maxima, *shared, *rows.sizes, num_rows, config, launch_pdl=True
+            *keys, *rows.tables, rows.scores, rows.maxima, *shared, *rows.sizes, num_rows, config, **launch_options()
         )
 
 
 def count_columns(rows: Pass) -> Tensor:
     positions = rows.sequences.positions[rows.first_token :]
     lengths = positions.new_empty(len(rows.scores))
-    count_columns_kernel[(len(lengths),)](positions, lengths, rows.config, num_warps=1, launch_pdl=True)
+    count_columns_kernel[(len(lengths),)](positions, lengths, rows.config, num_warps=1, **launch_options())
     return lengths
 
 
@@ -81,5 +86,5 @@ def select(rows: Pass, out: Tensor, proposed: Tensor | None = None) -> None:
         SELECT_BLOCK,
         num_warps=8,
         maxnreg=SELECT_REGISTERS,
-        launch_pdl=True,
+        **launch_options(),
     )

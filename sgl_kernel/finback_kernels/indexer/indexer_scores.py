@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu.e4m3 import as_operand, to_e4m3
 from finback_kernels.gpu.pairs import from_e8m0, load_angles, q4i_scale, round_e2m1, split_pairs, spread, turn
 
 NO_SCORE = tl.constexpr(float("-inf"))
@@ -71,7 +72,7 @@ def _load_query(
     if G.fp8:
         x = tl.interleave(even, odd)
         largest = q8_scale(tl.max(tl.abs(x), 1))
-        query, weights = (x * inverse_of_power(largest)[:, None]).to(tl.float8e4nv), weights * largest
+        query, weights = as_operand(to_e4m3(x * inverse_of_power(largest)[:, None])), weights * largest
     else:
         scale = q4i_scale(even, odd)
         inverse, scale = spread(inverse_of_power(scale), 32), spread(scale, 32)
@@ -90,7 +91,7 @@ def _widen(nibbles: tl.tensor, scale: tl.tensor) -> tl.tensor:
 def _load_keys(codes: tl.tensor, scales: tl.tensor, slots: tl.tensor, G: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if G.fp8:
         keys = tl.load(codes + slots.to(tl.int64)[:, None] * G.width + tl.arange(0, G.width)[None, :])
-        keys, factors = keys.to(tl.float8e4nv, bitcast=True), from_e8m0(tl.load(scales + slots))
+        keys, factors = as_operand(keys), from_e8m0(tl.load(scales + slots))
     else:
         keys, factors = _widen_keys(codes, scales, slots, G), tl.full(slots.shape, 1.0, tl.float32)
     return keys, factors

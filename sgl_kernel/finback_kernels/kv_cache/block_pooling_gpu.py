@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import INTERPRETED, pdl_wait_and_trigger, prefetch, round_bf16
+from finback_kernels.gpu.common import INTERPRETED, launch_options, pdl_wait_and_trigger, prefetch, round_bf16
 from finback_kernels.gpu.pairs import encode_q4i, encode_q8, split_pairs, turn
 from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling
 from finback_kernels.kv_cache.kv_store_gpu import entry_slot, load_padded, norm_rows, store_bytes
@@ -256,10 +256,10 @@ def store_blocks(poolings: tuple[Pooling, ...], projected: Tensor, blocks: tuple
         *(tuple(map(_tensors, poolings, blocks)), tuple(pooling.eps for pooling in poolings), projected, staged),
         *(places.positions, places.req_indices, places.slots, places.window_slots, places.window_table),
         *(projected.stride(0), places.window_table.stride(0), *constants),
-        launch_pdl=True,
+        **launch_options(),
     )
     _keep_summaries_kernel[grid](
         *(staged, tuple(own.summaries for own in blocks), places.positions, places.req_indices, places.window_slots),
         *constants,
-        launch_pdl=True,
+        **launch_options(),
     )

@@ -6,7 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.formats import Records, Rows
-from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu import cards
+from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu.e4m3 import to_e4m3
 from finback_kernels.gpu.pairs import encode_q4c, encode_q4i, encode_q8, load_angles, split_pairs, turn
 from finback_kernels.kv_cache.kv_store import CompressedCache, CompressorWeights
 
@@ -14,7 +16,7 @@ LANES = 256
 FEW_ROWS = 512  # beyond this, programs take several rows each
 WINDOW_ROWS = 4
 KEY_ROWS = 16  # the least that a matrix product takes
-KEY_WEIGHTS = 2**16  # of the key projection in shared memory at a time
+KEY_WEIGHTS = 2**16  # of the key projection in shared memory at a time, on a card with 160 KiB of it
 
 
 @triton.jit(do_not_specialize=["positions", "num_tokens"])
@@ -39,7 +41,7 @@ def rope_table(positions: Tensor, frequencies: Tensor) -> Tensor:
     num_tokens, num_angles = len(positions), len(frequencies)
     out = frequencies.new_empty(num_tokens, 2, num_angles)
     _rope_table_kernel[(triton.cdiv(num_tokens * num_angles, LANES),)](
-        positions, frequencies, out, num_tokens, num_angles, LANES, launch_pdl=True
+        positions, frequencies, out, num_tokens, num_angles, LANES, **launch_options()
     )
     return out
 
@@ -81,7 +83,7 @@ def window_lookup(
         page_size,
         window,
         LANES,
-        launch_pdl=True,
+        **launch_options(),
     )
     return out
 
@@ -133,7 +135,7 @@ def _store_window_kernel(
         pdl_wait_and_trigger()
         query = norm_rows(load_padded(latents, lane, RANK), query_gain, eps, RANK)
         scale = q8_scale(tl.max(tl.abs(query), 1, keep_dims=True))
-        tl.store(out_values + token * RANK + lane, (query * inverse_of_power(scale)).to(tl.float8e4nv), lane < RANK)
+        tl.store(out_values + token * RANK + lane, to_e4m3(query * inverse_of_power(scale)), lane < RANK)
         tl.store(out_scales + token, scale)
     else:
         channel = tl.arange(0, PADDED_WIDTH)[None, :]
@@ -172,7 +174,7 @@ def store_window(
         PADDED_RANK=triton.next_power_of_2(rank),
         PADDED_WIDTH=triton.next_power_of_2(width),
         ROWS=rows,
-        launch_pdl=True,
+        **launch_options(),
     )
     return out
 
@@ -315,8 +317,9 @@ def store_compressed(
         WIDTH=width,
         PADDED_WIDTH=padded_width,
         ANGLES=num_angles,
-        launch_pdl=True,
+        **launch_options(),
     )
+    key_weights = KEY_WEIGHTS if cards.card_of(rope.device).shared_bytes >= 160 * 1024 else KEY_WEIGHTS // 4
     _store_keys_kernel[(triton.cdiv(num_tokens, KEY_ROWS),)](
         weights.key_projection,
         weights.key_norm,
@@ -333,7 +336,7 @@ def store_compressed(
         PADDED_WIDTH=padded_key_width,
         ANGLES=num_angles,
         ROWS=KEY_ROWS,
-        DEPTH=min(padded_width, KEY_WEIGHTS // padded_key_width),
+        DEPTH=min(padded_width, key_weights // padded_key_width),
         num_warps=8,
-        launch_pdl=True,
+        **launch_options(),
     )

@@ -8,7 +8,8 @@ from triton import next_power_of_2
 
 from finback_kernels.attention.latent_attention import LatentCache
 from finback_kernels.formats import Records, Rows
-from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu.e4m3 import to_e4m3
 from finback_kernels.gpu.pairs import load_angles, split_pairs, to_e8m0, turn
 from finback_kernels.indexer.indexer_scores import change_basis
 from finback_kernels.kv_cache.latent_store import KeyWeights
@@ -28,7 +29,7 @@ def rotate_rows(x: tl.tensor, rope: tl.tensor, WIDTH: tl.constexpr, ANGLES: tl.c
 @triton.jit
 def _encode(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     scale = q8_scale(tl.max(tl.abs(x), 1, keep_dims=True))
-    return (x * inverse_of_power(scale)).to(tl.float8e4nv), scale
+    return to_e4m3(x * inverse_of_power(scale)), scale
 
 
 @triton.jit
@@ -96,7 +97,7 @@ def store_latents(
     store_latents_kernel[(num_tokens, 2)](
         *(projected, q_norm, kv_norm, rope, *cache.latents, cache.rotary, slots, *query, projected.stride(0), eps),
         *(*widths, *map(next_power_of_2, widths)),
-        launch_pdl=True,
+        **launch_options(),
     )
     return query
 
@@ -134,5 +135,5 @@ def store_index_keys(projected: Tensor, weights: KeyWeights, rope: Tensor, cache
     num_tokens, width = projected.shape
     store_index_keys_kernel[(triton.cdiv(num_tokens, KEY_ROWS),)](
         *(projected, *weights, rope, *cache, slots, projected.stride(0), num_tokens, width, rope.shape[2], KEY_ROWS),
-        launch_pdl=True,
+        **launch_options(),
     )

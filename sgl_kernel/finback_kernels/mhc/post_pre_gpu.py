@@ -14,7 +14,15 @@ from torch import Tensor
 
 from finback_kernels import providers
 from finback_kernels.gemm.linear_gpu import empty_rows
-from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, prefetch, q8_scale, round_bf16
+from finback_kernels.gpu.common import (
+    inverse_of_power,
+    launch_options,
+    pdl_wait_and_trigger,
+    prefetch,
+    q8_scale,
+    round_bf16,
+)
+from finback_kernels.gpu.e4m3 import to_e4m3
 from finback_kernels.mhc import wide_boundary
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
 
@@ -122,7 +130,7 @@ def _read_streams_kernel(
     x = round_bf16(x * tl.rsqrt(tl.sum(x * x) / D + norm_eps) * gain)
     row_scale = q8_scale(tl.max(tl.abs(x)))
     tl.store(out + token * D + column, x.to(tl.bfloat16), inside)
-    tl.store(codes + token * D + column, (x * inverse_of_power(row_scale)).to(tl.float8e4nv), inside)
+    tl.store(codes + token * D + column, to_e4m3(x * inverse_of_power(row_scale)), inside)
     tl.store(scales + token, row_scale)
 
 
@@ -140,7 +148,7 @@ def hc_post_pre(streams: Streams, weights: MixWeights, norm: Tensor, eps: float)
         *(weights.projection, written, shares, num_tokens, weights.projection.stride(0)),
         *(n, width, streams.num_routed, tokens, columns),
         num_warps=tokens * columns // 256,
-        launch_pdl=True,
+        **launch_options(),
     )
     x, block = streams.values.new_empty(num_tokens, width), triton.next_power_of_2(width)
     rows = empty_rows(x)
@@ -148,6 +156,6 @@ def hc_post_pre(streams: Streams, weights: MixWeights, norm: Tensor, eps: float)
         *(streams.values if written is None else written, shares, weights.base, weights.scale, norm, x, *rows),
         *(eps, weights.eps, n, width, num_parts, block),
         num_warps=min(max(block // 512, 1), 16),
-        launch_pdl=True,
+        **launch_options(),
     )
     return Advanced(written, x, rows)

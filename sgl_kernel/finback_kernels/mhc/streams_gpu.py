@@ -12,7 +12,8 @@ from triton import next_power_of_2
 from finback_kernels import providers
 from finback_kernels.gemm.linear_gpu import empty_rows
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
-from finback_kernels.gpu.common import inverse_of_power, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale, round_bf16
+from finback_kernels.gpu.e4m3 import to_e4m3
 from finback_kernels.mhc import advance_streams as few_tokens
 from finback_kernels.mhc import wide_boundary
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
@@ -92,7 +93,7 @@ def advance_streams_kernel(
     for block in tl.static_range(NUM_BLOCKS):
         at, inside = token * D + block * BLOCK + first, block * BLOCK + first < D
         tl.store(out + at, normed[block], inside)
-        tl.store(codes + at, (normed[block].to(tl.float32) * inverse_of_power(scale)).to(tl.float8e4nv), inside)
+        tl.store(codes + at, to_e4m3(normed[block].to(tl.float32) * inverse_of_power(scale)), inside)
 
 
 def advance_streams(streams: Streams, norm: Tensor, eps: float, weights: MixWeights | None = None) -> Advanced:
@@ -111,7 +112,7 @@ def advance_streams(streams: Streams, norm: Tensor, eps: float, weights: MixWeig
     advance_streams_kernel[(num_tokens,)](
         *(*streams[:4], norm, values, x, *rows, eps, n, width, streams.num_routed, block),
         num_warps=max(block // 256, 1),
-        launch_pdl=True,
+        **launch_options(),
     )
     return Advanced(values, x, rows)
 
@@ -179,6 +180,6 @@ def mix_coefficients(values: Tensor, weights: MixWeights, norm_eps: float) -> Te
         *(parts, squares, weights.base, weights.scale, mixes, norm_eps, weights.eps, weights.sinkhorn_steps),
         *(n, n * width, num_parts, next_power_of_2(n), next_power_of_2(num_parts)),
         num_warps=1,
-        launch_pdl=True,
+        **launch_options(),
     )
     return mixes

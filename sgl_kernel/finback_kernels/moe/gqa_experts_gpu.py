@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger, round_bf16
+from finback_kernels.gpu import cards
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger, round_bf16
 from finback_kernels.moe.router import Routing
 
 _PAIR_BLOCK = 2048
@@ -29,7 +30,7 @@ def softmax_route(logits: Tensor, num_chosen: int, normalize: bool, num_live: Te
     )
     sizes = (num_experts, triton.next_power_of_2(num_experts), num_chosen)
     _choose_kernel[(num_tokens,)](
-        routing.experts, routing.weights, logits, num_live, *sizes, normalize, num_warps=1, launch_pdl=True
+        routing.experts, routing.weights, logits, num_live, *sizes, normalize, num_warps=1, **launch_options()
     )
     _group_kernel[(num_experts,)](
         routing.counts,
@@ -39,7 +40,7 @@ def softmax_route(logits: Tensor, num_chosen: int, normalize: bool, num_live: Te
         num_chosen,
         _PAIR_BLOCK,
         num_warps=8,
-        launch_pdl=True,
+        **launch_options(),
     )
     return routing
 
@@ -56,12 +57,14 @@ def _grouped_product(x: Tensor, routing: Routing, weight: Tensor, gated: bool) -
     num_pairs, num_outputs = num_tokens * num_chosen, num_outputs // 2 if gated else num_outputs
     tall = num_pairs >= _TALL_FROM_ROWS * num_experts
     rows, columns, depth = (128, 128, 64) if tall else (16, 32, 128)
+    if tall and gated and cards.card_of(x.device).shared_bytes < 192 * 1024:  # four stages of rows, gate and up
+        columns //= 2
     out = x.new_empty(num_tokens, num_chosen, num_outputs)
     num_tiles = num_pairs // rows + min(num_experts, num_pairs)
     routes = (routing.counts, routing.pairs, routing.weights, num_tokens)
     sizes = (num_experts, triton.next_power_of_2(num_experts), num_chosen, num_outputs, num_inputs)
     _product_kernel[num_tiles, triton.cdiv(num_outputs, columns)](
-        out, x, weight, *routes, *sizes, gated, rows, columns, depth, num_warps=8 if tall else 4, launch_pdl=True
+        out, x, weight, *routes, *sizes, gated, rows, columns, depth, num_warps=8 if tall else 4, **launch_options()
     )
     return out
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.moe.hash_router import HashGate
 from finback_kernels.moe.router import Routing
 from finback_kernels.moe.router_gpu import softplus
@@ -61,6 +61,6 @@ def route_by_hash(x: Tensor, token_ids: Tensor, gate: HashGate, num_live: Tensor
         *(parts, token_ids, gate.table, num_live, usage, *routing, gate.scale, gate.normalize),
         *(parts.shape[1], num_experts, num_chosen, triton.next_power_of_2(num_chosen)),
         num_warps=1,
-        launch_pdl=True,
+        **launch_options(),
     )
     return routing

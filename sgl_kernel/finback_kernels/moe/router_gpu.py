@@ -12,7 +12,7 @@ from triton import next_power_of_2
 
 from finback_kernels import providers
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.moe import route_few
 from finback_kernels.moe.router import Gate, Routing
 
@@ -121,6 +121,6 @@ def route(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor) -> Routing:
         *(gate.sigmoid, gate.num_groups, gate.num_kept_groups),
         *(parts.shape[1], num_experts, num_chosen, next_power_of_2(num_experts), next_power_of_2(num_chosen)),
         num_warps=1,
-        launch_pdl=True,
+        **launch_options(),
     )
     return routing

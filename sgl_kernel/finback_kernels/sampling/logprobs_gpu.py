@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.sampling.logprobs import Queries, Scores
 
 _BLOCK = 2048
@@ -26,9 +26,9 @@ def score_tokens(logits: Tensor, own_ids: Tensor, queries: Queries, num_top: int
         top_ids = queries.rows.new_empty(count, num_top)
     reports, new = logits.new_empty(count, 2, num_blocks), logits.new_empty
     scores = Scores(new(count), top_ids, new(count, num_top), new(len(queries.token_ids)))
-    _survey_kernel[count, num_blocks](logits, *queries[:2], reports, vocab_size, _BLOCK, launch_pdl=True)
+    _survey_kernel[count, num_blocks](logits, *queries[:2], reports, vocab_size, _BLOCK, **launch_options())
     sizes = (num_top, 0 if is_ranked else num_top, vocab_size, num_blocks, triton.next_power_of_2(num_blocks), _BLOCK)
-    _score_kernel[(count,)](logits, own_ids.contiguous(), *queries, reports, *scores, *sizes, launch_pdl=True)
+    _score_kernel[(count,)](logits, own_ids.contiguous(), *queries, reports, *scores, *sizes, **launch_options())
     return scores
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.sampling import masking as spec
 
 _BLOCK = 2048
@@ -16,7 +16,7 @@ def mask_logits(logits: Tensor, masks: Tensor, mask_indices: Tensor) -> Tensor:
     logits = logits.contiguous()
     masked, (num_rows, vocab_size) = torch.empty_like(logits), logits.shape
     grid = (num_rows, triton.cdiv(vocab_size, _BLOCK))
-    _mask_kernel[grid](masked, logits, masks, mask_indices, masks.stride(0), vocab_size, _BLOCK, launch_pdl=True)
+    _mask_kernel[grid](masked, logits, masks, mask_indices, masks.stride(0), vocab_size, _BLOCK, **launch_options())
     return masked
 
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.sampling import masking
 from finback_kernels.sampling import tokens as spec
 from finback_kernels.sampling.tokens import Pending, SamplingTables
@@ -52,9 +52,9 @@ def sample(
         shared = (req_indices, tables.reals, tables.integers, tables.tallies, reports, searched)
         inputs = (logits.contiguous(), positions.contiguous(), tables.biases)
         drafts = (None, None, 0) if pending is None else (*pending, pending.token_ring.shape[1])
-        _draw_kernel[num_segments, num_blocks](*inputs, *shared, *drafts, vocab_size, _BLOCK, launch_pdl=True)
+        _draw_kernel[num_segments, num_blocks](*inputs, *shared, *drafts, vocab_size, _BLOCK, **launch_options())
         sizes = (vocab_size, num_blocks, triton.next_power_of_2(num_blocks), _SEARCH_BLOCK)
-        _choose_kernel[(num_segments,)](tokens, *shared, *sizes, pending is None, num_warps=16, launch_pdl=True)
+        _choose_kernel[(num_segments,)](tokens, *shared, *sizes, pending is None, num_warps=16, **launch_options())
     return tokens
 
 

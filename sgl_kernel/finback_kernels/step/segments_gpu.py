@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.step.segments import RequestTables, TokenRows
 
 LANES = 128
@@ -24,7 +24,7 @@ def _advance_lengths_kernel(
 
 def advance_lengths(lengths: Tensor, req_indices: Tensor, starts: Tensor) -> None:
     _advance_lengths_kernel[(triton.cdiv(len(req_indices), LANES),)](
-        lengths, req_indices, starts, len(req_indices), LANES, launch_pdl=True
+        lengths, req_indices, starts, len(req_indices), LANES, **launch_options()
     )
 
 
@@ -115,7 +115,7 @@ def expand_segments(
         page_size,
         history,
         LANES,
-        launch_pdl=True,
+        **launch_options(),
     )
     return out
 
@@ -148,5 +148,5 @@ def append_tokens(tables: RequestTables, req_indices: Tensor, token_ids: Tensor)
         len(req_indices),
         tables.token_ring.shape[1],
         LANES,
-        launch_pdl=True,
+        **launch_options(),
     )

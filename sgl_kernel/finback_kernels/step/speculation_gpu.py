@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.gpu.common import pdl_wait_and_trigger
+from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.sampling.tokens import SamplingTables
 from finback_kernels.sampling.tokens_gpu import ADJUSTED, NUM_INTEGERS, ONE_USE
 from finback_kernels.step import speculation as spec
@@ -93,7 +93,7 @@ def expand_drafters(
         tables.pages.shape[1],
         page_size,
         LANES,
-        launch_pdl=True,
+        **launch_options(),
     )
     return out, starts
 
@@ -119,7 +119,7 @@ def _next_tokens_kernel(
 def next_tokens(token_ring: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
     out = req_indices.new_empty(len(req_indices))
     _next_tokens_kernel[(triton.cdiv(len(req_indices), LANES),)](
-        token_ring, req_indices, positions, out, len(req_indices), token_ring.shape[1], LANES, launch_pdl=True
+        token_ring, req_indices, positions, out, len(req_indices), token_ring.shape[1], LANES, **launch_options()
     )
     return out
 
@@ -153,7 +153,7 @@ def put_drafts(token_ring: Tensor, req_indices: Tensor, positions: Tensor, token
     assert out.shape[1] == 1 or token_ids.stride(1) == 1
     sizes = (out.numel(), out.shape[1], token_ids.stride(0), token_ring.shape[1])
     _put_drafts_kernel[(triton.cdiv(out.numel(), LANES),)](
-        token_ring, req_indices, positions, token_ids, out, *sizes, LANES, launch_pdl=True
+        token_ring, req_indices, positions, token_ids, out, *sizes, LANES, **launch_options()
     )
     return out
 
@@ -215,7 +215,7 @@ def cut_drafts(
     sizes = (confidences.stride(0), confidences.shape[1], requests, depths)
     num_warps = min(max(requests * depths // 512, 1), 32)
     _cut_drafts_kernel[(1,)](
-        confidences, caps, *starts, num_requests, num_kept, *reals, *sizes, num_warps=num_warps, launch_pdl=True
+        confidences, caps, *starts, num_requests, num_kept, *reals, *sizes, num_warps=num_warps, **launch_options()
     )
 
 
@@ -298,6 +298,6 @@ def accept_runs(
         features.shape[1],
         num_drafts + 1,
         triton.next_power_of_2(num_drafts + 1),
-        launch_pdl=True,
+        **launch_options(),
     )
     return runs

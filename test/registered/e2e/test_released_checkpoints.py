@@ -16,7 +16,7 @@ from finback.bench.questions import GSM8K, MMLU, load_questions
 from support.register import register_cuda_ci, run_tests
 from support.server import launch_server
 
-register_cuda_ci(est_time=900, stage="base-c", runner_config="4-gpu")
+register_cuda_ci(est_time=2000, stage="base-c", runner_config="4-gpu")
 register_cuda_ci(est_time=1100, stage="base-c", runner_config="8-gpu")
 
 START_UP_SECONDS = 3600
@@ -34,17 +34,12 @@ class Release(NamedTuple):
     mmlu: float | None = None
 
 
+DSPARK = "--speculative-algorithm DSPARK --speculative-dspark-block-size 5 --enable-decoder-swa-bounded-replay"
+V41 = Release("DeepSeek-V4.1-Flash", 4, gpu_gigabytes=280, flags=DSPARK, accept_length=3, gsm8k=0.95, mmlu=0.90)
 RELEASES = [
-    Release(
-        "DeepSeek-V4.1-Flash",
-        num_gpus=8,
-        gpu_gigabytes=80,
-        flags="--speculative-algorithm DSPARK --speculative-dspark-block-size 5 --enable-decoder-swa-bounded-replay "
-        '--engram-config {"placement":"cpu"}',
-        accept_length=3,
-        gsm8k=0.95,
-        mmlu=0.90,
-    ),
+    V41._replace(num_gpus=8, gpu_gigabytes=80, flags=DSPARK + ' --engram-config {"placement":"cpu"}'),
+    V41,  # on B300 or GB300, as is the next
+    V41._replace(num_gpus=2),
     Release(
         "DeepSeek-V4-Flash",
         num_gpus=4,
@@ -88,7 +83,11 @@ def measure(release, folder):
 
 
 @pytest.mark.parametrize(
-    "release", [pytest.param(release, id=release.name, marks=pytest.mark.gpu(release.num_gpus)) for release in RELEASES]
+    "release",
+    [
+        pytest.param(release, id=f"{release.name}-{release.num_gpus}", marks=pytest.mark.gpu(release.num_gpus))
+        for release in RELEASES
+    ],
 )
 def test_accuracy_and_accept_length(release):
     if (found := torch.cuda.get_device_properties(0).total_memory / 1e9) < release.gpu_gigabytes:

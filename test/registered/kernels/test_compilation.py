@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import finback_kernels
+from support.cards import WITHOUT_WGMMA
 from support.programs import report_of
 from support.register import register_cpu_ci, run_tests
 
@@ -14,9 +15,6 @@ triton = pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 register_cpu_ci(est_time=70)
-
-# The expert exchange runs this between two of its CUDA C++ kernels, and other GPUs exchange through NCCL.
-HOPPER_ONLY = {"peers_gpu.quantize_listed_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -56,23 +54,42 @@ def test_the_tiled_gemm_compiles_in_each_role_for_each_kind_of_weights(report):
         assert all(len({macros[role] for macros in own}) >= 2 for role in ("GATED", "EXCHANGE", "CONSUMERS")), weights
 
 
-def test_other_gpus_launch_triton_kernels_only_and_their_gemm_compiles_for_blackwell(report):
-    assert set(report["portable"]) == {name for name in report["declared"] if not name.endswith(".cu")} - HOPPER_ONLY
-    assert "block_gemm.block_gemm_kernel" in compiled_for(report, 100)
+def test_blackwell_gets_the_files_that_need_no_wgmma_and_no_untrusted_product():
+    report = report_of("compilation", "--card", "103", r"\.cu|latent_attention_kernel")
+    assert not faults(report), "\n".join(map(str, faults(report)))
+    assert compiled_for(report, 103) == WITHOUT_WGMMA | {"latent_attention_gpu.latent_attention_kernel"}
 
 
-def test_the_pipeline_race_is_found_where_triton_makes_it():
+def test_triton_kernels_leave_to_the_helpers_what_older_cards_lack():
+    paths = [path for path in Path(finback_kernels.__file__).parent.glob("*/*.py") if path.parent.name != "gpu"]
+    assert paths and [path.name for path in paths if re.search("launch_pdl|float8e4nv", path.read_text())] == []
+
+
+def test_tritons_known_faults_are_found_where_it_makes_them():
     if not triton.__version__.startswith("3.6."):
-        pytest.skip("another release of Triton may not make it")
-    assert list(map(len, report_of("pipelines"))) == [0, 1]
+        pytest.skip("another release of Triton may not make them")
+    found = report_of("pipelines")
+    assert "refills" in found["two uses"] and "tcgen05" in found["Triton's defaults"]
+    assert found["one use"] is found["our settings"] is None
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
-def test_every_variant_compiles_for_hopper_and_every_portable_one_for_blackwell():
-    report = report_of("compilation", "--every-variant")
+def test_every_variant_compiles_for_hopper_and_for_the_least_of_the_cards():
+    """Capability 8.6 has 8.0's instructions and 12.0's shared memory."""
+    report = report_of("compilation", "--card", "90", "--card", "86", "--every-variant")
     assert_all_compile(report)
-    assert compiled_for(report, 100) == set(report["portable"])
+    assert not any(name.endswith(".cu") for name in report["launched"]["86"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(("card", "pattern"), [(89, "gemm|score"), (100, ""), (103, "gemm"), (121, r"gemm|\.cu")])
+def test_the_other_cards_kernels_compile_within_their_limits(card, pattern):
+    """From Triton 3.8 on, this also judges the machine code of the native GEMM."""
+    report = report_of("compilation", "--card", str(card), pattern)
+    assert not faults(report), "\n".join(map(str, faults(report)))
+    assert "scaled_gemm.scaled_gemm_kernel" in compiled_for(report, card)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import torch
 
 from finback_kernels.attention.latent_attention import LatentCache, UpProjections, latent_attention
 from finback_kernels.formats import Format, hadamard
+from finback_kernels.gpu import cards
 from finback_kernels.kv_cache.kv_store import rope_table
 from finback_kernels.kv_cache.latent_store import KeyWeights, store_index_keys, store_latents
 from support.far import far_pools, far_rows, far_slots, first_far_row
@@ -93,8 +94,9 @@ def test_logits_that_keep_rising_and_padding_rows(kernel_device):
     assert torch.equal(attend(latent_attention.kernel, q, rope, up, cache, slots, *rest), expected)
 
 
-def test_one_program_takes_all_of_a_querys_tiles(kernel_device, monkeypatch):
-    monkeypatch.setattr("finback_kernels.attention.latent_attention_gpu.PROGRAMS", 1)
+@pytest.mark.parametrize("capability", [cards.HOPPER, (8, 9)], ids=["large tiles", "small tiles"])
+def test_one_program_takes_all_of_a_querys_tiles(kernel_device, monkeypatch, capability):
+    monkeypatch.setattr(cards, "card_of", lambda device: cards.H100._replace(capability=capability, num_sms=1))
     call = attention_call(ODD, [150, 64, 129], kernel_device)
     assert_rows_close(attend(latent_attention.kernel, *call), attend(latent_attention.twin, *call), ATTENTION_TOLERANCE)
 

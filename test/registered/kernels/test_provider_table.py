@@ -10,10 +10,10 @@ from finback_kernels.formats import Records
 from finback_kernels.gpu import cards
 from finback_kernels.mhc.streams import MixWeights, Streams
 from finback_kernels.moe.router import Gate, empty_workspace
+from support.cards import WITHOUT_WGMMA
 from support.register import register_cpu_ci, run_tests
 
 providers = pytest.importorskip("finback_kernels.providers")
-nvrtc = pytest.importorskip("finback_kernels.gpu.nvrtc")
 
 register_cpu_ci(est_time=5)
 
@@ -47,6 +47,12 @@ def latent(num_queries, num_heads=128, width=512):
     return "latent_attention", empty(num_queries, num_heads, 192), cache, empty(num_queries, 2048)
 
 
+def select_entries():
+    sizes = {"width": 128, "num_heads": 32, "top_k": 512}
+    config = providers.indexer.IndexerConfig(**dict.fromkeys(providers.indexer.IndexerConfig._fields, 0) | sizes)
+    return "select_entries", config
+
+
 CASES = [
     (("linear",), "tiled_gemm.cu", "Triton"),
     (route(32), "route_few.cu", "Triton"),
@@ -67,6 +73,7 @@ CASES = [
     (latent(64), "latent_attention.cu", "Triton"),
     (latent(8192, num_heads=16), "Triton", "Triton"),
     (latent(64, width=256), "Triton", "Triton"),
+    (select_entries(), "indexer_scores.cu", "indexer_select.cu"),
     (("custom_all_reduce",), "all_reduce.cu", "NCCL"),
     (("exchange_experts",), "tiled_gemm.cu", "NCCL"),
 ]
@@ -75,7 +82,6 @@ CASES = [
 @pytest.fixture(autouse=True)
 def h100(monkeypatch):
     monkeypatch.setattr(cards, "capability", lambda device: cards.HOPPER)
-    monkeypatch.setattr(nvrtc, "num_sms", lambda device: 132)
     yield
     cards._withdrawn.cache_clear()
 
@@ -91,29 +97,26 @@ def test_hopper_gets_the_first_that_fits_and_then_its_successor(call, first, suc
     assert choose(*call) == successor
 
 
-def test_another_card_gets_no_cuda_kernel(monkeypatch):
-    monkeypatch.setattr(cards, "capability", lambda device: (10, 0))
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (13, 0)])
+def test_an_older_or_unknown_card_gets_no_cuda_kernel(monkeypatch, capability):
+    monkeypatch.setattr(cards, "capability", lambda device: capability)
     assert {choose(*call) for call, *_ in CASES} == {"Triton", "NCCL"}
 
 
-def test_a_card_without_wgmma_gets_the_kernels_that_need_none(monkeypatch):
-    monkeypatch.setitem(cards.FEATURES, cards.HOPPER, cards.Feature.CUDA_CPP)
-    files = {name for call, *_ in CASES if (name := choose(*call)).endswith(".cu")}
-    assert files == {"route_few.cu", "advance_streams.cu", "sparse_attention_few.cu", "all_reduce.cu"}
+@pytest.mark.parametrize("capability", [(10, 0), (10, 3), (12, 0), (12, 1)])
+def test_blackwell_gets_the_kernels_that_need_no_wgmma(monkeypatch, capability):
+    monkeypatch.setattr(cards, "capability", lambda device: capability)
+    assert {name for call, *_ in CASES if (name := choose(*call)).endswith(".cu")} == WITHOUT_WGMMA
 
 
-@pytest.mark.parametrize("file", ["indexer_scores.cu", "indexer_select.cu"])
-def test_the_indexers_two_files_are_withdrawn_together(file):
-    sizes = {"width": 128, "num_heads": 32, "top_k": 512}
-    config = providers.indexer.IndexerConfig(**dict.fromkeys(providers.indexer.IndexerConfig._fields, 0) | sizes)
-    assert choose("select_entries", config) == "indexer_scores.cu"
-    cards.withdraw([file], META)
-    assert choose("select_entries", config) == "Triton"
+def test_the_indexers_scores_are_withdrawn_with_its_selection():
+    cards.withdraw(["indexer_select.cu"], META)
+    assert choose(*select_entries()) == "Triton"
 
 
 def test_the_table_lists_every_cuda_file_and_no_two_share_a_name():
     rows = [provider for choices in providers.PROVIDERS.values() for provider in choices]
-    listed = {name for row in rows for name in (row.name, *row.partners)} - {"Triton", "NCCL"}
+    listed = {name for row in rows for name in (row.name, *row.partners)} - {"Triton", "NCCL", "scaled_gemm"}
     assert sorted(listed) == sorted(path.name for path in Path(providers.__file__).parent.rglob("*.cu"))
 
 

@@ -33,8 +33,7 @@ int cuGetErrorName(int status, const char** out) {
   return !*out;
 }
 int cuDeviceGetAttribute(int* out, int which, int gpu) {
-  int kib = card(gpu) >= 90 && card(gpu) < 120 ? 227 : 99;
-  *out = which == 75 ? card(gpu) / 10 : which == 76 ? card(gpu) % 10 : which == 97 ? kib * 1024 : -1;
+  *out = which == 75 ? card(gpu) / 10 : which == 76 ? card(gpu) % 10 : -1;
   return 0;
 }
 """
@@ -101,9 +100,7 @@ def test_the_smallest_gpu_in_use_bounds_the_memory(install):
             {"version": 12080},
             r"driver stops at CUDA 12\.8, and torch is built for CUDA 13; install driver 580 or later",
         ),
-        ({"cards": [80]}, r"GPU 0 \(Card 80\) has compute capability 8\.0, and finback's kernels need 9\.0"),
-        ({"cards": [89]}, r"capability 8\.9"),
-        ({"cards": [120]}, "99 KiB of shared memory, and this model's kernels need 144"),
+        ({"cards": [75]}, r"GPU 0 \(Card 75\) has compute capability 7\.5, and finback's kernels need 8\.0"),
     ],
 )
 def test_an_old_driver_and_gpus_without_kernels_are_refused(install, settings, message):
@@ -113,10 +110,10 @@ def test_an_old_driver_and_gpus_without_kernels_are_refused(install, settings, m
     assert launch("cpu") == "cpu"
 
 
-def test_only_the_gpus_and_kernels_of_the_launch_count(install):
-    install(cards=[90, 86, 90, 120])
-    assert launch() == launch(tp_size=2, gpu_id_step=2) == launch(base_gpu_id=3, dtype="float32") == "cuda"
-    with pytest.raises(StartupError, match=r"GPU 1 \(Card 86\)"):
+def test_only_the_gpus_of_the_launch_count(install):
+    install(cards=[90, 75, 80, 120])
+    assert launch() == launch(tp_size=2, gpu_id_step=2) == launch(base_gpu_id=3) == "cuda"
+    with pytest.raises(StartupError, match=r"GPU 1 \(Card 75\)"):
         launch(tp_size=2)
 
 
@@ -179,8 +176,7 @@ def test_missing_headers_are_named(install, tmp_path):
 @pytest.mark.gpu
 def test_the_probe_agrees_with_torch():
     card, known = device.find_driver().cards[0], torch.cuda.get_device_properties(0)
-    sizes = known.shared_memory_per_block_optin, known.total_memory
-    assert card == device.DeviceProperties(known.name, (known.major, known.minor), *sizes)
+    assert card == device.DeviceProperties(known.name, (known.major, known.minor), known.total_memory)
     assert launch() == "cuda"
 
 

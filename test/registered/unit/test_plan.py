@@ -9,6 +9,7 @@ import pytest
 
 from finback.bench.presets import PRESETS
 from finback.planning.command import DOES_NOT_FIT, main
+from support.cards import WITHOUT_WGMMA
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
 
@@ -80,6 +81,30 @@ def test_every_family_can_be_planned_with_its_drafter(plan, name):
     assert report["fits"] and report["weight_bytes"] > 0
 
 
+def test_weights_are_counted_in_each_cards_layout(tmp_path, plan):
+    """Blocks have a byte of scale for every 32 values, though V3.2's checkpoint has float32 scales."""
+    weights = []
+    for num_experts in (8, 16):
+        settings = RELEASES["DeepSeek-V3.2"] | {"num_hidden_layers": 4, "n_routed_experts": num_experts}
+        (tmp_path / "config.json").write_text(json.dumps(settings | {"n_group": 1, "topk_group": 1}))
+        weights.append({gpu: plan(tmp_path, f"--gpu {gpu}")["weight_bytes"] for gpu in ("h20", "b200", "a100")})
+    hopper, blackwell, ampere = ((weights[1][gpu] - weights[0][gpu]) / (8 * 3 * 7168 * 2048) for gpu in weights[0])
+    assert blackwell == ampere == pytest.approx(1 + 1 / 32, abs=0.001) and hopper < 1.01
+
+
+def test_a_gpus_memory_can_be_given(plan):
+    assert plan(TINY_V41, "--gpu a100 --gpu-memory-gib 40")["gpu_bytes"] == 40 * 2**30
+
+
+def test_a_dry_run_names_the_kernels_of_a_gb300(preset, plan, monkeypatch):
+    pytest.importorskip("triton")
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    kernels = plan(preset, "--gpu gb300 --tp 8 --ep 8 --moe-a2a-backend megamoe --kernels")["kernels"]
+    assert {name for names in kernels.values() for name in names if name.endswith(".cu")} == WITHOUT_WGMMA
+    assert "scaled_gemm" in kernels["routed_experts"] and kernels["exchange_experts"] == ["NCCL"]
+
+
 def test_a_dense_model_takes_two_bytes_a_value(tmp_path, plan):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 2, "num_attention_heads": 8}
     settings = {"architectures": ["LlamaForCausalLM"], "vocab_size": 1000, "max_position_embeddings": 64, **sizes}
@@ -120,7 +145,7 @@ def test_the_documented_launch_lines_fit_as_stated(name, tmp_path, plan):
     (tmp_path / "config.json").write_text(json.dumps(RELEASES[name]))
     section = (Path(__file__).parents[3] / "docs/launching.md").read_text().split(f"### {name}\n")[1].split("###")[0]
     common = re.search(r"finback serve --model-path MODEL (.*) FLAGS", section)[1]
-    rows = re.findall(r"^\| (\d) (H\d00) \| `(.*)` \| (.*) \|$", section, re.MULTILINE)
+    rows = re.findall(r"^\| (\d) (\w+) \| `(.*)` \| (.*) \|$", section, re.MULTILINE)
     planned = []
     for count, gpu, flags, _ in rows:
         report = plan(tmp_path, f"--gpu {gpu} {common} {flags}")

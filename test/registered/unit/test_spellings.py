@@ -16,9 +16,9 @@ from finback.config import resolve_config
 from finback.config.model import read_model_config
 from finback.errors import StartupError
 from finback.messages.requests import LogprobParams
-from finback.models.weights import Catalog
 from finback.planning.outline import outline_rank
 from finback.worker.worker import load_model
+from finback_kernels.gpu.cards import HOPPER
 from support.gqa import FEATURES, SIZES
 from support.register import register_cpu_ci, run_tests
 from support.releases import MANIFESTS
@@ -46,7 +46,7 @@ def save_again(source, folder):
 
 
 def build(folder, **flags):
-    return outline_rank(resolve_config(model_path=str(folder), device="cpu", load_format="dummy", **flags), Catalog())
+    return outline_rank(resolve_config(model_path=str(folder), device="cpu", load_format="dummy", **flags), HOPPER)
 
 
 def edited(source, folder, change):

@@ -15,7 +15,7 @@ from finback.worker.device import open_device
 from finback.worker.runner import ModelRunner, make_runner
 from finback.worker.self_test.sample import lone_rank
 from finback.worker.warm_up import passes, run_padding
-from finback_kernels.gpu import cards, dry_run, nvrtc
+from finback_kernels.gpu import cards, dry_run
 
 META = torch.device("meta")
 MAX_THREADS = 16
@@ -25,7 +25,7 @@ COLLECTIVES = ("all_reduce", "broadcast", "all_gather_into_tensor", "all_to_all_
 def compile_kernels(config: Config) -> None:
     """`config` is the self-test's sample, which has one layer of each kind."""
     device = open_device(config)
-    dry_run.stop_launching(cards.capability(device), nvrtc.num_sms(device))
+    dry_run.stop_launching(cards.card_of(device))
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as threads:
         compilations = dry_run.compile_in_background(threads)
         runner = meta_runner(config, lone_rank(config))

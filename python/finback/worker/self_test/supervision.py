@@ -9,6 +9,7 @@ import msgspec
 
 from finback.config import Config
 from finback.messages.processes import Processes
+from finback.worker.providers import replaceable_providers
 from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.verdicts import Check, Run, Verdict
 
@@ -47,7 +48,7 @@ def find_verdict(run: Callable[[Options], Run], options: Options, top_k_library:
     while True:
         runs.append(run(options))
         for failure in runs[-1].failures:
-            providers = [name for name in failure.kernels if name.endswith(".cu")]
+            providers = [name for name in failure.kernels if name in replaceable_providers()]
             if failure.op == "select_entries" and top_k_library and top_k_library not in options.withdrawn:
                 providers = [top_k_library]
             if providers := [name for name in providers if name not in options.withdrawn]:

@@ -31,7 +31,7 @@ FAILURES = {
 }
 UNFIT = {
     faults.only_pcie: "GPU 3 has no NVLink with native atomics to GPU ",
-    faults.not_hopper: "GPU 3 is not a Hopper",
+    faults.an_a100: "GPU 3 is neither Hopper nor Blackwell",
 }
 LAYER_CASES = [faults.two_layers_are_not_in_tiles, faults.no_room_for_the_recv_buffers]
 
@@ -40,7 +40,7 @@ LAYER_CASES = [faults.two_layers_are_not_in_tiles, faults.no_room_for_the_recv_b
 def cases():
     others = [faults.flag_given, faults.replica_on_two_nodes, faults.one_clock_runs_ahead, faults.kernel_traps]
     config = tiny_config(tp_size=4, attn_dp_size=2, **MEGAMOE)
-    return faults.run_cases(config, [faults.healthy, *others, *LAYER_CASES, *UNFIT, *FAILURES])
+    return faults.run_cases(config, [faults.healthy, faults.a_b200, *others, *LAYER_CASES, *UNFIT, *FAILURES])
 
 
 def agreed(outcomes):
@@ -87,6 +87,12 @@ def test_gpus_without_native_atomics_or_our_kernels_use_nccl(cases, fault):
     assert not outcome.has_all_reduce and not outcome.has_megamoe
     assert UNFIT[fault] in outcome.links.all_reduce.reason and UNFIT[fault] in outcome.links.exchange.reason
     assert len(outcome.warnings) == 1 and not outcome.links.exchange.failed
+
+
+def test_blackwell_has_our_all_reduce_and_nccls_exchange(cases):
+    outcome = agreed(cases[faults.a_b200])
+    assert outcome.has_all_reduce and not outcome.has_megamoe
+    assert outcome.warnings == ["Not using MegaMoE: its GEMM needs Hopper, and rank 3 has none; NCCL serves instead"]
 
 
 def test_the_flag_turns_off_the_all_reduce_alone_and_quietly(cases):

@@ -123,6 +123,24 @@ def test_scales_that_tiles_would_round_get_blocks_at_start_up_and_are_refused_la
         slots.fill(weights, CPU)
 
 
+def test_blocks_keep_powers_of_two_as_bytes_and_other_scales_as_they_are(tmp_path, monkeypatch):
+    config, name = tiny_config(**FAMILIES["v32"]), "model.layers.2.self_attn.o_proj"
+
+    def unround(tensors):  # by one factor, which tiles could hold
+        tensors[f"{name}.weight_scale_inv"] *= 1.1
+        return tensors
+
+    folder, ranks = write_changed(config.model.folder, tmp_path, unround), lone_rank(config, 0)
+    exact, packed = dict(named(Matrix, loaded(config, folder, ranks)[0])), replace(config, dtype="bfloat16")
+    monkeypatch.setattr(matrices, "choose_layout", lambda dtype, device: Layout.BLOCKS)
+    found = dict(named(Matrix, loaded(packed, folder, ranks)[0]))
+    assert [path for path, each in found.items() if each.scales.dtype != torch.uint8] == ["layers.2.attention.output"]
+    assert all(torch.equal(each.dequantize(-1), exact[path].dequantize(-1)) for path, each in found.items())
+    _, slots = load(packed, DummyWeights(0), CPU)
+    with open_checkpoint(tmp_path) as weights, pytest.raises(StartupError, match=f"{name}.weight_scale_inv holds"):
+        slots.fill(weights, CPU)
+
+
 def cases():
     for name in DRAFTING:
         yield marked(name, "cpu", is_quick=name == "v4-mtp")

@@ -18,10 +18,10 @@ register_cpu_ci(est_time=10)
 CASES = json.loads((TINY / "golden.json").read_text())["cases"]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_rule_b_with_golden_tokens_forced_through_decode(device):
+def forced_decode_error(device, **flags):
+    """Asserts rule B, and returns its figure."""
     graphs = {"cuda_graph_bs_decode": [4], "cuda_graph_bs_prefill": [256]} if device == "cuda" else {}
-    driver = Driver(tiny_config(device, dtype="bfloat16", enable_decoder_swa_bounded_replay=False, **graphs))
+    driver = Driver(tiny_config(device, dtype="bfloat16", enable_decoder_swa_bounded_replay=False, **graphs | flags))
     golden = load_file(TINY / "golden.safetensors")
     cases = [case for case in CASES if f"{case['name']}.exact.step_logprobs" in golden]
     vocabulary = LogprobParams(token_ids=tuple(range(driver.config.model.vocab_size)))
@@ -37,6 +37,12 @@ def test_rule_b_with_golden_tokens_forced_through_decode(device):
     assert medians.size == 64
     assert np.median(medians) <= 0.05, f"by case and step:\n{medians.round(3)}"
     assert driver.runner.step_counts["decode_graph" if graphs else "decode_eager"] == 15
+    return float(np.median(medians))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rule_b_with_golden_tokens_forced_through_decode(device):
+    forced_decode_error(device)
 
 
 def test_forcing_a_token_replaces_the_sampled_one():

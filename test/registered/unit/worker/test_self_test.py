@@ -232,6 +232,12 @@ def test_no_failure_hides_another_from_a_thorough_test(run_here, monkeypatch):
     assert verdict.runs[-1].is_complete and not verdict.runs[-1].failures
 
 
+def test_the_block_scaled_gemm_is_withdrawn_though_it_is_a_triton_kernel():
+    wrong = Check(op="linear", kernels=("add_parts", "scaled_gemm"), measures=(Measure("result", 0.5, 0.01),))
+    verdict = find_verdict(lambda asked: Run(checks=[wrong] * (not asked.withdrawn), is_complete=True), Options(), None)
+    assert verdict.passed and list(verdict.withdrawn) == ["scaled_gemm"]
+
+
 def test_a_test_that_cannot_finish_warns_and_is_not_trusted_later(monkeypatch, tmp_path, caplog):
     faults.use_stand_ins(monkeypatch.setattr, {})
     runs = [Run(is_complete=True), Run(problem="the device ran out of memory")]
@@ -278,7 +284,7 @@ def test_matrices_that_are_left_in_blocks_are_named_in_a_warning(monkeypatch, ca
     model = {"layers": [{"query": each, "output": tiles} for each in (blocks, tiles, blocks)], "merge": blocks}
     monkeypatch.setattr(worker, "slow_matrices", lambda _: providers.slow_matrices(model))
     assert Driver(shallow_config()).worker.state()["slow_matrices"] == ["layers.{0,2}.query", "merge"]
-    assert warnings_in(caplog)[-1].endswith("block_gemm serves them: layers.{0,2}.query; merge")
+    assert warnings_in(caplog)[-1].endswith("a slower GEMM serves them: layers.{0,2}.query; merge")
 
 
 @pytest.mark.gpu
@@ -301,7 +307,8 @@ def test_a_fault_in_a_real_kernel_drops_the_op_to_triton(run_here, monkeypatch, 
     verdict = find_verdict(run, Options(), None)
     assert verdict.passed and list(verdict.withdrawn) == ["tiled_gemm.cu"], verdict.unserved or verdict.gaps
     state = Driver(config).worker.state()
-    assert state["kernels"]["linear"] == ["block_gemm"] and "layers.{0}.attention.heads.query" in state["slow_matrices"]
+    assert "scaled_gemm" in state["kernels"]["linear"]
+    assert "layers.{0}.attention.heads.query" in state["slow_matrices"]
 
 
 if __name__ == "__main__":
