@@ -7,8 +7,8 @@ from typing import NamedTuple
 _HARMLESS = (
     # It is always so.
     """trust_remote_code enable_mixed_chunk enable_dp_lm_head moe_dense_tp_size= enable_dense_mlp_attn_tp
-    enable_fp32_lm_head skip_server_warmup sleep_on_idle enable_metrics_for_all_schedulers disable_multimodal
-    language_model_only speculative_use_rejection_sampling enable_tokenizer_batch_encode""",
+    enable_fp32_lm_head skip_server_warmup sleep_on_idle enable_metrics_for_all_schedulers enable_multimodal
+    speculative_use_rejection_sampling enable_tokenizer_batch_encode""",
     # They choose among SGLang's kernels, some of which round more coarsely than finback's.
     """attention_backend= decode_attention_backend= prefill_attention_backend= nsa_prefill_backend= nsa_decode_backend=
     dsa_prefill_backend= dsa_decode_backend= dsa_paged_mqa_logits_backend= dsa_triton_union= dsv4_prefill_backend=
@@ -56,8 +56,8 @@ _HARMLESS = (
     enable_lora_overlap_loading
     experts_shared_outer_loras eplb_* ep_dispatch_algorithm= expert_distribution_recorder_buffer_size= elastic_ep_*
     max_ep_size= offload_* kt_* paged_experts_* pp_max_micro_batch_size= pp_async_batch_depth= cp_strategy=
-    cp_kv_layout= dcp_comm_backend= dcp_replicate_q_proj mm_* media_url_* limit_mm_* image_processor_backend=
-    allow_private_media_hosts allow_local_media_files enable_mm_* enable_prefix_mm_cache enable_broadcast_mm_*
+    cp_kv_layout= dcp_comm_backend= dcp_replicate_q_proj mm_* image_processor_backend=
+    enable_mm_* enable_prefix_mm_cache enable_broadcast_mm_*
     enable_token_space_processor trust_mm_* disable_fast_image_processor priority_scheduling_* default_priority_value=
     disable_priority_preemption schedule_low_priority_values_first speculative_ngram_* speculative_dflash_*
     speculative_dfly_* speculative_domino_* otlp_* trace_modules= http2_* grpc_response_timeout_secs= sidecar_args=
@@ -72,8 +72,8 @@ _LACKING = {
     "TLS": "ssl_* enable_ssl_refresh",
     "HTTP/2 or gRPC": "enable_http2 grpc_mode grpc_port sidecar",
     "path prefix": "fastapi_root_path",
-    "image input": """enable_multimodal allowed_media_domains allowed_local_media_paths encoder_only language_only
-        encoder_urls encoder_register_urls enable_adaptive_dispatch_to_encoder""",
+    "separate server for the image tower": """encoder_only language_only encoder_urls encoder_register_urls
+        enable_adaptive_dispatch_to_encoder""",
     "LoRA": "enable_lora lora_paths uno_lora_path",
     "disaggregated serving": "disaggregation_mode enable_pd_role_switch decoupled_spec_*",
     "KV cache events": "kv_events_config load_publish_endpoint",

@@ -30,6 +30,7 @@ class Family(NamedTuple):
     architectures: tuple[str, ...]
     is_deepseek: bool = True  # it has quantised weights and caches, an indexer, and DeepSeek's keys in config.json
     has_fp4_experts: bool = False
+    sees_images: bool = False  # if config.json has a `vision_config`
     drafters: tuple[Drafter, ...] = ()
     request_state: Callable[[dict[str, Any]], RequestState] = lambda settings: RequestState()
     page_size: int = 16  # the default
@@ -71,6 +72,7 @@ FAMILIES = {
     "deepseek_v41": Family(
         ("DeepseekV41ForCausalLM",),
         has_fp4_experts=True,
+        sees_images=True,
         drafters=("dspark",),
         request_state=_v41_state,
         page_size=64,

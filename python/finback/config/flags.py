@@ -12,6 +12,8 @@ Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Origin = Annotated[str, Meta(pattern=r"^(\*|null|[\w+.-]+://[^/\s]*/?)$")]
+Host = Annotated[str, Meta(pattern=r"^([\w.-]+|\[?[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]?)$")]
+Folder = Annotated[str, Meta(min_length=1)]
 Buckets = Annotated[list[Count], Meta(min_length=1)]
 
 
@@ -136,6 +138,23 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     ] = 2
     log_requests_format: Annotated[Literal["text", "json"], about("the form of those lines")] = "text"
     watchdog_timeout: Annotated[float, Meta(gt=0, le=1e6), about("seconds before a stuck step ends the server")] = 300.0
+
+    language_model_only: Annotated[
+        bool, about("load no image tower, and refuse images", "disable_multimodal", group="images")
+    ] = False
+    allowed_media_domains: Annotated[
+        list[Host] | None, about("the only hosts of image URLs, which may be private; by default any public host")
+    ] = None
+    allow_private_media_hosts: Annotated[bool, about("download images from private addresses too")] = False
+    media_url_max_file_size_mb: Annotated[float, Meta(ge=0, le=1e6), about("of one download; 0 for no limit")] = 64.0
+    media_url_timeout: Annotated[float, Meta(gt=0, le=1e6), about("seconds for one download, with redirects")] = 3.0
+    allowed_local_media_paths: Annotated[
+        list[Folder] | None, about("the folders whose images an HTTP request may name; by default none")
+    ] = None
+    allow_local_media_files: Annotated[bool, about("with --no-, not even those, nor any under Engine")] = True
+    limit_mm_data_per_request: Annotated[
+        dict[Literal["image", "video", "audio"], Index] | None, about('such as {"image": 8}; default 600 a prompt')
+    ] = None
 
     mem_fraction_static: Annotated[
         Fraction | None, about("the share of GPU memory for weights and cache", group="memory and scheduling")

@@ -1,6 +1,7 @@
 """What a rank needs on its GPU beside the weights and the KV cache, estimated without torch."""
 
 from finback.config.server import Config
+from finback.config.vision import CACHED_IMAGES
 
 GIB = 2**30
 
@@ -12,6 +13,8 @@ LOGIT_BYTES = 12  # for each decode row and vocabulary entry: logits, a copy of 
 SAMPLER_BYTES = 8  # for each request and vocabulary entry: penalty counts and biases
 EXECUTABLE_BYTES = 8_000_000  # the driver's copy of a graph: on an H100 the slice's 41 took 0.32 GB more than 1
 OWN_LOGIT_BYTES = 4  # of `LOGIT_BYTES`, what a graph holds; logprobs are eager
+# For each patch in the image tower, in values of the model's type. At the released size live tensors take 77%.
+TOWER_VALUES_PER_INNER_CHANNEL, TOWER_VALUES_PER_CHANNEL = 3, 10
 # Allowances for what the driver keeps and CUDA's context, and for NCCL's buffers.
 DRIVER_BYTES, NCCL_BYTES = 5 * GIB // 4, GIB
 
@@ -21,7 +24,7 @@ def reserved_bytes(config: Config, total_bytes: int) -> int:
     cells = config.max_running_requests * config.model.vocab_size
     if config.mem_fraction_static is not None:
         return int((1 - config.mem_fraction_static) * total_bytes) + cells * SAMPLER_BYTES
-    reserve = FIXED_RESERVE_BYTES + 2 * activation_bytes(config)
+    reserve = FIXED_RESERVE_BYTES + 2 * activation_bytes(config) + image_bytes(config)
     return reserve + cells * (LOGIT_BYTES * config.verify_width + SAMPLER_BYTES)
 
 
@@ -38,6 +41,27 @@ def activation_bytes(config: Config) -> int:
     return config.max_step_tokens * settings["hidden_size"] * per_channel
 
 
+def image_bytes(config: Config) -> int:
+    """The tower's peak, the cache of its results with one more, and a step's vectors."""
+    if config.vision is None:
+        return 0
+    num_vectors = (CACHED_IMAGES + 1) * config.vision.max_image_tokens + config.max_step_tokens
+    return tower_bytes(config) + num_vectors * config.model.settings["hidden_size"] * _value_bytes(config)
+
+
+def tower_bytes(config: Config) -> int:
+    """What the image tower may allocate for the largest image."""
+    vision = config.vision
+    assert vision is not None
+    inner, width = vision.intermediate_size, vision.hidden_size
+    per_patch = TOWER_VALUES_PER_INNER_CHANNEL * inner + TOWER_VALUES_PER_CHANNEL * width
+    return vision.max_image_tokens * vision.downsample_ratio**2 * per_patch * _value_bytes(config)
+
+
+def _value_bytes(config: Config) -> int:
+    return 4 if config.dtype == "float32" else 2
+
+
 def step_bytes(config: Config) -> tuple[int, int]:
     """The graphs' pool, and what eager steps and the sampler take beside it."""
     activations, cells = activation_bytes(config), config.max_running_requests * config.model.vocab_size
@@ -46,7 +70,7 @@ def step_bytes(config: Config) -> tuple[int, int]:
     eager_logits = cells * config.verify_width * (LOGIT_BYTES - OWN_LOGIT_BYTES)
     graph_bytes = activations * largest_bucket // config.max_step_tokens + graph_logits
     graph_bytes += _num_graphs(config) * EXECUTABLE_BYTES
-    return graph_bytes, activations + eager_logits + cells * SAMPLER_BYTES
+    return graph_bytes, activations + eager_logits + cells * SAMPLER_BYTES + image_bytes(config)
 
 
 def _num_graphs(config: Config) -> int:

@@ -12,6 +12,7 @@ from finback.config.files import read_json
 from finback.config.flags import Count, Index
 from finback.config.spellings import respell
 from finback.config.values import explain
+from finback.config.vision import MIN_SPAN, VisionConfig
 from finback.errors import StartupError
 
 Schema = TypeVar("Schema")
@@ -88,6 +89,19 @@ def read_model_config(folder: Path, overrides: dict[str, Any]) -> ModelConfig:
         **state._asdict(),
     )
     return _with_drafter(model, _check(settings, _DrafterSettings, source)) if model.traits.drafters else model
+
+
+def read_vision_config(model: ModelConfig) -> VisionConfig | None:
+    """None for a model of text alone."""
+    if not model.traits.sees_images or not isinstance(stored := model.settings.get("vision_config"), dict):
+        return None
+    settings = stored | {"image_token_id": model.settings.get("image_token_id")}
+    vision = _check(settings, VisionConfig, "the vision_config of config.json (--language-model-only leaves it unread)")
+    if vision.image_token_id >= model.vocab_size:
+        raise StartupError("image_token_id in config.json is outside the vocabulary; correct it")
+    if model.history > MIN_SPAN:
+        raise StartupError("this model's n-grams could reach across a whole image; pass --language-model-only")
+    return vision
 
 
 def _with_drafter(model: ModelConfig, settings: _DrafterSettings) -> ModelConfig:

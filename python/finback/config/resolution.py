@@ -14,7 +14,7 @@ from finback.config.flags import EngramFlags, ServerArgs
 from finback.config.graphs import with_graph_buckets
 from finback.config.keys import resolve_keys
 from finback.config.machine import check_machine, gpu_bytes
-from finback.config.model import ModelConfig, read_model_config
+from finback.config.model import ModelConfig, read_model_config, read_vision_config
 from finback.config.parsing import parse_flags
 from finback.config.preflight import has_large_tables, may_overflow, preflight
 from finback.config.server import Config
@@ -114,6 +114,7 @@ def settle_flags(flags: ServerArgs) -> Config:
         "enable_decoder_swa_bounded_replay": _decoder_replay(flags, model),
         "enable_encoder_swa_bounded_replay": _encoder_replay(flags, model),
         "speculation": resolve_speculation(flags, model, "cuda" if on_cuda else "cpu"),
+        "vision": None if flags.language_model_only else read_vision_config(model),
         "default_chat_template_kwargs": flags.default_chat_template_kwargs or {},
         "served_model_name": flags.served_model_name or flags.model_path,
         "tokenizer_path": flags.tokenizer_path or flags.model_path,

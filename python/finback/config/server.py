@@ -7,6 +7,7 @@ import msgspec
 from finback.config.keys import Keys
 from finback.config.model import ModelConfig
 from finback.config.speculation import SpeculativeConfig
+from finback.config.vision import VisionConfig
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,6 +67,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     enable_decoder_swa_bounded_replay: bool = False
     enable_encoder_swa_bounded_replay: bool = False
     speculation: SpeculativeConfig | None = None
+    language_model_only: bool = False
+    vision: VisionConfig | None = None  # None if no images are served
 
     # Ascending bucket sizes; empty when that kind of step runs eagerly.
     cuda_graph_bs_decode: tuple[int, ...] = ()  # requests
@@ -101,6 +104,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     log_requests: bool = False
     log_requests_level: int = 2
     log_requests_format: Literal["text", "json"] = "text"
+    allowed_media_domains: list[str] | None = None
+    allow_private_media_hosts: bool = False
+    media_url_max_file_size_mb: float = 64.0
+    media_url_timeout: float = 3.0
+    allowed_local_media_paths: list[str] | None = None
+    allow_local_media_files: bool = True
+    limit_mm_data_per_request: dict[str, int] | None = None
     keys: Keys = Keys()
 
     @property

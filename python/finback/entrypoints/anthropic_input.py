@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from finback.entrypoints.chat import Content, ContentPart, as_chat, system_text, text_of
+from finback.entrypoints.chat import Content, ContentPart, as_chat, content_of, system_text, text_of
 from finback.entrypoints.replies import Json
 from finback.errors import RequestError
 from finback.tokenizer.conversation import SEPARATOR, reminder
@@ -57,6 +57,7 @@ class Block(Struct, frozen=True):
 class Source(Struct, frozen=True):
     type: str
     data: str = ""
+    url: str = ""
     content: Content = ""
 
 
@@ -151,11 +152,11 @@ class History:
         every_block = list(blocks)
         for are_results, run in itertools.groupby(blocks, lambda block: block.type == "tool_result"):
             if not are_results:
-                turns.append({"role": "user", "content": _text(list(run))})
+                turns.append({"role": "user", "content": _content(list(run))})
                 continue
             for block in run:
                 every_block += (inner := block.inner())
-                turns.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _text(inner)})
+                turns.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _content(inner)})
         tools = self._declared([self._loadable.get(one.tool_name) for one in every_block if one.tool_name])
         return (turns or [{"role": "user", "content": ""}]) + ([{"role": "system", "tools": tools}] if tools else [])
 
@@ -178,6 +179,19 @@ def _blocks(content: str | list[Block]) -> list[Block]:
 
 def _text(blocks: list[Block]) -> str:
     return SEPARATOR.join(map(_block_text, blocks))
+
+
+def _content(blocks: list[Block]) -> str | list[Json]:
+    return content_of(
+        "messages", [_image(b) if b.type == "image" else ContentPart("text", _block_text(b)) for b in blocks]
+    )
+
+
+def _image(block: Block) -> ContentPart:
+    source = read_value("messages", block.source, Source)
+    if source.type not in ("base64", "url"):
+        raise RequestError("messages", f"finback does not support image content from a {source.type} source")
+    return ContentPart("image_url", image_url=source.url if source.type == "url" else f"data:;base64,{source.data}")
 
 
 def _block_text(block: Block) -> str:

@@ -17,6 +17,7 @@ from finback.errors import ContextOverflowError, KnownRefusalError, RequestError
 from finback.tokenizer.chat import UNREAD_CALLS
 from finback.tokenizer.conversation import (
     ANY_OBJECT,
+    IMAGE_PLACE,
     SEPARATOR,
     THINK_END,
     THINK_START,
@@ -29,17 +30,21 @@ from finback.tokenizer.conversation import (
     parser_config_of,
     start_of,
 )
-from finback.tokenizer.fields import read_fields, read_value
+from finback.tokenizer.fields import pack_token_ids, read_fields, read_value
 from finback.tokenizer.grammars import Constraint, read_constraint, read_format
+from finback.tokenizer.images.loader import need_vision
+from finback.tokenizer.images.spans import expand
 from finback.tokenizer.limits import Quota
 from finback.tokenizer.loose_tools import loosened
-from finback.tokenizer.manager import TokenizerManager
+from finback.tokenizer.manager import Sender, TokenizerManager
 from finback.tokenizer.reply_grammar import constrain_reply
 from finback.tokenizer.sequence import FinishReason, RequestOutput
 from finback.tokenizer.thinking import template_variables
 
-FIELD_NAMES = RENAMED | {"top_logprobs_num": "top_logprobs"}
+FIELD_NAMES = RENAMED | {"top_logprobs_num": "top_logprobs", "image_data": "messages"}
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal", "tool_reference")
+IMAGE_TYPES = ("image_url", "input_image")
+IMAGE_ROLES = ("system", "user", "tool")
 UNSTREAMED = ("return_token_ids", "return_prompt_token_ids", "return_meta_info")
 THOUGHT_TYPES = ("thinking", "reasoning")
 ROLES = {"developer": "system", "function": "tool"}
@@ -49,6 +54,10 @@ OVERFLOW_CODE = "context_length_exceeded"
 BILLING_HEADER = re.compile(r"\A(?i:x-anthropic-billing-header).*?(?=\n|You are|\Z)\s*")
 
 
+class ImageUrl(Struct, frozen=True):
+    url: str
+
+
 class ContentPart(Struct, frozen=True):
     type: str
     text: str | None = None
@@ -56,6 +65,12 @@ class ContentPart(Struct, frozen=True):
     thinking: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
+    image_url: str | ImageUrl | None = None
+
+    def image_source(self, field: str) -> str:
+        if not (source := self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url):
+            raise RequestError(field, f"{self.type} content needs an image_url; finback stores no files")
+        return source
 
 
 Content = str | list[ContentPart]
@@ -146,6 +161,7 @@ async def read_chat(
         body = body | {"max_tokens": fields.max_completion_tokens}
     defaults = manager.config.model.sampling_defaults if manager.config.sampling_defaults == "model" else {}
     own = {"input_ids": prompt.input_ids, "return_logprob": fields.logprobs, "top_logprobs_num": fields.top_logprobs}
+    own |= {"image_data": list(prompt.images)}
     own |= {"return_text_in_logprobs": fields.return_meta_info} | thinking_budget(body, prompt.parser_config)
     return fields, generate_fields(body, defaults | {"max_new_tokens": None}) | own, prompt.parser_config, constraint
 
@@ -168,8 +184,18 @@ async def _constrain(
     return await asyncio.to_thread(constrain, loosest)
 
 
-async def encode_chat(body: Json, manager: TokenizerManager) -> Prompt:
-    return (await _encode(body, manager))[1]
+async def encode_chat(body: Json, manager: TokenizerManager, sender: Sender) -> list[int]:
+    """The ids that the model would run, with the whole span of each image."""
+    _, prompt = await _encode(body, manager)
+    if not prompt.images:
+        return prompt.input_ids
+    try:
+        (canvases,) = await manager.load_images([prompt.images], sender.new_quota(), sender)
+        input_ids = pack_token_ids("input_ids", prompt.input_ids, manager.config.model.vocab_size)
+        return expand(input_ids, canvases, need_vision(manager.config, "messages"))[0].tolist()
+    except RequestError as error:
+        error.field = FIELD_NAMES.get(error.field, error.field)
+        raise
 
 
 async def _encode(body: Json, manager: TokenizerManager) -> tuple[Chat, Prompt]:
@@ -177,12 +203,21 @@ async def _encode(body: Json, manager: TokenizerManager) -> tuple[Chat, Prompt]:
 
     def encode() -> tuple[Chat, Prompt]:
         chat = to_chat(body, manager.config.default_chat_template_kwargs)
-        if body.get("input_ids") is not None:
-            return chat, _given_prompt(read_value("input_ids", body["input_ids"], list[int]), chat, manager)
+        if has_images := any(turn.images for turn in chat.turns):
+            need_vision(manager.config, "messages")
+            if not (encoder and encoder.reads_images):
+                raise RequestError("messages", "image content needs DeepSeek's own encoding, not a --chat-template")
+        if body.get("input_ids") is None:
+            return chat, render(chat)
+        given = _given_prompt(read_value("input_ids", body["input_ids"], list[int]), chat, manager)
+        return chat, given._replace(images=render(chat).images) if has_images else given
+
+    def render(chat: Chat) -> Prompt:
         if encoder is None:
             raise RequestError("messages", "the model has no chat template; use /v1/completions or --chat-template")
-        Quota(is_limited=True).check_texts("messages", [msgspec.json.encode(chat).decode()], codec)
-        return chat, encoder.encode(chat)
+        texts = replace(chat, turns=[replace(turn, images=()) if turn.images else turn for turn in chat.turns])
+        Quota(is_limited=True).check_texts("messages", [msgspec.json.encode(texts).decode()], codec)
+        return encoder.encode(chat)
 
     return await asyncio.to_thread(encode)
 
@@ -270,6 +305,10 @@ def _turn(message: Message) -> Turn:
     if role == "assistant" and isinstance(given, list):
         thought = thought or SEPARATOR.join(p.thinking or p.text or "" for p in given if p.type in THOUGHT_TYPES)
         given = [part for part in given if part.type not in THOUGHT_TYPES]
+    images: tuple[str, ...] = ()
+    if role in IMAGE_ROLES and isinstance(given, list):
+        images = tuple(part.image_source("messages") for part in given if part.type in IMAGE_TYPES)
+        given = [ContentPart("text", IMAGE_PLACE) if part.type in IMAGE_TYPES else part for part in given]
     return Turn(
         role=role,
         content=system_text("messages", given) if role == "system" else text_of("messages", given),
@@ -278,6 +317,7 @@ def _turn(message: Message) -> Turn:
         call_id=message.tool_call_id or "",
         name=message.name or "",
         tools=tuple(map(_function, message.tools or ())),
+        images=images,
     )
 
 
@@ -327,6 +367,18 @@ def text_of(field: str, content: Content) -> str:
     if others := [part.type for part in content if part.type not in TEXT_TYPES]:
         raise RequestError(field, f"finback does not support {others[0]} content, only text")
     return SEPARATOR.join(part.text or part.refusal or part.name or "" for part in content)
+
+
+def content_of(field: str, content: Content) -> str | list[Json]:
+    """For a message that is translated from another API, and may have images."""
+    if isinstance(content, str) or not any(part.type in IMAGE_TYPES for part in content):
+        return text_of(field, content)
+    return [
+        {"type": "image_url", "image_url": part.image_source(field)}
+        if part.type in IMAGE_TYPES
+        else {"type": "text", "text": text_of(field, [part])}
+        for part in content
+    ]
 
 
 def system_text(field: str, content: Content) -> str:

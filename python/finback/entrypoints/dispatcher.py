@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
@@ -15,7 +16,13 @@ from starlette.types import Receive, Scope, Send
 from finback.entrypoints.access import Access, check_access, training_access
 from finback.entrypoints.body import parse_body, receive_body
 from finback.entrypoints.forwarding import ForwardedResponse
-from finback.entrypoints.serving_base import ANTHROPIC_PATH, RequestContext, error_response, run_by_size
+from finback.entrypoints.serving_base import (
+    ANTHROPIC_PATH,
+    RequestContext,
+    error_response,
+    run_by_size,
+    until_disconnect,
+)
 from finback.entrypoints.tracking import HttpCounts, metadata_of
 from finback.errors import RequestError, ServingError
 from finback.tokenizer.ledger import DRAINING, WORKING
@@ -101,7 +108,8 @@ class Dispatcher:
             body = await run_by_size(len(data), parse_body, data)
             routing_key = metadata.routing_key or body.get("routing_key")
             routing_key = ascii(routing_key[:MAX_ROUTING_KEY]) if routing_key and isinstance(routing_key, str) else ""
-            sender = Sender(reservation, metadata.request_id, routing_key, defers_bulk=self._peers.lane < LAST_LANE)
+            defers_bulk, until_gone = self._peers.lane < LAST_LANE, partial(until_disconnect, http.receive)
+            sender = Sender(reservation, metadata.request_id, routing_key, defers_bulk, until_gone)
             return await route.handler(RequestContext(manager, http, body, len(data), sender, self._peers))
 
     async def answer_stray(self, http: Request, miss: Exception) -> Response:

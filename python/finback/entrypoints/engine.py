@@ -172,7 +172,8 @@ class Engine(EngineControl):
 
 def _read(prompt: Any, sampling_params: Any, input_ids: Any, fields: Json) -> GenerateRequest:
     refuse_unknown(fields, ROWS[Api.GENERATE], "field of generate")
-    return read_request(_plain({"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}))
+    given = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields, "image_data": None}
+    return read_request(_plain(given) | {"image_data": fields.get("image_data")})
 
 
 def _read_chat(messages: Any, tools: Any, fields: Json) -> Json:

@@ -126,12 +126,14 @@ class OpenAiRenderer:
         num_prompt = sum(self._reqs[update.index].message.num_prompt_tokens for update in prompts)
         num_output = sum(update.num_output_tokens for update in outputs)
         reasoning = {"reasoning_tokens": sum(update.num_reasoning_tokens for update in outputs)}
-        cached = {"cached_tokens": sum(update.cached_tokens for update in prompts)}
+        details = {"cached_tokens": sum(update.cached_tokens for update in prompts)} if self._reports_cache else {}
+        if num_image_tokens := sum(self._reqs[update.index].message.num_image_tokens for update in prompts):
+            details["image_tokens"] = num_image_tokens
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_output,
             "total_tokens": num_prompt + num_output,
-            "prompt_tokens_details": cached if self._reports_cache else None,
+            "prompt_tokens_details": details or None,
             "completion_tokens_details": reasoning,
             **reasoning,
         }

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from finback.entrypoints.chat import Content, ContentPart, as_chat, text_of
+from finback.entrypoints.chat import Content, ContentPart, as_chat, content_of, text_of
 from finback.entrypoints.replies import Json
 from finback.entrypoints.responses_tools import SEARCH, Toolbox, is_hosted, search_result
 from finback.errors import RequestError
@@ -106,7 +106,7 @@ class History:
         if item.type in HOSTED_CALLS or (item.type.startswith(SEARCH) and item.execution == "server"):
             return
         if item.type in RESULTS:
-            self._add_result(item, text_of("input", item.output or ""))
+            self._add_result(item, content_of("input", item.output or ""))
         elif item.type == "tool_search_output":
             self._found.append({"role": "system", "tools": self._toolbox.declare("input", item.tools)})
             self._add_result(item, search_result(item.tools))
@@ -121,8 +121,8 @@ class History:
             message.get("tool_calls", []).sort(key=lambda call: call["id"])
         return self._messages + self._found
 
-    def _add_result(self, item: Item, text: str) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
+    def _add_result(self, item: Item, content: str | list[Json]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
 
     def _add_other(self, item: Item) -> None:
         if item.type in CALLS:
@@ -142,7 +142,7 @@ class History:
             message["content"] += [{"type": "text", "text": text}] if text else []
         else:
             role = "user" if (item.role, self._family) == ("developer", V4) else item.role
-            self._messages.append({"role": role, "content": text_of("input", item.content)})
+            self._messages.append({"role": role, "content": content_of("input", item.content)})
 
     def _function(self, item: Item) -> Json:
         if not (name := SEARCH if item.type == "tool_search_call" else item.name):

@@ -64,7 +64,7 @@ async def create_response(context: RequestContext) -> Response:
 async def count_tokens(context: RequestContext) -> Response:
     body = await _submitter(context).message_as_chat(_routed_body(context))
     with renaming(anthropic_input.FIELD_NAMES):
-        return json_response({"input_tokens": len((await chat.encode_chat(body, context.manager)).input_ids)})
+        return json_response({"input_tokens": len(await chat.encode_chat(body, context.manager, context.sender))})
 
 
 def _submitter(context: RequestContext) -> Submitter:
@@ -78,7 +78,7 @@ def _answer(context: RequestContext, submission: Submission, *, names_events: bo
 
 async def tokenize(context: RequestContext) -> Response:
     body = await context.run(check_fields, _routed_body(context), Api.TOKENIZE)
-    return json_response(await tokens.tokenize(body, context.manager))
+    return json_response(await tokens.tokenize(body, context.manager, context.sender))
 
 
 async def detokenize(context: RequestContext) -> Response:

@@ -9,7 +9,7 @@ from finback.entrypoints.replies import Json
 from finback.errors import RequestError
 from finback.tokenizer.fields import check_token_ids, in_batch, read_fields, read_value
 from finback.tokenizer.limits import Quota
-from finback.tokenizer.manager import TokenizerManager
+from finback.tokenizer.manager import Sender, TokenizerManager
 
 
 class TokenizeFields(Struct, frozen=True):
@@ -22,13 +22,13 @@ class DetokenizeFields(Struct, frozen=True):
     skip_special_tokens: bool = True
 
 
-async def tokenize(body: Json, manager: TokenizerManager) -> Json:
+async def tokenize(body: Json, manager: TokenizerManager, sender: Sender) -> Json:
     codec, fields = manager.processor.need_codec("prompt"), read_fields(body, TokenizeFields)
     if (fields.prompt is None) == (body.get("messages") is None):
         raise RequestError("prompt", "give either prompt or messages")
     limit = {"max_model_len": manager.config.context_length}
     if fields.prompt is None:
-        rows = [(await encode_chat(body, manager)).input_ids]
+        rows = [await encode_chat(body, manager, sender)]
     else:
         texts = [fields.prompt] if isinstance(fields.prompt, str) else fields.prompt
         await asyncio.to_thread(Quota(is_limited=True).check_texts, "prompt", texts, codec)

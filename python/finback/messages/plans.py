@@ -17,9 +17,19 @@ from msgspec import Struct
 
 from finback.config.window import Pool
 from finback.messages.control import Control
-from finback.messages.requests import Compile, Failed, LogprobParams, Logprobs, Sampling, StartProfile, StopProfile
+from finback.messages.requests import (
+    Compile,
+    Failed,
+    Image,
+    LogprobParams,
+    Logprobs,
+    Sampling,
+    StartProfile,
+    StopProfile,
+)
 
 FORBIDDEN_ID = -2  # stands for a sampled token if the request's grammar left none
+IMAGE_MARK = -1  # stands for the id at an image's positions in `Tokens`. N-grams take it for the sequence's start
 MAX_CONFIDENCE = 6  # a draft's confidence, a logit, counts as lying within plus and minus this
 
 
@@ -62,6 +72,16 @@ class Tokens(Struct, frozen=True, array_like=True):
     req_index: int
     start: int  # the position of the first id
     ids: bytes
+
+
+class ImageRows(Struct, frozen=True, array_like=True):
+    """A chunk's tokens from `offset` on are the vectors `start:stop` of an image's span."""
+
+    segment: int
+    offset: int
+    start: int
+    stop: int
+    image: Image
 
 
 class PromptLogprobsSpan(Struct, frozen=True, array_like=True):
@@ -118,12 +138,14 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     max_context: int  # an upper bound on every segment's end position; 1 or more
     num_cut_drafts: int = 0  # how many of the drafts within `counts` are not run; the device drops the least likely
     copies: Copies | None = None
+    images: tuple[ImageRows, ...] = ()
 
     # The rest is the same for all the attention groups of a replica. The tuples have an entry for each group.
     group_tokens: tuple[int, ...] = ()  # the sum of its `counts`, less its cut drafts
     group_tail_tokens: tuple[int, ...] = ()  # likewise of `tail_counts`; if all are 0, the tail stage is skipped
     group_drafts: tuple[int, ...] = ()  # its DECODE segments, if the step has work for the drafter
     decoding: bool = False  # every segment of every group is DECODE
+    has_images: bool = False  # some group has `images`. No graph holds their work, so the body and the tail are eager
 
     # The padded token counts to replay a graph at, or 0 to run that stage eagerly.
     decode_bucket: int = 0  # only if `decoding`; covers both stages

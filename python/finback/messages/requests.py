@@ -56,6 +56,21 @@ class ExtraKey(Struct, frozen=True, array_like=True):
     digest: bytes
 
 
+class Image(Struct, frozen=True, array_like=True):
+    """An image, whose span is the prompt's positions `start:stop`."""
+
+    start: int
+    stop: int
+    digest: bytes  # of its size, its pixels and the request's cache salt
+    width: int
+    height: int
+    pixels: bytes  # its canvas in RGB, row by row
+
+    @property
+    def key(self) -> ExtraKey:
+        return ExtraKey(self.start, self.stop, self.digest)
+
+
 class Generate(Struct, frozen=True, tag=True):
     """Starts a request. Exactly one `Output` with a `finish` will answer it."""
 
@@ -68,10 +83,19 @@ class Generate(Struct, frozen=True, tag=True):
     routing_key: str = ""  # only counted
     extra_keys: tuple[ExtraKey, ...] = ()  # in order of position
     page_hashes: bytes = b""  # from `hash_pages`. The scheduler computes those that are missing
+    images: tuple[Image, ...] = ()  # in order of position. `extra_keys` has the key of each
 
     @property
     def num_prompt_tokens(self) -> int:
         return len(self.input_ids) // ID_BYTES
+
+    @property
+    def num_image_tokens(self) -> int:
+        return sum(image.stop - image.start for image in self.images)
+
+    @property
+    def num_pixel_bytes(self) -> int:
+        return sum(len(image.pixels) for image in self.images)
 
     def prompt_ids(self) -> list[int]:
         return memoryview(self.input_ids).cast("i").tolist()

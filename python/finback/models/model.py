@@ -3,6 +3,8 @@
 `family.py` says how one is made. Models and caches are trees of frozen dataclasses and tuples, so
 `finback_kernels.op.tensors_in` finds every tensor they hold.
 
+A model that is served with `Config.vision` also has a `tower`, the protocol of `worker/images.py`.
+
 All the ranks of a replica run `body` and `tail` together, and those of an attention group `logits`. Results are the
 same on every rank of the group.
 """

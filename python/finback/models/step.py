@@ -35,6 +35,14 @@ class EagerHost:
 
 
 @dataclass(frozen=True)
+class StepImages:
+    """The positions of a step that belong to images. Their ids are all the model's `image_token_id`."""
+
+    marks: Tensor  # [T, 1] bool
+    vectors: Tensor  # [T, D], which take the place of the marked tokens' embeddings; only the body may read them
+
+
+@dataclass(frozen=True)
 class Step:
     """T tokens: prefill, decode, verification, drafts and the replay tail alike. Tensors are int32 and contiguous.
 
@@ -43,7 +51,7 @@ class Step:
     """
 
     token_ids: Tensor  # [T]
-    history: Tensor  # [T, ModelConfig.history] the ids 1, 2, ... positions back; -1 before the sequence starts
+    history: Tensor  # [T, ModelConfig.history] the ids 1, 2, ... positions back; -1 before the first and in images
     positions: Tensor  # [T]
     req_indices: Tensor  # [T] each token's request, which indexes the page tables
     floors: Tensor  # [T] the lowest window position that the token may see
@@ -58,3 +66,4 @@ class Step:
     host: Host
     dp: DpGeometry = field(default_factory=DpGeometry)  # of this stage, so the tail has its own
     top_k_provider: str = OWN_TOP_K
+    images: StepImages | None = None  # None if all is text, as it is in every graph

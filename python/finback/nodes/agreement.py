@@ -21,6 +21,8 @@ LOCAL_SETTINGS = frozenset(
         *("tokenizer_worker_num", "weight_version", "open_training_routes", "json_model_override_args"),
         *("enable_dp_attention", "allowed_origins", "timeout_keep_alive", "heartbeat_interval", "shutdown_timeout"),
         *("log_requests", "log_requests_level", "log_requests_format"),
+        *("allowed_media_domains", "allow_private_media_hosts", "media_url_max_file_size_mb", "media_url_timeout"),
+        *("allowed_local_media_paths", "allow_local_media_files", "limit_mm_data_per_request"),
     )
 )
 MAX_NAMED = 4  # one flag can change several resolved sizes
@@ -31,6 +33,7 @@ def shared_settings(config: Config) -> dict[str, Any]:
     """By the names that a user knows them by, causes before their effects."""
     flags = msgspec.json.decode(msgspec.json.encode(config))
     model = flags.pop("model")["settings"]
+    del flags["vision"]  # which follows from the model and --language-model-only
     flags["engram_config"] = flags.pop("engram_placement")
     return {
         "finback's version": __version__,

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from finback.config import Config
 from finback.messages.plans import Capacity, Plan, SegmentKind
-from finback.messages.requests import Generate, LogprobParams, Sampling, pack_ids
+from finback.messages.requests import Generate, Image, LogprobParams, Sampling, pack_ids
 from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.kv_cache import KVCacheManager, RunningRequest
 from finback.scheduler.replica import make_plans
@@ -59,9 +59,10 @@ class ManualBatch:
         sampling: Sampling = GREEDY,
         *,
         exact: bool = False,
+        images: tuple[Image, ...] = (),
     ) -> ManualRequest:
         """With `exact`, all of the prompt runs the late layers even under decoder replay."""
-        request = Request(Generate(0, pack_ids(prompt), sampling, logprob_params), self._config)
+        request = Request(Generate(0, pack_ids(prompt), sampling, logprob_params, images=images), self._config)
         if exact:
             request.floor = 0
         return ManualRequest(self._kv_cache.admit(request, self._free_req_indices.pop(), self._kv_cache.match(request)))

@@ -14,13 +14,14 @@ FAILED_SAMPLES = {-1: NOT_FINITE, FORBIDDEN_ID: DEAD_END}  # by the id that stan
 
 
 class Request:
-    """What outlives a retraction: the tokens, the floor and the logprobs."""
+    """What outlives a retraction: the tokens, the images, the floor and the logprobs."""
 
     def __init__(self, message: Generate, config: Config) -> None:
         self.key = message.key
         self.sampling = message.sampling
         self.logprob_params = message.logprob_params
         self.routing_key = message.routing_key
+        self.images = message.images
         self.tokens = array("i", message.input_ids)  # the prompt, then the confirmed output
         self.hashes = PageHashes(config, self.tokens, message.cache_salt, message.extra_keys, message.page_hashes)
         self.page_hash = self.hashes.of_page

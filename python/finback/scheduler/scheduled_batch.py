@@ -1,13 +1,14 @@
 """Collects one attention group's segments and table changes for a step."""
 
 import struct
+from array import array
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from finback.config import Config
-from finback.messages.plans import Admit, PromptLogprobsSpan, SegmentKind, Tokens
+from finback.messages.plans import IMAGE_MARK, Admit, ImageRows, PromptLogprobsSpan, SegmentKind, Tokens
 from finback.scheduler.kv_cache import RunningRequest
 
 _int32, _triple = struct.Struct("i").pack, struct.Struct("3i").pack
@@ -40,6 +41,7 @@ class ScheduledBatch(msgspec.Struct):
     tokens: list[Tokens] = []  # one for each chunk
     admits: list[Admit] = []
     prompt_logprobs: list[PromptLogprobsSpan] = []
+    images: tuple[ImageRows, ...] = ()
     pages: bytearray = bytearray()
     window_pages: bytearray = bytearray()
 
@@ -82,10 +84,16 @@ class ScheduledBatch(msgspec.Struct):
     def add_chunk(self, running: RunningRequest, start: int, stop: int, kind: SegmentKind) -> None:
         request = running.request
         first = max(0, start - self.config.model.history)
-        self.tokens.append(Tokens(running.req_index, first, request.tokens[first : stop + 1].tobytes()))
+        segment, ids = self.num_decodes + len(self.chunks), request.tokens[first : stop + 1]
+        for image in request.images:
+            if marked := range(max(first, image.start), min(stop + 1, image.stop)):
+                ids[marked.start - first : marked.stop - first] = array("i", [IMAGE_MARK]) * len(marked)
+            if run := range(max(start, image.start), min(stop, image.stop)):
+                rows = ImageRows(segment, run.start - start, run.start - image.start, run.stop - image.start, image)
+                self.images += (rows,)
+        self.tokens.append(Tokens(running.req_index, first, ids.tobytes()))
         span = range(max(start, request.logprobs_due.start), min(stop, request.logprobs_due.stop))
         if span:
-            segment = self.num_decodes + len(self.chunks)
             self.prompt_logprobs.append(PromptLogprobsSpan(segment, span.start - start, span.stop - start))
         tail_count = max(0, stop - max(start, request.floor))
         self.chunks.append(Chunk(running, stop - start, kind))

@@ -77,7 +77,7 @@ class StepTimes:
     def record(self, plan: Plan, batches: list[ScheduledBatch], result: StepResult) -> None:
         """Takes a finished step: any group's plan and result, and every group's batch."""
         self.num_steps += 1
-        if not result.seconds:
+        if not result.seconds or plan.has_images:  # the tower's time says nothing of other steps
             return
         seconds, most_tokens = result.seconds - result.draft_seconds, max(plan.group_tokens)
         if plan.decoding:

@@ -37,7 +37,7 @@ def load_chat_encoder(config: Config, codec: Codec) -> ChatEncoder | None:
     is_deepseek = family in (*ENCODINGS, "deepseek_v32")
     # V4.1's release holds a template, but one that differs from DeepSeek's own encoding, and from its defaults.
     if family in ENCODINGS and not config.chat_template:
-        return DeepseekEncoder(codec, family)
+        return DeepseekEncoder(codec, family, config.vision.image_token_id if config.vision else None)
     source = _template_source(config, codec)
     if not source:
         return V32Encoder(codec) if is_deepseek else None
@@ -69,6 +69,8 @@ def _template_source(config: Config, codec: Codec) -> str | None:
 
 class TemplateEncoder:
     """Renders as Transformers does, in a sandbox: a template is code from whoever made the checkpoint."""
+
+    reads_images = False
 
     def __init__(self, source: str, codec: Codec, quoter: Quoter, *, reads_reasoning: bool, reads_calls: bool) -> None:
         environment = sandbox.ImmutableSandboxedEnvironment(

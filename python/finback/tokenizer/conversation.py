@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import uuid
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -11,6 +12,8 @@ from msgspec.structs import replace
 
 THINK_START, THINK_END, DSML = "<think>", "</think>", "｜DSML｜"
 SEPARATOR = "\n\n"  # between the parts of a message, as DeepSeek's API joins them
+# Stands for an image in a turn's content. No client can know it, so a placeholder that a message quotes stays text.
+IMAGE_PLACE = f"<{uuid.uuid4().hex}>"
 ANY_OBJECT = {"type": "json_object"}  # the response format that has no schema
 
 Role = Literal["system", "user", "assistant", "tool", "latest_reminder"]
@@ -38,6 +41,7 @@ class Turn(Struct, frozen=True):
     call_id: str = ""  # the call that a tool's turn answers
     name: str = ""
     tools: tuple[dict[str, Any], ...] = ()  # that a later system turn declares
+    images: tuple[str, ...] = ()  # the source for each `IMAGE_PLACE`
 
     def text(self) -> str:
         """For the formats that cannot declare tools in a turn. The heading is V4.1's."""
@@ -106,11 +110,13 @@ def start_of(input_ids: list[int], chat: Chat, marks: list[int | None]) -> Start
 class Prompt(NamedTuple):
     input_ids: list[int]
     parser_config: ParserConfig | None
+    images: tuple[str, ...] = ()  # the source for each placeholder among the ids
 
 
 class ChatEncoder(Protocol):
     reads_reasoning: bool
     reads_calls: bool
+    reads_images: bool
 
     def encode(self, chat: Chat) -> Prompt:
         """May be called from any thread."""

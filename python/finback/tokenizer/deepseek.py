@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
+from tokenizers import Tokenizer
 
 from finback.errors import RequestError, ServingError
 from finback.tokenizer.codec import Codec
-from finback.tokenizer.conversation import ANY_OBJECT, Chat, Prompt, Turn, parser_config_of, split_head
+from finback.tokenizer.conversation import ANY_OBJECT, IMAGE_PLACE, Chat, Prompt, Turn, parser_config_of, split_head
 from finback.tokenizer.thinking import read_effort
 
 V41, V4 = "deepseek_v41", "deepseek_v4"
@@ -38,9 +39,11 @@ class DeepseekEncoder:
 
     reads_reasoning = reads_calls = True
 
-    def __init__(self, codec: Codec, family: str) -> None:
+    def __init__(self, codec: Codec, family: str, image_token_id: int | None = None) -> None:
         self._codec = codec
         self._family = family
+        self._image_token_id = image_token_id
+        self.reads_images = image_token_id is not None
 
     @cached_property
     def _encoding(self) -> Any:
@@ -48,8 +51,21 @@ class DeepseekEncoder:
         encoding = recipe.DeepseekV4Encoding() if self._family == V4 else recipe.DeepseekV41Encoding()
         return encoding.with_tokenizer(recipe.Tokenizer.from_str(self._codec.tokenizer.to_str()))
 
+    @cached_property
+    def _image_encoding(self) -> tuple[Any, int | None]:
+        """One that has `IMAGE_PLACE` for its placeholder, and the id that it gives it.
+
+        With the real one, the library would take a quoted placeholder for the message's image.
+        """
+        recipe, tokenizer = _recipe(), Tokenizer.from_str(self._codec.tokenizer.to_str())
+        tokenizer.add_special_tokens([IMAGE_PLACE])
+        encoding = recipe.DeepseekV41Encoding().with_special_tokens(recipe.SpecialTokens(image=IMAGE_PLACE))
+        return encoding.with_tokenizer(recipe.Tokenizer.from_str(tokenizer.to_str())), tokenizer.token_to_id(
+            IMAGE_PLACE
+        )
+
     def encode(self, chat: Chat) -> Prompt:
-        recipe, encoding, effort = _recipe(), self._encoding, self._effort(chat)
+        recipe, effort = _recipe(), self._effort(chat)
         *earlier, last = self._turns(chat)
         tools = chat.tools if self._family == V41 else chat.head_tools
         wants_object = chat.response_format == ANY_OBJECT
@@ -65,12 +81,22 @@ class DeepseekEncoder:
             response_schema=None if wants_object else _representable("response_format", chat.response_format),
         )
         try:
-            input_ids = encoding.encode(conversation)
+            has_images = any(turn.images for turn in chat.turns)
+            input_ids, images = (
+                self._with_images(conversation) if has_images else (self._encoding.encode(conversation), ())
+            )
         except (RuntimeError, ValueError) as error:
             raise RequestError("messages", f"DeepSeek's encoding refused them: {error}") from None
         if isinstance(effort, int) and chat.thinking:
             input_ids = self._with_effort(input_ids, effort)
-        return Prompt(input_ids, parser_config_of(chat))
+        return Prompt(input_ids, parser_config_of(chat), images)
+
+    def _with_images(self, conversation: Any) -> tuple[list[int], tuple[str, ...]]:
+        """The library puts tool results in the order of their calls, and their images with them."""
+        assert self._image_token_id is not None
+        encoding, place_id = self._image_encoding
+        input_ids = [self._image_token_id if each == place_id else each for each in encoding.encode(conversation)]
+        return input_ids, tuple(source.url for source in encoding.render_conversation(conversation).image_sources)
 
     def _turns(self, chat: Chat) -> list[Turn]:
         if self._family == V41:
@@ -141,8 +167,13 @@ def _message(turn: Turn, chat: Chat, *, is_open: bool = False) -> Any:
         return recipe.AssistantMessage(
             turn.content, turn.reasoning if chat.thinking else None, calls or None, prefix=is_open
         )
+    images: dict[str, Any] = {}
+    if turn.images:
+        images = {"image_sources": list(map(recipe.UrlImageSource, turn.images)), "image_token": IMAGE_PLACE}
     if turn.role == "tool":
-        return recipe.ToolMessage(turn.content, turn.call_id)
+        return recipe.ToolMessage(turn.content, turn.call_id, **images)
     if turn.role == "system":
-        return recipe.SystemMessage(turn.content, tools=[_tool(tool, chat) for tool in turn.tools] or None)
-    return recipe.UserMessage(turn.content) if turn.role == "user" else recipe.LatestReminderMessage(turn.content)
+        return recipe.SystemMessage(turn.content, tools=[_tool(tool, chat) for tool in turn.tools] or None, **images)
+    if turn.role == "user":
+        return recipe.UserMessage(turn.content, **images)
+    return recipe.LatestReminderMessage(turn.content)

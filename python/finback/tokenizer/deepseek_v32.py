@@ -63,6 +63,7 @@ FORMAT_GUIDE = "## Response Format:\n\nYou MUST strictly adhere to the following
 
 class V32Encoder:
     reads_reasoning = reads_calls = True
+    reads_images = False
 
     def __init__(self, codec: Codec) -> None:
         self._quoter = Quoter(codec, codec.tokenizer.get_added_tokens_decoder())

@@ -81,7 +81,7 @@ def _includes_no_logprobs(body: Json) -> bool:
 TABLE: tuple[Row, ...] = (
     Works(ALL, "stream rid cache_salt extra_key routing_key routed_dp_rank data_parallel_rank max_thinking_tokens"),
     Works(Api.GENERATE, "text input_ids sampling_params require_reasoning return_prompt_token_ids return_logprob"),
-    Works(Api.GENERATE, "logprob_start_len top_logprobs_num token_ids_logprob return_text_in_logprobs"),
+    Works(Api.GENERATE, "logprob_start_len top_logprobs_num token_ids_logprob return_text_in_logprobs image_data"),
     Works(Api.SAMPLING, "max_new_tokens min_new_tokens sampling_seed"),
     Works(SAMPLED, "temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logit_bias"),
     Works(SAMPLED, "stop_regex stop_token_ids ignore_eos no_stop_trim skip_special_tokens stream_interval"),
@@ -125,16 +125,21 @@ TABLE: tuple[Row, ...] = (
     Inert(SAMPLED, "spaces_between_special_tokens", "only Transformers' slow tokenizers heed it"),
     Inert(
         ALL | Api.TOKENIZE,
-        """mm_hashes mm_routing_labels mm_content_hashes mm_processor_kwargs media_io_kwargs mm_payload return_mm_kwargs
-        use_audio_in_video video_config images_config image doc_split_options max_dynamic_patch min_dynamic_patch
-        image_max_dynamic_patch video_max_dynamic_patch need_wait_for_mm_inputs num_items_assigned encoder_urls
+        """mm_hashes mm_routing_labels mm_content_hashes mm_processor_kwargs media_io_kwargs images_config
+        max_dynamic_patch min_dynamic_patch image_max_dynamic_patch""",
+        "an image is known by its pixels, and sized by the model's config",
+    ),
+    Inert(
+        ALL | Api.TOKENIZE,
+        """mm_payload return_mm_kwargs use_audio_in_video video_config image doc_split_options
+        video_max_dynamic_patch need_wait_for_mm_inputs num_items_assigned encoder_urls
         encoder_handoff return_bytes routed_experts_start_len routed_experts_prompt_start sampling_logprobs_mode
         return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 length_penalty truncation_side
         max_tool_calls background_options""",
         "it only qualifies something that is refused",
     ),
-    Inert(Api.GENERATE, "modalities", "it only qualifies something that is refused"),
-    Refused(Api.GENERATE, "image_data video_data audio_data", "images, video or audio"),
+    Inert(Api.GENERATE, "modalities", "every image is read in the same way"),
+    Refused(Api.GENERATE, "video_data audio_data", "video or audio"),
     Refused(Api.CHAT, "audio", "audio"),
     Refused(Api.CHAT, "modalities", "any output but text", ([], ["text"])),
     Refused(ALL, "input_embeds prompt_embeds positional_embed_overrides", "embeddings as input"),

@@ -3,6 +3,7 @@
 import random
 import uuid
 from array import array
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Annotated, Any, NamedTuple
 
@@ -13,13 +14,16 @@ from finback.config import Config
 from finback.errors import ContextOverflowError, RequestError
 from finback.messages.frontends import sequence_keys
 from finback.messages.hashes import hash_pages
-from finback.messages.requests import Generate, LogprobParams, Sampling
+from finback.messages.requests import Generate, Image, LogprobParams, Sampling
 from finback.tokenizer import limits
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import THINK_END, THINK_START
 from finback.tokenizer.field_table import Api, check_fields
 from finback.tokenizer.fields import check_token_ids, in_batch, pack_token_ids, read_fields, read_value
 from finback.tokenizer.grammars import GRAMMAR_FIELDS, Constraint, read_constraint
+from finback.tokenizer.images.canvas import Canvas
+from finback.tokenizer.images.sources import Source, sources_by_prompt
+from finback.tokenizer.images.spans import cut_before_span, expand, salted
 from finback.tokenizer.sampling import SamplingParams, read_sampling_params, to_sampling
 from finback.tokenizer.sequence import TokenizedRequest
 from finback.tokenizer.stops import Patterns, Stops, compile_stops
@@ -56,10 +60,17 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     extra_key: Salt | list[Salt] = ""
     routed_dp_rank: int | list[int | None] | None = None
     data_parallel_rank: int | list[int | None] | None = None  # its older name
+    image_data: Any = None  # under `Engine` it need not be JSON
 
     @property
     def is_batch(self) -> bool:
         return isinstance(self.text, list) or _is_nested(self.input_ids)
+
+    def image_sources(self) -> list[list[Source]]:
+        """Each prompt's."""
+        if self.image_data is None or (isinstance(self.image_data, str | list) and not self.image_data):
+            return []
+        return sources_by_prompt(self.image_data, len(self.text or self.input_ids or ()) if self.is_batch else None)
 
     @property
     def is_small(self) -> bool:
@@ -81,10 +92,10 @@ def _is_nested(values: list[Any] | None) -> bool:
 
 
 def read_request(given: dict[str, Any]) -> GenerateRequest:
-    request = read_fields(check_fields(given, Api.GENERATE), GenerateRequest)
+    request = read_fields(check_fields(given, Api.GENERATE) | {"image_data": None}, GenerateRequest)
     if (request.text is None) == (request.input_ids is None):
         raise RequestError("text", "give either text or input_ids")
-    return request
+    return replace(request, image_data=given.get("image_data"))
 
 
 class Settings(NamedTuple):
@@ -123,13 +134,14 @@ class InputProcessor:
         request: GenerateRequest,
         constraint: Constraint | None = None,
         quota: limits.Quota | None = None,
+        canvases: Sequence[Sequence[Canvas]] = (),
         *,
         is_cumulative: bool = False,
     ) -> list[TokenizedRequest]:
         """Prompt by prompt, with a prompt's `n` samples side by side.
 
         `constraint` outranks the request's own, and must itself leave room for a thought. The events of a stream
-        that `is_cumulative` repeat all of the output.
+        that `is_cumulative` repeat all of the output. `canvases` are those of each prompt's images, if any has one.
         """
         field, quota = "input_ids" if request.text is None else "text", quota or limits.Quota(is_limited=False)
         count = len(request.text or request.input_ids or ()) if request.is_batch else 1
@@ -149,7 +161,10 @@ class InputProcessor:
                 prompt = pack_token_ids(field, prompt, self._config.model.vocab_size)
                 end_id = self._thought_end(request, prompt)
                 own = (shared or partial(read, request.of_prompt("sampling_params", given, index, count)))(end_id)
-                req = self._tokenized(request, self._fit(field, prompt, own.params), own, index, count)
+                images: list[Image] = []
+                if self._config.vision and canvases and canvases[index]:
+                    prompt, images = expand(prompt, canvases[index], self._config.vision)
+                req = self._tokenized(request, self._fit(field, prompt, images, own.params), images, own, index, count)
             if own.sampling.grammar:
                 grammars.add(own.sampling.grammar)
                 quota.check(limits.GRAMMARS, own.grammar_field, len(grammars))
@@ -189,16 +204,17 @@ class InputProcessor:
         sampling = to_sampling(params, self._config.model.vocab_size, self.eos_token_ids, grammar)
         return Settings(params, default_length, sampling, stops, field, thought_end_id)
 
-    def _fit(self, field: str, prompt: "array[int]", params: SamplingParams) -> "array[int]":
+    def _fit(self, field: str, prompt: "array[int]", images: list[Image], params: SamplingParams) -> "array[int]":
         if not prompt:
             raise RequestError(field, "a prompt needs at least one token")
         limit = self._max_request_tokens - (params.max_new_tokens != 0)
-        if len(prompt) > limit and not self._config.allow_auto_truncate:
+        kept = cut_before_span(images, limit)
+        if len(prompt) > limit and not (self._config.allow_auto_truncate and kept):
             error = ContextOverflowError(field, len(prompt), 0, limit)
             if self._max_request_tokens < self._config.context_length:
                 error.problem += " The cache size sets that limit."
             raise error
-        return prompt[:limit]
+        return prompt[:kept]
 
     def _length(self, num_prompt_tokens: int, settings: Settings) -> int:
         """A length that only the cache cannot hold is cut down, not refused: the model may well stop sooner."""
@@ -214,7 +230,13 @@ class InputProcessor:
         return length
 
     def _tokenized(
-        self, request: GenerateRequest, prompt: "array[int]", settings: Settings, index: int, count: int
+        self,
+        request: GenerateRequest,
+        prompt: "array[int]",
+        images: list[Image],
+        settings: Settings,
+        index: int,
+        count: int,
     ) -> TokenizedRequest:
         def own(field: str, value: Any) -> Any:
             return request.of_prompt(field, value, index, count)
@@ -231,6 +253,8 @@ class InputProcessor:
         )
         salts = own("cache_salt", request.cache_salt), own("extra_key", request.extra_key)
         salt = repr(salts) if any(salts) else ""
+        kept = tuple(replace(each, digest=salted(each.digest, salt)) for each in images if each.stop <= len(prompt))
+        keys = tuple(image.key for image in kept)
         rid = own("rid", request.rid)
         is_shared_rid = request.is_batch and rid and isinstance(request.rid, str)
         sampling = replace(settings.sampling, max_new_tokens=length)
@@ -240,7 +264,9 @@ class InputProcessor:
             message=Generate(
                 key=0,
                 input_ids=prompt.tobytes(),
-                page_hashes=b"" if self._config.disable_radix_cache else hash_pages(self._config, prompt, salt, ()),
+                page_hashes=b"" if self._config.disable_radix_cache else hash_pages(self._config, prompt, salt, keys),
+                extra_keys=keys,
+                images=kept,
                 sampling=sampling,
                 logprob_params=logprob_params if wants_logprobs else None,
                 cache_salt=salt,
@@ -311,6 +337,7 @@ def _charge(quota: limits.Quota, req: TokenizedRequest, n: int, field: str) -> N
     num_ids = message.num_prompt_tokens + len(sampling.logit_bias) + len(sampling.stop_token_ids)
     quota.charge(limits.SEQUENCES, "n" if n > 1 else field, n)
     quota.charge(limits.TOKEN_IDS, "n" if n > 1 else field, n * num_ids)
+    quota.charge(limits.PIXEL_BYTES, "n" if n > 1 else "image_data", n * message.num_pixel_bytes)
     num_characters = len(sampling.grammar) + len(message.cache_salt)
     quota.charge(limits.CHARACTERS, req.grammar_field or "cache_salt", n * num_characters)
     if logprob_params:

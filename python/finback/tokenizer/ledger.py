@@ -3,10 +3,10 @@
 import mmap
 from pathlib import Path
 
-from finback.tokenizer.limits import SERVER_BYTES, SERVER_SEQUENCES, SERVER_TOKENS
+from finback.tokenizer.limits import SERVER_BYTES, SERVER_IMAGE_BYTES, SERVER_SEQUENCES, SERVER_TOKENS
 
 WORKING, DRAINING = "open requests that are work", "draining"
-NAMES = (SERVER_SEQUENCES.unit, SERVER_TOKENS.unit, SERVER_BYTES.unit, WORKING, DRAINING)
+NAMES = (SERVER_SEQUENCES.unit, SERVER_TOKENS.unit, SERVER_BYTES.unit, SERVER_IMAGE_BYTES.unit, WORKING, DRAINING)
 COUNT_BYTES = 8
 
 

@@ -20,6 +20,9 @@ TOKEN_IDS = Limit(2**24, "token ids in its sequences' prompts and settings", 2**
 CHARACTERS = Limit(2**28, "characters in its sequences' grammars and cache salts", 2**24)
 LOGPROBS = Limit(2**25, "logprobs")
 GRAMMARS = Limit(256, "different grammars")
+IMAGES = Limit(2**12, "images")
+IMAGE_BYTES = Limit(2**30, "bytes of images, as files and as pixels", 2**26)
+PIXEL_BYTES = Limit(2**30, "bytes of pixels in its sequences", 2**26)
 TEXT_TOKENS = Limit(2**22, "tokens of text")  # the tokenizer needs hundreds of bytes for each
 SLICE_CHARACTERS = 2**16
 # What may have to be rendered at once.
@@ -31,6 +34,7 @@ LANE_BYTES = (2**20, 2**23, 2**25)
 
 SERVER_SEQUENCES = Limit(2**17, "sequences")
 SERVER_TOKENS = Limit(2**28, "prompt tokens")
+SERVER_IMAGE_BYTES = Limit(2**33, "bytes of images")
 SERVER_BYTES = Limit(2**31, "bytes")
 
 
@@ -43,7 +47,7 @@ class Quota:
 
     def __init__(self, *, is_limited: bool, defers_bulk: bool = False) -> None:
         self._defers_bulk = defers_bulk
-        self._is_limited = is_limited
+        self.is_limited = is_limited
         self._asked: Counter[Limit] = Counter()
 
     def charge(self, limit: Limit, field: str, amount: int) -> None:
@@ -51,7 +55,7 @@ class Quota:
         self.check(limit, field, self._asked[limit])
 
     def check(self, limit: Limit, field: str, total: int) -> None:
-        if self._is_limited and total > limit.size:
+        if self.is_limited and total > limit.size:
             raise RequestError(field, f"a request may hold {limit.size} {limit.unit}; split it")
         if self._defers_bulk and total > limit.bulk_size:
             raise BulkRequestError
@@ -59,7 +63,7 @@ class Quota:
     def check_texts(self, field: str, texts: list[str], codec: Codec) -> None:
         """Before they are encoded whole. Counts slice by slice, until the rest would fit at a token for each byte."""
         self.check(SEQUENCES, field, len(texts))
-        text = "".join(texts) if self._is_limited else ""
+        text = "".join(texts) if self.is_limited else ""
         num_tokens, num_bytes_left, start = 0, len(text.encode()), 0
         while num_tokens + num_bytes_left > TEXT_TOKENS.size:
             piece, start = text[start : start + SLICE_CHARACTERS], start + SLICE_CHARACTERS

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,8 +23,11 @@ from finback.tokenizer.fields import in_batch
 from finback.tokenizer.grammar_sandbox import GrammarSandbox
 from finback.tokenizer.grammars import Constraint
 from finback.tokenizer.health import PROBE, is_healthy
+from finback.tokenizer.images.canvas import Canvas
+from finback.tokenizer.images.loader import ImageLoader
+from finback.tokenizer.images.sources import Source
 from finback.tokenizer.input_processor import GenerateRequest, InputProcessor
-from finback.tokenizer.limits import SERVER_SEQUENCES, SERVER_TOKENS, Quota
+from finback.tokenizer.limits import SERVER_IMAGE_BYTES, SERVER_SEQUENCES, SERVER_TOKENS, Quota
 from finback.tokenizer.peers import Peers
 from finback.tokenizer.request_log import RequestLog
 from finback.tokenizer.reservation import Reservation
@@ -33,6 +37,7 @@ POLL_SECONDS = 0.01
 WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still have steps in flight
 # SGLang's flags of which finback has one setting.
 FIXED = {"pp_size": 1, "schedule_policy": "fcfs", "tokenizer_mode": "auto"}
+INTERNAL = ("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "vision", "keys")
 
 
 class Sender(NamedTuple):
@@ -42,7 +47,11 @@ class Sender(NamedTuple):
     request_id: str
     routing_key: str
     defers_bulk: bool  # whether a later lane is there to take it
+    until_gone: Callable[[], Coroutine[Any, Any, None]]  # returns when the client has left
     is_cumulative: bool = False  # whether each event of its stream repeats the output
+
+    def new_quota(self) -> Quota:
+        return Quota(is_limited=True, defers_bulk=self.defers_bulk)
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class TokenizerManager:
     codec: Codec | None
     chat_encoder: ChatEncoder | None
     processor: InputProcessor
+    image_loader: ImageLoader
     state_cache: StateCache
     start_up_seconds: float
     grammar_sandbox: GrammarSandbox = field(default_factory=GrammarSandbox)
@@ -71,7 +81,8 @@ class TokenizerManager:
             await state_cache.current()
         except ServingError as error:
             raise StartupError(client.failure or str(error)) from None
-        return cls(config, client, limits, codec, chat_encoder, processor, state_cache, time.monotonic() - started)
+        image_loader, seconds = ImageLoader(config, limits.max_request_tokens), time.monotonic() - started
+        return cls(config, client, limits, codec, chat_encoder, processor, image_loader, state_cache, seconds)
 
     async def submit(
         self,
@@ -83,16 +94,17 @@ class TokenizerManager:
         is_limited: bool = False,
     ) -> Job:
         """A request with a `sender` is held to all the limits, and one that `is_limited` to those of one request."""
-        check = partial(self.processor.process, request, constraint)
-        if sender:
-            quota = Quota(is_limited=True, defers_bulk=sender.defers_bulk)
-            check = partial(check, quota, is_cumulative=sender.is_cumulative)
-        elif is_limited:
-            check = partial(check, Quota(is_limited=True))
-        reqs = check() if request.is_small and not constraint else await asyncio.to_thread(check)
+        quota = sender.new_quota() if sender else Quota(is_limited=is_limited)
+        sources = request.image_sources()
+        canvases = await self.load_images(sources, quota, sender, is_batch=request.is_batch) if any(sources) else []
+        is_cumulative = sender is not None and sender.is_cumulative
+        check = partial(self.processor.process, request, constraint, quota, canvases, is_cumulative=is_cumulative)
+        reqs = check() if request.is_small and not (constraint or canvases) else await asyncio.to_thread(check)
         if sender:
             sender.reservation.take(SERVER_SEQUENCES, len(reqs))
             sender.reservation.take(SERVER_TOKENS, sum(req.message.num_prompt_tokens for req in reqs))
+        if sender and canvases:
+            sender.reservation.take(SERVER_IMAGE_BYTES, sum(req.message.num_pixel_bytes for req in reqs))
         for grammar, req in {req.message.sampling.grammar: req for req in reversed(reqs)}.items():
             if grammar and (problem := await self.grammar_problem(grammar)):
                 with in_batch(req.batch_index if isinstance(request.sampling_params, list) else None):
@@ -108,6 +120,24 @@ class TokenizerManager:
         if self.config.log_requests:
             log = await asyncio.to_thread(RequestLog, self.config, self.codec, reqs, sender and sender.request_id)
         return self.client.submit(reqs, self.codec, log)
+
+    async def load_images(
+        self, prompts: Sequence[Sequence[Source]], quota: Quota, sender: Sender | None, *, is_batch: bool = False
+    ) -> list[list[Canvas]]:
+        """Each prompt's canvases. It gives up when the client does."""
+        if sender is None:
+            return await self.image_loader.load(prompts, quota, None, is_batch)
+        loading = asyncio.create_task(self.image_loader.load(prompts, quota, sender.reservation, is_batch))
+        tasks = (loading, asyncio.create_task(sender.until_gone()))
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if loading.cancelled():
+            raise ServingError("the client has gone", 408)
+        return loading.result()
 
     async def grammar_problem(self, grammar: str) -> str:
         """Empty if it can be enforced."""
@@ -150,7 +180,7 @@ class TokenizerManager:
         state = await (self.state_cache.current() if waits else self.state_cache.last_known())
         config, limits = self.config, self.limits
         flags = msgspec.structs.asdict(config)
-        for internal in ("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "keys"):
+        for internal in INTERNAL:
             del flags[internal]
         # Newer routers take the product of these for the number of groups, and older ones `dp_size` alone.
         sizes = (config.num_groups, 1) if config.enable_dp_attention else (config.dp_size, config.attn_dp_size)
@@ -182,6 +212,7 @@ class TokenizerManager:
             "served_model_name": self.config.served_model_name,
             "tokenizer_path": self.config.tokenizer_path,
             "is_generation": True,
+            "has_image_understanding": self.config.vision is not None,
             "weight_version": self.client.status.weight_version,
             "architectures": [self.config.model.architecture],
         }

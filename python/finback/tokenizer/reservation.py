@@ -27,6 +27,10 @@ class Reservation:
             raise ServingError(f"the queue is full: open requests may hold {limit.size} {limit.unit}; retry later")
         self._own[limit.unit] += amount
 
+    def give_back(self, limit: Limit, amount: int) -> None:
+        self._peers.ledger.add(limit.unit, -amount)
+        self._own[limit.unit] -= amount
+
     async def take_rids(self, rids: list[str]) -> None:
         digests = [blake2b(rid.encode(), digest_size=16).digest() for rid in rids]
         if not await self._peers.ask_primary(ClaimRids(digests)):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from finback.parallel.groups import Ranks
 from finback.worker.grammar_manager import GrammarManager
 from finback.worker.graphs.calls import map_tensors
 from finback.worker.host_cache import HostCache, PendingCopies
+from finback.worker.images import ImageEncoder
 from finback.worker.layout import Stage, StageLayout, StageShape, StepLayout, lay_out
 from finback.worker.logprobs import PendingLogprobs, compute_prompt_logprobs
 from finback.worker.output_logprobs import compute_output_logprobs
@@ -54,6 +55,9 @@ class ModelRunner:
         self.graphs: dict[StageShape, Replayable] = {}
         self.step_counts: Counter[str] = Counter()
         self.grammar_manager = GrammarManager(stages)
+        self.images = (
+            ImageEncoder(stages.config, cast(Any, stages.model).tower, self.device) if stages.config.vision else None
+        )
         self._wants_logprobs: dict[int, Admit] = {}  # by `req_index`
 
     def launch(self, plan: Plan) -> AsyncOutput:
@@ -78,9 +82,10 @@ class ModelRunner:
             else None
         )
 
-        output = self._run(layout.first, plan.max_context)
+        vectors = self.images.vectors(plan.images, layout.first) if self.images and plan.images else None
+        output = self._run(layout.first, plan.max_context, (), vectors)
         if isinstance(output, BodyOutput) and layout.tail is not None:
-            output = self._run(layout.tail, plan.max_context, output.carried)
+            output = self._run(layout.tail, plan.max_context, output.carried, vectors)
         prompt_logprobs = []
         if isinstance(output, SamplerOutput):
             sampled = output
@@ -103,6 +108,9 @@ class ModelRunner:
         """Forgets every request, and all that was written to the pools."""
         if self.host_cache:
             self.host_cache.reset()
+        if self.images:
+            self.images.forget()
+            self.images.num_encoded = 0
         self.kv_cache.zero()
         self.stages.tables.clear()
         self._wants_logprobs.clear()
@@ -117,7 +125,9 @@ class ModelRunner:
             else:
                 self._wants_logprobs[admit.req_index] = admit
 
-    def _run(self, layout: StageLayout, max_context: int, carried: Any = ()) -> StageOutput:
+    def _run(
+        self, layout: StageLayout, max_context: int, carried: Any = (), image_vectors: Tensor | None = None
+    ) -> StageOutput:
         shape = layout.shape
         graph = self.graphs.get(shape) if layout.bucketed else None
         self.step_counts[f"{shape.stage.value}_{'eager' if graph is None else 'graph'}"] += 1
@@ -126,7 +136,8 @@ class ModelRunner:
         sources = self.stages.tables.tail_sources[: shape.num_tokens]
         if graph is None:
             carried = map_tensors(lambda result: result.index_select(0, sources), carried)
-            return self.stages.run(shape, EagerHost(max_context), carried)
+            return self.stages.run(shape, EagerHost(max_context), carried, image_vectors)
+        assert image_vectors is None, "no graph holds the work of images"
         if shape.stage is Stage.TAIL:
             for result, buffer in zip(tensors_in(carried), tensors_in(graph.inputs), strict=True):
                 torch.index_select(result, 0, sources, out=buffer)
@@ -181,7 +192,7 @@ class ModelRunner:
             req_index, origin = int(layout.req_indices[asked.segment]), int(layout.final_origins[asked.segment])
             span = slice(origin + asked.start, origin + asked.stop)
             ring = self.stages.tables.requests.token_ring[req_index]
-            next_ids = ring.index_select(0, (output.tokens.positions[span] + 1) % len(ring))
+            next_ids = self.stages.unmarked(ring.index_select(0, (output.tokens.positions[span] + 1) % len(ring)))
             logprob_params = self._wants_logprobs[req_index].logprob_params
             assert logprob_params is not None
             pending.append(

@@ -1,14 +1,15 @@
 """The device work of a step. It reads nothing but the tables, so the same code runs eagerly and under capture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from finback.config import Config
+from finback.messages.plans import IMAGE_MARK
 from finback.models.kv_cache import ModelCache
 from finback.models.model import Model
-from finback.models.step import Host, Step
+from finback.models.step import Host, Step, StepImages
 from finback.parallel.collectives import from_lead
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import ALONE, Ranks
@@ -36,14 +37,17 @@ class Stages:
         speculator = Speculator.create(config, model, tables, sampler, ranks.attention) if config.speculation else None
         return cls(config, model, cache, tables, sampler, ranks, speculator)
 
-    def run(self, shape: StageShape, host: Host, carried: Any = ()) -> StageOutput:
-        """`carried` is for a tail: its tokens' part of the body's output."""
+    def run(self, shape: StageShape, host: Host, carried: Any = (), image_vectors: Tensor | None = None) -> StageOutput:
+        """`carried` is for a tail: its tokens' part of the body's output. A step with images brings their vectors."""
         if shape.stage is Stage.DRAFT:
             assert self.speculator is not None
             self.speculator.draft(shape, host, self.cache)
             return None
         is_body = shape.stage is Stage.PREFILL and self.config.enable_decoder_swa_bounded_replay
         step = self._begin(shape, host, self.tables.body_floors if is_body else self.tables.final_floors)
+        if image_vectors is not None:
+            images = StepImages((step.token_ids == IMAGE_MARK)[:, None], image_vectors)
+            step = replace(step, token_ids=self.unmarked(step.token_ids), images=images)
         if shape.stage is not Stage.TAIL:
             carried = self.model.body(step, self.cache)
         if is_body:
@@ -67,6 +71,11 @@ class Stages:
         token_ids = from_lead(self.sampler.sample(logits, req_indices, positions, masks=masks), self.ranks.attention)
         append_tokens(self.tables.requests, req_indices, token_ids)
         return SamplerOutput(tokens, logits, token_ids, masks)
+
+    def unmarked(self, token_ids: Tensor) -> Tensor:
+        """Ids from the token ring as the prompt has them."""
+        vision = self.config.vision
+        return token_ids if vision is None else token_ids.masked_fill(token_ids == IMAGE_MARK, vision.image_token_id)
 
     def static_tensors(self) -> Any:
         """What outlives a step, as a tree."""

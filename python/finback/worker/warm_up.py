@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from tqdm import tqdm
 
-from finback.messages.requests import LogprobParams
+from finback.messages.requests import Image, LogprobParams
 from finback.models.step import EagerHost
 from finback.scheduler.manual import ManualBatch
 from finback.worker.layout import Stage, StageShape
@@ -35,6 +35,7 @@ def warm_up(runner: ModelRunner, *, quiet: bool) -> dict[str, list[str]]:
     with watch.watching():
         _serve_one_request(runner)
         _sample_under_a_mask(runner)
+    _see_an_image(runner)
     runner.reset()
     return {op: sorted(kernels) or ["PyTorch"] for op, kernels in sorted(watch.kernels.items())}
 
@@ -78,6 +79,16 @@ def _sample_under_a_mask(runner: ModelRunner) -> None:
     masks = GrammarBitmask(padding.new_zeros(1, -(-vocab_size // WORD_BITS)), padding)
     sampler = stages.speculator or stages.sampler
     sampler.sample(padding.new_zeros(1, vocab_size, dtype=torch.float32), padding, padding, masks=masks)
+
+
+def _see_an_image(runner: ModelRunner) -> None:
+    """The first position of the largest, for which the tower runs whole and so takes its memory now."""
+    if (vision := runner.stages.config.vision) is None:
+        return
+    canvas = vision.largest_canvas
+    image = Image(0, vision.num_tokens(canvas), b"", *canvas, bytes(3 * canvas.width * canvas.height))
+    batch = ManualBatch(runner.stages.config, runner.capacity)
+    runner.launch(batch.plan([(batch.add([vision.image_token_id], images=(image,)), 1)])).result()
 
 
 def _serve_one_request(runner: ModelRunner) -> None:

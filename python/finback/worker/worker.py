@@ -124,6 +124,7 @@ class Worker:
             "slow_matrices": self._slow_matrices,
             "self_test": self._self_test,
             "step_counts": {kind: self.runner.step_counts[kind] for kind in STEP_KINDS},
+            "num_images_encoded": self.runner.images.num_encoded if self.runner.images else 0,
             "num_graphs": len(self.captured.graphs),
             "graph_segments": {stage.value: segments.get(stage.value, 0) for stage in Stage},
             "load_seconds": self._load_seconds,

@@ -139,6 +139,8 @@ def test_the_table_has_every_field_of_the_others(source):
 def test_a_field_that_works_has_an_effect(server, api):
     cases, idle = examples(api), []
     for name in rows(api, Works | Alias):
+        if name == "image_data":  # needs a model with a tower, as in test_image_routes.py
+            continue
         value, needs = cases[name]
         before = outcome(server, api, needs)
         assert outcome(server, api, needs) == before, f"{name}: the comparison would prove nothing"

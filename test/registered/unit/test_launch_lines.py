@@ -75,7 +75,7 @@ def test_other_ways_to_ask_for_expert_parallelism(older, backend):
     ("line", "words"),
     [
         ("--a=hush", "--a could be --admin-api-key, "),
-        ("--allowed-media-domains a b", "--allowed-media-domains; it has no image input"),
+        ("--encoder-urls a b", "--encoder-urls; it has no separate server for the image tower"),
         ("--enable-deterministic-inference", "--enable-deterministic-inference; it has no"),
         ("--kv-cache-dtype bf16", "--kv-cache-dtype bf16 for DeepseekV41"),
         ("--kv-cache-dtype fp8_e4m3 --dtype float32", "--kv-cache-dtype fp8_e4m3 .*float32"),

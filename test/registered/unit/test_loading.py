@@ -35,7 +35,7 @@ LAYOUTS = {
 }
 # What each release holds besides the text model: the number of tensors for each reason to skip them.
 RELEASES = {
-    "deepseek-v4.1-flash": {"for images": 309, "the drafter's": 2398},
+    "deepseek-v4.1-flash": {"for images": 3, "the drafter's": 2398},
     "deepseek-v4-flash": {"the drafter's": 1575},
     "deepseek-v4-flash-0731": {"the drafter's": 4705},
     "deepseek-v3.2": {"a copy of the target's": 2, "the drafter's": 1569},

@@ -1,4 +1,4 @@
-"""DeepSeek-V4.1's text model."""
+"""DeepSeek-V4.1."""
 
 from finback.models.deepseek_v41.model import allocate, skipped_patterns
 from finback.models.deepseek_v41.sample import sample_settings

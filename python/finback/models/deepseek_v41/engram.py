@@ -125,4 +125,8 @@ class Engram:
         token_ids, history = gather_together((step.token_ids[:, None], step.history), counts, dp)
         held = engram_gather(token_ids[:, 0], history, self.hasher, self.table, values.dtype)
         rows = all_reduce(reduce_rows(held, counts, dp), self.holders.attention)
-        return engram_update(values, linear(quantize_rows(rows, self.quantize), self.key_values), self.gains, self.eps)
+        key_values = linear(quantize_rows(rows, self.quantize), self.key_values)
+        updated = engram_update(values, key_values, self.gains, self.eps)
+        if step.images is not None:
+            torch.where(step.images.marks[..., None], values, updated, out=updated)
+        return updated

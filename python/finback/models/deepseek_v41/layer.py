@@ -1,6 +1,6 @@
 """One layer, which is attention and experts inside hyper-connections, and the final merge of the streams."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from finback.models.hyper.heads import AttentionMetadata
 from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
+from finback.models.weights import Stored
 from finback_kernels.mhc.streams import MixSums, Streams, advance_streams
 
 
@@ -48,10 +49,19 @@ class Layer:
 
     @classmethod
     def allocate(
-        cls, allocator: Allocator, index: int, common: Common[DeepseekV41Config], engram: Engram | None = None
+        cls,
+        allocator: Allocator,
+        index: int,
+        common: Common[DeepseekV41Config],
+        engram: Engram | None = None,
+        *,
+        sees_images: bool = False,
     ) -> "Layer":
         hf_config, quantize, own = common.hf_config, common.quantize, allocator.below("attn")
         role, moe = hf_config.role(index), Moe.allocate(allocator.below("ffn"), hf_config, quantize)
+        if sees_images:
+            bias = allocator.float32("ffn.gate.bias_vl", hf_config.n_routed_experts, stored=Stored.BIAS)
+            moe = replace(moe, image_bias=bias)
         connection = HyperConnection.allocate(allocator, "ffn", hf_config, quantize)
         return cls(
             engram=engram,

@@ -15,6 +15,7 @@ from finback.models.deepseek_v41.drafter import allocate_drafter
 from finback.models.deepseek_v41.engram import Engram
 from finback.models.deepseek_v41.layer import Layer, Merge
 from finback.models.deepseek_v41.ngrams import allocate_classes
+from finback.models.deepseek_v41.vision import Tower
 from finback.models.hyper.dspark import Dspark, stream_mean
 from finback.models.hyper.formats import SKIPPED, fp8_as_stored
 from finback.models.hyper.shell import Shell
@@ -39,6 +40,7 @@ class DeepseekV41:
     layers: tuple[Layer, ...]
     merge: Merge
     drafter: Dspark[Cache] | None
+    tower: Tower | None
 
     def declare_cache(self, pools: Pools) -> Cache:
         heads = [layer.attention.heads for layer in self.layers]
@@ -54,7 +56,7 @@ class DeepseekV41:
 
     def body(self, step: Step, cache: Cache) -> Carried:
         split, metadata = self.common.hf_config.first_tail_layer, self.shell.metadata_builder.build(step)
-        streams, selection, means = self.shell.start(step.token_ids), Selection(), []
+        streams, selection, means = self.shell.start(step.token_ids, step.images), Selection(), []
         for index, layer in enumerate(self.layers[:split]):
             start = layer.enter(streams, step, cache)
             if index in self._tapped:
@@ -99,11 +101,12 @@ class DeepseekV41:
 
 def skipped_patterns(config: Config) -> dict[str, str]:
     images = {"for images": r"vision\.|aligner\.|image_(start|end|newline)$|.*\.ffn\.gate\.bias_vl$"}
+    if config.vision:
+        images = {"for images": r"mtp\..*\.ffn\.gate\.bias_vl$"}  # drafts are text
     return SKIPPED | images | ({} if config.speculation else {"the drafter's": r"mtp\."})
 
 
 def allocate(config: Config, root: Allocator) -> DeepseekV41:
-    """The text model."""
     hf_config = read_hf_config(config.model.settings)
     root = root.encoded(fp8_as_stored(root, "layers.0.attn.wq_a"))
     common, shell = make_common(hf_config, root), Shell.allocate(root, hf_config, computes_pre=False)
@@ -115,7 +118,8 @@ def allocate(config: Config, root: Allocator) -> DeepseekV41:
         if classes is not None and index in hf_config.engram_layer_ids:
             on_host = config.engram_placement == "cpu"
             engram = Engram.allocate(allocator.below("engram"), hf_config, index, classes, on_host, common.quantize)
-        return Layer.allocate(allocator, index, common, engram)
+        return Layer.allocate(allocator, index, common, engram, sees_images=config.vision is not None)
 
     layers = tuple(map(allocate_layer, range(hf_config.num_hidden_layers)))
-    return DeepseekV41(common, shell, layers, Merge.allocate(root, hf_config), drafter)
+    tower = Tower.allocate(root, config.vision, hf_config.hidden_size) if config.vision else None
+    return DeepseekV41(common, shell, layers, Merge.allocate(root, hf_config), drafter, tower)

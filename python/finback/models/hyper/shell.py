@@ -9,6 +9,7 @@ from finback.models.allocator import Allocator
 from finback.models.embedding import VocabParallelEmbedding
 from finback.models.hyper.config import HyperConfig
 from finback.models.hyper.heads import MetadataBuilder
+from finback.models.step import StepImages
 from finback_kernels.mhc.streams import Streams
 
 
@@ -31,9 +32,12 @@ class Shell:
             first_mix=None if computes_pre else torch.eye(1, n * (n + 2)).to(root.device),
         )
 
-    def start(self, token_ids: Tensor) -> Streams:
+    def start(self, token_ids: Tensor, images: StepImages | None = None) -> Streams:
         """Equal streams, each the token's embedding."""
-        values = self.embedding.embed(token_ids)[:, None].repeat(1, self.num_streams, 1)
+        embedded = self.embedding.embed(token_ids)
+        if images is not None:
+            embedded = torch.where(images.marks, images.vectors, embedded)
+        values = embedded[:, None].repeat(1, self.num_streams, 1)
         return unmixed(values) if self.first_mix is None else Streams(values, self.first_mix.repeat(len(values), 1))
 
 

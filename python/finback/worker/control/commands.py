@@ -41,6 +41,8 @@ class Commands:
         updater = self._updater
         if isinstance(command, control.Update | control.CheckWeights):
             updater.together(self._require_weights)
+        if isinstance(command, control.Update | control.Release) and self._worker.runner.images:
+            self._worker.runner.images.forget()
         match command:
             case control.Release(tags=tags):
                 updater.together(lambda: self._release(tags or TAGS))

@@ -22,6 +22,7 @@ def sample_config(config: Config) -> Config:
     return replace(
         config,
         model=replace(config.model, settings=settings),
+        vision=None,
         load_format="dummy",
         random_seed=0,
         context_length=2**20,

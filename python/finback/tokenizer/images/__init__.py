@@ -1,0 +1,1 @@
+"""From a request's image sources to the spans of its prompt."""
