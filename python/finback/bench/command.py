@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from finback.bench.model import Benchmark, drafter_flags, engine_flags
+from finback.bench.model import Benchmark, drafter_flags, engine_flags, image_flags
 from finback.bench.presets import DEFAULT_WORKLOADS, LONG_WORKLOADS, PRESETS, Workload
 from finback.bench.remote import positive
 from finback.entrypoints.command_line import read_command_line
@@ -26,11 +26,15 @@ def main(argv: list[str]) -> int:
         verifying = [workload for workload in workloads if workload.verifies]
         with_drafter = drafter_flags(flags, config, verifying) if verifying else None
         flags["speculative_algorithm"] = None
+        seeing = [workload for workload in workloads if workload.image]
+        with_tower, vision = image_flags(flags, config) if seeing else (None, None)
         benchmark = Benchmark(options.preset, config, options.samples, options.json, profile=options.profile)
-        if plain := [workload for workload in workloads if not workload.verifies]:
+        if plain := [workload for workload in workloads if not (workload.verifies or workload.image)]:
             benchmark.run("default", flags, plain)
         if with_drafter:
             benchmark.run("drafter", with_drafter, verifying)
+        if with_tower:
+            benchmark.run("images", with_tower, seeing, vision)
         compared = [workload for workload in workloads if workload in preset.comparison.workloads]
         if compared and not options.no_comparison:
             benchmark.run(preset.comparison.name, flags | preset.comparison.flags, compared)
@@ -55,7 +59,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=DEFAULT_WORKLOADS,
         metavar="NAME",
-        help="prefill-TOKENS, decode-REQUESTS[@CONTEXT], or verify-REQUESTS[@CONTEXT] for a step with the drafter "
+        help="prefill-TOKENS, decode-REQUESTS[@CONTEXT], verify-REQUESTS[@CONTEXT] for a step with the drafter, "
+        "image-new or image-repeated "
         f"(default: {' '.join(workload.name for workload in DEFAULT_WORKLOADS)})",
     )
     long_names = " and ".join(workload.name for workload in LONG_WORKLOADS)
@@ -71,5 +76,5 @@ def _workload(name: str) -> Workload:
         return Workload.parse(name)
     except ValueError:
         raise argparse.ArgumentTypeError(
-            f"{name} is not like prefill-512, decode-8, decode-8@4096 or verify-1"
+            f"{name} is not like prefill-512, decode-8, decode-8@4096, verify-1 or image-new"
         ) from None

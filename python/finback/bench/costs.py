@@ -2,6 +2,7 @@
 
 from finback.bench.floors import BF16, FP4_WEIGHT, FP8_WEIGHT, FP32, CostModel, linear
 from finback.bench.presets import Workload
+from finback.config.vision import VisionConfig
 from finback.roofline import Cost
 
 # Bytes for each cached value, scales included.
@@ -143,6 +144,17 @@ class V32Costs(CostModel, frozen=True, kw_only=True):
         flop = 2 * self.num_attention_heads * (2 * self.kv_lora_rank + self.qk_rope_head_dim) * num_keys
         scores = self._index_scores(context, 1 + 1 / self.index_head_dim, num_requests, num_rows)
         return Cost(num_requests * num_read * token_bytes, bf16_flop=num_rows * flop) + scores
+
+
+def tower_cost(vision: VisionConfig, hidden_size: int) -> Cost:
+    """V4.1's image tower and aligner on the largest image."""
+    width, canvas = vision.hidden_size, vision.largest_canvas
+    num_cells = canvas.width * canvas.height // vision.cell_size**2
+    num_patches = num_cells * vision.downsample_ratio**2
+    tower = (vision.num_hidden_layers * (4 * width + 3 * vision.intermediate_size) + 3 * vision.patch_size**2) * width
+    aligner = (vision.downsample_ratio**2 * width + hidden_size) * hidden_size
+    attention = vision.num_hidden_layers * 4 * num_patches**2 * width
+    return Cost((tower + aligner) * BF16, bf16_flop=2 * (num_patches * tower + num_cells * aligner) + attention)
 
 
 COST_MODELS: dict[str, type[CostModel]] = {"deepseek_v41": V41Costs, "deepseek_v4": V4Costs, "deepseek_v32": V32Costs}

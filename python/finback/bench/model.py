@@ -6,18 +6,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from finback import __version__
-from finback.bench.costs import COST_MODELS
+from finback.bench.costs import COST_MODELS, tower_cost
 from finback.bench.links import MAX_PREFILL_BYTES, link_seconds
-from finback.bench.presets import Workload
+from finback.bench.presets import V41_VISION, Workload
 from finback.bench.timing import Timer, Timing, is_long_prefill
 from finback.bench.trace import read_trace
 from finback.config import Config, resolve_config
+from finback.config.vision import VisionConfig
 from finback.entrypoints.engine import Engine
 from finback.errors import StartupError
 from finback.roofline import Ceilings
@@ -49,12 +51,12 @@ class Benchmark:
     def failed(self) -> bool:
         return any("error" in row for run in self._runs for row in run["workloads"].values())
 
-    def run(self, name: str, flags: Json, workloads: list[Workload]) -> None:
+    def run(self, name: str, flags: Json, workloads: list[Workload], vision: VisionConfig | None = None) -> None:
         """Starts an engine and times the workloads on it. Later runs are compared with the first."""
         began = time.perf_counter()
         with Engine(**flags) as engine:
             seconds = time.perf_counter() - began
-            timer = Timer(engine, self._model.vocab_size, self._num_samples)
+            timer = Timer(engine, self._model.vocab_size, self._num_samples, vision)
             info = engine.get_server_info()
             replay, width = info["enable_decoder_swa_bounded_replay"], info["speculative_num_draft_tokens"] or 1
             state = timer.state()
@@ -67,7 +69,7 @@ class Benchmark:
             self._publish("", *_describe_start(run), COLUMNS)
             for workload in workloads:
                 try:
-                    row = self._row(workload, timer.time(workload), decoder_replay=replay, verify_width=width)
+                    row = self._row(workload, timer.time(workload), vision, decoder_replay=replay, verify_width=width)
                 except (RuntimeError, ValueError) as error:
                     row = {"error": str(error)}
                 run["workloads"][workload.name] = row
@@ -90,8 +92,20 @@ class Benchmark:
             rows[workload.name]["profile"] = breakdown._asdict()
             self._publish("", f"profile of {workload.name}", *breakdown.describe())
 
-    def _row(self, workload: Workload, timing: Timing, *, decoder_replay: bool, verify_width: int) -> Json:
+    def _row(
+        self,
+        workload: Workload,
+        timing: Timing,
+        vision: VisionConfig | None,
+        *,
+        decoder_replay: bool,
+        verify_width: int,
+    ) -> Json:
+        if vision:
+            workload = replace(workload, num_tokens=vision.max_image_tokens)
         stages = self._model.stages(workload, decoder_replay=decoder_replay, verify_width=verify_width)
+        if vision and workload.image == "new":
+            stages.append(tower_cost(vision, self._model.hidden_size))
         seconds, floor = statistics.median(timing.seconds), sum(stage.seconds(self._ceilings) for stage in stages)
         row = {
             "ms": seconds * 1e3,
@@ -145,6 +159,14 @@ def drafter_flags(flags: Json, config: Config, workloads: list[Workload]) -> Jso
     return flags
 
 
+def image_flags(flags: Json, config: Config) -> tuple[Json, VisionConfig]:
+    """The flags of an engine with V4.1's image tower. Steps with images replay no graph, so it captures none."""
+    flags = flags | {"json_model_override_args": V41_VISION | config.model.overrides, "disable_cuda_graph": True}
+    if (vision := resolve_config(**flags).vision) is None:
+        raise StartupError("the image workloads need a preset of V4.1, without --language-model-only")
+    return flags, vision
+
+
 def _measure_ceilings(config: Config) -> Ceilings:
     device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
     child = subprocess.run([sys.executable, "-m", "finback.worker.ceilings", device], capture_output=True, text=True)
@@ -162,6 +184,7 @@ def _describe_start(run: Json) -> list[str]:
     memory = run["memory"]
     weight_bytes = memory["weight_bytes"] + memory["host_weight_bytes"]
     size = f"{weight_bytes / run['packed_weight_bytes']:.3f}x their packed size"
+    size = "with the image tower" if run["name"] == "images" else size
     return [
         f"{run['name']}: start-up {run['start_up_seconds']:.1f} s (load {run['load_seconds']:.1f}, "
         f"warm-up {run['warm_up_seconds']:.1f}, capture {run['capture_seconds']:.1f})",

@@ -2,10 +2,26 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 DECODE_CONTEXT = 1024
 LONG_CONTEXT = 131_072
+IMAGE_TOKENS = 1024
+# What V4.1's config.json says of images. Only the engine of the image workloads has it.
+V41_VISION = {
+    "image_token_id": 3,
+    "vision_config": {
+        "num_hidden_layers": 32,
+        "hidden_size": 1024,
+        "num_attention_heads": 16,
+        "intermediate_size": 2816,
+        "rope_theta": 10_000,
+        "patch_size": 14,
+        "downsample_ratio": 3,
+        "min_pixels": 295_936,
+        "max_image_tokens": IMAGE_TOKENS,
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -13,6 +29,7 @@ class Workload:
     num_decoding: int  # requests in a decode step; 0 for the prefill of one prompt
     num_tokens: int  # of each prompt
     verifies: bool = False  # the decode step drafts, and verifies every draft
+    image: Literal["new", "repeated"] | None = None  # the prompt is one image of the largest size
 
     @classmethod
     def parse(cls, name: str) -> "Workload":
@@ -20,10 +37,14 @@ class Workload:
             return cls(0, int(match[1]))
         if match := re.fullmatch(r"(decode|verify)-([1-9]\d*)(?:@([1-9]\d*))?", name):
             return cls(int(match[2]), int(match[3] or DECODE_CONTEXT), match[1] == "verify")
+        if name in ("image-new", "image-repeated"):
+            return cls(0, IMAGE_TOKENS, image="new" if name == "image-new" else "repeated")
         raise ValueError(name)
 
     @property
     def name(self) -> str:
+        if self.image:
+            return f"image-{self.image}"
         if not self.num_decoding:
             return f"prefill-{self.num_tokens}"
         context = f"@{self.num_tokens}" if self.num_tokens != DECODE_CONTEXT else ""

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from finback.bench.presets import Workload
+from finback.config.vision import VisionConfig
 from finback.entrypoints.engine import Engine
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -32,9 +34,10 @@ class Timing:
 class Timer:
     """Needs an engine that streams increments. Every prompt is fresh, so nothing hits the prefix cache."""
 
-    def __init__(self, engine: Engine, vocab_size: int, num_samples: int) -> None:
+    def __init__(self, engine: Engine, vocab_size: int, num_samples: int, vision: VisionConfig | None = None) -> None:
         self._engine = engine
         self._vocab_size = vocab_size
+        self._vision = vision
         self._num_samples = num_samples
         self._random = np.random.default_rng(0)
 
@@ -42,9 +45,9 @@ class Timer:
         if workload.num_decoding:
             return self._decode(workload, self._num_samples, lambda: None)
         if is_long_prefill(workload):
-            return self._prefill(workload.num_tokens, 1)
-        self._prefill(workload.num_tokens, 1)
-        return self._prefill(workload.num_tokens, self._num_samples)
+            return self._prefill(workload, 1)
+        self._prefill(workload, 1)
+        return self._prefill(workload, self._num_samples)
 
     def trace(self, workload: Workload, folder: str) -> Path:
         """Profiles one sample. Returns the first rank's trace."""
@@ -56,7 +59,7 @@ class Timer:
             self._decode(workload, 1, start)
         else:
             start()
-            self._prefill(workload.num_tokens, 1)
+            self._prefill(workload, 1)
         return Path(self._engine.stop_profile()[0])
 
     def state(self) -> dict[str, Any]:
@@ -65,11 +68,21 @@ class Timer:
     def _prompt(self, length: int) -> list[int]:
         return self._random.integers(self._vocab_size, size=length).tolist()
 
-    def _prefill(self, length: int, num_samples: int) -> Timing:
+    def _image_prompt(self, workload: Workload) -> dict[str, Any]:
+        """A repeated image must not hit the prefix cache either."""
+        assert self._vision is not None
+        self._engine.flush_cache()
+        colour = tuple(self._random.integers(1, 256, size=3).tolist()) if workload.image == "new" else (0, 0, 0)
+        image = Image.new("RGB", self._vision.largest_canvas, colour)
+        return {"input_ids": [self._vision.image_token_id], "image_data": image}
+
+    def _prefill(self, workload: Workload, num_samples: int) -> Timing:
         def run() -> float:
-            prompt = self._prompt(length)
+            prompt = (
+                self._image_prompt(workload) if workload.image else {"input_ids": self._prompt(workload.num_tokens)}
+            )
             began = time.perf_counter()
-            self._engine.generate(input_ids=prompt, sampling_params={**GREEDY, "max_new_tokens": 1})
+            self._engine.generate(**prompt, sampling_params={**GREEDY, "max_new_tokens": 1})
             return time.perf_counter() - began
 
         before = self.state()

@@ -13,6 +13,7 @@ from finback.bench.trace import Event, Origin, break_down
 from finback.entrypoints import cli
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
+from support.vision import FOLDER
 
 register_cpu_ci(est_time=25)
 
@@ -54,6 +55,18 @@ def test_a_verify_workload_times_steps_with_the_drafter(tmp_path):
     row = run["workloads"]["verify-1@8"]
     assert run["verify_width"] == 4 and row["tokens_per_second"] == pytest.approx(4000 / row["ms"])
     assert row["step_counts"].keys() == {"draft_eager", "decode_eager"} and row["experts_hit"] > 3
+
+
+@pytest.mark.slow
+def test_only_a_new_image_has_the_tower_in_its_floor(tmp_path):
+    path = tmp_path / "result.json"
+    options = f"model --preset v41-slice --samples 1 --json {path} --workloads image-new image-repeated --device cpu"
+    assert main([*options.split(), "--json-model-override-args", (FOLDER / "config.json").read_text()]) == 0
+
+    (run,) = json.loads(path.read_text())["runs"]
+    new, repeated = run["workloads"].values()
+    assert new["floor_ms"] > repeated["floor_ms"] and new["tokens_per_second"] == pytest.approx(80_000 / new["ms"])
+    assert new["step_counts"] == repeated["step_counts"] == {"prefill_eager": 1, "tail_eager": 1}
 
 
 def replays(starts):
