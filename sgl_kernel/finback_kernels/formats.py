@@ -142,6 +142,11 @@ class Rows(NamedTuple):
         return self.values.float().unflatten(-1, (self.scales.shape[1], -1)) * self.scales[..., None]
 
 
+def empty_rows(like: Tensor, num_groups: int = 1) -> Rows:
+    scales = like.new_empty(len(like), num_groups, dtype=torch.float32)
+    return Rows(torch.empty_like(like, dtype=torch.float8_e4m3fn), scales)
+
+
 class Layout(Enum):
     VALUES = "dequantised: data [B, N, K]"
     BLOCKS = "as released: data [B, N, K or K / 2] uint8, scales [B, N, K / 32] E8M0 or float32, or as in Q4C"

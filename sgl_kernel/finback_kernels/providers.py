@@ -12,14 +12,14 @@ import torch
 from finback_kernels.attention import latent_attention_hopper as latent
 from finback_kernels.attention import sparse_attention_hopper as attention
 from finback_kernels.exchange import all_reduce_gpu
-from finback_kernels.gemm import scaled_gemm, tiled_gemm
+from finback_kernels.gemm import few_gemm, few_plain, scaled_gemm, tiled_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.cards import Feature
 from finback_kernels.indexer import indexer_hopper as indexer
 from finback_kernels.mhc import advance_streams, wide_boundary
 from finback_kernels.moe import route_few
 
-TRITON, NCCL = "Triton", "NCCL"
+TRITON, NCCL, CUBLAS, BY_LAYOUT = "Triton", "NCCL", "cuBLAS", "the weight's layout"
 _CUDA, _WGMMA = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA
 
 
@@ -40,6 +40,15 @@ PROVIDERS = {
         Provider(scaled_gemm.NAME, fits=scaled_gemm.fits),
         Provider(TRITON),
     ),
+    "gemm": (  # each call of those
+        Provider(few_gemm.DOWN_SOURCE, _WGMMA, few_gemm.fits_down),
+        Provider(few_gemm.SOURCE, _WGMMA, few_gemm.fits),
+        Provider(BY_LAYOUT),
+    ),
+    "plain_linear": (
+        Provider(few_plain.SOURCE, _CUDA, few_plain.fits),
+        Provider(CUBLAS),
+    ),
     "route": (
         Provider(route_few.SOURCE, _CUDA, route_few.fits),
         Provider(TRITON),
@@ -49,7 +58,12 @@ PROVIDERS = {
         Provider(advance_streams.SOURCE, _CUDA, advance_streams.fits),
         Provider(TRITON),
     ),
+    "mix_coefficients": (
+        Provider(advance_streams.SOURCE, _CUDA, advance_streams.projects),
+        Provider(TRITON),
+    ),
     "hc_post_pre": (
+        Provider(advance_streams.SOURCE, _CUDA, advance_streams.fits_own_read),
         Provider(wide_boundary.SOURCE, _WGMMA, partial(wide_boundary.fits, computes_pre=True)),
         Provider(TRITON),
     ),

@@ -17,7 +17,14 @@ CARDS = {
     120: Card((12, 0), 188, 99 * KIB),  # RTX PRO 6000
     121: Card((12, 1), 48, 99 * KIB),  # DGX Spark
 }
-WITHOUT_WGMMA = {"advance_streams.cu", "all_reduce.cu", "indexer_select.cu", "route_few.cu", "sparse_attention_few.cu"}
+WITHOUT_WGMMA = {
+    "advance_streams.cu",
+    "all_reduce.cu",
+    "few_plain.cu",
+    "indexer_select.cu",
+    "route_few.cu",
+    "sparse_attention_few.cu",
+}
 
 
 def stand_in_for(number):

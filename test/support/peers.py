@@ -14,7 +14,8 @@ from finback_kernels.exchange.peers import Peers, exchange_experts
 from finback_kernels.formats import Format
 from finback_kernels.gemm import tiles
 from finback_kernels.gemm.linear import quantize_rows
-from finback_kernels.mhc.streams import MixWeights, Streams, advance_streams, split_projection
+from finback_kernels.gpu import cards
+from finback_kernels.mhc.streams import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
 from finback_kernels.moe.experts import Experts, routed_experts
 from finback_kernels.moe.router import Gate, route
 from support.kernels import relative_errors
@@ -122,6 +123,7 @@ def run_rank(rank, num_ranks, store, num_replays=1000):
     os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1", GLOO_SOCKET_IFNAME="lo")
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=num_ranks)
+    cards.withdraw(["few_gemm.cu", "few_down.cu"], torch.device("cuda", torch.cuda.current_device()))  # other bits
     check_all_reduce()
     check_megamoe(24, 5120, 2304, 1100, num_replays=10)  # two waves
     check_megamoe(20, 128, 96, 4200, num_replays=num_replays)  # a wave for each expert or two
@@ -194,17 +196,15 @@ def race_stream_updates(ranks, num_ranks):
     calls, expected = [], []
     for size in (1, 1, 3, 1, 2, all_reduce.one_shot_bytes(num_ranks) // 4096 + 1) * 5:
         values, parts, terms = normal(size, 4, 2048), normal(num_ranks, size, 2048), normal(num_ranks, size, 6, 2048)
-        mix = advance_streams(Streams(values, torch.rand(size, 24, device="cuda")), norm, 1e-6, True, weights).mix
-        streams = Streams(values, torch.rand(size, 24, device="cuda") if mix is None else mix)
+        streams = Streams(values, mix_coefficients(values, weights, 1e-6))
         total = sum_in_order(sum_in_order(torch.cat([parts[None], terms.movedim(2, 0)])))
-        expected.append(advance_streams(streams._replace(output=total), norm, 1e-6, True, weights))
+        expected.append(advance_streams(streams._replace(output=total), norm, 1e-6, True))
 
         def call(own, streams=streams, parts=parts, terms=terms):
             pending = streams._replace(output=parts[own.peers.rank], routed=terms[own.peers.rank], mailboxes=own)
-            return advance_streams(pending, norm, 1e-6, True, weights)
+            return advance_streams(pending, norm, 1e-6, True)
 
         calls.append(call)
     for wanted, by_rank in zip(expected, ranks.run(calls), strict=True):
         for actual in by_rank:
             assert torch.equal(actual.values, wanted.values) and torch.equal(actual.x, wanted.x)
-            assert wanted.mix is None or torch.equal(actual.mix.parts, wanted.mix.parts)

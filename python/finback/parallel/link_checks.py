@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records, Rows
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.matrices import prepare_matrix
-from finback_kernels.mhc.streams import MixSums, MixWeights, Streams, advance_streams
+from finback_kernels.mhc.streams import Streams, advance_streams
 from finback_kernels.moe.experts import Experts, routed_experts
 from finback_kernels.moe.router import Routing
 
@@ -48,7 +47,6 @@ def check_all_reduce(ours: CustomAllReduce, ranks: Ranks) -> Link:
     bound, one_shot = max(128 // group.size, 1), one_shot_bytes(group.size)
     two_passes = group.size * two_shot_bytes(group.size) + ROW_BYTES
     sizes = (ROW_BYTES, 16, one_shot, one_shot + 16, two_passes, ROW_BYTES)
-    update = _StreamUpdate.create(random)
 
     def draw(dtype: torch.dtype, *shape: int) -> Tensor:
         """Integers whose sums are exact in any order."""
@@ -60,9 +58,9 @@ def check_all_reduce(ours: CustomAllReduce, ranks: Ranks) -> Link:
         outputs = [draw(torch.bfloat16, 1 + call % 8, 2, HIDDEN_SIZE) for call in range(BURST)]
         parts = [(output[:, 0].contiguous(), output[:, 1:].contiguous()) for output in outputs]
         _hold(device)
-        actual = [*map(ours, inputs), *(update(*part, ours.mailboxes) for part in parts)]
+        actual = [*map(ours, inputs), *(_update(*part, ours.mailboxes) for part in parts)]
         totals = all_reduce(torch.cat(outputs).sum(1), group).split([len(output) for output in outputs])
-        expected = [all_reduce(torch.cat(inputs), group), *map(update, totals)]
+        expected = [all_reduce(torch.cat(inputs), group), *(_update(total) for total in totals)]
         return int((torch.cat(actual) != torch.cat(expected)).sum())
 
     count = _compare("all-reduce", count_wrong, BURST // 2 * len(sizes) + BURST, ranks.server)
@@ -70,24 +68,13 @@ def check_all_reduce(ours: CustomAllReduce, ranks: Ranks) -> Link:
     return _timed(count, partial(ours, x), partial(all_reduce, x, group), device)
 
 
-class _StreamUpdate(NamedTuple):
-    """A hyper-connection of one stream, whose results show what each of its blocks has received."""
-
-    norm: Tensor
-    weights: MixWeights
-
-    @classmethod
-    def create(cls, random: torch.Generator) -> "_StreamUpdate":
-        projection = torch.randn(2, 3, HIDDEN_SIZE, generator=random, device=random.device, dtype=torch.bfloat16)
-        ones = projection.new_ones(3, dtype=torch.float32)
-        return cls(projection.new_ones(HIDDEN_SIZE), MixWeights(projection / HIDDEN_SIZE, ones, ones, 1, 1e-6))
-
-    def __call__(self, output: Tensor, terms: Tensor | None = None, mailboxes: Mailboxes | None = None) -> Tensor:
-        mix = self.weights.base.repeat(len(output), 1)
-        streams = Streams(torch.zeros_like(output[:, None]), mix, output, terms, mailboxes)
-        advanced = advance_streams(streams, self.norm, 1e-6, True, self.weights)
-        projected = advanced.mix.parts if isinstance(advanced.mix, MixSums) else advanced.mix
-        return torch.cat([result.flatten() for result in (advanced.values, projected) if result is not None])
+def _update(output: Tensor, terms: Tensor | None = None, mailboxes: Mailboxes | None = None) -> Tensor:
+    """Writes the output into one stream of zeros."""
+    mix, norm = output.new_ones(len(output), 3, dtype=torch.float32), output.new_ones(HIDDEN_SIZE)
+    streams = Streams(torch.zeros_like(output[:, None]), mix, output, terms, mailboxes)
+    written = advance_streams(streams, norm, 1e-6, True).values
+    assert written is not None
+    return written.flatten()
 
 
 def check_exchange(megamoe: MegaMoe, experts: Experts, ranks: Ranks) -> Link:

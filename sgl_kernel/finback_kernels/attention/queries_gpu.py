@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
+from finback_kernels import providers
 from finback_kernels.attention.queries import QueryWeights
 from finback_kernels.formats import Layout, Records
+from finback_kernels.gemm import few_gemm
 from finback_kernels.gemm.linear_gpu import linear
 from finback_kernels.gemm.tiled_gemm import tiled_gemm
 from finback_kernels.gemm.tiled_gemm_structs import Window
@@ -31,6 +33,10 @@ def project_queries(latents: Tensor, weights: QueryWeights, rope: Tensor, cache:
                 num_angles=num_angles,
                 eps=eps,
             )
-            tiled_gemm(latents, query, out, tiling, window=window)
+            call = few_gemm.Call(latents, query)
+            if providers.choose("gemm", out.device, call) == few_gemm.SOURCE:
+                few_gemm.few_gemm(call, out, window)
+            else:
+                tiled_gemm(latents, query, out, tiling, window=window)
             return out
     return linear(store_window(latents, q_norm, kv_norm, rope, cache, slots, eps), query)

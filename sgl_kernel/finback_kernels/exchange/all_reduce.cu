@@ -29,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(256, ONE_SHOT ? 1 : 4)
     pdl_wait();
     shot.begin();
     if (thread < p.num_chunks) shot.send(thread, p.own(thread));
+    __syncthreads();
     shot.count_block();
     if (thread < p.num_chunks) p.out[thread] = shot.receive_sum<BF16>(thread);
   } else {

@@ -79,9 +79,8 @@ class OneShot {
     }
   }
 
-  // Every thread of the grid calls this after `begin`. The number moves on only when all of them have read it.
+  // Every block calls this after `begin` and a barrier, so the number moves on only when all threads have read it.
   DEVICE void count_block() const {
-    __syncthreads();
     const u64 share = blockIdx.x + blockIdx.y == 0 ? CALL + 1 - gridDim.x * gridDim.y : 1;
     if (threadIdx.x == 0) asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(m.calls), "l"(share));
   }

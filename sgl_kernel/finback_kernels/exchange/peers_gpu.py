@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels.exchange.peers import RecvBuffers
-from finback_kernels.formats import Layout, Rows
+from finback_kernels.formats import Layout, Rows, empty_rows
 from finback_kernels.gemm import tiled_gemm_structs as structs
-from finback_kernels.gemm.linear_gpu import empty_rows, quantize_row
+from finback_kernels.gemm.linear_gpu import quantize_row
 from finback_kernels.gemm.tiled_gemm import tiled_gemm
 from finback_kernels.gemm.tilings import Lists, choose_tiling
 from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger

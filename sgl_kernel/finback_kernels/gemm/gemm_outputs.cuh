@@ -2,7 +2,6 @@
 #pragma once
 #include "exchange/combine.cuh"
 #include "gemm/gemm_products.cuh"
-#include "gpu/pairs.cuh"
 
 // What the epilogue needs of a token.
 struct alignas(16) Column {
@@ -20,14 +19,6 @@ DEVICE int token_of(int i, int thread) { return i / 2 * 8 + thread % 4 * 2 + i %
 template <int COUNT>
 DEVICE float2 pair_of(const float (&sums)[COUNT], int i) {
   return {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
-}
-
-DEVICE u32 scaled(float2 sums, float2 scales, float scale) {
-  return pack_bf16(sums.x * scales.x * scale, sums.y * scales.y * scale);
-}
-DEVICE float swiglu(u32 pair, float limit) {
-  const float gate = fminf(low_bf16(pair), limit), up = fminf(fmaxf(high_bf16(pair), -limit), limit);
-  return __fdividef(gate, 1 + power_of_two(gate * -1.4426950409f)) * up;
 }
 
 // For a warpgroup with a whole unit, whose warps store runs of 64 bytes from their registers.

@@ -4,6 +4,7 @@
 // thread two. `thread` counts among the unit's 128 or 256.
 #pragma once
 #define A_IS_E5M2 FP4
+#include "gemm/fragments.cuh"
 #include "gemm/gemm_stages.cuh"
 #include "gpu/wgmma_fp8.cuh"
 
@@ -39,15 +40,7 @@ struct Record {
 
   DEVICE void widen(u32 (&a)[4], int product) const {
     if constexpr (FP4) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        // The E5M2 codes of E2M1's eight magnitudes times 2^(exponent - 13).
-        const u32 word = words[2 * product + half], sizes = word & 0x77777777;
-        const u32 exponent = permute_bytes(exponents, 0, 0x4440 + 2 * product + half);
-        const u32 low = 0x0A080400 + exponent * 0x04040400, high = 0x12100E0C + exponent * 0x04040404;
-        a[half] = permute_bytes(low, high, sizes) | (word & 0x80808080);
-        a[half + 2] = permute_bytes(low, high, sizes >> 16) | (word << 4 & 0x80808080);
-      }
+      widen_fp4(a, words, exponents, product);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) a[i] = words[4 * product + i];

@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback_kernels.formats import Layout, Matrix, Rows
+from finback_kernels import providers
+from finback_kernels.formats import Layout, Matrix, Rows, empty_rows
+from finback_kernels.gemm import few_gemm, few_plain
 from finback_kernels.gemm.block_gemm import block_gemm
 from finback_kernels.gemm.scaled_gemm import scaled_gemm
 from finback_kernels.gemm.tiled_gemm import tiled_gemm
@@ -33,11 +35,6 @@ def quantize_rows_kernel(
     quantize_row(x, values, scales, tl.program_id(0), WIDTH, BLOCK)
 
 
-def empty_rows(like: Tensor, num_groups: int = 1) -> Rows:
-    scales = like.new_empty(len(like), num_groups, dtype=torch.float32)
-    return Rows(torch.empty_like(like, dtype=torch.float8_e4m3fn), scales)
-
-
 def quantize_rows(x: Tensor, num_groups: int = 1) -> Rows:
     rows, width = empty_rows(x, num_groups), x.shape[1] // num_groups
     block = triton.next_power_of_2(width)
@@ -58,14 +55,18 @@ def gemm(
     values, width = x if isinstance(x, Tensor) else x.values, weight.num_outputs // (1 if limit is None else 2)
     shape = (len(values), len(weight.data) * width) if lists is None else (lists.factors.numel(), width)
     out = values.new_empty(shape, dtype=torch.bfloat16)
-    if weight.layout is not Layout.TILES:
-        from finback_kernels import providers  # which imports this module
-
+    call = few_gemm.Call(x, weight, lists, limit)
+    provider = providers.choose("gemm", out.device, call)
+    if provider == few_gemm.SOURCE:
+        few_gemm.few_gemm(call, out)
+    elif provider == few_gemm.DOWN_SOURCE:
+        few_gemm.few_down(call, out)
+    elif weight.layout is Layout.TILES:
+        tiling = choose_tiling(weight, len(values), lists, limit is not None, aside)
+        tiled_gemm(x if tiling.quantizes(weight) else _as_rows(x, weight), weight, out, tiling, lists, limit)
+    else:
         is_scaled = providers.choose("linear_in_blocks", out.device, weight) != providers.TRITON
         (scaled_gemm if is_scaled else block_gemm)(_as_rows(x, weight), weight, out, lists, limit)
-        return out
-    tiling = choose_tiling(weight, len(values), lists, limit is not None, aside)
-    tiled_gemm(x if tiling.quantizes(weight) else _as_rows(x, weight), weight, out, tiling, lists, limit)
     return out
 
 
@@ -82,4 +83,6 @@ def quantized_linear(x: Tensor, weight: Matrix) -> Tensor:
 
 
 def plain_linear(x: Tensor, weight: Tensor) -> Tensor:
+    if providers.choose("plain_linear", x.device, x, weight) == few_plain.SOURCE:
+        return few_plain.few_plain(x, weight)
     return torch.mm(x, weight.T, out_dtype=torch.float32)

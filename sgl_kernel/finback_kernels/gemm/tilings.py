@@ -100,6 +100,9 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
         return tiling._replace(holds=holds)
     if lists is not None:
         split, stages = round(120 / num_tiles), _routed_stages(weight, num_tiles / num_sms, tokens, gated)
+        is_under_tp = weight.format is Format.Q4I and gated and weight.num_outputs <= 1024
+        if is_under_tp and num_sms < num_tiles <= 1.5 * num_sms:
+            split = 2  # a request's drafts: the few SMs with two whole tiles would hold up all the others
     elif aside:
         num_rings, stages = _aside_rings(weight, tokens, gated)
         split = round(num_rings / num_tiles)
@@ -184,5 +187,5 @@ def _dense_split(weight: Matrix, num_tiles: int, tokens: int) -> int:
 
 def _dense_stages(weight: Matrix, num_waves: float, tokens: int) -> int:
     if num_waves > 1:
-        return 6 if tokens == 8 else 4
+        return 5 if tokens == 8 else 4
     return 8 if tokens == 8 and len(weight.data) > 1 else 5  # the output groups fill their rings during attention

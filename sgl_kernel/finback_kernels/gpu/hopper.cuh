@@ -61,6 +61,27 @@ DEVICE void prefetch_once(const void* source, u32 bytes) {
 DEVICE void copy_16(u32 target, const void* source, u32 bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
+// The L2 policy for bytes that are read once.
+DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+// Loads them past L1, at this point of the program.
+DEVICE uint4 load_once(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source), "l"(evict_first()));
+  return v;
+}
+DEVICE u32 load_once(const u32* source) {
+  u32 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.u32 %0, [%1], %2;"
+               : "=r"(v)
+               : "l"(source), "l"(evict_first()));
+  return v;
+}
 // Arrives once this thread's `copy_16` calls have landed.
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

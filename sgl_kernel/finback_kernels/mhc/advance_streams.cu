@@ -1,22 +1,25 @@
-// `advance_streams` for a few tokens, where latency is the whole cost. A thread updates eight columns of one token's
-// streams, and clusters have one of two jobs:
+// `advance_streams` and `mix_coefficients` for a few tokens, where latency is the whole cost. A thread has eight
+// columns of one token's streams, and a launch's clusters have one of two jobs:
 //
-// - One for each token norms and quantises the next input, and agrees on both scales in one exchange.
+// - One for each token updates its streams, then norms and quantises the next input, and agrees on both scales in one
+//   exchange. Under TP it first does the output's all-reduce.
 // - PARTS for each GROUP of tokens project a slice of the columns for the next mix, with weights held in registers.
-//   Adding up their sums would take a second launch, so that and Sinkhorn's steps are left to the next call, which
+//   Adding up their sums would take another launch, so that and Sinkhorn's steps are left to the next update, which
 //   starts while the sublayer still runs.
 //
 // Macros: N (streams), WIDTH, CLUSTER (blocks), WRITES (an output is to be written), ROUTED (expert outputs to add to
-// it), FLOAT_NORM (the norm's weight is float32, not BF16), FINISHES (the mix comes as sums), PROJECTS, RANKS (if
-// more than 1, the output is this rank's part of a sum: the readers send it, and both jobs receive the total).
+// it), FLOAT_NORM (the norm's weight is float32, not BF16), FINISHES (the mix comes as sums), PROJECTS, RANKS (whose
+// parts of the output are still to be summed), OWN_READ (V4's `hc_post_pre`: a reader first projects the streams for
+// its read weights, in an exchange of its own).
 #include "exchange/mailboxes.cuh"
 #include "gpu/eight.cuh"
+#include "gpu/rehearsal.cuh"
 #include "mhc/mix_sums.cuh"
 
 constexpr int CLUSTER_WARPS = CLUSTER * WARPS, CHUNKS = WIDTH / 8;
 constexpr int GROUP = 8, TILES = (MIX + 7) / 8;
 constexpr bool REDUCES = RANKS > 1;
-static_assert(!PROJECTS || (TILES <= 3 && CLUSTER_WARPS >= GROUP));
+static_assert(!PROJECTS || (!WRITES && !FINISHES && TILES <= 3 && CLUSTER_WARPS >= GROUP));
 
 struct Problem {
   const uint4* values;      // [T, N, CHUNKS]
@@ -31,22 +34,12 @@ struct Problem {
   float* scales;
   float* finished;  // [T, MIX]
   float* sums;      // [T, SUMS, PARTS]
+  const float *base, *scale;  // of the read weights, with OWN_READ
   int num_tokens;
-  float eps;
+  int num_projected;  // the projection's rows: MIX, or only N
+  float eps, mix_eps;
 };
 
-// Stores under a predicate: with a branch, a rehearsal would skip the code that computes their values.
-#define IF_FIRST_OPERAND(instruction) "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction "; }"
-DEVICE void store_if(u32 wanted, uint4* target, uint4 v) {
-  asm volatile(IF_FIRST_OPERAND("st.global.v4.u32 [%1], {%2, %3, %4, %5}")
-               ::"r"(wanted), "l"(target), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
-}
-DEVICE void store_if(u32 wanted, uint2* target, uint2 v) {
-  asm volatile(IF_FIRST_OPERAND("st.global.v2.u32 [%1], {%2, %3}")::"r"(wanted), "l"(target), "r"(v.x), "r"(v.y));
-}
-DEVICE void store_if(u32 wanted, float* target, float v) {
-  asm volatile(IF_FIRST_OPERAND("st.global.f32 [%1], %2")::"r"(wanted), "l"(target), "f"(v));
-}
 // Into the shared memory of a block of the cluster, whose barrier counts the bytes.
 DEVICE void send_if(u32 wanted, int block, float4* target, u32 barrier, float4 v) {
   asm volatile(
@@ -60,11 +53,16 @@ DEVICE void send_if(u32 wanted, int block, float4* target, u32 barrier, float4 v
 struct Place {
   int first, num_tokens, token, chunk;
   bool inside;
-  u32 barrier;
 };
 
-// The finished mixes of a block's tokens.
-__shared__ __align__(16) float mixes[GROUP][MIX];
+// They count the bytes that the cluster sends: of the job's sums, and of the read weights'.
+DEVICE u32 barrier(int number) {
+  __shared__ u64 barriers[2];
+  return shared_address(barriers + number);
+}
+
+// That of a reader's token, if it came as sums.
+__shared__ __align__(16) float finished_mix[MIX];
 
 struct Mix {
   float at[MIX] = {};
@@ -79,11 +77,11 @@ struct Mix {
 struct Columns {
   uint4 streams[N] = {}, outputs[1 + ROUTED] = {};
 
-  DEVICE void load(const Problem& p, const Place& at, bool with_outputs) {
+  DEVICE void load(const Problem& p, const Place& at) {
     auto rows = [&](const uint4* all, int count) { return all + (at.token * count * CHUNKS + at.chunk); };
-    if (WRITES && with_outputs) outputs[0] = __ldcg(rows(p.output, 1));
+    if constexpr (WRITES) outputs[0] = __ldcg(rows(p.output, 1));
 #pragma unroll
-    for (int i = 0; i < ROUTED * with_outputs; ++i) outputs[1 + i] = __ldcg(rows(p.routed, ROUTED) + i * CHUNKS);
+    for (int i = 0; i < ROUTED; ++i) outputs[1 + i] = __ldcg(rows(p.routed, ROUTED) + i * CHUNKS);
 #pragma unroll
     for (int i = 0; i < N; ++i) streams[i] = __ldcg(rows(p.values, N) + i * CHUNKS);
   }
@@ -110,29 +108,95 @@ struct Columns {
   }
 };
 
+// V4's read weights, from the first N rows of the projection. A thread holds those at its columns.
+struct ReadWeights {
+  Eight rows[N][N];  // by logit and stream
+  float scale, bases[N];
+
+  static DEVICE const uint4* source(const Problem& p, int chunk, int row, int term) {
+    return p.projection + (term * p.num_projected * N + row) * CHUNKS + chunk;
+  }
+
+  DEVICE void load(const Problem& p, int chunk) {
+#pragma unroll
+    for (int row = 0; row < N * N; ++row) {
+      rows[row / N][row % N] = widen(*source(p, chunk, row, 0));
+      add(rows[row / N][row % N], 1, widen(*source(p, chunk, row, 1)));
+      pin(rows[row / N][row % N].at);
+    }
+    scale = p.scale[0];
+#pragma unroll
+    for (int i = 0; i < N; ++i) bases[i] = p.base[i];
+  }
+
+  DEVICE void compute(const Problem& p, const Place& place, const uint4* streams, float* reads, bool real) const {
+    static_assert(!OWN_READ || (N <= 4 && CLUSTER_WARPS <= 32));
+    __shared__ float4 received[CLUSTER_WARPS][2];
+    const int lane = threadIdx.x % 32;
+    float sums[5] = {};  // the logits, and the squares
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const Eight stream = widen(place.inside ? streams[j] : uint4{});
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        sums[4] += stream.at[i] * stream.at[i];
+#pragma unroll
+        for (int logit = 0; logit < N; ++logit) sums[logit] += stream.at[i] * rows[logit][j].at[i];
+      }
+    }
+#pragma unroll
+    for (int step = 16; step; step /= 2)
+#pragma unroll
+      for (float& sum : sums) sum += __shfl_xor_sync(~0u, sum, step);
+    const float4 sent = lane % 2 ? float4{sums[4]} : float4{sums[0], sums[1], sums[2], sums[3]};
+    send_if(real && lane < 2 * CLUSTER, lane / 2 % CLUSTER, &received[blockIdx.x * WARPS + threadIdx.x / 32][lane % 2],
+            barrier(1), sent);
+
+    barrier_wait(barrier(1), !real);
+    float totals[2] = {};  // lane i has the i-th sum
+#pragma unroll
+    for (int i = 0; i < CLUSTER_WARPS; ++i) totals[i % 2] += ((const float*)received[i])[lane % 8];
+    const float total = totals[0] + totals[1];
+    const float slope = scale * rsqrtf(__shfl_sync(~0u, total, 4) * (1.0f / (N * WIDTH)) + p.eps);
+#pragma unroll
+    for (int i = 0; i < N; ++i) reads[i] = sigmoid(slope * __shfl_sync(~0u, total, i) + bases[i]) + p.mix_eps;
+  }
+};
+
 // Reads, norms and quantises a token's next input, and stores its streams.
 struct Reader {
-  static constexpr int TOKENS = 1;
-  static constexpr bool SENDS = true;
   Place place;
-  using Weights = Eight;  // the norm's
+  struct Weights {
+    Eight gain;
+    ReadWeights read;
+  };
 
-  DEVICE Reader(const Problem& p, u32 barrier) {
+  static DEVICE Place place_of(const Problem& p) {
     const int token = blockIdx.y, chunk = blockIdx.x * THREADS + threadIdx.x;
-    place = {token, 1, token, min(chunk, CHUNKS - 1), chunk < CHUNKS, barrier};
+    return {token, 1, token, min(chunk, CHUNKS - 1), chunk < CHUNKS};
+  }
+
+  DEVICE Reader(const Problem& p) : place(place_of(p)) {
     prefetch_to_l2(p.norm + place.chunk * (1 + FLOAT_NORM));
+#pragma unroll
+    for (int i = 0; i < OWN_READ * N * N / 4; ++i)  // eight threads share a line
+      prefetch_to_l2(ReadWeights::source(p, place.chunk, 4 * i + threadIdx.x % 8 / 2, threadIdx.x % 2));
   }
 
   DEVICE Weights load_weights(const Problem& p) const {
-    return FLOAT_NORM ? reinterpret_cast<const Eight*>(p.norm)[place.chunk] : widen(p.norm[place.chunk]);
+    Weights weights;
+    weights.gain = FLOAT_NORM ? reinterpret_cast<const Eight*>(p.norm)[place.chunk] : widen(p.norm[place.chunk]);
+    if constexpr (OWN_READ) weights.read.load(p, place.chunk);
+    return weights;
   }
 
   DEVICE int expected_bytes() const { return CLUSTER_WARPS * sizeof(float4); }
 
-  DEVICE void operator()(const Problem& p, const Eight& gain, const uint4* streams, const Mix& mix, bool real) const {
+  DEVICE void operator()(const Problem& p, const Weights& weights, const uint4* streams, Mix mix, bool real) const {
     __shared__ float4 received[CLUSTER_WARPS];
     const int lane = threadIdx.x % 32, own = place.token * CHUNKS + place.chunk;
     const bool stores = real && place.inside, leads = real && blockIdx.x == 0;
+    if constexpr (OWN_READ) weights.read.compute(p, place, streams, mix.at, real);
     Eight x = {};
 #pragma unroll
     for (int j = 0; j < N; ++j) add(x, mix.at[j], widen(streams[j]));
@@ -141,21 +205,20 @@ struct Reader {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       squares += x.at[i] * x.at[i];
-      largest = fmaxf(largest, fabsf(x.at[i] *= gain.at[i]));
+      largest = fmaxf(largest, fabsf(x.at[i] *= weights.gain.at[i]));
     }
     squares = place.inside ? squares : 0;
     largest = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(largest)));
 #pragma unroll
     for (int step = 16; step; step /= 2) squares += __shfl_xor_sync(~0u, squares, step);
-    send_if(real && lane < CLUSTER, lane % CLUSTER, received + blockIdx.x * WARPS + threadIdx.x / 32, place.barrier,
+    send_if(real && lane < CLUSTER, lane % CLUSTER, received + blockIdx.x * WARPS + threadIdx.x / 32, barrier(0),
             {squares, largest});
 
 #pragma unroll
     for (int j = 0; j < N * WRITES; ++j)
       store_if(stores, p.new_values + (place.token * N * CHUNKS + place.chunk) + j * CHUNKS, streams[j]);
-    if (FINISHES && leads && threadIdx.x < MIX) p.finished[place.token * MIX + threadIdx.x] = mixes[0][threadIdx.x];
 
-    barrier_wait(place.barrier, !real);
+    barrier_wait(barrier(0), !real);
     float2 totals[WARPS] = {};
 #pragma unroll
     for (int i = 0; i < CLUSTER_WARPS; ++i)
@@ -177,20 +240,20 @@ struct Reader {
 // Projects a slice of a group's streams. Four lanes hold 32 columns of a token, as the tensor cores take them, and a
 // tile's rows are the high and the low terms of eight rows of the projection.
 struct Projector {
-  static constexpr int TOKENS = GROUP;
-  static constexpr bool SENDS = false;
   Place place;
-  int part;
   struct Weights {
     uint4 at[TILES][2 * N];
   };
 
-  DEVICE Projector(const Problem& p, u32 barrier) {
-    const int index = blockIdx.y - p.num_tokens, first = index / PARTS * GROUP, row = threadIdx.x % 32 / 4;
-    part = index % PARTS;
-    const int chunk = (part * CLUSTER_WARPS + blockIdx.x * WARPS + threadIdx.x / 32) * 4 + threadIdx.x % 4;
+  static DEVICE Place place_of(const Problem& p) {
+    const int first = blockIdx.y / PARTS * GROUP, row = threadIdx.x % 32 / 4;
+    const int warp = blockIdx.y % PARTS * CLUSTER_WARPS + blockIdx.x * WARPS + threadIdx.x / 32;
+    const int chunk = 4 * warp + threadIdx.x % 4;
     const int num_tokens = min(p.num_tokens - first, GROUP);
-    place = {first, num_tokens, first + min(row, num_tokens - 1), min(chunk, CHUNKS - 1), chunk < CHUNKS, barrier};
+    return {first, num_tokens, first + min(row, num_tokens - 1), min(chunk, CHUNKS - 1), chunk < CHUNKS};
+  }
+
+  DEVICE Projector(const Problem& p) : place(place_of(p)) {
 #pragma unroll
     for (int i = 0; i < TILES * 2; ++i) prefetch_to_l2(source(p, i / 2, threadIdx.x % N, i % 2));
   }
@@ -235,70 +298,86 @@ struct Projector {
       const int token = lane % 4 * 2 + i;
       auto both = [&](int tile) { return products[tile][i] + products[tile][i + 2]; };
       send_if(real && token < place.num_tokens, token % CLUSTER,
-              &received[token / CLUSTER][blockIdx.x * WARPS + warp][lane / 4], place.barrier,
+              &received[token / CLUSTER][blockIdx.x * WARPS + warp][lane / 4], barrier(0),
               {both(0), both(1), both(2), squares[i]});
     }
 
     const int token = warp * CLUSTER + blockIdx.x, row = lane % 4 * 8 + lane / 4;
     if (token >= place.num_tokens) return;
-    barrier_wait(place.barrier, !real);
+    barrier_wait(barrier(0), !real);
     float totals[WARPS] = {};
 #pragma unroll
     for (int i = 0; i < CLUSTER_WARPS; ++i) totals[i % WARPS] += ((const float*)received[warp][i])[lane];
     store_if(real && (row < MIX || row == 24 + token),
-             p.sums + ((place.first + token) * SUMS + min(row, MIX)) * PARTS + part,
+             p.sums + ((place.first + token) * SUMS + min(row, MIX)) * PARTS + blockIdx.y % PARTS,
              (totals[0] + totals[1]) + (totals[2] + totals[3]));
   }
 };
 
-// A mix that comes as sums is finished before the wait. They may still be being written then, so they are read again
-// after it. Meanwhile the other warps rehearse the job on zeros, storing nothing, to bring its code into the caches.
+// A mix that comes as sums is finished by a warp of a second warpgroup, which gives its registers to the first. They
+// meet only when the output is there.
+DEVICE void meet_finisher() { sync_threads(1, THREADS + 32); }
+
+DEVICE void finish(const Problem& p, const MixWeights& w) {
+  const int token = blockIdx.y, lane = threadIdx.x % 32;
+  finish_mix(finished_mix, p.mixes + token * SUMS * PARTS, w);
+  meet_finisher();
+  if (!OWN_READ && blockIdx.x == 0 && lane < MIX) p.finished[token * MIX + lane] = finished_mix[lane];
+}
+
+// While it waits for such a mix, a block has time to rehearse its job on zeros.
 template <typename Job>
-DEVICE void run(const Problem& p, const MixWeights& w, const Mailboxes& mailboxes, u32 barrier) {
-  const Job job(p, barrier);
+DEVICE void run(const Problem& p, const Mailboxes& mailboxes) {
+  const Job job(p);
   const Place& place = job.place;
-  Sums<Job::TOKENS> early, late;
-  if constexpr (FINISHES) early.load(p.mixes, place.first, place.num_tokens);
   if (threadIdx.x == 0) {
-    barrier_init(barrier, 1);
-    barrier_arrive_expecting(barrier, job.expected_bytes());
+    for (int i = 0; i <= OWN_READ; ++i) {
+      barrier_init(barrier(i), 1);
+      barrier_arrive_expecting(barrier(i), (1 + i) * job.expected_bytes());
+    }
     fence_barrier_init();
   }
   arrive_in_cluster();
-  if constexpr (FINISHES) early.finish(mixes, w);
   await_cluster();
 #pragma unroll 1
-  for (int real = !FINISHES || in_finishing_warp(); real < 2; ++real) {
+  for (int real = !FINISHES; real < 2; ++real) {
     typename Job::Weights weights = {};
     Columns columns;
     Mix mix;
-    uint4 total = {};  // over the ranks
+    uint4 output = {};
     if (real) {
       const int chunk = place.token * CHUNKS + place.chunk;
       OneShot shot(mailboxes);
-      const float* own = FINISHES ? mixes[place.token - place.first] : p.mixes + place.token * MIX;
       weights = job.load_weights(p);
-      if constexpr (FINISHES) __syncthreads(), mix.load(own);
       pdl_wait();
       if constexpr (REDUCES) shot.begin();
-      columns.load(p, place, !REDUCES || Job::SENDS);
-      if constexpr (FINISHES) late.load(p.mixes, place.first, place.num_tokens);
-      else mix.load(own);
-      if constexpr (REDUCES && Job::SENDS) shot.send(chunk, columns.own_output());
-      if (FINISHES && late.differ_in_block(early)) late.finish(mixes, w), __syncthreads(), mix.load(own);
-      if constexpr (REDUCES) shot.count_block(), total = shot.receive_sum<true>(chunk);
+      columns.load(p, place);
+      if constexpr (!FINISHES && (WRITES || !(PROJECTS || OWN_READ))) mix.load(p.mixes + place.token * MIX);
+      output = columns.own_output();
+      if constexpr (REDUCES) shot.send(chunk, output), output = shot.receive_sum<true>(chunk);
+      if constexpr (FINISHES) meet_finisher(), mix.load(finished_mix);
+      else if constexpr (REDUCES) __syncthreads();
+      if constexpr (REDUCES) shot.count_block();
     }
-    if constexpr (WRITES) columns.write_output(REDUCES ? total : columns.own_output(), mix);
+    if constexpr (WRITES) columns.write_output(output, mix);
     job(p, weights, columns.streams, mix, real);
   }
 }
 
-// The grid's x is the cluster. Along y come the tokens, and then the parts of each group.
-extern "C" __global__ void __launch_bounds__(THREADS)
+constexpr int JOB_REGISTERS = OWN_READ ? 248 : 168, FINISHER_REGISTERS = 56;
+
+// The grid's x is the cluster. Along y are the tokens, or the parts of each group.
+extern "C" __global__ void __maxnreg__(FINISHES ? (JOB_REGISTERS + FINISHER_REGISTERS) / 2 : 255)
     advance_streams(const __grid_constant__ Problem p, const __grid_constant__ MixWeights w,
                     const __grid_constant__ Mailboxes mailboxes) {
-  __shared__ u64 barrier;
   pdl_trigger();
-  if (PROJECTS && blockIdx.y >= p.num_tokens) run<Projector>(p, w, mailboxes, shared_address(&barrier));
-  else run<Reader>(p, w, mailboxes, shared_address(&barrier));
+  if (!FINISHES || __shfl_sync(~0u, threadIdx.x < THREADS, 0)) {
+    if constexpr (FINISHES) grow_registers<JOB_REGISTERS>();
+    if constexpr (PROJECTS) run<Projector>(p, mailboxes);
+    else run<Reader>(p, mailboxes);
+  } else if constexpr (FINISHES) {
+    shrink_registers<FINISHER_REGISTERS>();
+    arrive_in_cluster();
+    if (threadIdx.x < THREADS + 32) finish(p, w);
+  }
 }

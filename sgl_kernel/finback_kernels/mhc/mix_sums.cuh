@@ -12,47 +12,38 @@ struct MixWeights {
   float eps, norm_eps;
 };
 
-DEVICE bool in_finishing_warp() { return threadIdx.x >= THREADS - 32; }
+// One of a token's sums. The loads bypass L1, which would keep what it saw before the wait.
+DEVICE float load_sum(const float* sums, int index) {
+  const float4 *parts = (const float4*)sums + index * (PARTS / 4), a = __ldcg(parts), b = __ldcg(parts + 1);
+  return ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
+}
 
-// A thread's share of the sums of a block's tokens, of which there are at most TOKENS.
-template <int TOKENS>
-struct Sums {
-  static constexpr int COUNT = (TOKENS * SUMS + THREADS - 1) / THREADS;
-  float at[COUNT];
-
-  // The loads bypass L1, which would keep what it saw before the wait.
-  DEVICE void load(const float* all, int first_token, int num_tokens) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      const int index = first_token * SUMS + min(i * THREADS + (int)threadIdx.x, num_tokens * SUMS - 1);
-      const float4 *parts = (const float4*)all + index * (PARTS / 4), a = __ldcg(parts), b = __ldcg(parts + 1);
-      at[i] = ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
-    }
-  }
-
-  DEVICE bool differ_in_block(const Sums& other) const {
-    bool differ = false;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) differ |= __float_as_uint(at[i]) != __float_as_uint(other.at[i]);
-    return __syncthreads_or(differ);
-  }
-
-  // The finishing warp writes the mixes, a lane for each token. The others return early, and must synchronise to read.
-  DEVICE void finish(float (*mixes)[MIX], const MixWeights& w) const {
-    __shared__ float sums[COUNT * THREADS];
-    __shared__ float2 lines[THREADS];
-    const int own = min((int)threadIdx.x, MIX - 1), token = threadIdx.x % TOKENS;
-    lines[threadIdx.x] = {__ldg(w.scale + min(own / N, 2)), __ldg(w.base + own)};
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) sums[i * THREADS + threadIdx.x] = at[i];
-    __syncthreads();
-    if (!in_finishing_warp()) return;
-    const float factor = rsqrtf(sums[token * SUMS + MIX] * (1.0f / (N * WIDTH)) + w.norm_eps);
+// A warp finishes a token's mix before the wait. The sums may still be being written then, so it reads them again after
+// the wait, and starts over if they differ.
+DEVICE void finish_mix(float* finished, const float* token_sums, const MixWeights& w) {
+  static_assert(!FINISHES || SUMS <= 32);
+  __shared__ float sums[32];
+  __shared__ float2 lines[32];  // each logit's slope and bias
+  const int lane = threadIdx.x % 32, logit = min(lane, MIX - 1);
+  const float2 line = {__ldg(w.scale + min(logit / N, 2)), __ldg(w.base + logit)};
+  float own = load_sum(token_sums, min(lane, SUMS - 1));
+  lines[lane] = line;
+#pragma unroll 1
+  for (;;) {
+    sums[lane] = own;
+    __syncwarp();
+    const float factor = rsqrtf(sums[MIX] * (1.0f / (N * WIDTH)) + w.norm_eps);
     float mix[MIX];
 #pragma unroll
-    for (int i = 0; i < MIX; ++i) mix[i] = sums[token * SUMS + i] * factor * lines[i].x + lines[i].y;
+    for (int i = 0; i < MIX; ++i) mix[i] = sums[i] * factor * lines[i].x + lines[i].y;
     activate(mix, w.sinkhorn_steps, w.eps);
 #pragma unroll
-    for (int i = 0; i < MIX; ++i) mixes[token][i] = mix[i];
+    for (int i = 0; i < MIX; ++i) finished[i] = mix[i];
+    __syncwarp();
+
+    pdl_wait();
+    const float settled = load_sum(token_sums, min(lane, SUMS - 1));
+    if (!__any_sync(~0u, __float_as_uint(settled) != __float_as_uint(own))) return;
+    own = settled;
   }
-};
+}

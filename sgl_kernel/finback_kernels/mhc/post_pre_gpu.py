@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback_kernels import providers
-from finback_kernels.gemm.linear_gpu import empty_rows
+from finback_kernels.formats import empty_rows
 from finback_kernels.gpu.common import (
     inverse_of_power,
     launch_options,
@@ -23,6 +23,7 @@ from finback_kernels.gpu.common import (
     round_bf16,
 )
 from finback_kernels.gpu.e4m3 import to_e4m3
+from finback_kernels.mhc import advance_streams as few_tokens
 from finback_kernels.mhc import wide_boundary
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
 
@@ -135,8 +136,12 @@ def _read_streams_kernel(
 
 
 def hc_post_pre(streams: Streams, weights: MixWeights, norm: Tensor, eps: float) -> Advanced:
-    streams = streams.reduced()
-    if providers.choose("hc_post_pre", norm.device, streams, norm, weights) == wide_boundary.SOURCE:
+    provider = providers.choose("hc_post_pre", norm.device, streams, norm, weights)
+    if provider != few_tokens.SOURCE or not few_tokens.reduces(streams):
+        streams = streams.reduced()
+    if provider == few_tokens.SOURCE:
+        return few_tokens.advance(streams, norm, eps, weights)
+    if provider == wide_boundary.SOURCE:
         return wide_boundary.advance(streams, norm, eps, weights, computes_pre=True)
     num_tokens, n, width = streams.values.shape
     tokens, columns = FEW_TILE if num_tokens <= FEW_TOKENS else MANY_TILE

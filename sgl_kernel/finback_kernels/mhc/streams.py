@@ -97,8 +97,8 @@ def advance_streams(
 
 
 @op
-def mix_coefficients(values: Tensor, weights: MixWeights, norm_eps: float) -> Tensor:
-    """Computes a sublayer's mix from the streams [T, n, D] that it starts with."""
+def mix_coefficients(values: Tensor, weights: MixWeights, norm_eps: float) -> Tensor | MixSums:
+    """Computes a sublayer's mix from the streams [T, n, D] that it starts with. A kernel may only begin it."""
     return _coefficients(rms(values.flatten(1), norm_eps) @ weights.projection.float().sum(0).T, weights)
 
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from finback_kernels import providers
-from finback_kernels.gemm.linear_gpu import empty_rows
+from finback_kernels.formats import empty_rows
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
 from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale, round_bf16
 from finback_kernels.gpu.e4m3 import to_e4m3
 from finback_kernels.mhc import advance_streams as few_tokens
 from finback_kernels.mhc import wide_boundary
-from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
+from finback_kernels.mhc.streams import Advanced, MixSums, MixWeights, Streams
 
 _BLOCK = 1024  # columns
 
@@ -101,7 +101,7 @@ def advance_streams(streams: Streams, norm: Tensor, eps: float, weights: MixWeig
     if provider != few_tokens.SOURCE or not few_tokens.reduces(streams):
         streams = streams.reduced()
     if provider == few_tokens.SOURCE:
-        return few_tokens.advance(streams, norm, eps, weights)
+        return few_tokens.advance(streams, norm, eps)
     if provider == wide_boundary.SOURCE:
         assert weights is not None
         return wide_boundary.advance(streams, norm, eps, weights, computes_pre=False)
@@ -172,7 +172,9 @@ def mix_coefficients_kernel(
     tl.store(mix + cells, matrix, inside)
 
 
-def mix_coefficients(values: Tensor, weights: MixWeights, norm_eps: float) -> Tensor:
+def mix_coefficients(values: Tensor, weights: MixWeights, norm_eps: float) -> Tensor | MixSums:
+    if providers.choose("mix_coefficients", values.device, values) == few_tokens.SOURCE:
+        return few_tokens.begin_mix(values, weights, norm_eps)
     num_tokens, n, width = values.shape
     parts, squares = narrow_gemm(values.flatten(1), weights.projection.flatten(0, 1), with_squares=True)
     mixes, num_parts = parts.new_empty(num_tokens, n * (n + 2)), parts.shape[1]

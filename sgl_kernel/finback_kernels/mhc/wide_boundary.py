@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from finback_kernels.gemm.linear_gpu import empty_rows
+from finback_kernels.formats import empty_rows
 from finback_kernels.gpu import nvrtc
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
 

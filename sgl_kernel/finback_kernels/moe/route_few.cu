@@ -3,13 +3,12 @@
 // A scoring block has eight experts' weights in registers before its predecessor ends, with split-K over its warps. It
 // takes four tokens at a time, and posts their scores in the gate's workspace. The last block, with a warp for each
 // token, polls the scores themselves, which spares a fence and a flag. It empties the workspace and writes the routing.
+// Both kinds of block rehearse before their wait.
 //
 // Macros: E (experts, a multiple of 4), K (inputs, a multiple of 8), CHOSEN.
-#include "gpu/hopper.cuh"
+#include "gemm/eight_rows.cuh"
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS;      // 16 would leave a GEMM's block no registers beside this one
 constexpr int SCORERS = (E + 7) / 8;                // the grid has one or more teams of them, which share the tokens
-constexpr int STEPS = (K + THREADS - 1) / THREADS;  // of 32 inputs, for each warp
 constexpr int SLOTS = (E + 127) / 128 * 4;          // consecutive experts, for each lane that chooses
 constexpr u32 POSTED = 0x80000000;                  // no score is negative, so the sign tells one from an empty place
 constexpr int BARRED = 0x80000000;                  // below every key
@@ -29,16 +28,10 @@ struct Problem {
   float scale;
 };
 
-DEVICE uint4 load_once(const uint4* source) {
-  uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(source)
+DEVICE void post_if(u32 wanted, u32* place, float score) {
+  asm volatile(IF_FIRST_OPERAND("st.relaxed.gpu.global.u32 [%1], %2")
+               ::"r"(wanted), "l"(place), "r"(__float_as_uint(score) | POSTED)
                : "memory");
-  return v;
-}
-DEVICE void post(u32* place, float score) {
-  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(place), "r"(__float_as_uint(score) | POSTED) : "memory");
 }
 DEVICE void peek_four(u32* words, const u32* places) {
   asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -56,51 +49,21 @@ DEVICE float score(float logit) {
 }
 
 DEVICE void post_scores(const Problem& p) {
-  __shared__ float parts[WARPS][32];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int expert = blockIdx.x % SCORERS * 8 + lane / 4, first_run = warp * STEPS * 4 + lane % 4;
-  auto inside = [&](int step) { return K % THREADS == 0 || first_run + 4 * step < K / 8; };
-  uint4 w[STEPS];
-#pragma unroll
-  for (int step = 0; step < STEPS; ++step)
-    w[step] = inside(step) ? load_once(p.weight + min(expert, E - 1) * (K / 8) + first_run + 4 * step) : uint4{};
-
-  uint2 x[STEPS];
-  auto load_tokens = [&](int first) {
-    const int token = first + lane / 8;
-    const u32* row = p.x + token * (K / 2) + 4 * first_run + lane / 4 % 2;
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step)
-      x[step] = token < p.num_tokens && inside(step) ? uint2{row[16 * step], row[16 * step + 2]} : uint2{};
-  };
-  pdl_wait();
-  pdl_trigger();
-
-  int first = blockIdx.x / SCORERS * 4;
-  const int stride = (gridDim.x - 1) / SCORERS * 4;
-  load_tokens(first);
+  const int expert = blockIdx.x % SCORERS * 8 + threadIdx.x % 32 / 4;
+  const EightRows rows(p.weight + min(expert, E - 1) * (K / 8));
+  const int stride = (gridDim.x - 1) / SCORERS * 4, start = blockIdx.x / SCORERS * 4;
 #pragma unroll 1
-  do {
-    // Rows e and 8 + e are the even and the odd words of expert e, which fills the product and takes them as they were
-    // loaded. Columns 2 t and 2 t + 1 are those of token t. So lane 4 e + t gets a logit as `sums[0] + sums[3]`.
-    float sums[2][4] = {};
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) multiply_in_warp(sums[step % 2], w[step], x[step]);
-    parts[warp][lane] = (sums[0][0] + sums[0][3]) + (sums[1][0] + sums[1][3]);
-    __syncthreads();
-    if (const int token = first + lane % 4; warp == 0 && token < p.num_tokens && expert < E) {
-      float halves[2] = {};
-#pragma unroll
-      for (int part = 0; part < WARPS; ++part) halves[part % 2] += parts[part][lane];
-      post(p.workspace + token * E + expert, score(halves[0] + halves[1]));
-    }
-    load_tokens(first += stride);
-    __syncthreads();
-  } while (first < p.num_tokens);
+  for (int first = start - stride; first < p.num_tokens; first += stride) {  // from a rehearsal on
+    if (first == start) pdl_wait(), pdl_trigger();
+    const int token = first + threadIdx.x % 4;
+    const float logit = rows.times(p.x + first * (K / 2), first < start ? 0 : p.num_tokens - first);
+    const bool posts = first >= start && threadIdx.x < 32 && token < p.num_tokens && expert < E;
+    post_if(posts, p.workspace + token * E + expert, score(logit));
+  }
 }
 
 // The bound turns a lost score into an error instead of a hang.
-DEVICE void collect_scores(u32* workspace, float (&scores)[SLOTS], int lane) {
+DEVICE void collect_scores(u32* workspace, float (&scores)[SLOTS], int lane, bool real) {
   u32 words[SLOTS], all, tries = 0;
   do {
     if (++tries == 1 << 25) __trap();
@@ -109,12 +72,12 @@ DEVICE void collect_scores(u32* workspace, float (&scores)[SLOTS], int lane) {
     all = POSTED;
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot) all &= words[slot];
-  } while (!__all_sync(~0u, all));
+  } while (!__all_sync(~0u, all) && real);
   __syncwarp();
 #pragma unroll
   for (int slot = 0; slot < SLOTS; ++slot) {
     scores[slot] = fabsf(__uint_as_float(words[slot]));
-    if (slot % 4 == 0 && lane * SLOTS + slot < E) *(uint4*)(workspace + lane * SLOTS + slot) = {};
+    if (slot % 4 == 0) store_if(real && lane * SLOTS + slot < E, (uint4*)(workspace + lane * SLOTS + slot), {});
   }
 }
 
@@ -141,11 +104,11 @@ DEVICE u32 choose(int (&keys)[SLOTS], int lane) {
   return chosen;
 }
 
-DEVICE void route_token(const Problem& p, int token, bool live, const float (&biases)[SLOTS], int* counts, int lane) {
+DEVICE void route_token(const Problem& p, int token, bool live, const float (&biases)[SLOTS], int* counts, int lane,
+                        bool real) {
   float scores[SLOTS];
   int keys[SLOTS];
-  collect_scores(p.workspace + token * E, scores, lane);
-  pdl_trigger();  // now that the scorers have left, the experts' blocks spread over all SMs
+  collect_scores(p.workspace + token * E, scores, lane, real);
 #pragma unroll
   for (int slot = 0; slot < SLOTS; ++slot)
     keys[slot] = lane * SLOTS + slot < E ? key(scores[slot], biases[slot]) : BARRED;
@@ -160,10 +123,10 @@ DEVICE void route_token(const Problem& p, int token, bool live, const float (&bi
   }
 #pragma unroll
   for (int place = 0; place < CHOSEN; ++place) total += __shfl_sync(~0u, share, place);
-  if (lane >= CHOSEN) return;
-  p.experts[pair] = live ? (int)expert : -1;
-  p.weights[pair] = (p.normalize ? __fdividef(share, total + 1e-20f) : share) * p.scale;
-  if (live) p.pairs[expert * p.num_tokens + arrival] = pair;
+  const bool stores = real && lane < CHOSEN;
+  store_if(stores, (u32*)p.experts + pair, live ? expert : ~0u);
+  store_if(stores, p.weights + pair, (p.normalize ? __fdividef(share, total + 1e-20f) : share) * p.scale);
+  store_if(stores && live, (u32*)p.pairs + expert * p.num_tokens + arrival, pair);
 }
 
 DEVICE void write_routing(const Problem& p) {
@@ -174,21 +137,25 @@ DEVICE void write_routing(const Problem& p) {
   for (int slot = 0; slot < SLOTS; ++slot) biases[slot] = p.bias[min(lane * SLOTS + slot, E - 1)];
   for (int expert = threadIdx.x; expert < E; expert += THREADS) counts[expert] = 0;
   __syncthreads();
-  pdl_wait();
+  pdl_trigger();
 
-  const int num_live = *p.num_live;
 #pragma unroll 1
-  for (int token = threadIdx.x / 32; token < p.num_tokens; token += WARPS)
-    route_token(p, token, token < num_live, biases, counts, lane);
-  __syncthreads();
-  int num_used = 0;
+  for (int real = 0; real < 2; ++real) {
+    if (real) pdl_wait();
+    const int num_live = real ? *p.num_live : 0;
+#pragma unroll 1
+    for (int token = threadIdx.x / 32; token < p.num_tokens; token += WARPS)
+      route_token(p, token, token < num_live, biases, counts, lane, real);
+    __syncthreads();
+    int num_used = 0;
 #pragma unroll
-  for (int first = 0; first < E; first += THREADS) {
-    const int expert = first + threadIdx.x, count = expert < E ? counts[expert] : 0;
-    if (expert < E) p.counts[expert] = count;
-    num_used += __syncthreads_count(count);
+    for (int first = 0; first < E; first += THREADS) {
+      const int expert = first + threadIdx.x, count = expert < E ? counts[expert] : 0;
+      store_if(real && expert < E, (u32*)p.counts + expert, count);
+      num_used += __syncthreads_count(count);
+    }
+    if (real && threadIdx.x < 2) atomicAdd(p.usage + threadIdx.x, threadIdx.x == 0 ? num_used : 1);
   }
-  if (threadIdx.x < 2) atomicAdd(p.usage + threadIdx.x, threadIdx.x == 0 ? num_used : 1);
 }
 
 // The scorers wait for nothing in this grid and are scheduled first, so the grid need not be resident all at once.

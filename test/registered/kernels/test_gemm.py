@@ -91,7 +91,10 @@ def test_quantize_rows_gives_q8_values(kernel_device, width, num_groups):
         (4, 32, 1024, [3]),
         (1, 160, 288, [70]),
         (1, 96, 32, [9]),
-        pytest.param(1, 1792, 5120, [1, 9, 17, 64, 200, 2500], marks=gpu),
+        pytest.param(1, 1024, 4096, [1, 3, 8], marks=gpu),
+        pytest.param(2, 1024, 4096, [2, 5], marks=gpu),
+        pytest.param(1, 4096, 1280, [1, 6], marks=gpu),
+        pytest.param(1, 1792, 5120, [1, 6, 9, 17, 64, 200, 2500], marks=gpu),
         pytest.param(1, 32768, 1280, [1, 90, 130], marks=gpu),
         pytest.param(8, 1024, 4096, [1, 33, 700], marks=gpu),
         pytest.param(1, 5120, 8192, [8, 64, 2200], marks=gpu),
@@ -137,7 +140,11 @@ def test_quantized_linear(kernel_device, layout, num_groups, num_outputs, num_in
 @layouts
 @pytest.mark.parametrize(
     ("hidden", "width", "token_counts"),
-    [(128, 96, [1, 20]), pytest.param(5120, 2304, [1, 6, 16, 30, 64, 512, 1500], marks=gpu)],
+    [
+        (128, 96, [1, 20]),
+        pytest.param(5120, 288, [1, 3, 8], marks=gpu),
+        pytest.param(5120, 2304, [1, 6, 16, 30, 64, 512, 1500], marks=gpu),
+    ],
 )
 def test_shared_expert(kernel_device, layout, hidden, width, token_counts):
     experts = random_experts(Format.Q8, 1, hidden, width, kernel_device)
@@ -157,9 +164,10 @@ def test_shared_expert(kernel_device, layout, hidden, width, token_counts):
         (Format.Q4I, 8, 3, 128, 128, [2, 50]),
         (Format.Q4I, 3, 1, 96, 32, [7]),
         (Format.Q8, 4, 2, 128, 64, [9]),
+        pytest.param(Format.Q4I, 8, 6, 4096, 256, [2, 4, 8], marks=gpu),  # a few tokens that share their experts
         pytest.param(Format.Q8, 16, 8, 7168, 2048, [2, 64, 700], marks=gpu),
         pytest.param(Format.Q4I, 48, 6, 5120, 2304, [2, 8, 64, 128, 300, 512, 600, 2048, 2900], marks=gpu),
-        pytest.param(Format.Q4I, 384, 6, 5120, 288, [2, 33, 512, 1024, 2048, 4096], marks=gpu),
+        pytest.param(Format.Q4I, 384, 6, 5120, 288, [2, 3, 8, 33, 512, 1024, 2048, 4096], marks=gpu),
     ],
 )
 def test_routed_experts(kernel_device, layout, format, num_experts, num_chosen, hidden, width, token_counts):
@@ -233,8 +241,10 @@ def test_every_token_may_choose_one_expert(kernel_device, layout):
 
 
 @gpu
-def test_plain_linear():
-    x, weight = (torch.randn(rows, 5120, device="cuda").bfloat16() for rows in (3, 1024))
+@pytest.mark.parametrize("shape", [(3, 1024, 5120), (1, 32, 5120), (8, 2624, 4096), (5, 13, 136), (9, 1024, 5120)])
+def test_plain_linear(shape):
+    *counts, width = shape
+    x, weight = (torch.randn(rows, width, device="cuda").bfloat16() for rows in counts)
     assert_rows_close(plain_linear.kernel(x, weight), plain_linear.twin(x, weight), 1e-4)
 
 

@@ -76,7 +76,10 @@ def test_mix_coefficients(kernel_device, n, hidden, num_tokens):
         MixWeights(split_projection(projection, dtype), base, scale, 20, 1e-6)
         for dtype in (torch.bfloat16, torch.float32)
     )
-    assert_rows_close(mix_coefficients.kernel(values, packed, 1e-20), mix_coefficients.twin(values, exact, 1e-20), 1e-4)
+    mix = mix_coefficients.kernel(values, packed, 1e-20)
+    assert_rows_close(
+        finish_mix(mix) if isinstance(mix, MixSums) else mix, mix_coefficients.twin(values, exact, 1e-20), 1e-4
+    )
 
 
 @pytest.fixture
@@ -117,9 +120,9 @@ def test_sums_finish_as_the_mix():
 def test_each_call_finishes_the_mix_that_the_last_began(hopper, n, hidden, num_tokens):
     values = (torch.randn(num_tokens, n, hidden, device=hopper) * 3).bfloat16()
     streams = Streams(values, torch.rand(num_tokens, n * (n + 2), device=hopper))
-    for num_routed, projects in ((0, True), (6, True), (6, True), (0, False)):
+    for num_routed in (0, 6, 6, 0):
         norm, weights, outputs = sublayer(hopper, n, hidden, num_tokens, num_routed)
-        actual = advance_streams.kernel(streams, norm, 1e-6, True, weights if projects else None)
+        actual = advance_streams.kernel(streams, norm, 1e-6, True)
         if streams.output is not None:
             torch.testing.assert_close(actual.finished, finish_mix(streams.mix), rtol=2e-5, atol=0)
             streams, values = streams._replace(mix=actual.finished), actual.values
@@ -127,9 +130,9 @@ def test_each_call_finishes_the_mix_that_the_last_began(hopper, n, hidden, num_t
         assert streams.output is None or relative_errors(values, expected.values).max() < 1e-3
         assert_rows_close(actual.x, expected.x, 2e-3)
         assert_rows_close(actual.rows.dequantize(), quantize_rows.twin(actual.x, True).dequantize(), 1e-4)
-        if projects:
-            assert_rows_close(finish_mix(actual.mix), mix_coefficients.twin(values, weights, 1e-6), 1e-5)
-        streams = Streams(values, actual.mix, *outputs)
+        sums = mix_coefficients.kernel(values, weights, 1e-6)
+        assert_rows_close(finish_mix(sums), mix_coefficients.twin(values, weights, 1e-6), 1e-5)
+        streams = Streams(values, sums, *outputs)
 
 
 @pytest.mark.gpu
@@ -145,7 +148,7 @@ def test_sums_that_change_after_a_call_has_started_are_seen(hopper):
         stale.parts.copy_(right.parts)[place] = torch.nan
         copy_late(stale.parts, right.parts)
         actual = advance_streams.kernel(Streams(values, stale, *outputs), norm, 1e-6, True, weights)
-        assert all(map(torch.equal, *((each.values, each.x, each.mix.parts) for each in (actual, expected))))
+        assert all(map(torch.equal, *((each.values, each.x, each.finished) for each in (actual, expected))))
 
 
 @pytest.mark.gpu
@@ -154,10 +157,11 @@ def test_a_token_is_not_touched_by_the_others_of_its_group(hopper):
     values = outputs[1][:, :4].clone()
     streams = Streams(values, sums_of(values, weights), *outputs)
     expected = advance_streams.kernel(streams, norm, 1e-6, True, weights)
+    sums = mix_coefficients.kernel(values, weights, 1e-6).parts
     values[0::2] = streams.mix.parts[0::2] = torch.nan
     actual = advance_streams.kernel(streams, norm, 1e-6, True, weights)
     assert torch.equal(actual.x[1::2], expected.x[1::2])
-    assert torch.equal(actual.mix.parts[1::2], expected.mix.parts[1::2])
+    assert torch.equal(mix_coefficients.kernel(values, weights, 1e-6).parts[1::2], sums[1::2])
 
 
 @pytest.mark.parametrize("hidden", [96, 5120])

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from finback_kernels.attention.latent_attention import LatentCache
-from finback_kernels.formats import Records
+from finback_kernels.formats import Format, Records, Rows
+from finback_kernels.gemm.tiles import empty_tiles
 from finback_kernels.gpu import cards
 from finback_kernels.mhc.streams import MixWeights, Streams
 from finback_kernels.moe.router import Gate, empty_workspace
@@ -17,7 +18,8 @@ providers = pytest.importorskip("finback_kernels.providers")
 
 register_cpu_ci(est_time=5)
 
-META = torch.device("meta")
+META, BY_LAYOUT = torch.device("meta"), providers.BY_LAYOUT
+OTHERS = {"Triton", "NCCL", "cuBLAS", BY_LAYOUT}
 
 
 def empty(*shape):
@@ -30,6 +32,13 @@ def route(num_tokens):
         empty(num_tokens, 5120),
         Gate(empty(384, 5120), empty(384), 6, True, 1.5, workspace=empty_workspace(384, META)),
     )
+
+
+def gemm(format, batch, num_outputs, num_inputs, num_tokens, limit=None):
+    weight = empty_tiles(format, (batch, num_outputs, num_inputs), META, gated=limit is not None)
+    lists = providers.few_gemm.Lists(None, None, empty(num_tokens, 6), 1) if batch > 1 else None
+    x = empty(num_tokens, num_inputs)
+    return "gemm", providers.few_gemm.Call(x if lists and not limit else Rows(x, x), weight, lists, limit)
 
 
 def boundary(op, num_tokens, width):
@@ -55,6 +64,16 @@ def select_entries():
 
 CASES = [
     (("linear",), "tiled_gemm.cu", "Triton"),
+    (gemm(Format.Q8, 1, 1792, 5120, 8), "few_gemm.cu", BY_LAYOUT),
+    (gemm(Format.Q8, 1, 1792, 5120, 9), BY_LAYOUT, BY_LAYOUT),
+    (gemm(Format.Q8, 1, 32768, 1280, 1), BY_LAYOUT, BY_LAYOUT),
+    (gemm(Format.Q4I, 384, 576, 5120, 1, limit=10.0), "few_gemm.cu", BY_LAYOUT),
+    (gemm(Format.Q4I, 384, 576, 5120, 6, limit=10.0), BY_LAYOUT, BY_LAYOUT),
+    (gemm(Format.Q4I, 384, 5120, 288, 6), "few_down.cu", BY_LAYOUT),
+    (gemm(Format.Q4I, 48, 5120, 2304, 1), BY_LAYOUT, BY_LAYOUT),
+    (("plain_linear", empty(8, 5120), empty(32, 5120)), "few_plain.cu", "cuBLAS"),
+    (("plain_linear", empty(1, 5120), empty(16160, 5120)), "cuBLAS", "cuBLAS"),
+    (boundary("hc_post_pre", 64, 4096), "advance_streams.cu", "Triton"),
     (route(32), "route_few.cu", "Triton"),
     (route(33), "Triton", "Triton"),
     (boundary("advance_streams", 176, 5120), "advance_streams.cu", "Triton"),
@@ -100,7 +119,7 @@ def test_hopper_gets_the_first_that_fits_and_then_its_successor(call, first, suc
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (13, 0)])
 def test_an_older_or_unknown_card_gets_no_cuda_kernel(monkeypatch, capability):
     monkeypatch.setattr(cards, "capability", lambda device: capability)
-    assert {choose(*call) for call, *_ in CASES} == {"Triton", "NCCL"}
+    assert {choose(*call) for call, *_ in CASES} == OTHERS
 
 
 @pytest.mark.parametrize("capability", [(10, 0), (10, 3), (12, 0), (12, 1)])
@@ -116,7 +135,7 @@ def test_the_indexers_scores_are_withdrawn_with_its_selection():
 
 def test_the_table_lists_every_cuda_file_and_no_two_share_a_name():
     rows = [provider for choices in providers.PROVIDERS.values() for provider in choices]
-    listed = {name for row in rows for name in (row.name, *row.partners)} - {"Triton", "NCCL", "scaled_gemm"}
+    listed = {name for row in rows for name in (row.name, *row.partners)} - OTHERS - {"scaled_gemm"}
     assert sorted(listed) == sorted(path.name for path in Path(providers.__file__).parent.rglob("*.cu"))
 
 

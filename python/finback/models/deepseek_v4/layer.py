@@ -1,6 +1,7 @@
 """One layer and the final merge of the streams. Both take any prefix, so that draft layers are the same code."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -69,8 +70,5 @@ class Layer:
 
     def attend(self, start: Input, metadata: AttentionMetadata, cache: LayerCache) -> Streams:
         q, entries = self.attention.prepare(start, metadata, cache, self.side)
-        self.side.fork()
-        output = self.attention.attend(q, metadata, cache.window, entries)
-        with self.side.join():
-            mix = self.attention_connection.mix(start)
-        return Streams(start.streams.values, mix, *output)
+        attend = partial(self.attention.attend, q, metadata, cache.window, entries)
+        return self.attention_connection.around(start, self.side, attend)

@@ -1,6 +1,7 @@
 """One layer, which is attention and experts inside hyper-connections, and the final merge of the streams."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.weights import Stored
-from finback_kernels.mhc.streams import MixSums, Streams, advance_streams
+from finback_kernels.mhc.streams import Streams, advance_streams
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,6 @@ class Merge:
 
 @dataclass(frozen=True)
 class Layer:
-    """A sublayer's mix is first needed when its output is written, so a missing one is computed on the side stream."""
-
     engram: Engram | None
     compressor: Compressor | None
     attention_connection: HyperConnection
@@ -88,13 +87,5 @@ class Layer:
     ) -> tuple[Streams, Selection]:
         latent, q = self.attention.project(start.quantized, metadata, cache)
         selection = self.attention.select(start.x, latent, metadata, cache, selection)
-        if start.mix is None:
-            self.side.fork()
-        output = self.attention.attend(q, metadata, cache, selection)
-        return Streams(start.streams.values, self._join_mix(start), *output), selection
-
-    def _join_mix(self, start: Input) -> Tensor | MixSums:
-        if start.mix is not None:
-            return start.mix
-        with self.side.join():
-            return self.attention_connection.mix(start)
+        attend = partial(self.attention.attend, q, metadata, cache, selection)
+        return self.attention_connection.around(start, self.side, attend), selection

@@ -1,5 +1,6 @@
 """A sublayer's place among the streams: its hyper-connection, and the experts inside one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,6 +12,7 @@ from finback.models.hyper.moe import Moe
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.weights import Stored
+from finback.parallel.exchange import Output
 from finback_kernels.formats import Rows
 from finback_kernels.mhc.streams import (
     Advanced,
@@ -75,6 +77,15 @@ class HyperConnection:
 
     def mix(self, start: Input) -> Tensor | MixSums:
         return mix_coefficients(start.streams.values, self.weights, self.eps) if start.mix is None else start.mix
+
+    def around(self, start: Input, side: SideStream, sublayer: Callable[[], Output]) -> Streams:
+        """Runs the sublayer. Its mix is first needed when its output is written, so a missing one runs beside it."""
+        if start.mix is not None:
+            return Streams(start.streams.values, start.mix, *sublayer())
+        side.fork()
+        output = sublayer()
+        with side.join():
+            return Streams(start.streams.values, self.mix(start), *output)
 
 
 @dataclass(frozen=True)

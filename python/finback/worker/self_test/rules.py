@@ -45,6 +45,8 @@ class Rule:
 
     def specified(self, arguments: Arguments, result: Any) -> Any:
         """The result, with zeros or a fixed order wherever the op's contract leaves it open."""
+        if isinstance(result, MixSums):
+            return finish_mix(result)
         return _in_order(result) if isinstance(result, Routing) else result
 
     def measures(self, kernel: Side, twin: Side, before: Arguments) -> Iterator[Measure]:
@@ -130,15 +132,13 @@ class Exchange(Rule):
 
 
 class Boundary(Rule):
-    """A kernel may leave the next mix out, only begin it, or add it where the twin does not."""
+    """A kernel may leave the next mix out, or add it where the twin does not."""
 
     def measures(self, kernel: Side, twin: Side, before: Arguments) -> Iterator[Measure]:
         actual, expected, mix = kernel.result, twin.result, None
         if actual.mix is not None:
             values = before["streams"].values if actual.values is None else actual.values
             mix = mix_coefficients.twin(values, before["weights"], before["eps"])
-        if isinstance(actual.mix, MixSums):
-            actual = actual._replace(mix=finish_mix(actual.mix))
         sides = kernel._replace(result=actual), twin._replace(result=expected._replace(mix=mix))
         yield from super().measures(*sides, before)
 
