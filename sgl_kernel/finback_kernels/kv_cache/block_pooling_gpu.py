@@ -54,8 +54,9 @@ def _load_members(
     for row in tl.static_range(tl.constexpr(G.tile)):
         back = first + row
         present, at = (back < num_in_step) & inside, newest - back * stride
-        values += (tl.load(at, present, 0.0),)
-        gates += (tl.load(at + G.columns, present, NO_GATE) + tl.load(newest_bias - back * G.columns, present, 0.0),)
+        values += (tl.load(at, present, 0.0),)  # type: ignore[assignment]
+        gate = tl.load(at + G.columns, present, NO_GATE) + tl.load(newest_bias - back * G.columns, present, 0.0)
+        gates += (gate,)  # type: ignore[assignment]
     return values, gates
 
 
