@@ -161,7 +161,10 @@ def drafter_flags(flags: Json, config: Config, workloads: list[Workload]) -> Jso
 
 def image_flags(flags: Json, config: Config) -> tuple[Json, VisionConfig]:
     """The flags of an engine with V4.1's image tower. Steps with images replay no graph, so it captures none."""
-    flags = flags | {"json_model_override_args": V41_VISION | config.model.overrides, "disable_cuda_graph": True}
+    flags = flags | {
+        "json_model_override_args": V41_VISION | (config.json_model_override_args or {}),
+        "disable_cuda_graph": True,
+    }
     if (vision := resolve_config(**flags).vision) is None:
         raise StartupError("the image workloads need a preset of V4.1, without --language-model-only")
     return flags, vision
