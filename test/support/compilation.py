@@ -172,6 +172,7 @@ def record_launches(number, every_size):
             self.constants, self.name = constants, name
 
         def launch(self, grid, threads, shared_bytes, *arguments, cluster=1):
+            assert shared_bytes <= CARDS[number].shared_bytes, f"{self.file} takes too much shared memory"
             layouts.setdefault((self.file, self.name, assertions(self.name, arguments)), self.constants)
 
     nvrtc.Kernel = Kernel
