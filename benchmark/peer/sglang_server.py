@@ -1,6 +1,6 @@
 """SGLang's HTTP server, with dummy weights drawn as finback draws its own. It takes SGLang's flags.
 
-This file runs in SGLang's environment, so it imports nothing of finback's. Neither change adds a kernel to a step.
+This file runs in SGLang's environment, so it imports nothing of finback's. No change here adds a kernel to a step.
 """
 
 import math
@@ -82,12 +82,28 @@ def report_experts_hit() -> None:
     MoeRunner.run, Scheduler.get_internal_state = run_and_keep, get_state_with_hits
 
 
+def never_pad_prefills() -> None:
+    """A prefill replays a graph only if it has that graph's size, and otherwise runs eagerly.
+
+    On Hopper, SGLang 1.0.1 stops at a padded one: its compressor gets the live rows, with the padded rows' slots.
+    """
+    from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+
+    can_replay = PrefillCudaGraphRunner.can_replay_locally
+
+    def can_replay_unpadded(runner: PrefillCudaGraphRunner, *, num_tokens: int | None, **batch: Any) -> bool:
+        return num_tokens in (None, *runner.capture_num_tokens) and can_replay(runner, num_tokens=num_tokens, **batch)
+
+    PrefillCudaGraphRunner.can_replay_locally = can_replay_unpadded
+
+
 def run_scheduler(*args: Any, **kwargs: Any) -> None:
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_loader import loader
 
     loader.initialize_dummy_weights = draw_weights
     report_experts_hit()
+    never_pad_prefills()
     run_scheduler_process(*args, **kwargs)
 
 
