@@ -72,8 +72,9 @@ class Steps:
 
 
 def _sizes(largest: int) -> list[int]:
-    """Warm-up's, and then three in each octave: the experts' wide tiles each serve sizes that differ by a fifth."""
-    between = (round(2 ** (quarter / 4)) for quarter in range(4 * largest.bit_length(), 16, -1) if quarter % 4)
+    """Warm-up's, then three in each octave, and seven from 256 up: a dense tile may serve a range of only a tenth."""
+    eighths = (eighth for eighth in range(8 * largest.bit_length(), 32, -1) if eighth % 8)
+    between = (round(2 ** (eighth / 8)) for eighth in eighths if eighth > 64 or eighth % 2 == 0)
     return [*ladder(largest), *(size for size in between if size < largest)]
 
 
