@@ -63,6 +63,8 @@ class ForwardedResponse(Response):
         writer.write(self._connection.send(h11.Request(method=scope["method"], target=scope["path"], headers=headers)))
         for piece in self._body:
             await writer.drain()
+            if writer.is_closing():  # an abort ends that wait with no error, and uvloop would refuse the write
+                raise ConnectionAbortedError
             writer.write(self._connection.send(h11.Data(data=bytes(piece))))
         self._body.clear()
 
