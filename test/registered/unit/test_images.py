@@ -188,6 +188,25 @@ def test_decoding_leaves_the_event_loop_free_and_takes_turns(config, monkeypatch
     assert asyncio.run(watch()) == (loader.NUM_THREADS, [[[True]]] * 9)
 
 
+def test_offline_requests_take_turns_to_download(config, monkeypatch):
+    running, counts = set(), []
+
+    async def download(url, config, charge):
+        running.add(url)
+        counts.append(len(running))
+        await asyncio.sleep(0.01)
+        running.remove(url)
+        return SMALL
+
+    async def load_all(urls):
+        images = loader.ImageLoader(config, 4096)
+        return await asyncio.gather(*(images.load([[url]], Quota(is_limited=False), None, False) for url in urls))
+
+    monkeypatch.setattr("finback.tokenizer.images.download.download", download)
+    assert asyncio.run(load_all(f"http://images.invalid/{n}" for n in range(40))) == [[load(config, SMALL)]] * 40
+    assert max(counts) == loader.OFFLINE_AT_ONCE
+
+
 def test_local_files_need_their_folder_listed(config, tmp_path):
     for name in ("open/a.png", "open-not/a.png"):
         (tmp_path / name).parent.mkdir()

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 NUM_THREADS = 4  # which bounds the memory of decoding
 AT_ONCE = 4  # of one request's images, so that those of the next do not wait behind them all
+OFFLINE_AT_ONCE = 16  # requests of `Engine` or a batch, whose downloads would otherwise time each other out
 MAX_IMAGES = 600  # of a prompt, unless --limit-mm-data-per-request says otherwise
 
 
@@ -54,13 +55,14 @@ class ImageLoader:
         self._config = config
         self._max_request_tokens = max_request_tokens
         self._threads = ThreadPoolExecutor(NUM_THREADS, "images")
+        self._offline = asyncio.Semaphore(OFFLINE_AT_ONCE)
 
     async def load(
         self, prompts: Sequence[Sequence[Source]], quota: limits.Quota, reservation: Reservation | None, is_batch: bool
     ) -> list[list[Canvas]]:
         """Each prompt's canvases. A request whose `quota` has no limits is `Engine`'s, and may name any file.
 
-        The reservation is charged only while this runs.
+        The reservation is charged only while this runs. Requests that have none take turns.
         """
         need_vision(self._config, FIELD)
         self._check_counts(prompts, quota, is_batch)
@@ -74,7 +76,8 @@ class ImageLoader:
                 num_held += num_bytes
 
         try:
-            return await self._load(prompts, charge, is_batch=is_batch, is_trusted=not quota.is_limited)
+            async with nullcontext() if reservation else self._offline:
+                return await self._load(prompts, charge, is_batch=is_batch, is_trusted=not quota.is_limited)
         finally:
             if reservation:
                 reservation.give_back(limits.SERVER_IMAGE_BYTES, num_held)
