@@ -16,8 +16,15 @@ Access = Literal["open", "user", "control", "admin", "training"]
 
 
 def training_access(config: Config, headers: Headers) -> Access:
-    """A proxy, or a web page whose name has been pointed at this machine, reaches loopback too, but by another name."""
-    is_local = _is_loopback(config.host) and _is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "")))
+    """A proxy, or a web page whose name has been pointed at this machine, reaches loopback too, but by another name.
+
+    Any page can have a browser send a GET, with no `Origin`, but the browser then says that it is from another site.
+    """
+    is_local = (
+        _is_loopback(config.host)
+        and _is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "")))
+        and headers.get("sec-fetch-site") != "cross-site"
+    )
     if is_local or config.open_training_routes or config.keys.admin:
         return "control"
     raise ServingError(

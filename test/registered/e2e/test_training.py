@@ -172,6 +172,7 @@ def test_a_bad_call_names_its_cause(running, path, body, words):
 
 def test_the_routes_are_closed_beyond_loopback(running):
     assert running.http.post("/continue_generation", headers={"Host": "example.org"}).status_code == 403
+    assert running.http.get("/weights_checker", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
     local, flags = {"host": "localhost:1"}, {"model_path": FIRST, "host": "0.0.0.0"}
     for api_key in (None, "user"):
         with pytest.raises(ServingError, match="--admin-api-key or --open-training-routes"):
