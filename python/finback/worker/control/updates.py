@@ -89,9 +89,8 @@ class WeightUpdater:
 
     def finish(self) -> None:
         """Ends the update that is under way, if the model is whole."""
-        if lacking := [
-            part.name for key, had in self._waiting.items() for part in self._parts(key) if part.name not in had
-        ]:
+        lacking = [part.name for key, had in self._waiting.items() for part in self._parts(key) if part.name not in had]
+        if lacking := lacking + self._lacking_table_parts():
             raise ControlError(f"the weight update lacks {listed(lacking)}, whose other parts have come")
         if stale := {part.name for key in self._stale for part in self._parts(key)} - {self._tied_head}:
             raise ControlError(f"the weights are incomplete until an update brings {listed(stale)}")
@@ -140,6 +139,17 @@ class WeightUpdater:
     def _part(self, name: str) -> Part:
         return next(part for part in self._parts(self._keys[name][0]) if part.name == name)
 
+    def _lacking_table_parts(self) -> list[str]:
+        """A table's codes and scales are too large to wait for each other, so each is written as it comes."""
+        lacking: list[str] = []
+        for slot in self._slots.declared:
+            if slot.is_table and (codes := slot.weights[0][0]).encoding:
+                pair = codes.name, arrivals.scales_name(codes)
+                unwritten = [name for name in pair if self._written.isdisjoint(self._keys[name])]
+                if len(unwritten) == 1:
+                    lacking += unwritten
+        return lacking
+
     @contextmanager
     def _failing_as_a_whole(self) -> Iterator[None]:
         try:
@@ -160,9 +170,21 @@ class WeightUpdater:
         checkpoint = stack.enter_context(open_checkpoint(folder))
         absent = None if self._tied_head and self._tied_head in checkpoint else self._tied_head
         slots = Slots([slot for slot in self._slots.declared if slot.weights[0][0].name != absent])
-        checkpoint.check(self._config, slots.parts())
+        checkpoint.check(self._config, slots.parts() + self._repeated_head(checkpoint))
         self._replace_stand_ins()
         return checkpoint, slots
+
+    def _repeated_head(self, checkpoint: Checkpoint) -> list[Part]:
+        """A stored head that this server has no place for, if it only repeats the embedding."""
+        if not self._tied_head or self._tied_head in self._keys or self._tied_head not in checkpoint:
+            return []
+        embedding = self._part("model.embed_tokens.weight")
+        head = embedding._replace(name=self._tied_head)
+        if not torch.equal(*(checkpoint.read_part(part, torch.device("cpu")) for part in (head, embedding))):
+            raise ControlError(
+                f"{head.name} differs from {embedding.name}, to which this server ties it; start another"
+            )
+        return [head]
 
     def _accept(self, tensors: NamedTensors, selector: Selector) -> dict[str, Tensor]:
         """Checks them all, and returns those of which this rank holds a part."""

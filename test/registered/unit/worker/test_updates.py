@@ -7,6 +7,7 @@ import pickle
 import sys
 import types
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -136,6 +137,18 @@ def test_what_a_failed_update_wrote_must_come_again(rank):
     rank.updater.finish()
 
 
+def test_a_tables_codes_and_scales_need_each_other():
+    rank, good = Rank(**FAMILIES["v41"]), released("v41")
+    codes = next(name for name in good if name.endswith("engram.embed.weight"))
+    pair = codes, codes.replace("weight", "scale")
+    for first, second in (pair, pair[::-1]):
+        rank.update({first: good[first]})
+        with pytest.raises(ControlError, match=f"lacks {second}, whose other parts have come"):
+            rank.updater.finish()
+        rank.update({second: good[second]})
+        rank.updater.finish()
+
+
 def test_a_selector_passes_over_the_other_models_tensors(rank):
     before, good = rank.values(), {name: released("v4")[name] for name in (NORM, "mtp.0.norm.weight")}
     rank.update({name: tensor * 2 for name, tensor in good.items()}, "draft")
@@ -169,9 +182,16 @@ def test_tied_weights_may_come_with_their_head_or_without(tmp_path, stores_head)
     head = {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}
     first = write_changed(saved, tmp_path / "first", lambda changed: changed | (head if stores_head else {}))
     expected = Rank(model_path=str(saved), skip_tokenizer_init=True).values()
-    for sent in (tensors, tensors | head, None):
+    with_head = write_changed(saved, tmp_path / "with_head", lambda changed: tensors | head)
+    for sent in (tensors, tensors | head, saved, Path(with_head)):
         rank = Rank(model_path=first, skip_tokenizer_init=True)
-        rank.update(sent) if sent else rank.updater.from_disk(saved)
+        rank.update(sent) if isinstance(sent, dict) else rank.updater.from_disk(sent)
+        rank.updater.finish()
+        assert not rank.differences(expected)
+    if not stores_head:
+        untied = write_changed(saved, tmp_path / "untied", lambda changed: changed | head)
+        with pytest.raises(ControlError, match=r"lm_head\.weight differs from model\.embed_tokens\.weight"):
+            rank.updater.from_disk(Path(untied))
         rank.updater.finish()
         assert not rank.differences(expected)
 
