@@ -1,4 +1,4 @@
-"""The tiny V4.1 model with each hidden channel and indexer head repeated. It computes the same function, so the goldens
+"""The tiny V4.1 model with each hidden channel and head repeated. It computes the same function, so the goldens
 hold for it, and it is wide enough for the Hopper kernels that the tiny one does not fit.
 """
 
@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from support.server import TINY_V41
 
 CHANNEL_COPIES, HEAD_COPIES = 4, 2
+GROUP_COPIES, MEMBER_COPIES = 2, 4  # of attention's output groups, and of the heads in one: 8 of 8, as released
 READERS = ("wq_a", "attn.wkv", "compressor.wkv", "wgate", "weights_proj", "ffn.gate", "w1", "w3", "head")
 GAINS = ("attn_norm", "ffn_norm")
 
@@ -19,6 +20,21 @@ GAINS = ("attn_norm", "ffn_norm")
 def repeat(tensor, axis, num_copies=CHANNEL_COPIES, num_parts=1):
     """Repeats each of the axis's equal parts."""
     return torch.cat([part for part in tensor.chunk(num_parts, axis) for _ in range(num_copies)], axis)
+
+
+def with_more_heads(name, tensor, num_groups):
+    module, _, kind = name.rpartition(".")
+
+    def averaging(num_copies):
+        """An FP8 weight, or its scales, that reads the mean of its input's copies."""
+        wide = repeat(tensor, 1, num_copies)
+        return (wide.float() / num_copies).to(tensor.dtype) if kind == "scale" else wide
+
+    if module.endswith("attn.wq_b") or kind == "attn_sink":
+        return repeat(repeat(tensor, 0, MEMBER_COPIES, num_groups), 0, GROUP_COPIES)
+    if module.endswith("wo_a"):
+        return repeat(averaging(MEMBER_COPIES), 0, GROUP_COPIES)
+    return averaging(GROUP_COPIES) if module.endswith("wo_b") else tensor
 
 
 def widen(name, tensor, num_streams):
@@ -47,10 +63,17 @@ def write_widened(folder):
     text = config["text_config"]
     text["hidden_size"] *= CHANNEL_COPIES
     text["index_n_heads"] *= HEAD_COPIES
+    num_groups = text["o_groups"]
+    text["o_groups"] *= GROUP_COPIES
+    text["num_attention_heads"] *= GROUP_COPIES * MEMBER_COPIES
     (folder / "config.json").write_text(json.dumps(config))
     for path in source.glob("tokenizer*"):
         shutil.copy(path, folder)
     tensors = {name: tensor for path in source.glob("*.safetensors") for name, tensor in load_file(path).items()}
-    kept = {name: widen(name, each, text["hc_mult"]) for name, each in tensors.items() if not name.startswith("mtp.")}
+    kept = {
+        name: widen(name, with_more_heads(name, each, num_groups), text["hc_mult"])
+        for name, each in tensors.items()
+        if not name.startswith("mtp.")
+    }
     save_file(kept, folder / "model.safetensors")
     return str(folder)

@@ -28,7 +28,8 @@ def test_it_reaches_the_kernels_of_the_real_widths(widened):
     pytest.importorskip("cuda.bindings")
     real = cuda_sources()
     assert "wide_boundary.cu" in real and "indexer_scores.cu" in real
-    assert cuda_sources(model_path=widened, json_model_override_args={}) == real
+    # Its narrow experts also take the down projection of a rank of TP8.
+    assert cuda_sources(model_path=widened, json_model_override_args={}) == sorted([*real, "few_down.cu"])
 
 
 def test_rule_a(widened):
