@@ -86,8 +86,8 @@ FAULTS = {
 }
 
 
-def _begun_mix(result, streams, norm, eps, quantize, weights):
-    values = (streams.values if result.values is None else result.values).flatten(1).float()
+def _begun_mix(values, weights, eps):
+    values = values.flatten(1).float()
     sums = torch.cat([values @ weights.projection.float().sum(0).T, values.square().sum(1, keepdim=True)], 1)
     return MixSums(sums[..., None], weights, eps)
 
@@ -112,8 +112,10 @@ def use_stand_ins(patch, faults):
             for watch in watches:
                 watch.on_launch(name, op.__name__)
             result = with_kernel_rows(op.twin(*args, **kwargs))
-            if name == "advance_streams.cu" and result.mix is not None and len(result.x) <= 16:
-                result = result._replace(mix=_begun_mix(result, *args))
+            if name == "advance_streams.cu" and 4 < len(result.x) <= 16:
+                result = result._replace(mix=None)
+            if op.__name__ == "mix_coefficients" and len(result) <= 16:
+                result = _begun_mix(*args)
             if fault := faults.get(f"{op.__name__} {name}") or faults.get(op.__name__):
                 FAULTS.get(fault, fault)(result, args)
             return result

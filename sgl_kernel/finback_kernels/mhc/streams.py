@@ -64,7 +64,7 @@ class Advanced(NamedTuple):
     values: Tensor | None  # the new streams; None if nothing was pending
     x: Tensor  # [T, D], the next sublayer's input
     rows: Rows  # the same under Q8
-    mix: Tensor | MixSums | None = None  # the next sublayer's; None if it is left to `mix_coefficients`
+    mix: Tensor | None = None  # the next sublayer's; None if it is left to `mix_coefficients`
     finished: Tensor | None = None  # the last sublayer's mix, if it came as sums
 
 
@@ -92,13 +92,17 @@ def advance_streams(
             output = (output + streams.routed.float().sum(1)).to(dtype).float()
         values = (write[..., None] * output[:, None] + matrix.unflatten(-1, (n, n)).mT @ values.float()).to(dtype)
     x = rms_norm.twin((read[..., None] * values.float()).sum(1).to(dtype), norm, eps)
-    mix = None if weights is None else mix_coefficients.twin(values, weights, eps)
+    mix = None if weights is None else _mix(values, weights, eps)
     return Advanced(None if streams.output is None else values, x, quantize_rows.twin(x, quantize), mix, finished)
 
 
 @op
 def mix_coefficients(values: Tensor, weights: MixWeights, norm_eps: float) -> Tensor | MixSums:
     """Computes a sublayer's mix from the streams [T, n, D] that it starts with. A kernel may only begin it."""
+    return _mix(values, weights, norm_eps)
+
+
+def _mix(values: Tensor, weights: MixWeights, norm_eps: float) -> Tensor:
     return _coefficients(rms(values.flatten(1), norm_eps) @ weights.projection.float().sum(0).T, weights)
 
 

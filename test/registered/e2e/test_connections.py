@@ -7,7 +7,7 @@ import re
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import httpx
@@ -152,8 +152,12 @@ def test_the_sdks_read_through_heartbeats(server):
             return stream.get_final_completion().choices[0].message.content
 
     def respond():
-        with client.responses.stream(input=ASK, **fields) as stream:
-            events = list(stream)
+        with ExitStack() as stack:
+            with stalled(server):  # until a heartbeat has come, however slow this client is
+                stream = stack.enter_context(client.responses.stream(input=ASK, **fields))
+                events = [next(stream) for _ in range(3)]
+            with stuttering(server):
+                events += stream
             assert [event.sequence_number for event in events] == list(range(len(events)))
             kinds = [event.type for event in events]
             assert kinds.count("response.created") == 1 and kinds.count("response.in_progress") > 1
@@ -164,7 +168,8 @@ def test_the_sdks_read_through_heartbeats(server):
         with messages.stream(messages=ASK, max_tokens=99, **fields) as stream:
             return stream.get_final_text()
 
-    for ask in (chat, respond, message):
+    assert respond() == text
+    for ask in (chat, message):
         with stuttering(server):
             assert ask() == text
 

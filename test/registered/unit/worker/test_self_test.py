@@ -253,7 +253,7 @@ def test_a_verdict_belongs_to_a_card_its_driver_the_versions_and_the_launch(monk
     digests = [store.digest(config, card | change) for change in ({}, {"id": "b"}, {"driver": "580.2"})]
     digests += [store.digest(sample_config(shallow_config(**change)), card) for change in ({"tp_size": 2}, {})]
     assert digests.pop() == digests[0] == store.digest(sample_config(shallow_config(port=1, random_seed=5)), card)
-    monkeypatch.setenv("DISABLE_MMA_V5", "1")
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
     digests.append(store.digest(config, card))
     monkeypatch.setattr(store.metadata, "version", lambda package: "9.9")
     digests.append(store.digest(config, card))
