@@ -99,8 +99,12 @@ def assert_production_path(model, device, **placement):
         assert expected > 1.25 and actual == pytest.approx(expected, rel=0.15), report
         if model is V41:
             assert_rule_b(engine)
-            assert_verified_logprobs(engine, model, [1, 7, 11, 15, 17, 29] * 10, 0.05)  # enough rows to be shortened
-            assert any(s["spec_num_verified_drafts"] < s["spec_num_proposed_drafts"] for s in group_states(engine))
+            for _ in range(8):  # enough rows to be shortened, once the step times make the scheduler try that
+                assert_verified_logprobs(engine, model, [1, 7, 11, 15, 17, 29] * 10, 0.05)
+                if any(s["spec_num_verified_drafts"] < s["spec_num_proposed_drafts"] for s in group_states(engine)):
+                    break
+            else:
+                pytest.fail("no step dropped a draft")
         else:
             (V4_ORACLE.assert_lossy_prefill if model is V4 else assert_lossy_rule)(engine)
             limit = model.golden["pass_rule"]["quantized_activations"]["main"]["median"]

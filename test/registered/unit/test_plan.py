@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from finback.bench.presets import PRESETS
+from finback.bench.presets import PRESETS, V41_VISION
 from finback.planning.command import DOES_NOT_FIT, main
 from support.cards import WITHOUT_WGMMA
 from support.register import register_cpu_ci, run_tests
@@ -18,6 +18,7 @@ register_cpu_ci(est_time=10)
 # Each release is a preset with all its experts, layers and Engram rows.
 RELEASES = {
     "DeepSeek-V4.1-Flash": PRESETS["v41-slice"].settings
+    | V41_VISION
     | {"n_routed_experts": 384, "dspark_n_routed_experts": 128}
     | {"engram_vocab_size": 16_000_000, "engram_num_embeddings": [384_006_168, 384_016_682]},
     "DeepSeek-V4-Flash-0731": PRESETS["v4-0731-slice"].settings | {"n_routed_experts": 256},
