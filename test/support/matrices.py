@@ -2,7 +2,8 @@
 
 import torch
 
-from finback_kernels.formats import Format, Layout, Matrix, to_e4m3
+from finback_kernels.formats import Format, Layout, Matrix, Records, to_e4m3
+from finback_kernels.gemm.tiles import empty_tiles, write_tiles
 from finback_kernels.moe.router import group_by_expert
 
 
@@ -27,3 +28,13 @@ def random_routing(num_tokens, num_experts, num_chosen, device, *, num_padding=0
     experts[num_tokens - num_padding :] = -1
     routing = group_by_expert(experts, torch.rand(num_tokens, num_chosen) + 0.1, num_experts)
     return type(routing)(*(part.to(device) for part in routing))
+
+
+def to_tiles(matrix, *, gated):
+    """A copy in tiles of a matrix of blocks with E8M0 scales, on any device."""
+    shape, device = (len(matrix.data), matrix.num_outputs, matrix.num_inputs), matrix.data.device
+    tiles = empty_tiles(matrix.format, shape, device, gated=gated)
+    rows = torch.arange(len(matrix.data) * matrix.num_outputs, device=device).view(len(matrix.data), -1)
+    for own, codes, scales in zip(rows, matrix.data, matrix.scales, strict=True):
+        write_tiles(tiles, own, Records(codes, scales))
+    return tiles

@@ -12,14 +12,13 @@ from finback_kernels.exchange import all_reduce
 from finback_kernels.exchange.all_reduce import Mailboxes, custom_all_reduce
 from finback_kernels.exchange.peers import Peers, exchange_experts
 from finback_kernels.formats import Format
-from finback_kernels.gemm import tiles
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.gpu import cards
 from finback_kernels.mhc.streams import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
 from finback_kernels.moe.experts import Experts, routed_experts
 from finback_kernels.moe.router import Gate, route
 from support.kernels import relative_errors
-from support.matrices import random_matrix
+from support.matrices import random_matrix, to_tiles
 
 CHOSEN, TIMEOUT = 6, 20.0
 
@@ -33,10 +32,8 @@ class Rank:
         gate_up = random_matrix(Format.Q4I, num_experts, 2 * width, hidden, "cuda", gain=3.0)
         down = random_matrix(Format.Q4I, num_experts, hidden, width, "cuda")
         self.whole, self.own, self.own_blocks = (
-            Experts(tiles.to_tiles(gate_up, gated=True), tiles.to_tiles(down, gated=False), 10.0),
-            Experts(
-                tiles.to_tiles(self.share(gate_up), gated=True), tiles.to_tiles(self.share(down), gated=False), 10.0
-            ),
+            Experts(to_tiles(gate_up, gated=True), to_tiles(down, gated=False), 10.0),
+            Experts(to_tiles(self.share(gate_up), gated=True), to_tiles(self.share(down), gated=False), 10.0),
             Experts(self.share(gate_up), self.share(down), 10.0),
         )
         weight = (torch.randn(num_experts, hidden, device="cuda") * hidden**-0.5).bfloat16()

@@ -107,16 +107,6 @@ def _write_fp4(tiles: Matrix, unit: Tensor, place: Tensor, codes: Tensor, shifts
     records[..., -UNIT:][unit, :, place] = MAX_FP4_SHIFT - shifts.clamp(max=MAX_FP4_SHIFT)
 
 
-def to_tiles(matrix: Matrix, *, gated: bool) -> Matrix:
-    """A copy in tiles of a matrix of blocks with E8M0 scales, on any device."""
-    shape, device = (len(matrix.data), matrix.num_outputs, matrix.num_inputs), matrix.data.device
-    tiles = empty_tiles(matrix.format, shape, device, gated=gated)
-    rows = torch.arange(len(matrix.data) * matrix.num_outputs, device=device).view(len(matrix.data), -1)
-    for own, codes, scales in zip(rows, matrix.data, matrix.scales, strict=True):
-        write_tiles(tiles, own, Records(codes, scales))
-    return tiles
-
-
 def _fp8_values(records: Tensor, shifts: Tensor) -> Tensor:
     """[U, K / 32, 4096] to [U, 128, K / 32, 32]."""
     words = records.unflatten(-1, (2, 32, 4, 2, 2, 4)).permute(0, 3, 2, 6, 1, 5, 4, 7)

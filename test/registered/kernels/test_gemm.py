@@ -8,7 +8,7 @@ from finback_kernels.gemm.linear import linear, plain_linear, quantize_rows, qua
 from finback_kernels.moe.experts import Experts, project_down, routed_experts, shared_expert, swiglu
 from finback_kernels.moe.router import Gate, group_by_expert, route
 from support.kernels import assert_rows_close, relative_errors
-from support.matrices import random_matrix, random_routing
+from support.matrices import random_matrix, random_routing, to_tiles
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 register_cpu_ci(est_time=10)
@@ -31,7 +31,7 @@ LINEAR_TOLERANCE, SWIGLU_TOLERANCE = 0.008, 0.016
 def laid_out(matrix, layout, gated=False):
     if layout is Layout.TILES and matrix.data.is_cuda and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    return tiles.to_tiles(matrix, gated=gated) if layout is Layout.TILES else matrix
+    return to_tiles(matrix, gated=gated) if layout is Layout.TILES else matrix
 
 
 def random_rows(num_tokens, width, device, num_groups=1):

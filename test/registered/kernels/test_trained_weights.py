@@ -9,7 +9,7 @@ from finback_kernels.gemm.linear import linear, quantize_rows, quantized_linear
 from finback_kernels.matrices import prepare_matrix
 from finback_kernels.moe.experts import Experts, routed_experts, shared_expert
 from support.kernels import assert_rows_close
-from support.matrices import random_matrix, random_routing
+from support.matrices import random_matrix, random_routing, to_tiles
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.trained import WIDE_SPAN, balanced_columns, channel_gains, trained_matrix
 
@@ -51,14 +51,14 @@ def test_tiles_are_exact_over_wide_spans(format, span, gated):
     weight = random_matrix(format, 2, 160, 288, "cpu", span=span)
     weight.scales[..., 1], weight.scales[..., 2] = weight.scales.max(), weight.scales.min()  # in every row
     weight.data[1, 5, :32], weight.scales[1, 5, 0] = 0x80, 0  # the scale of a block of zeros does not count
-    assert torch.equal(tiles.to_tiles(weight, gated=gated).dequantize(1), weight.dequantize(1))
+    assert torch.equal(to_tiles(weight, gated=gated).dequantize(1), weight.dequantize(1))
 
 
 def test_fp8_rows_of_a_narrow_span_are_folded_within_their_bound():
     weight = random_matrix(Format.Q8, 1, 288, 288, "cpu", span=tiles.MAX_FOLDED_SHIFT)
-    assert not tiles.to_tiles(weight, gated=False).shifts.any()
+    assert not to_tiles(weight, gated=False).shifts.any()
     weight.scales[0, 130, 2] -= 20
-    tiled = tiles.to_tiles(weight, gated=False)
+    tiled = to_tiles(weight, gated=False)
     assert tiled.shifts[0].any(1).flatten().nonzero().tolist() == [[130]]
     errors = (tiled.dequantize(0) - weight.dequantize(0)).unflatten(-1, (-1, 32)).abs().amax(-1)
     assert (errors <= 448 * 2.0 ** (weight.scales[0].float() - 127 - 10)).all() and not errors[130].any()
@@ -97,7 +97,7 @@ def test_blocks_beyond_any_span_move_by_less_than_float32_resolves(format):
     weight = random_matrix(format, 1, 32, 288, "cpu")
     weight.scales[0, :, 1], weight.scales[0, :16, 2], weight.scales[0, 16:, 2] = 1, 90, 50
     exact = weight.dequantize(0)
-    errors = (tiles.to_tiles(weight, gated=False).dequantize(0) - exact).abs()[:, 32:96]
+    errors = (to_tiles(weight, gated=False).dequantize(0) - exact).abs()[:, 32:96]
     assert (errors <= exact.abs().amax(1, keepdim=True) * 2**-26).all()
 
 
