@@ -1,10 +1,25 @@
 #!/usr/bin/env bash
-# Makes .venv and installs this checkout into it: install.sh [test]. It does nothing if that is already done.
+# Makes .venv and installs this checkout into it: install.sh [EXTRA]. It does nothing if that is already done.
 # PYTHON chooses the interpreter. To use another torch, install it into .venv first.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 extra=${1:-}
+
+# Mooncake's wheel loads these from the system.
+if [[ $extra = test || $extra = fleet ]] && [ "$(uname)" = Linux ]; then
+    libraries=$(PATH=$PATH:/sbin ldconfig -p) missing=()
+    for pair in libibverbs.so.1:libibverbs1 libcurl.so.4:libcurl4 libnuma.so.1:libnuma1; do
+        [[ $libraries = *"${pair%:*} "* ]] || missing+=("${pair#*:}")
+    done
+    if [ ${#missing[@]} -gt 0 ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+    elif [ ${#missing[@]} -gt 0 ]; then
+        echo "Mooncake needs system libraries; on Debian or Ubuntu: sudo apt-get install ${missing[*]}" >&2
+    fi
+fi
+
 stamp=.venv/installed-$extra
 if cmp -s pyproject.toml "$stamp"; then exit 0; fi
 
