@@ -34,10 +34,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     enable_draft_weights_cpu_backup: bool = False
     open_training_routes: bool = False
 
-    tp_size: int = 1  # the ranks of one replica
+    tp_size: int = 1  # the ranks of one replica, or of each of its pipeline stages
     attn_dp_size: int = 1  # its attention groups
     ep_size: int = 1  # the shares that its experts are dealt into
     dp_size: int = 1  # replicas
+    pp_size: int = 1  # a replica's pipeline stages
+    pp_layer_partition: tuple[int, ...] = ()  # the layers of each; empty if there is one
+    pp_async_batch_depth: int = 0  # micro-batches beyond one for each stage
+    pp_max_micro_batch_size: int | None = None
     moe_a2a_backend: Literal["none", "megamoe"] = "none"
     disable_custom_all_reduce: bool = False
     loopback_ranks: int = 1
@@ -143,8 +147,22 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         return self.tp_size // self.ep_size
 
     @property
+    def ranks_per_replica(self) -> int:
+        return self.pp_size * self.tp_size
+
+    @property
     def num_ranks(self) -> int:
-        return self.dp_size * self.tp_size
+        return self.dp_size * self.ranks_per_replica
+
+    @property
+    def num_micro_batches(self) -> int:
+        """The parts that a pipeline deals its decoding requests into."""
+        return self.pp_size + self.pp_async_batch_depth
+
+    @property
+    def max_steps_in_flight(self) -> int:
+        """Of a replica: one for each micro-batch, and the next."""
+        return self.num_micro_batches + (not self.disable_overlap_schedule)
 
     @property
     def num_groups(self) -> int:

@@ -3,7 +3,8 @@
 `counts` gives the rows of each rank of the group, and is the same on all of them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import ParamSpec, TypeVar
 
@@ -24,15 +25,21 @@ class CollectiveError(RuntimeError):
     """A collective broke off, most likely because another rank has failed."""
 
 
+@contextmanager
+def _naming(call: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CollectiveError(f"{call}: {cause_of(error)}") from error
+
+
 class _Collective(Op[Params, Result]):
     """The same code on every device. A recorder that saw the copies inside it would replay them without the call."""
 
     def __init__(self, function: Callable[Params, Result]) -> None:
         def call(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-            try:
+            with _naming(function.__name__.lstrip("_")):
                 return function(*args, **kwargs)
-            except RuntimeError as error:
-                raise CollectiveError(f"{function.__name__.lstrip('_')}: {cause_of(error)}") from error
 
         super().__init__(function, float32_kernel=True)
         self.twin = self.kernel = call
@@ -82,6 +89,24 @@ def reduce_rows(x: Tensor, counts: Counts, group: Group) -> Tensor:
         return return_rows(x, counts, group).sum(0)
     _check(counts, group, len(x), sum(counts))
     return _reduce_scatter(x, group)
+
+
+def send_to_next(x: Tensor, group: Group) -> Callable[[], None]:
+    """Starts to send `x` beside later work. Returns a function that puts what follows it behind the transfer."""
+    with _naming("send"):
+        work = dist.isend(x, group=group.process_group, group_dst=group.rank + 1)
+    assert work is not None
+
+    def finish() -> None:
+        with _naming("send"):
+            work.wait()
+
+    return finish
+
+
+def receive_from_previous(out: Tensor, group: Group) -> None:
+    with _naming("receive"):
+        dist.recv(out, group=group.process_group, group_src=group.rank - 1)
 
 
 def share_integers(values: Sequence[int], group: Group) -> list[list[int]]:

@@ -50,7 +50,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Ranks:
-    """One rank's view of the others. A replica is a grid: `attention` is this rank's row, and `dp` its column."""
+    """One rank's view of the others. A replica is a grid: `attention` is this rank's row, and `dp` its column.
+
+    A pipeline has such a grid for each stage. Only `server` and `pipeline` then reach beyond this rank's stage.
+    """
 
     replica: Group
     attention: Group  # works on the same token rows, each rank with its own heads
@@ -63,6 +66,7 @@ class Ranks:
     megamoe_pool: MegaMoePool | None = None  # for that, if the replica has symmetric memory
     per_device: int = 1  # the ranks that divide its GPU's memory, or the host's
     links_at_start: Links = field(default_factory=Links)
+    pipeline: Group = field(default_factory=Group)  # the ranks at its place in every stage, which only send and receive
 
     @property
     def links(self) -> Links:

@@ -24,6 +24,8 @@ MIN_TIMEOUT_SECONDS = 3600
 LARGE_MESSAGE_BYTES = 16 * 2**20
 HOST = torch.device("cpu")
 
+Connect = Callable[[Group, torch.device], None]
+
 
 def join_ranks(config: Config, folder: str, place: RankInfo, device: torch.device) -> Ranks:
     """Returns once every rank has called it. `folder` is private to the server, and common to a node's ranks."""
@@ -42,23 +44,24 @@ def join_ranks(config: Config, folder: str, place: RankInfo, device: torch.devic
     ranks = Ranks(
         replica=groups.by(_replica_of, device),
         attention=groups.by(_attention_group_of, device),
-        dp=groups.by(lambda peer: (peer.replica, peer.attn_tp_rank), device),
-        node=groups.by(lambda peer: peer.node, HOST),
+        dp=groups.by(lambda peer: (peer.replica, peer.pp_rank, peer.attn_tp_rank), device),
+        node=groups.by(lambda peer: (peer.node, peer.pp_rank), HOST),
         server=server,
         experts=Share(place.ep_rank, config.ep_size),
         expert_width=Share(place.moe_tp_rank, config.moe_tp_size),
         dispatches=config.moe_a2a_backend == "megamoe" and config.tp_size > 1,
         per_device=per_device,
+        pipeline=groups.by(lambda peer: (peer.replica, peer.tp_rank), device, _connect_neighbours),
     )
     return choose_links(ranks, config, groups.by(_attention_group_of, HOST), groups.by(_replica_of, HOST), device)
 
 
 def _replica_of(place: RankInfo) -> Hashable:
-    return place.replica
+    return place.replica, place.pp_rank
 
 
 def _attention_group_of(place: RankInfo) -> Hashable:
-    return place.replica, place.attn_dp_rank
+    return place.replica, place.pp_rank, place.attn_dp_rank
 
 
 class _Groups:
@@ -70,18 +73,18 @@ class _Groups:
         self._timeout = timeout
         self._made: dict[Hashable, Group] = {}
 
-    def by(self, key: Callable[[RankInfo], Hashable], device: torch.device) -> Group:
+    def by(self, key: Callable[[RankInfo], Hashable], device: torch.device, connect: Connect | None = None) -> Group:
         """The ranks whose key equals this one's, for tensors on `device`."""
         members: dict[Hashable, list[int]] = {}
         for place in self._places:
             members.setdefault(key(place), []).append(place.rank)
         own, backend = members[key(self._own)], "nccl" if device.type == "cuda" else "gloo"
-        if len(own) == 1:
+        if len(members) == len(self._places):
             return Group()
-        if (name := (backend, *own)) not in self._made:
+        if (name := (backend, connect, *map(tuple, members.values()))) not in self._made:
             process_group, _ = dist.new_subgroups_by_enumeration(list(members.values()), self._timeout, backend)
             self._made[name] = Group(own.index(self._own.rank), len(own), process_group)
-            _connect(self._made[name], device)
+            (connect or _connect)(self._made[name], device)
         return self._made[name]
 
 
@@ -95,6 +98,17 @@ def _connect(group: Group, device: torch.device) -> None:
         x = collectives.from_lead(torch.zeros(group.size, width, device=device), group)
         collectives.return_rows(collectives.all_reduce(x, group), counts, group)
         collectives.gather_rows(collectives.reduce_rows(x, counts, group), counts, group)[0, 0].item()
+
+
+def _connect_neighbours(pipeline: Group, device: torch.device) -> None:
+    """Likewise for the stages of a pipeline, of which NCCL connects each pair by itself."""
+    for size in (1, LARGE_MESSAGE_BYTES) if device.type == "cuda" else (1,):
+        message = torch.zeros(size, dtype=torch.uint8, device=device)
+        if pipeline.rank > 0:
+            collectives.receive_from_previous(message, pipeline)
+        if pipeline.rank < pipeline.size - 1:
+            collectives.send_to_next(message, pipeline)()
+        message[0].item()
 
 
 def _share_gpu(server: Group, device: torch.device) -> int:

@@ -60,8 +60,8 @@ def test_limits_are_divided_among_a_replicas_groups():
 def test_places():
     nodes = "--nnodes 4 --dist-init-addr [::1]:5000 --base-gpu-id 1 --gpu-id-step 2"
     config = launch(f"--tp 8 --attn-dp-size 2 --ep 4 --dp 2 {nodes}")
-    assert astuple(RankInfo.of(config, 13)) == (13, 1, 5, 1, 1, 2, 1, 3, 1, 3)
-    assert (group_ranks(config, 3), node_ranks(config, 1)) == (range(12, 16), range(4, 8))
+    assert astuple(RankInfo.of(config, 13)) == (13, 1, 5, 1, 1, 2, 1, 3, 1, 3, 0)
+    assert (group_ranks(config, 3), node_ranks(config, 1)) == ([12, 13, 14, 15], range(4, 8))
     assert [rank for rank in range(16) if RankInfo.of(config, rank).is_lead] == [0, 4, 8, 12]
     assert store_address(config) == ("::1", 5000)
 
