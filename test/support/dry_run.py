@@ -17,7 +17,7 @@ from finback.config.memory import activation_bytes
 from finback.parallel.groups import Group, Ranks
 from finback.worker.layout import Stage, StageShape
 from finback.worker.precompile.tracing import meta_runner
-from finback.worker.warm_up import passes, run_padding
+from finback.worker.warm_up import run_padding, sweeps
 from finback_kernels.gpu import nvrtc
 from finback_kernels.op import tensors_in
 from support import kernels
@@ -124,16 +124,15 @@ def main():
     flags = {"json_model_override_args": REAL_WIDTHS} | sizes | json.loads(sys.argv[1] if sys.argv[1:] else "{}")
     config = tiny_config(dtype="bfloat16", load_format="dummy", **flags)
     runner = meta_runner(config, last_rank(config))
-    first, *rest = passes(runner)
-    run_padding(runner, *first)
-    num_at_first = len(variants)
-    for step in rest:
-        run_padding(runner, *step)
+    counts = []
+    for shape, contexts in sweeps(runner):
+        run_padding(runner, shape, *contexts)
+        counts.append(len(variants))
     warmed = set(variants)
     for step in served_steps(runner, 40):
         run_padding(runner, *step)
     report = {
-        "num_at_first": num_at_first,
+        "num_at_first": counts[0],
         "num_warmed": len(warmed),
         "cuda_sources": sorted({file for variant in warmed if (file := variant.split()[0]).endswith(".cu")}),
         "missed": sorted(variants - warmed),

@@ -4,14 +4,15 @@ Variants depend on shapes and on the context bound, never on values. So most pas
 no pages, write to none, and still allocate what a real step of their size would.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from finback.messages.requests import Image, LogprobParams
-from finback.models.step import EagerHost
 from finback.scheduler.manual import ManualBatch
 from finback.worker.layout import Stage, StageShape
 from finback.worker.op_watch import OpWatch
@@ -23,18 +24,32 @@ from finback_kernels.sampling.masking import WORD_BITS
 MAX_LOGPROB_TOKENS = 256  # prompt logprobs make their logits in blocks of at most this many tokens
 
 
+@dataclass(frozen=True)
+class _SweepingHost:
+    """Only a model's eager calls depend on the context, so one pass can stand for a pass at each of several."""
+
+    contexts: tuple[int, ...]
+
+    @property
+    def max_context(self) -> int:
+        return max(self.contexts)
+
+    def eagerly(self, function: Callable[..., None], *args: Any) -> None:
+        for context in self.contexts:
+            function(context, *args)
+
+
 def warm_up(runner: ModelRunner, *, quiet: bool) -> dict[str, list[str]]:
     """Returns the kernels that each op has launched."""
     watch = OpWatch(runner.device)
     if runner.stages.config.dtype != "float32":  # whose forward pass has no kernels of ours
-        for shape, max_context in tqdm(passes(runner), desc="Warming up kernels", unit="pass", disable=quiet):
+        for shape, contexts in tqdm(sweeps(runner), desc="Warming up kernels", unit="pass", disable=quiet):
             # Watching costs time, and the other passes only reach more variants of the same kernels.
-            is_watched = max_context == runner.context_limit and shape.num_tokens.bit_count() == 1
-            with watch.watching() if is_watched else nullcontext():
-                run_padding(runner, shape, max_context)
+            with watch.watching() if shape.num_tokens.bit_count() == 1 else nullcontext():
+                run_padding(runner, shape, *contexts)
     with watch.watching():
         _serve_one_request(runner)
-        _sample_under_a_mask(runner)
+        sample_under_a_mask(runner)
     _see_an_image(runner)
     runner.reset()
     return {op: sorted(kernels) or ["PyTorch"] for op, kernels in sorted(watch.kernels.items())}
@@ -58,14 +73,22 @@ def passes(runner: ModelRunner) -> list[tuple[StageShape, int]]:
     return found
 
 
+def sweeps(runner: ModelRunner) -> list[tuple[StageShape, list[int]]]:
+    """The passes, with those of one shape joined."""
+    contexts: dict[StageShape, list[int]] = {}
+    for shape, context in passes(runner):
+        contexts.setdefault(shape, []).append(context)
+    return list(contexts.items())
+
+
 def ladder(largest: int) -> list[int]:
     """Each power of two and the odd size above it: thresholds lie at the former, and kernels may favour them."""
     sizes = {min(2**power + extra, largest) for power in range(largest.bit_length() + 1) for extra in (0, 1)}
     return sorted(sizes, reverse=True)
 
 
-def run_padding(runner: ModelRunner, shape: StageShape, max_context: int) -> None:
-    stages, host = runner.stages, EagerHost(max_context)
+def run_padding(runner: ModelRunner, shape: StageShape, *contexts: int) -> None:
+    stages, host = runner.stages, _SweepingHost(contexts)
     output = stages.run(shape, host)
     if isinstance(output, BodyOutput):
         output = stages.run(replace(shape, stage=Stage.TAIL), host, output.carried)
@@ -73,7 +96,7 @@ def run_padding(runner: ModelRunner, shape: StageShape, max_context: int) -> Non
         stages.model.logits(output.hidden)
 
 
-def _sample_under_a_mask(runner: ModelRunner) -> None:
+def sample_under_a_mask(runner: ModelRunner) -> None:
     stages, vocab_size = runner.stages, runner.stages.config.model.vocab_size
     padding = stages.tables.buffer.new_zeros(1)
     masks = GrammarBitmask(padding.new_zeros(1, -(-vocab_size // WORD_BITS)), padding)

@@ -35,7 +35,7 @@ from finback.worker.device import (
 from finback.worker.graphs.buckets import capture_buckets
 from finback.worker.layout import Stage
 from finback.worker.memory_saver import MemorySaver
-from finback.worker.precompile.start_up import precompile
+from finback.worker.precompile.start_up import precompiling
 from finback.worker.providers import providers_by_op, slow_matrices, with_working_providers
 from finback.worker.runner import make_runner
 from finback.worker.self_test.start_up import agree_on_providers, pass_self_test, summarize
@@ -206,8 +206,8 @@ def start_rank(config: Config, folder: str, rank: int) -> Worker:
     """The one worker of this process. It returns once all ranks have started."""
     torch.set_num_threads(max(torch.get_num_threads() // config.ranks_per_node, 1))
     device = open_device(config, rank)
-    precompile(config, device)
-    verdict = pass_self_test(config, rank, device)
+    with precompiling(config, device):
+        verdict = pass_self_test(config, rank, device)
     ranks = join_ranks(config, folder, RankInfo.of(config, rank), device)
     return Worker(agree_on_providers(config, verdict, ranks.server, device), ranks=ranks, verdict=verdict)
 

@@ -1,9 +1,11 @@
 """Compiles CUDA C++ with NVRTC, caches the cubins on disk, and launches them. Users need no nvcc."""
 
 import ctypes
+import fcntl
 import functools
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
+from triton import knobs
 from triton.language.target_info import current_target
 from triton.runtime.cache import get_cache_manager
 
@@ -104,13 +107,25 @@ def compile_ptx(file: str, constants: dict[str, int]) -> str:
 def compile_cubin(file: str, constants: dict[str, int]) -> tuple[bytes, str]:
     """Returns the cubin and the compiler's log, from Triton's cache folder if they are there."""
     program = _Program(file, constants)
-    cache = get_cache_manager(program.digest())
-    if (cubin_path := cache.get_file("kernel.cubin")) and (log_path := cache.get_file("kernel.log")):
-        return Path(cubin_path).read_bytes(), Path(log_path).read_text()
-    cubin, _, log = program.compile()
-    cache.put(log, "kernel.log", binary=False)
-    cache.put(cubin, "kernel.cubin")
+    cache = get_cache_manager(digest := program.digest())
+    with _taking_turns(digest):
+        if (cubin_path := cache.get_file("kernel.cubin")) and (log_path := cache.get_file("kernel.log")):
+            return Path(cubin_path).read_bytes(), Path(log_path).read_text()
+        cubin, _, log = program.compile()
+        cache.put(log, "kernel.log", binary=False)
+        cache.put(cubin, "kernel.cubin")
     return cubin, log
+
+
+@contextmanager
+def _taking_turns(digest: str) -> Iterator[None]:
+    """Of the processes that want one kernel at the same time, the first compiles it and the others then find it."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the cache may be read-only, or on a file system without locks
+            path = Path(knobs.cache.dir, "finback-locks", digest)
+            path.parent.mkdir(exist_ok=True)
+            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
+        yield
 
 
 class Kernel:

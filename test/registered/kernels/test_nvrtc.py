@@ -3,6 +3,8 @@
 import struct
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, get_type_hints
 
 import pytest
@@ -31,6 +33,21 @@ def test_a_restart_reuses_the_compile_cache(tmp_path, monkeypatch):
     assert nvrtc.compile_cubin("all_reduce.cu", MACROS)[0].startswith(b"\x7fELF")
     with pytest.raises(AssertionError, match="compiled"):
         nvrtc.compile_cubin("all_reduce.cu", MACROS | {"BF16": 0})
+
+
+def test_ranks_that_want_a_kernel_together_compile_it_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compiled = []
+
+    def compile_slowly(program):
+        compiled.append(program.digest())
+        time.sleep(0.2)
+        return b"cubin", "", "log"
+
+    monkeypatch.setattr(nvrtc._Program, "compile", compile_slowly)
+    with ThreadPoolExecutor(8) as ranks:  # each opens the lock's file for itself, as a process would
+        found = list(ranks.map(lambda rank: nvrtc.compile_cubin("all_reduce.cu", {"RANKS": rank % 2}), range(8)))
+    assert found == [(b"cubin", "log")] * 8 and len(compiled) == len(set(compiled)) == 2
 
 
 def test_a_compile_error_shows_the_log():

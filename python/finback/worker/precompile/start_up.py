@@ -3,7 +3,9 @@
 import logging
 import subprocess
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 
 import torch
 
@@ -17,6 +19,15 @@ logger = logging.getLogger(__name__)
 
 MODULE, NAME = "finback.worker.precompile", "precompiler"
 TIMEOUT_SECONDS = 600
+
+
+@contextmanager
+def precompiling(config: Config, device: torch.device) -> Iterator[None]:
+    """Precompiles beside the block, and then waits until the precompiler has given back its share of the device."""
+    with ThreadPoolExecutor(1, "precompile") as thread:
+        compiled = thread.submit(precompile, config, device)
+        yield
+        compiled.result()
 
 
 def precompile(config: Config, device: torch.device) -> None:

@@ -14,7 +14,7 @@ from finback.parallel.groups import Ranks
 from finback.worker.device import open_device
 from finback.worker.runner import ModelRunner, make_runner
 from finback.worker.self_test.sample import lone_rank
-from finback.worker.warm_up import passes, run_padding
+from finback.worker.warm_up import run_padding, sample_under_a_mask, sweeps
 from finback_kernels.gpu import cards, dry_run
 
 META = torch.device("meta")
@@ -29,8 +29,9 @@ def compile_kernels(config: Config) -> None:
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as threads:
         compilations = dry_run.compile_in_background(threads)
         runner = meta_runner(config, lone_rank(config))
-        for shape, max_context in passes(runner):
-            run_padding(runner, shape, max_context)
+        for shape, contexts in sweeps(runner):
+            run_padding(runner, shape, *contexts)
+        sample_under_a_mask(runner)
         for compilation in compilations:
             compilation.result()
 

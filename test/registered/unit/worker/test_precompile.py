@@ -44,6 +44,15 @@ def test_one_rank_compiles_while_the_others_wait(stand_in, tmp_path):
     assert runs.read_text() == "run run "
 
 
+def test_the_self_test_runs_beside_the_precompiler_and_loading_waits_for_both(stand_in, tmp_path):
+    tested, compiled = tmp_path / "tested", tmp_path / "compiled"
+    waiting = f"while not os.path.exists({str(tested)!r}): time.sleep(0.01)"
+    stand_in(f"import os, time\n{waiting}\ntime.sleep(0.2); open({str(compiled)!r}, 'w')")
+    with start_up.precompiling(tiny_config(dtype="bfloat16"), GPU):
+        tested.touch()
+    assert compiled.exists()
+
+
 @pytest.mark.parametrize("program", ["raise SystemExit(1)", "import time; time.sleep(60)"])
 def test_a_precompiler_that_fails_or_hangs_costs_only_time(stand_in, monkeypatch, caplog, program):
     stand_in(program)
