@@ -20,6 +20,14 @@ NUM_CACHED = 1024
 NUM_COMPILING_THREADS, NUM_MASKING_THREADS = 4, 8
 MAX_PROBLEM_CHARACTERS = 300
 DSML = "｜DSML｜"
+# The library allows a slice of the vocabulary whole if the grammar takes all that its pattern matches, and tries the
+# other tokens byte by byte. Its own slices leave nearly all to try once a string is within 10 of its `maxLength`.
+STRING_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
+SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{STRING_CHARACTER}{{1,{length}}}" for length in (*range(1, 13), 16, 30)),
+    f"{STRING_CHARACTER}+",
+]
 
 
 class GrammarMatcher:
@@ -49,7 +57,7 @@ class GrammarBackend:
         vocab_size = config.model.vocab_size
         eos_token_id = next((token_id for token_id in config.model.eos_token_ids if token_id < vocab_size), None)
         source = _with_markup_special(Path(config.tokenizer_folder, "tokenizer.json"))
-        self._tokenizer = llguidance.LLTokenizer(source, n_vocab=vocab_size, eos_token=eos_token_id)
+        self._tokenizer = llguidance.LLTokenizer(source, n_vocab=vocab_size, eos_token=eos_token_id, slices=SLICES)
         self._limits = llguidance.LLParserLimits(verbose_errors=False)
         self._num_words = -(-vocab_size // WORD_BITS)
         self._masking = llguidance.LLExecutor(NUM_MASKING_THREADS)

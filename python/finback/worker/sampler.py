@@ -21,7 +21,11 @@ _MIN_TEMPERATURE, _MIN_REPETITION, _MAX_MAGNITUDE = 1e-6, 1e-20, 1e30
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """Copies without waiting for the device. torch keeps the pinned block until the copy is done."""
     tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[...] = values  # torch would share a large copy among its threads, and wait for the slowest to wake
+    return pinned.to(device, non_blocking=True)
 
 
 class GrammarBitmask(NamedTuple):

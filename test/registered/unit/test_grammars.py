@@ -3,8 +3,11 @@
 import threading
 
 import msgspec
+import numpy as np
 import pytest
 
+from finback.bench.sampling import SCHEMA
+from finback.bench.vocabulary import write_tokenizer
 from finback.errors import RequestError
 from finback.worker.grammars import GrammarBackend
 from support.chats import calls, ids_of
@@ -19,6 +22,22 @@ FLAG = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": 
 @pytest.fixture(scope="module")
 def grammars():
     return GrammarBackend(CONFIG)
+
+
+def test_the_vocabulary_s_slices_change_no_mask(tmp_path, monkeypatch):
+    write_tokenizer(tmp_path, 4096)
+    model = msgspec.structs.replace(CONFIG.model, vocab_size=4096, eos_token_ids=(1,))
+    config = msgspec.structs.replace(CONFIG, model=model, tokenizer_folder=str(tmp_path))
+    sliced = GrammarBackend(config)
+    monkeypatch.setattr("finback.worker.grammars.SLICES", [])
+    backends, random = (sliced, GrammarBackend(config)), np.random.default_rng(0)
+    matchers = [backend.start(grammar_of({"json_schema": SCHEMA}), (1,), ()) for backend in backends]
+    for _ in range(400):  # several records, most of whose strings run to their `maxLength`
+        mask, expected = (each.masks([(at, 0, [])], 1)[0] for each, at in zip(backends, matchers, strict=True))
+        assert (mask == expected).all()
+        token_id = int(random.choice(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))
+        for matcher in matchers:
+            matcher.advance([token_id])
 
 
 @pytest.mark.parametrize(
