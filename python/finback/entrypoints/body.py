@@ -63,7 +63,8 @@ def _parse(body: bytes) -> Any:
 
 def _check_shape(body: bytes) -> None:
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
-    marks = unescaped.translate(None, NOT_STRUCTURE)
+    # A body with no room for too many values can do without its commas, which are most of a prompt's marks.
+    marks = unescaped.translate(None, NOT_STRUCTURE if len(body) >= MAX_VALUES else NOT_STRUCTURE + b",")
     num_strings = marks.count(b'"') // 2
     _check_size(num_strings, MAX_OBJECTS, "strings, arrays and objects")
     outside_strings = b"".join(marks.split(b'"')[::2])

@@ -42,15 +42,16 @@ class PageHashes:
         return self._hashes
 
     def _compute(self, num_pages: int) -> None:
-        for index in range(len(self._hashes) // HASH_BYTES, num_pages):
-            start = index * self._page_size
-            stop = start + self._page_size + self._lookahead
-            content = self._last + self._tokens[start:stop].tobytes()
+        page_size, width = self._page_size, self._page_size + self._lookahead
+        tokens, hashes, last = self._tokens, self._hashes, self._last
+        for start in range(len(hashes) // HASH_BYTES * page_size, num_pages * page_size, page_size):
+            content = last + tokens[start : start + width]
             for key in self._extra_keys:
-                if key.start < stop and start < key.stop:
+                if key.start < start + width and start < key.stop:
                     content += msgspec.msgpack.encode(key)
-            self._last = sha256(content).digest()
-            self._hashes += self._last
+            last = sha256(content).digest()
+            hashes += last
+        self._last = last
 
 
 def hash_pages(config: Config, tokens: "array[int]", salt: str, extra_keys: Sequence[ExtraKey]) -> bytes:

@@ -4,10 +4,11 @@ import random
 import uuid
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Annotated, Any, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, convert
 from msgspec.structs import replace
 
 from finback.config import Config
@@ -92,10 +93,13 @@ def _is_nested(values: list[Any] | None) -> bool:
 
 
 def read_request(given: dict[str, Any]) -> GenerateRequest:
-    request = read_fields(check_fields(given, Api.GENERATE) | {"image_data": None}, GenerateRequest)
+    fields, read_apart = check_fields(given, Api.GENERATE), {"image_data": given.get("image_data")}
+    with suppress(ValidationError, UnicodeError):  # plain ids, which may be very many, need no search for bad text
+        read_apart["input_ids"] = convert(fields.get("input_ids"), list[int])
+    request = replace(read_fields(fields | dict.fromkeys(read_apart), GenerateRequest), **read_apart)
     if (request.text is None) == (request.input_ids is None):
         raise RequestError("text", "give either text or input_ids")
-    return replace(request, image_data=given.get("image_data"))
+    return request
 
 
 class Settings(NamedTuple):
