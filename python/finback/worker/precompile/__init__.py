@@ -1,1 +1,1 @@
-"""Fills an empty compile cache on all cores, ahead of the self-test and warm-up, which would fill it one kernel at a time."""
+"""Fills an empty compile cache on all cores. The self-test and warm-up would fill it one kernel at a time."""
