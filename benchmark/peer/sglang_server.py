@@ -21,6 +21,7 @@ ENVIRONMENT = {
 FP4_TYPICAL, FP8_TYPICAL = 6, 200  # the size of a product's codes, which its scales undo
 SCALE_BLOCK = 32
 NORMALS_AT_ONCE = 2**26
+COMPRESSOR_SLOTS = ("raw_out_loc", "c1_out_loc", "c2_out_loc")
 
 
 def draw_weights(model: torch.nn.Module) -> None:
@@ -82,19 +83,23 @@ def report_experts_hit() -> None:
     MoeRunner.run, Scheduler.get_internal_state = run_and_keep, get_state_with_hits
 
 
-def never_pad_prefills() -> None:
-    """A prefill replays a graph only if it has that graph's size, and otherwise runs eagerly.
+def mend_padded_prefills() -> None:
+    """On Hopper, SGLang 1.0.1 stops at a prefill that is padded to a graph's size.
 
-    On Hopper, SGLang 1.0.1 stops at a padded one: its compressor gets the live rows, with the padded rows' slots.
+    Its compressor gets the live rows, with the slots of all rows. This gives it views of the live rows' slots.
     """
-    from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+    from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 
-    can_replay = PrefillCudaGraphRunner.can_replay_locally
+    compress = DeepseekV4AttnBackend._low_ratio_compress_fused
 
-    def can_replay_unpadded(runner: PrefillCudaGraphRunner, *, num_tokens: int | None, **batch: Any) -> bool:
-        return num_tokens in (None, *runner.capture_num_tokens) and can_replay(runner, num_tokens=num_tokens, **batch)
+    def compress_live_rows(backend: Any, layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        metadata = vars(backend.forward_metadata.core_metadata)
+        slots = {name: metadata[name] for name in COMPRESSOR_SLOTS if metadata[name] is not None}
+        metadata.update({name: padded[: len(x)] for name, padded in slots.items()})
+        compress(backend, layer, x, *args, **kwargs)
+        metadata.update(slots)
 
-    PrefillCudaGraphRunner.can_replay_locally = can_replay_unpadded
+    DeepseekV4AttnBackend._low_ratio_compress_fused = compress_live_rows
 
 
 def run_scheduler(*args: Any, **kwargs: Any) -> None:
@@ -103,7 +108,7 @@ def run_scheduler(*args: Any, **kwargs: Any) -> None:
 
     loader.initialize_dummy_weights = draw_weights
     report_experts_hit()
-    never_pad_prefills()
+    mend_padded_prefills()
     run_scheduler_process(*args, **kwargs)
 
 

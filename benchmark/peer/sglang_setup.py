@@ -28,7 +28,7 @@ FLAGS = shlex.split(
     --chunked-prefill-size 8192
     --cuda-graph-bs-decode 1 8 32 56 64 128 192 224 240 248 256
     --cuda-graph-backend-prefill breakable
-    --cuda-graph-bs-prefill 512 2048 4096 6144 8192  # what the workloads' prompts add up to
+    --cuda-graph-bs-prefill 512 2048 2112 2304 4096 4160 4352 6144 6400 8192  # whole prompts, plus decodes
     --max-running-requests 256
     --swa-prefix-tails 256
     --incremental-streaming-output
