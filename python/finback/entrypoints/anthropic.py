@@ -45,18 +45,18 @@ class MessagesRenderer:
                 content[-1]["input"] = as_object(part.text)
             else:
                 content.append(self._block(part))
-        return self._head | {"content": content, **_stop(update), "usage": self._usage(update)}
+        return self._head | {"content": content, **_stop(update), **self._facts(update)}
 
     def events(self, update: RequestOutput) -> list[Json]:
         events: list[Json] = []
         if not self._has_begun:
             self._has_begun = True
-            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(update)}
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, **self._facts(update)}
             events.append({"type": "message_start", "message": self._head | empty})
         for part in update.reply_parts():
             events += self._part_events(part)
         if update.finish_reason:
-            last = {"type": "message_delta", "delta": _stop(update), "usage": self._usage(update)}
+            last = {"type": "message_delta", "delta": _stop(update), **self._facts(update)}
             events += [*self._close_block(), last]
         return events
 
@@ -94,6 +94,9 @@ class MessagesRenderer:
         if part.kind == "reasoning":
             return {"type": "thinking", "thinking": text, "signature": signature}
         return {"type": "text", "text": text}
+
+    def _facts(self, update: RequestOutput) -> Json:
+        return {"usage": self._usage(update), "metadata": {"weight_version": update.weight_version}}
 
     def _usage(self, update: RequestOutput) -> Json:
         """Unlike OpenAI's count of the input, this one leaves out what the cache served."""

@@ -88,6 +88,7 @@ class OpenAiRenderer:
         self._reqs = reqs
         self._wording = wording
         self._finals: list[RequestOutput] = []
+        self._streamed_version = ""  # the last that a chunk has named
         self._head = {
             "id": (*reqs[0].parent_rids, reqs[0].rid)[0],
             "object": wording.chunk_object,
@@ -108,6 +109,9 @@ class OpenAiRenderer:
         for delta in deltas:
             choice = _choice(update, delta, is_last=delta is deltas[-1])
             events.append(self._head | {"choices": [choice], "usage": usage})
+        if events and (update.finish_reason or update.weight_version != self._streamed_version):
+            self._streamed_version = update.weight_version
+            events[-1]["metadata"] = {"weight_version": update.weight_version}
         return events
 
     def heartbeat(self) -> bytes:

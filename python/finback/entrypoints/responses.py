@@ -205,4 +205,5 @@ class ResponsesRenderer:
         }
         details = {"reason": "max_output_tokens"} if is_cut else None
         final = {"status": status, "incomplete_details": details, "output": self._output, "usage": usage}
+        final["weight_version"] = update.weight_version  # `metadata` is the client's own here
         return [*events, {"type": f"response.{status}", "response": self._head | final}]

@@ -262,6 +262,18 @@ def test_replies_validate_against_the_clients_types(server, limit):
         assert len([adapter.validate_json(json.dumps(one), strict=True) for one in events]) > 10
 
 
+@pytest.mark.parametrize("route", ["chat/completions", "completions", "messages", "responses"])
+def test_every_reply_names_its_weights(server, route):
+    prompt = {"completions": {"prompt": "Hi"}, "responses": {"input": "Hi", "max_output_tokens": 20}}
+    body = prompt.get(route, {"messages": [{"role": "user", "content": "Hi"}]})
+    body |= {"model": "m"} | ({} if route == "responses" else {"max_tokens": 3})
+    text = server.http.post(f"/v1/{route}", json=body | {"stream": True}).text
+    events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+    last = events[-2 if route == "messages" else -1]
+    for reply in (server.post(f"/v1/{route}", **body), last.get("response", last)):
+        assert (reply if route == "responses" else reply["metadata"])["weight_version"] == "default"
+
+
 def test_every_delta_has_reasoning_content(gpt):
     for fields in (CHAT, {"model": "m", "messages": ASK}):
         chunks = gpt.chat.completions.create(**fields, stream=True, extra_body=saying(CALLING))
