@@ -1,13 +1,14 @@
 """The methods of `Engine` for a trainer. Each takes the fields of the route of its name; see docs/training.md."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike, fspath
 from typing import Any
 
 from finback.entrypoints.manager_thread import ManagerThread
 from finback.errors import RequestError, ServingError
 from finback.messages.control import DEFAULT_GROUP
-from finback.tokenizer.control import PAYLOADS, Json, read_command, run_command
+from finback.tokenizer.control import PAYLOADS, UPDATES, Json, fail_update, read_command, run_command
 
 Outcome = tuple[bool, str]  # whether it succeeded, and a message
 
@@ -78,15 +79,17 @@ class EngineControl:
         group_name: str = DEFAULT_GROUP,
         **fields: Any,
     ) -> Outcome:
-        forms = {"dtypes": [str(dtype) for dtype in dtypes], "shapes": [list(shape) for shape in shapes]}
+        with self._preparing("update_weights_from_distributed"):
+            forms = {"dtypes": [str(dtype) for dtype in dtypes], "shapes": [list(shape) for shape in shapes]}
         return self._try("update_weights_from_distributed", names=list(names), **forms, group_name=group_name, **fields)
 
     def update_weights_from_tensor(
         self, named_tensors: Iterable[Any] | Mapping[str, Any], load_format: str | None = None, **fields: Any
     ) -> Outcome:
         """Takes names with tensors, or with `load_format="flattened_bucket"` each rank's payload."""
-        given = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
-        fields[PAYLOADS] = given if load_format else self._pack(given)
+        with self._preparing("update_weights_from_tensor"):
+            given = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+            fields[PAYLOADS] = given if load_format else self._pack(given)
         return self._try("update_weights_from_tensor", load_format=load_format, **fields)
 
     def _pack(self, tensors: list[Any]) -> list[bytes]:
@@ -98,8 +101,20 @@ class EngineControl:
         num_readers = self._manager.config.num_ranks if any(tensor.is_cuda for _, tensor in tensors) else 1
         return [pack(tensors) for _ in range(num_readers)]
 
+    @contextmanager
+    def _preparing(self, route: str) -> Iterator[None]:
+        """An update fails with any of its calls, also one that does not get as far as the ranks."""
+        try:
+            yield
+        except Exception:
+            if route in UPDATES:
+                self._thread.run(fail_update(self._manager.client, route)).result()
+            raise
+
     def _call(self, route: str, **fields: Any) -> Json:
-        return self._thread.run(run_command(self._manager.client, read_command(route, fields))).result()
+        with self._preparing(route):
+            command = read_command(route, fields)
+        return self._thread.run(run_command(self._manager.client, command)).result()
 
     def _try(self, route: str, **fields: Any) -> Outcome:
         reply = self._call(route, **fields)

@@ -14,9 +14,9 @@ from starlette.types import ASGIApp
 
 from finback.config import Config
 from finback.entrypoints import anthropic_input, chat, tokens
-from finback.entrypoints.control_routes import CONTROL_ROUTES
+from finback.entrypoints.control_routes import CONTROL_ROUTES, endpoint_of
 from finback.entrypoints.cors import OriginMiddleware
-from finback.entrypoints.dispatcher import Dispatcher, Endpoint, Route
+from finback.entrypoints.dispatcher import Dispatcher, Route
 from finback.entrypoints.replies import GenerateRenderer, Json
 from finback.entrypoints.serving_base import (
     JobResponse,
@@ -203,7 +203,9 @@ ROUTES = [
 
 def make_app(config: Config, dispatcher: Dispatcher) -> ASGIApp:
     routes = [
-        PathRoute(path, Endpoint(dispatcher, route), methods=route.methods) for route in ROUTES for path in route.paths
+        PathRoute(path, endpoint_of(dispatcher, route), methods=route.methods)
+        for route in ROUTES
+        for path in route.paths
     ]
     app = Starlette(
         routes=routes, exception_handlers={HTTPException: dispatcher.answer_stray, Exception: dispatcher.answer_crash}

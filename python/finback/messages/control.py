@@ -71,6 +71,12 @@ class EndUpdate(_Command, frozen=True, kw_only=True):
     """The scheduler also sends it unasked before it serves changed weights. Its problem says why they may not serve."""
 
 
+class FailUpdate(_Command, frozen=True, kw_only=True):
+    """Stands for a call of an update that was refused or lost before it could reach the ranks."""
+
+    leaves_groups: bool = False  # it may have announced broadcasts, which nobody will receive
+
+
 class Update(_Command, frozen=True, kw_only=True):
     weight_version: Name | None = None
     abort_all_requests: bool = False
@@ -107,6 +113,7 @@ Command = (
     | LeaveGroup
     | BeginUpdate
     | EndUpdate
+    | FailUpdate
     | UpdateFromDisk
     | UpdateFromGroup
     | UpdateFromTensors

@@ -3,12 +3,13 @@
 import base64
 import binascii
 import os
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from finback.errors import RequestError
+from finback.errors import RequestError, ServingError
 from finback.messages import control
 from finback.messages.control import Command, Control, digest
 from finback.tokenizer.client import SchedulerClient
@@ -40,6 +41,7 @@ UNSUPPORTED = {
     },
 }
 PAYLOADS = "serialized_named_tensors"
+UPDATES = tuple(name for name, kind in COMMANDS.items() if issubclass(kind, control.Update))
 
 
 def read_command(name: str, given: Json) -> Command:
@@ -69,6 +71,12 @@ async def run_command(client: SchedulerClient, command: Command) -> Json:
             reply["ranks"] = [{key: rank[key] for key in ("checksums", "per_gpu_checksum")} for rank in answer["ranks"]]
             reply["per_engine_checksum"] = digest(rank["per_gpu_checksum"] for rank in answer["ranks"])
     return reply
+
+
+async def fail_update(client: SchedulerClient, name: str) -> None:
+    """Tells the ranks of a call that has not reached them, so that they do not serve the calls before it alone."""
+    with suppress(ServingError):  # the server is ending
+        await run_command(client, control.FailUpdate(leaves_groups=COMMANDS[name] is control.UpdateFromGroup))
 
 
 def _read_payloads(given: Any) -> tuple[bytes, ...]:

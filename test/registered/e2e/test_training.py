@@ -2,6 +2,7 @@
 
 import base64
 import os
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,7 +12,7 @@ import pytest
 
 from finback import Engine
 from finback.entrypoints.access import training_access
-from finback.errors import ServingError
+from finback.errors import RequestError, ServingError
 from finback.messages.tensors import pack
 from support.checkpoints import read_tensors, unquantized, write_changed
 from support.families import FAMILIES
@@ -129,6 +130,37 @@ def test_an_update_that_fails_halfway_stops_generation_until_one_completes(serve
     server.post("/update_weights_from_tensor", **payload({"model.norm.weight": norm}))
 
 
+def cut_off(server, path):
+    """Sends the start of a body, and leaves."""
+    with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as connection:
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{{".encode())
+        connection.shutdown(socket.SHUT_WR)
+        connection.recv(1)
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        lambda server, path: server.http.post(path, content=b"{"),
+        lambda server, path: server.http.post(path, json={"serialized_named_tensors": ["?"]}),
+        lambda server, path: server.http.post(path, content=bytes(2**25 + 1)),
+        cut_off,
+    ],
+    ids=["not-json", "not-base64", "too-large", "cut-off"],
+)
+def test_a_call_that_never_reaches_the_ranks_fails_its_update_too(server, refused):
+    path, norm = "/update_weights_from_tensor", read_tensors(FIRST)["model.norm.weight"]
+    server.post("/pause_generation")
+    server.post(path, **payload({"model.norm.weight": norm * 2}))
+    refused(server, path)
+    server.post("/continue_generation")
+    assert "brings model.norm.weight" in refusal(server, "/generate", 503, **asking())
+    server.post("/begin_weight_update")
+    server.post(path, **payload({"model.norm.weight": norm}))
+    assert server.http.post(path, headers={"Host": "example.org"}).status_code == 403  # a stranger fails nothing
+    server.post("/end_weight_update")
+
+
 def test_released_weights_must_be_sent_again(server):
     server.post("/release_memory_occupation")
     assert "released its memory" in refusal(server, "/generate", 503, **asking())
@@ -186,7 +218,9 @@ def test_the_routes_are_closed_beyond_loopback(running):
     [
         pytest.param("gloo", {"device": "cpu", "tp_size": 2, "attn_dp_size": 2, "ep_size": 2}, marks=pytest.mark.slow),
         pytest.param(
-            "nccl", {"device": "cuda", "watchdog_timeout": 8, "disable_cuda_graph": True}, marks=pytest.mark.gpu
+            "nccl",
+            {"device": "cuda", "dtype": "float32", "watchdog_timeout": 8, "disable_cuda_graph": True},
+            marks=pytest.mark.gpu,
         ),
     ],
     ids=["gloo", "nccl"],
@@ -197,7 +231,7 @@ def test_a_trainers_group_updates_every_rank_and_may_die(backend, flags, tmp_pat
         monkeypatch.setenv(name, value)
     first = FAMILIES["v41"]["model_path"]
     trainers = partial(start_trainer, first, flags.get("tp_size", 1), backend, os.environ | {"NCCL_HOSTID": "trainer"})
-    with Engine(**FAMILIES["v41-dspark"] | SMALL | flags) as engine:
+    with Engine(**FAMILIES["v41-dspark"] | SMALL | flags, enable_memory_saver=True) as engine:
         expected = bits(engine.generate(**asking(1)))
         assert engine.update_weights_from_disk(write_changed(first, tmp_path))[0]
         assert bits(engine.generate(**asking(1))) != expected
@@ -216,12 +250,25 @@ def test_a_trainers_group_updates_every_rank_and_may_die(backend, flags, tmp_pat
             engine.generate(**asking())
 
         with trainers() as trainer:
-            assert engine.init_weights_update_group(**trainer.group)[0] and engine.begin_weight_update()[0]
+            assert engine.init_weights_update_group(**trainer.group)[0]
+            engine.release_memory_occupation(["weights"])
+            # Unless that is received, its broadcasts hold up the trainer, and are taken for those of the next call.
+            assert "resume it first" in engine.update_weights_from_distributed(**trainer.send(names[-3:]))[1]
+            engine.resume_memory_occupation()
+            assert engine.begin_weight_update()[0]
             for bucket in (names[:50], names[50:]):
                 assert engine.update_weights_from_distributed(**trainer.send(bucket), weight_version="7")[0]
             assert engine.end_weight_update()[0] and engine.destroy_weights_update_group("trainer")[0]
         reply = engine.generate(**asking(1))
         assert bits(reply) == expected and reply["meta_info"]["weight_version"] == engine.get_weight_version() == "7"
+
+        with trainers() as trainer:
+            assert engine.init_weights_update_group(**trainer.group)[0] and engine.begin_weight_update()[0]
+            assert engine.update_weights_from_distributed(**trainer.send(["norm.weight"]))[0]
+            with pytest.raises(RequestError, match="selector"):
+                engine.update_weights_from_distributed(**trainer.send(names[:2]), selector="none")
+            assert "there is no group" in engine.destroy_weights_update_group("trainer")[1]
+            assert "brings norm.weight" in engine.end_weight_update()[1]
 
 
 @pytest.mark.parametrize(

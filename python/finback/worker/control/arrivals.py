@@ -1,6 +1,7 @@
 """Checks a tensor that a trainer sends, and turns it into the released form. A trainer may hold it unquantised."""
 
 import math
+from collections.abc import Iterator
 from functools import cache, partial
 
 import torch
@@ -67,11 +68,16 @@ def released_form(part: Part, tensor: Tensor, device: torch.device) -> dict[str,
 
 def quantize(weight: Tensor, encoding: Encoding, device: torch.device) -> Records:
     """By DeepSeek's rule: a block's scale is the least power of two under which its largest value is in range."""
+    parts = list(quantized_runs(weight, encoding, device))
+    return parts[0] if len(parts) == 1 else Records(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def quantized_runs(weight: Tensor, encoding: Encoding, device: torch.device) -> Iterator[Records]:
+    """`quantize`, for one run of rows after another."""
     height = encoding.block[0]
     chunks = weight.split(math.ceil(_CHUNK_ELEMENTS / weight.shape[1] / height) * height)
     encode = _fp4_blocks if encoding.format is Format.Q4I else partial(_fp8_blocks, encoding=encoding)
-    parts = [encode(chunk.to(device)) for chunk in chunks]
-    return parts[0] if len(parts) == 1 else Records(*map(torch.cat, zip(*parts, strict=True)))
+    return (encode(chunk.to(device)) for chunk in chunks)
 
 
 @cache

@@ -39,8 +39,6 @@ class Commands:
 
     def _carry_out(self, command: Command) -> dict[str, Any] | None:
         updater = self._updater
-        if isinstance(command, control.Update | control.CheckWeights):
-            updater.together(self._require_weights)
         if isinstance(command, control.Update | control.Release) and self._worker.runner.images:
             self._worker.runner.images.forget()
         match command:
@@ -49,6 +47,7 @@ class Commands:
             case control.Resume(tags=tags):
                 updater.together(lambda: self._resume(tags or TAGS))
             case control.CheckWeights():
+                updater.together(self._require_weights)
                 return updater.together(lambda: self._checker.run(command))
             case control.JoinGroup():
                 self._join(command)
@@ -56,12 +55,18 @@ class Commands:
                 self._groups.check_known(command.group_name)
                 self._groups.leave(command.group_name)
             case control.BeginUpdate():
-                updater.abandon()
+                updater.begin_again()
             case control.EndUpdate():
                 updater.finish()
+            case control.FailUpdate():
+                updater.abandon()
+                if command.leaves_groups:
+                    self._groups.leave_all()
             case control.UpdateFromDisk():
+                updater.require(self._require_weights)
                 updater.from_disk(Path(command.model_path))
             case control.UpdateFromTensors():
+                updater.require(self._require_weights)
                 updater.from_tensors(lambda: self._unpack(command), command.selector)
             case control.UpdateFromGroup():
                 self._update_from_group(command)
@@ -90,18 +95,17 @@ class Commands:
         return unpack(command.payloads[place], replica.rank, flattened=bool(command.load_format))
 
     def _update_from_group(self, command: control.UpdateFromGroup) -> None:
+        """The trainer is broadcasting already. So a call is received before it is refused, or else its group ends."""
+        due: list[str] = []
         try:
             self._groups.check_known(command.group_name)
-            dtypes = read_dtypes(command)
-        except ControlError:
-            self._updater.abandon()
-            raise
-        try:
+            dtypes, due = read_dtypes(command), command.names
             tensors = self._updater.together(lambda: self._groups.receive(command, dtypes))
         except ControlError:
-            self._updater.abandon(command.names)
+            self._updater.abandon(due)
             self._groups.leave(command.group_name)
             raise
+        self._updater.require(self._require_weights)
         self._updater.from_tensors(lambda: tensors, command.selector)
 
     def _release(self, tags: tuple[Tag, ...]) -> None:

@@ -59,6 +59,10 @@ class TrainerGroups:
             with suppress(RuntimeError):  # the trainer may have gone already
                 dist.destroy_process_group(group)
 
+    def leave_all(self) -> None:
+        for name in list(self._groups):
+            self.leave(name)
+
     def check_known(self, name: str) -> None:
         if name not in self._groups:
             raise ControlError(f"there is no group {name}; make it with /init_weights_update_group")

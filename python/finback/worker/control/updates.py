@@ -23,7 +23,7 @@ from finback.messages.control import Selector
 from finback.messages.tensors import NamedTensors
 from finback.models.family import package_of
 from finback.models.skipped import unexpected_filter
-from finback.models.slots import BATCH_SIZE, Slots
+from finback.models.slots import BATCH_SIZE, Slot, Slots
 from finback.models.unread import is_harmless
 from finback.models.weights import Part
 from finback.parallel.groups import Group
@@ -33,6 +33,8 @@ from finback.worker.control import arrivals
 from finback.worker.control.arrivals import ControlError
 
 Result = TypeVar("Result")
+
+EMBEDDING = "model.embed_tokens.weight"
 
 
 class Key(NamedTuple):
@@ -55,13 +57,22 @@ class WeightUpdater:
         self._is_dummy = config.load_format == "dummy"
         self._stale: set[Key] = set()
         self._written: set[Key] = set()  # by the update that is under way
+        self._refused: set[Key] = set()  # what a refused call of it brought, and no later one has
         self._waiting: dict[Key, dict[str, Tensor]] = {}  # parts of weights whose other parts have not come
         # A trainer of tied weights may send the head or not, and so may a checkpoint.
         self._tied_head = "lm_head.weight" if config.model.settings.get("tie_word_embeddings") else None
+        self._sent_head: Tensor | None = None  # this rank's part of one that it has no place for, until it is compared
+
+    def require(self, check: Callable[[], None]) -> None:
+        """Fails the update if `check` raises."""
+        with self._failing_as_a_whole():
+            self.together(check)
 
     def from_tensors(self, receive: Callable[[], NamedTensors], selector: Selector) -> None:
         with self._failing_as_a_whole():
-            own = self.together(lambda: self._accept(receive(), selector))
+            tensors = self.together(receive)
+            self._refused.update(key for name, _ in tensors for key in self._selected_keys(name, selector))
+            own = self.together(lambda: self._accept(tensors, selector))
             self.together(lambda: self._write(own))
 
     def from_disk(self, folder: Path) -> None:
@@ -71,8 +82,9 @@ class WeightUpdater:
             self._written.update(key for keys in self._keys.values() for key in keys)
             self.together(lambda: slots.fill(checkpoint, self._device))
             self._stale.clear()
+            self._refused.clear()
             self._waiting.clear()
-            self._is_dummy = False
+            self._is_dummy, self._sent_head = False, None
 
     def abandon(self, due: Iterable[str] = ()) -> None:
         """Gives up the update that is under way, in which the tensors `due` were on their way."""
@@ -80,6 +92,11 @@ class WeightUpdater:
         self._stale |= self._written | self._waiting.keys()
         self._written.clear()
         self._waiting.clear()
+        self._sent_head = None
+
+    def begin_again(self) -> None:
+        self.abandon()
+        self._refused.clear()
 
     def lose(self, slots: Iterable[int]) -> None:
         """Notes that these hold no values any more."""
@@ -89,12 +106,23 @@ class WeightUpdater:
 
     def finish(self) -> None:
         """Ends the update that is under way, if the model is whole."""
+        if self._written:  # the trainer has gone on after any refusal
+            self._stale |= self._refused
+        self._refused.clear()
+        self.together(self._check_whole)
+        self._written.clear()
+        self._sent_head = None
+
+    def _check_whole(self) -> None:
         lacking = [part.name for key, had in self._waiting.items() for part in self._parts(key) if part.name not in had]
         if lacking := lacking + self._lacking_table_parts():
             raise ControlError(f"the weight update lacks {listed(lacking)}, whose other parts have come")
         if stale := {part.name for key in self._stale for part in self._parts(key)} - {self._tied_head}:
             raise ControlError(f"the weights are incomplete until an update brings {listed(stale)}")
-        self._written.clear()
+        if self._sent_head is not None:
+            embedding = self._slot(EMBEDDING).target
+            assert isinstance(embedding, Tensor)
+            self._require_tied(self._sent_head, embedding.cpu())
 
     def is_selected(self, name: str, selector: Selector) -> bool:
         return selector == "all" or bool(self._drafter.match(name)) == (selector == "draft")
@@ -133,8 +161,14 @@ class WeightUpdater:
         patterns = package_of(self._config).skipped_patterns(replace(self._config, speculation=None))
         return re.compile(patterns.get("the drafter's", "(?!)"))
 
+    def _selected_keys(self, name: str, selector: Selector) -> list[Key]:
+        return self._keys.get(name, []) if self.is_selected(name, selector) else []
+
     def _parts(self, key: Key) -> tuple[Part, ...]:
         return self._slots.declared[key.slot].weights[key.number]
+
+    def _slot(self, name: str) -> Slot:
+        return self._slots.declared[self._keys[name][0].slot]
 
     def _part(self, name: str) -> Part:
         return next(part for part in self._parts(self._keys[name][0]) if part.name == name)
@@ -178,13 +212,26 @@ class WeightUpdater:
         """A stored head that this server has no place for, if it only repeats the embedding."""
         if not self._tied_head or self._tied_head in self._keys or self._tied_head not in checkpoint:
             return []
-        embedding = self._part("model.embed_tokens.weight")
+        embedding = self._part(EMBEDDING)
         head = embedding._replace(name=self._tied_head)
-        if not torch.equal(*(checkpoint.read_part(part, torch.device("cpu")) for part in (head, embedding))):
-            raise ControlError(
-                f"{head.name} differs from {embedding.name}, to which this server ties it; start another"
-            )
+        self._require_tied(*(checkpoint.read_part(part, torch.device("cpu")) for part in (head, embedding)))
         return [head]
+
+    def _require_tied(self, head: Tensor, embedding: Tensor) -> None:
+        dtype = torch.float32 if self._config.dtype == "float32" else torch.bfloat16
+        if not torch.equal(head.to(dtype), embedding.to(dtype)):
+            raise ControlError(
+                f"{self._tied_head} differs from {EMBEDDING}, to which this server ties it; "
+                "send them equal, or start a server from the untied weights"
+            )
+
+    def _accept_repeated_head(self, head: Tensor, embedding: Tensor | None) -> None:
+        """Without the embedding, which may come before or after it, it is compared when the update ends."""
+        part = self._part(EMBEDDING)
+        arrivals.check_form(part._replace(name=str(self._tied_head)), head)
+        if embedding is not None:
+            self._require_tied(head[part.span], embedding[part.span].to(head.device))
+        self._sent_head = head[part.span].detach().to("cpu", copy=True) if embedding is None else None
 
     def _accept(self, tensors: NamedTensors, selector: Selector) -> dict[str, Tensor]:
         """Checks them all, and returns those of which this rank holds a part."""
@@ -205,6 +252,9 @@ class WeightUpdater:
                 f"{listed(needless)} comes with a weight that is not quantised; send its codes, or no scales"
             )
         arrivals.check_finite(unquantized, self._device)
+        for name, tensor in tensors:
+            if name == self._tied_head and name not in self._keys and self.is_selected(name, selector):
+                self._accept_repeated_head(tensor, own.get(EMBEDDING))
         self._replace_stand_ins()
         return own
 
@@ -218,15 +268,38 @@ class WeightUpdater:
         if self._is_dummy:  # which must not stay among real weights
             self._is_dummy = False
             self.lose(range(len(self._slots.declared)))
-        for name in [name for name in own if self._slots.declared[self._keys[name][0].slot].is_table]:
-            own |= arrivals.released_form(self._part(name), own[name], self._device)  # its scales have their own slot
+        for name in list(own):
+            if self._slot(name).is_table and arrivals.is_unquantized(self._part(name), own[name]):
+                self._quantize_table(self._part(name), own.pop(name))
         keys = sorted({key for name in own for key in self._keys[name]})
+        if EMBEDDING in own and self._written.intersection(self._keys.get(self._tied_head or "", ())):
+            stand_in = self._keys[EMBEDDING][0]  # the embedding as a head, for trainers that send none
+            keys.remove(stand_in)
+            self._stale.discard(stand_in)
+            self._refused.discard(stand_in)
         self._written.update(keys)
+        self._refused.difference_update(keys)
         for index, group in itertools.groupby(keys, lambda key: key.slot):
             while batch := list(itertools.islice(group, BATCH_SIZE)):
                 if whole := {key.number: parts for key in batch if (parts := self._gather(key, own))}:
                     self._slots.declared[index].write(whole)
                     self._stale.difference_update(Key(index, number) for number in whole)
+
+    def _quantize_table(self, codes: Part, values: Tensor) -> None:
+        """This rank's rows alone, a run at a time and straight into the table, which no device may have room for."""
+        assert codes.encoding is not None
+        names = codes.name, arrivals.scales_name(codes)
+        keys = {key for name in names for key in self._keys[name]}
+        self._written |= keys
+        self._refused -= keys
+        first = 0
+        for run in arrivals.quantized_runs(values[codes.span], codes.encoding, self._device):
+            for name, rows in zip(names, run, strict=True):
+                table = self._slot(name).target
+                assert isinstance(table, Tensor)
+                table[first : first + len(rows)] = rows
+            first += len(run.codes)
+        self._stale -= keys
 
     def _gather(self, key: Key, own: dict[str, Tensor]) -> list[Tensor] | None:
         """This rank's parts of a weight, if all have come. Otherwise they are kept until the rest does."""

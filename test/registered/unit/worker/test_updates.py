@@ -1,6 +1,7 @@
 """One rank's weight updates from tensors, and the pickles that bring them."""
 
 import dataclasses
+import json
 import math
 import os
 import pickle
@@ -17,12 +18,13 @@ from finback.models.family import load
 from finback.models.quantized import MXFP4, fp8
 from finback.parallel.groups import Group
 from finback.worker.checkpoint import open_weights
+from finback.worker.control import arrivals
 from finback.worker.control.arrivals import ControlError, quantize
 from finback.worker.control.updates import WeightUpdater
 from finback.worker.trees import named
 from finback_kernels.formats import Format, Records
 from support.checkpoints import read_tensors, unquantized, write_changed
-from support.families import FAMILIES
+from support.families import FAMILIES, GQA
 from support.gqa import random_model
 from support.ranks import lone_rank
 from support.register import register_cpu_ci, run_tests
@@ -40,8 +42,8 @@ class Rank:
     def __init__(self, **flags):
         self.config = config = tiny_config(**flags)
         with open_weights(config) as weights:
-            self.model, slots = load(config, weights, CPU, lone_rank(config, config.tp_size - 1))
-        self.updater = WeightUpdater(config, slots, CPU, Group())
+            self.model, self.slots = load(config, weights, CPU, lone_rank(config, config.tp_size - 1))
+        self.updater = WeightUpdater(config, self.slots, CPU, Group())
 
     def update(self, tensors, selector="all"):
         self.updater.from_tensors(lambda: list(tensors.items()), selector)
@@ -137,6 +139,55 @@ def test_what_a_failed_update_wrote_must_come_again(rank):
     rank.updater.finish()
 
 
+def test_what_a_refused_call_brought_must_come_if_the_trainer_goes_on(rank):
+    good = released("v4")
+    with pytest.raises(ControlError):
+        rank.update({NORM: good[NORM], "unknown": good[NORM]})
+    rank.update({"embed.weight": good["embed.weight"]})
+    with pytest.raises(ControlError, match=r"incomplete until an update brings norm\.weight$"):
+        rank.updater.finish()
+    rank.update({NORM: good[NORM]})
+    rank.updater.finish()
+
+
+def test_a_table_in_bf16_is_quantised_in_runs_of_this_ranks_rows(monkeypatch):
+    rank, sizes, plain = Rank(**FAMILIES["v41"], tp_size=2), [], arrivals._fp8_blocks
+    before, tensors = rank.values(), unquantized(released("v41"))
+    name = next(name for name in tensors if name.endswith("engram.embed.weight"))
+    rank.update({name: tensors[name] * 2})
+    assert rank.differences(before)
+    monkeypatch.setattr(arrivals, "_CHUNK_ELEMENTS", 100 * tensors[name].shape[1])
+    monkeypatch.setattr(
+        arrivals, "_fp8_blocks", lambda rows, encoding: sizes.append(len(rows)) or plain(rows, encoding)
+    )
+    monkeypatch.setattr(arrivals, "quantize", None)  # which would hold the whole result
+    rank.update({name: tensors[name]})
+    rank.updater.finish()
+    assert not rank.differences(before)
+    assert max(sizes) == 100 and sum(sizes) == len(tensors[name]) // 2
+
+
+def tied_rank(folder):
+    (folder / "config.json").write_text(json.dumps(GQA | {"tie_word_embeddings": True}))
+    rank = Rank(model_path=str(folder), load_format="dummy", skip_tokenizer_init=True, tp_size=2)
+    return rank, {part.name: torch.randn(part.shape) for part in rank.slots.parts()}
+
+
+@pytest.mark.parametrize("head_comes", ["before", "with", "after"])
+def test_a_head_that_a_tied_server_has_no_place_for_must_equal_the_embedding(tmp_path, head_comes):
+    rank, tensors = tied_rank(tmp_path)
+
+    def send(values):
+        head = {"lm_head.weight": values}
+        for bucket in {"before": [head, tensors], "with": [head | tensors], "after": [tensors, head]}[head_comes]:
+            rank.update(bucket)
+        rank.updater.finish()
+
+    with pytest.raises(ControlError, match=r"lm_head\.weight differs from model\.embed_tokens\.weight"):
+        send(tensors["model.embed_tokens.weight"] * 2)
+    send(tensors["model.embed_tokens.weight"])
+
+
 def test_a_tables_codes_and_scales_need_each_other():
     rank, good = Rank(**FAMILIES["v41"]), released("v41")
     codes = next(name for name in good if name.endswith("engram.embed.weight"))
@@ -188,7 +239,15 @@ def test_tied_weights_may_come_with_their_head_or_without(tmp_path, stores_head)
         rank.update(sent) if isinstance(sent, dict) else rank.updater.from_disk(sent)
         rank.updater.finish()
         assert not rank.differences(expected)
-    if not stores_head:
+    if stores_head:
+        own = {"lm_head.weight": head["lm_head.weight"] * 2}
+        rank.update(tensors | own)
+        rank.updater.finish()
+        expected = rank.values()
+        for bucket in (own, tensors):
+            rank.update(bucket)
+        assert not rank.differences(expected)
+    else:
         untied = write_changed(saved, tmp_path / "untied", lambda changed: changed | head)
         with pytest.raises(ControlError, match=r"lm_head\.weight differs from model\.embed_tokens\.weight"):
             rank.updater.from_disk(Path(untied))
