@@ -33,7 +33,8 @@ class PageHashes:
     def of_page(self, index: int) -> bytes:
         """Empty until the page is complete."""
         offset = index * HASH_BYTES
-        return bytes(self.up_to(index + 1)[offset : offset + HASH_BYTES])
+        hashes = self._hashes if offset < len(self._hashes) else self.up_to(index + 1)
+        return bytes(hashes[offset : offset + HASH_BYTES])
 
     def up_to(self, num_pages: int) -> bytearray:
         """Those of at least this many pages if they are complete, side by side. The caller must not change them."""

@@ -120,7 +120,7 @@ class RunningBatch:
         for req_index in crossing:
             running, length = self.running[req_index], self._lengths.planned.item(req_index)
             self._confirm(running)  # which frees a window page for the new one
-            self._extend(scheduled, running, length, length)
+            self._lengths.covered[req_index] = self._kv_cache.extend(running, length, length, scheduled)
         if self.prefilling:
             self._add_chunks(scheduled, max(1, step_tokens - scheduled.num_tokens))
         if scheduled.req_indices:
@@ -220,15 +220,11 @@ class RunningBatch:
         if start == running.start:
             scheduled.add_admit(running)
         samples = stop == known < request.max_length
-        self._extend(scheduled, running, stop, decoded if samples else stop)
+        covered = self._kv_cache.extend(running, stop, decoded if samples else stop, scheduled)
+        self._lengths.covered[running.req_index] = covered
         scheduled.add_chunk(running, start, stop, SegmentKind.LAST_CHUNK if samples else SegmentKind.CHUNK)
         self._lengths.planned[running.req_index] = stop
         if stop == known:
             self.prefilling.remove(running)
             self._lengths.decode_until[running.req_index] = request.max_length - 1
         return stop - start
-
-    def _extend(self, scheduled: ScheduledBatch, running: RunningRequest, length: int, window_length: int) -> None:
-        first, first_window = len(running.pages), running.window_stop
-        self._lengths.covered[running.req_index] = self._kv_cache.extend(running, length, window_length)
-        scheduled.add_pages(running, first, first_window)

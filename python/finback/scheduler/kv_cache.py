@@ -1,10 +1,12 @@
 """Which pages each running request holds, and what it takes from and leaves in the prefix cache."""
 
+import struct
 from array import array
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Protocol
 
 from finback.config import Config
 from finback.config.window import WindowShape, pages_for
@@ -22,6 +24,15 @@ MIN_CHECKPOINT_WINDOWS = 4
 # Chunks leave the cached tails half of the spare window pages, and at least this many, or one long prefill would
 # flush them all.
 MIN_PROTECTED_PAGES = 32
+
+pack_triple = struct.Struct("3i").pack
+
+
+class TableChanges(Protocol):
+    """New entries of the device's page tables, as in a `Plan`."""
+
+    pages: bytearray
+    window_pages: bytearray
 
 
 @dataclass(frozen=True)
@@ -47,15 +58,11 @@ class RunningRequest:
     num_settled: int  # its confirmed full pages
     num_prefilled: int  # the full pages that it prefills or hits. Others may be waiting for them
     pages: Pages
-    tails: tuple[range, range]  # indices of the window pages that later prompts are likely to resume from
+    tails: frozenset[int]  # indices of the window pages that later prompts are likely to resume from
     window_start: int  # the index of `window_pages[0]` in the sequence
     window_pages: deque[int] = field(default_factory=deque)
     duplicates: Pages = field(default_factory=lambda: array("i"))  # its own, where the path has an equal page
     last_copy: int = 0  # the last that touches the pages of its hit
-
-    @property
-    def window_stop(self) -> int:
-        return self.window_start + len(self.window_pages)
 
 
 class KVCacheManager:
@@ -166,20 +173,26 @@ class KVCacheManager:
         num_pages = max(len(running.window_pages), self._entitlement) + lendable
         return min(wanted, (running.window_start + num_pages) * self.page_size)
 
-    def extend(self, running: RunningRequest, length: int, window_length: int) -> int:
-        """Gives the request main and window pages for the positions below these lengths.
+    def extend(self, running: RunningRequest, length: int, window_length: int, changes: TableChanges) -> int:
+        """Gives the request main and window pages for the positions below these lengths, and notes them in `changes`.
 
         Returns the length up to which it then has pages in both pools.
         """
         pages, window_pages, page_size = running.pages, running.window_pages, self.page_size
-        while len(pages) * page_size < length:
-            pages.append(self.main.allocate_one())
+        index = len(pages)
+        while index * page_size < length:
+            pages.append(page := self.main.allocate_one())
+            changes.pages += pack_triple(running.req_index, index, page)
+            index += 1
         if not self._entitlement:
-            return len(pages) * page_size
-        while (running.window_start + len(window_pages)) * page_size < window_length:
+            return index * page_size
+        window_index = running.window_start + len(window_pages)
+        while window_index * page_size < window_length:
             self._num_borrowed += len(window_pages) >= self._entitlement
-            window_pages.append(self.window.allocate())
-        return min(len(pages), running.window_start + len(window_pages)) * page_size
+            window_pages.append(page := self.window.allocate())
+            changes.window_pages += pack_triple(running.req_index, window_index, page)
+            window_index += 1
+        return min(index, window_index) * page_size
 
     def confirm(self, running: RunningRequest, length: int) -> None:
         """Takes the request's KV as final below `length`, and frees the window behind it.
@@ -223,17 +236,15 @@ class KVCacheManager:
         whole_window = bytes([True] * reach)
         return (whole_window + self.window.find(hashes[: num_shared * HASH_BYTES])).rfind(whole_window)
 
-    def _tails(self, request: Request, match: PrefixMatch) -> tuple[range, range]:
+    def _tails(self, request: Request, match: PrefixMatch) -> frozenset[int]:
         """Where this prompt left the cached ones, and where a repeat or an extension of it would resume."""
         last_boundary = (request.prompt_length - max(1, self.shape.lag)) // self.page_size
-        return (
-            range(match.num_shared - self.shape.reach_pages, match.num_shared),
-            range(last_boundary - self.shape.reach_pages, request.prompt_length // self.page_size),
-        )
+        fork = range(match.num_shared - self.shape.reach_pages, match.num_shared)
+        prompt_end = range(last_boundary - self.shape.reach_pages, request.prompt_length // self.page_size)
+        return frozenset((*fork, *prompt_end))
 
     def _priority(self, running: RunningRequest, index: int) -> Priority:
-        fork, prompt_end = running.tails
-        if index in fork or index in prompt_end:
+        if index in running.tails:
             return Priority.TAIL
         below_checkpoint = index % self.checkpoint_pages >= self.checkpoint_pages - self.shape.reach_pages
         return Priority.CHECKPOINT if below_checkpoint else Priority.ORDINARY

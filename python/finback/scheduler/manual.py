@@ -117,7 +117,4 @@ class ManualBatch:
 
     def _advance(self, scheduled: ScheduledBatch, request: ManualRequest, count: int) -> None:
         request.length += count
-        running = request.running
-        first, first_window = len(running.pages), running.window_stop
-        self._kv_cache.extend(running, request.length, request.length)
-        scheduled.add_pages(running, first, first_window)
+        self._kv_cache.extend(request.running, request.length, request.length, scheduled)

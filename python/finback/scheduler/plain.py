@@ -20,6 +20,9 @@ class PlainTokens:
         self._until = np.zeros(num_rows, np.int64)  # tokens at lower positions may be plain
         self._held = np.zeros((num_rows, config.page_size + (STEPS_IN_FLIGHT + 1) * config.verify_width), np.int32)
         self.num_held = np.zeros(num_rows, np.int64)
+        # The same memory, for one row at a time, which NumPy is slow at.
+        self._held_bytes, self._counts = self._held.data.cast("B"), self.num_held.data
+        self._row_bytes = self._held[0].nbytes
         # How many requests each id stops. It is looked at for all of them. Ids wrap around, as the negative ones do.
         self._num_stopped = np.zeros(config.model.vocab_size + len(FAILED_SAMPLES), np.int32)
         self._num_stopped[list(FAILED_SAMPLES)] = 1
@@ -35,9 +38,10 @@ class PlainTokens:
         self._count_stops(request, -1)
 
     def hand_over(self, row: int, request: Request) -> None:
-        if count := self.num_held.item(row):
-            request.tokens.frombytes(self._held[row, :count].tobytes())
-            self.num_held[row] = 0
+        if count := self._counts[row]:
+            start = row * self._row_bytes
+            request.tokens.frombytes(self._held_bytes[start : start + 4 * count])
+            self._counts[row] = 0
 
     def take(self, rows: np.ndarray, positions: np.ndarray, token_ids: np.ndarray) -> tuple[Decoded, np.ndarray]:
         """Holds the plain tokens. Returns them, and whether each token is one."""
@@ -45,7 +49,7 @@ class PlainTokens:
         if not is_plain.all():
             rows, token_ids = rows[is_plain], token_ids[is_plain]
         counts = self.num_held[rows]
-        self._held[rows, counts] = token_ids
+        self._held.put(rows * self._held.shape[1] + counts, token_ids)
         self.num_held[rows] = counts + 1
         return Decoded(self._keys[rows].tobytes(), token_ids.tobytes()), is_plain
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from finback.config import Config
 from finback.messages.plans import IMAGE_MARK, Admit, ImageRows, PromptLogprobsSpan, SegmentKind, Tokens
-from finback.scheduler.kv_cache import RunningRequest
+from finback.scheduler.kv_cache import RunningRequest, pack_triple
 
-_int32, _triple = struct.Struct("i").pack, struct.Struct("3i").pack
+_int32 = struct.Struct("i").pack
 _DECODE, _ONE = _int32(SegmentKind.DECODE), _int32(1)
 
 
@@ -51,20 +51,13 @@ class ScheduledBatch(msgspec.Struct):
         self.counts = self.tail_counts = caps
         self.num_decode_tokens = self.num_tokens = self.num_tail_tokens = num_tokens
 
-    def add_pages(self, running: RunningRequest, first: int, first_window: int) -> None:
-        """Sends the request's main and window pages from these indices on."""
-        req_index, window_start = running.req_index, running.window_start
-        for index in range(first, len(running.pages)):
-            self.pages += _triple(req_index, index, running.pages[index])
-        for offset in range(first_window - window_start, len(running.window_pages)):
-            self.window_pages += _triple(req_index, window_start + offset, running.window_pages[offset])
-
     def add_admit(self, running: RunningRequest) -> None:
         """Also sends the pages that the request has so far."""
         triples = np.empty((len(running.pages), 3), np.int32)
         triples[:, 0], triples[:, 1], triples[:, 2] = running.req_index, np.arange(len(triples)), running.pages
         self.pages += triples.data
-        self.add_pages(running, len(triples), running.window_start)
+        for index, page in enumerate(running.window_pages, running.window_start):
+            self.window_pages += pack_triple(running.req_index, index, page)
         request = running.request
         body_floor = running.start if running.start < running.hit else 0
         self.admits.append(
