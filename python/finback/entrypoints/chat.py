@@ -45,6 +45,10 @@ FIELD_NAMES = RENAMED | {"top_logprobs_num": "top_logprobs", "image_data": "mess
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal", "tool_reference")
 IMAGE_TYPES = ("image_url", "input_image")
 IMAGE_ROLES = ("system", "user", "tool")
+MISPLACED_IMAGE = (
+    "an image cannot stand here: an assistant's message, a document and Anthropic's system field hold only text. "
+    "Put it in a user's message or a tool's result, as this route spells an image"
+)
 UNSTREAMED = ("return_token_ids", "return_prompt_token_ids", "return_meta_info")
 THOUGHT_TYPES = ("thinking", "reasoning")
 ROLES = {"developer": "system", "function": "tool"}
@@ -365,6 +369,8 @@ def text_of(field: str, content: Content) -> str:
     if isinstance(content, str):
         return content
     if others := [part.type for part in content if part.type not in TEXT_TYPES]:
+        if others[0] in (*IMAGE_TYPES, "image"):
+            raise RequestError(field, MISPLACED_IMAGE)
         raise RequestError(field, f"finback does not support {others[0]} content, only text")
     return SEPARATOR.join(part.text or part.refusal or part.name or "" for part in content)
 

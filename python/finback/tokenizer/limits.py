@@ -21,7 +21,7 @@ CHARACTERS = Limit(2**28, "characters in its sequences' grammars and cache salts
 LOGPROBS = Limit(2**25, "logprobs")
 GRAMMARS = Limit(256, "different grammars")
 IMAGES = Limit(2**12, "images")
-IMAGE_BYTES = Limit(2**30, "bytes of images, as files and as pixels", 2**26)
+IMAGE_BYTES = Limit(2**30, "bytes of images, as files and as pixels")
 PIXEL_BYTES = Limit(2**30, "bytes of pixels in its sequences", 2**26)
 TEXT_TOKENS = Limit(2**22, "tokens of text")  # the tokenizer needs hundreds of bytes for each
 SLICE_CHARACTERS = 2**16
@@ -57,6 +57,10 @@ class Quota:
     def check(self, limit: Limit, field: str, total: int) -> None:
         if self.is_limited and total > limit.size:
             raise RequestError(field, f"a request may hold {limit.size} {limit.unit}; split it")
+        self.foresee(limit, total)
+
+    def foresee(self, limit: Limit, total: int) -> None:
+        """Passes the request on to the last lane if it may come to so much."""
         if self._defers_bulk and total > limit.bulk_size:
             raise BulkRequestError
 

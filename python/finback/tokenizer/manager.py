@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,10 +25,10 @@ from finback.tokenizer.grammar_sandbox import GrammarSandbox
 from finback.tokenizer.grammars import Constraint
 from finback.tokenizer.health import PROBE, is_healthy
 from finback.tokenizer.images.canvas import Canvas
-from finback.tokenizer.images.loader import ImageLoader
-from finback.tokenizer.images.sources import Source
+from finback.tokenizer.images.loader import ImageLoader, need_vision
+from finback.tokenizer.images.sources import Source, is_remote
 from finback.tokenizer.input_processor import GenerateRequest, InputProcessor
-from finback.tokenizer.limits import SERVER_IMAGE_BYTES, SERVER_SEQUENCES, SERVER_TOKENS, Quota
+from finback.tokenizer.limits import PIXEL_BYTES, SERVER_IMAGE_BYTES, SERVER_SEQUENCES, SERVER_TOKENS, Quota
 from finback.tokenizer.peers import Peers
 from finback.tokenizer.request_log import RequestLog
 from finback.tokenizer.reservation import Reservation
@@ -96,8 +97,10 @@ class TokenizerManager:
         """A request with a `sender` is held to all the limits, and one that `is_limited` to those of one request."""
         quota = sender.new_quota() if sender else Quota(is_limited=is_limited)
         sources = request.image_sources()
-        canvases = await self.load_images(sources, quota, sender, is_batch=request.is_batch) if any(sources) else []
         is_cumulative = sender is not None and sender.is_cumulative
+        if sender and sender.defers_bulk and any(is_remote(source) for own in sources for source in own):
+            await self._foresee_bulk(request, sources, sender)
+        canvases = await self.load_images(sources, quota, sender, is_batch=request.is_batch) if any(sources) else []
         check = partial(self.processor.process, request, constraint, quota, canvases, is_cumulative=is_cumulative)
         reqs = check() if request.is_small and not (constraint or canvases) else await asyncio.to_thread(check)
         if sender:
@@ -120,6 +123,14 @@ class TokenizerManager:
         if self.config.log_requests:
             log = await asyncio.to_thread(RequestLog, self.config, self.codec, reqs, sender and sender.request_id)
         return self.client.submit(reqs, self.codec, log)
+
+    async def _foresee_bulk(self, request: GenerateRequest, sources: list[list[Source]], sender: Sender) -> None:
+        """Finds out before any download whether the request is for the last lane, which would download again."""
+        quota, largest = sender.new_quota(), need_vision(self.config, "image_data").largest_canvas
+        check = partial(self.processor.process, request, None, quota, is_cumulative=sender.is_cumulative)
+        with suppress(RequestError):  # it may be valid once it has its spans
+            num_samples = len(await asyncio.to_thread(check)) // len(sources)
+            quota.foresee(PIXEL_BYTES, num_samples * sum(map(len, sources)) * 3 * largest.width * largest.height)
 
     async def load_images(
         self, prompts: Sequence[Sequence[Source]], quota: Quota, sender: Sender | None, *, is_batch: bool = False

@@ -123,6 +123,15 @@ def test_a_large_file_is_served_by_a_bulk_process(server):
     assert_exact(output_logprobs(reply), CASES["one"]["replay_sglang"]["greedy_logprobs"][:1], "padded")
 
 
+@pytest.mark.slow
+def test_a_request_for_the_last_lane_downloads_its_image_once(server, host):
+    before, params = host.num_connections, {"max_new_tokens": 1, "n": 513, "ignore_eos": True}
+    body = {"input_ids": [1014], "image_data": f"{host.url}/file/grey.jpg", "sampling_params": params}
+    with closing(server.stream(**body)) as events:
+        next(events)
+    assert host.num_connections == before + 1
+
+
 def test_one_url_whose_content_changes(server, host):
     for name in ("twin_a", "twin_b"):
         host.current, body = f"{name}.png", {"image_data": f"{host.url}/changing", "mm_hashes": ["the same"]}
@@ -144,10 +153,15 @@ def test_bad_images_get_400_while_a_stream_goes_on(server, host):
         ("/v1/chat/completions", chat_with(good, cut), "messages: image 2 cannot be decoded"),
         ("/v1/chat/completions", chat_with(str(IMAGES / "small.png")), "outside --allowed-local-media-paths"),
         ("/v1/chat/completions", chat_with(*[good] * 7), "maximum context length"),
-        ("/v1/chat/completions", chat_with(good, role="assistant"), "does not support image_url content"),
+        ("/v1/chat/completions", chat_with(good, role="assistant"), "an assistant's message"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [block]}]}, "messages: image 1 is not a PNG"),
+        ("/v1/messages", {"messages": [{"role": "assistant", "content": [block]}]}, "an assistant's message"),
         ("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": [block]}]}, "messages: image 1 is"),
-        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "system": [block]}, "system: finback does"),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": "a"}], "system": [block]},
+            "system: an image cannot",
+        ),
         ("/v1/responses", {"input": [{"role": "user", "content": [huge]}]}, "input: image 1 has too many pixels"),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "needs an image_url"),
         ("/generate", {"input_ids": [0], "image_data": good}, "one placeholder"),

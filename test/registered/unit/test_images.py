@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import socket
 import threading
 from array import array
 from urllib.parse import quote, quote_from_bytes
@@ -191,7 +192,7 @@ def test_decoding_leaves_the_event_loop_free_and_takes_turns(config, monkeypatch
 def test_offline_requests_take_turns_to_download(config, monkeypatch):
     running, counts = set(), []
 
-    async def download(url, config, charge):
+    async def download(url, config, charge, look_ups):
         running.add(url)
         counts.append(len(running))
         await asyncio.sleep(0.01)
@@ -205,6 +206,19 @@ def test_offline_requests_take_turns_to_download(config, monkeypatch):
     monkeypatch.setattr("finback.tokenizer.images.download.download", download)
     assert asyncio.run(load_all(f"http://images.invalid/{n}" for n in range(40))) == [[load(config, SMALL)]] * 40
     assert max(counts) == loader.OFFLINE_AT_ONCE
+
+
+def test_names_are_looked_up_on_threads_of_their_own(config, host, monkeypatch):
+    threads, plain = [], socket.getaddrinfo
+
+    def look_up(name, *arguments):
+        threads.append(threading.current_thread().name)
+        return plain("127.0.0.1", *arguments)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    url = f"http://localhost:{host.server_port}/file/small.png"
+    assert load(config, url, allowed_media_domains=["localhost"]) == load(config, SMALL)
+    assert threads == ["look-ups_0"]
 
 
 def test_local_files_need_their_folder_listed(config, tmp_path):

@@ -4,9 +4,12 @@ import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from finback import __version__
@@ -16,6 +19,7 @@ from finback.tokenizer.images.canvas import ImageError
 MAX_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"User-Agent": f"finback/{__version__}", "Accept-Encoding": "identity"}
+NUMERIC = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 AZURE_HOST_AGENT = ipaddress.ip_address("168.63.129.16")  # internal, though it lies in a public range
 
@@ -47,10 +51,32 @@ def _public_socket(address_info: tuple[Any, ...]) -> socket.socket:
     return socket.socket(family, kind, protocol)
 
 
-async def download(url: str, config: Config, charge: Callable[[int], None]) -> bytes:
+class _Resolver(AbstractResolver):
+    """Looks names up on threads that do nothing else, so that a silent name server holds up only downloads."""
+
+    def __init__(self, threads: Executor) -> None:
+        self._threads = threads
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        look_up = partial(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM)
+        found = await asyncio.get_running_loop().run_in_executor(self._threads, look_up)
+        return [
+            ResolveResult(hostname=host, host=str(address[0]), port=port, family=own, proto=protocol, flags=NUMERIC)
+            for own, _, protocol, _, address in found
+        ]
+
+    async def close(self) -> None:
+        pass
+
+
+async def download(url: str, config: Config, charge: Callable[[int], None], look_ups: Executor) -> bytes:
     """`charge` is told of the bytes as they arrive, and may raise."""
     takes_private = config.allow_private_media_hosts or config.allowed_media_domains
-    connector = aiohttp.TCPConnector(socket_factory=None if takes_private else _public_socket)
+    connector = aiohttp.TCPConnector(
+        resolver=_Resolver(look_ups), socket_factory=None if takes_private else _public_socket
+    )
     session = aiohttp.ClientSession(
         connector=connector, headers=HEADERS, auto_decompress=False, timeout=aiohttp.ClientTimeout()
     )

@@ -19,6 +19,7 @@ from finback.tokenizer.reservation import Reservation
 Result = TypeVar("Result")
 
 NUM_THREADS = 4  # which bounds the memory of decoding
+NUM_LOOK_UP_THREADS = 32  # a look-up of a host's name cannot be cancelled, and may hold one for many seconds
 AT_ONCE = 4  # of one request's images, so that those of the next do not wait behind them all
 OFFLINE_AT_ONCE = 16  # requests of `Engine` or a batch, whose downloads would otherwise time each other out
 MAX_IMAGES = 600  # of a prompt, unless --limit-mm-data-per-request says otherwise
@@ -55,6 +56,7 @@ class ImageLoader:
         self._config = config
         self._max_request_tokens = max_request_tokens
         self._threads = ThreadPoolExecutor(NUM_THREADS, "images")
+        self._look_ups = ThreadPoolExecutor(NUM_LOOK_UP_THREADS, "look-ups")
         self._offline = asyncio.Semaphore(OFFLINE_AT_ONCE)
 
     async def load(
@@ -77,20 +79,20 @@ class ImageLoader:
 
         try:
             async with nullcontext() if reservation else self._offline:
-                return await self._load(prompts, charge, is_batch=is_batch, is_trusted=not quota.is_limited)
+                return await self._load(prompts, quota, charge, is_batch=is_batch)
         finally:
             if reservation:
                 reservation.give_back(limits.SERVER_IMAGE_BYTES, num_held)
 
     async def _load(
-        self, prompts: Sequence[Sequence[Source]], charge: Callable[[int], None], *, is_batch: bool, is_trusted: bool
+        self, prompts: Sequence[Sequence[Source]], quota: limits.Quota, charge: Callable[[int], None], *, is_batch: bool
     ) -> list[list[Canvas]]:
         """Nothing is decoded until all the headers have passed."""
         vision = need_vision(self._config, FIELD)
 
         async def read(place: _Place) -> tuple[ImageFile, Size]:
             """With the smaller of the canvases that its orientation may give it."""
-            file = await self._read(place.source, charge, is_trusted=is_trusted)
+            file = await self._read(place.source, charge, is_trusted=not quota.is_limited)
             size = await self._run(measure, file)
             return file, min(map(vision.canvas_for, (size, Size(*reversed(size)))), key=vision.num_tokens)
 
@@ -102,7 +104,9 @@ class ImageLoader:
         for index, sources in enumerate(prompts):
             with in_batch(index if is_batch else None):
                 self._check_length(sum(vision.num_tokens(files[_identity(source)][1]) for source in sources))
-        charge(sum(3 * size.width * size.height for _, size in files.values()))
+        num_pixel_bytes = sum(3 * size.width * size.height for _, size in files.values())
+        charge(num_pixel_bytes)
+        quota.foresee(limits.PIXEL_BYTES, num_pixel_bytes)
         canvases = await _for_each(places, lambda place: self._run(draw, files[_identity(place.source)][0], vision))
         return [[canvases[_identity(source)] for source in sources] for sources in prompts]
 
@@ -123,7 +127,7 @@ class ImageLoader:
         if isinstance(source, str) and is_remote(source):
             from finback.tokenizer.images.download import download  # aiohttp would slow every start
 
-            return await download(source, self._config, charge)
+            return await download(source, self._config, charge, self._look_ups)
         file = await self._run(partial(read_local, is_trusted=is_trusted), source, self._config)
         charge(len(file) if isinstance(file, bytes) else 0)
         return file
