@@ -105,10 +105,10 @@ class Dispatcher:
     ) -> Response:
         metadata = metadata_of(http.scope)
         async with self._large if len(data) > LANE_BYTES[0] else nullcontext():
-            body = await run_by_size(len(data), parse_body, data)
+            defers_bulk, until_gone = self._peers.lane < LAST_LANE, partial(until_disconnect, http.receive)
+            body = await run_by_size(len(data), parse_body, data, defers_bulk)
             routing_key = metadata.routing_key or body.get("routing_key")
             routing_key = ascii(routing_key[:MAX_ROUTING_KEY]) if routing_key and isinstance(routing_key, str) else ""
-            defers_bulk, until_gone = self._peers.lane < LAST_LANE, partial(until_disconnect, http.receive)
             sender = Sender(reservation, metadata.request_id, routing_key, defers_bulk, until_gone)
             return await route.handler(RequestContext(manager, http, body, len(data), sender, self._peers))
 

@@ -122,7 +122,7 @@ def check(name, cost):
     print(
         f"\n{name}: {cost.seconds:.2f} s, pauses {cost.pause:.2f} and {cost.long_pause:.2f} s, {cost.mebibytes:.0f} MiB"
     )
-    assert cost.pause <= MAX_PAUSE_SECONDS and cost.mebibytes < 2048
+    assert max(cost.pause, cost.long_pause) <= MAX_PAUSE_SECONDS and cost.mebibytes < 2048
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -142,6 +142,7 @@ def repeated(head, item, tail, max_count=2**30):
 WORST = {
     "arrays": repeated(b'{"x": [', b"[],", b"NaN]}", limits.MAX_OBJECTS - 10),
     "floats": repeated(b'{"input_ids": [', b"1.2e-99,", b"NaN]}", limits.MAX_VALUES - 10),
+    "hard floats": repeated(b'{"input_ids": [', b"2.4703282292062327208828439643411e-324,", b"-1]}"),
     "digits": repeated(b'{"input_ids": [', b"1,", b"-1]}", limits.MAX_VALUES - 10),
     "huge integers": repeated(b'{"input_ids": [', b"9" * 4000 + b",", b"1]}"),
     "long name": repeated(b'{"text": "a", "sampling_params": {"', b"a", b'": 1}}'),
@@ -160,7 +161,6 @@ def test_the_worst_bodies_of_each_lane_do_not_pause_the_streams(server, case, si
     cost = best_of_two(server, "/generate", content)
     check(f"{case}, {size >> 20} MiB", cost)
     assert cost.status == 400
-    assert cost.long_pause <= MAX_PAUSE_SECONDS or size == LANE_BYTES[1]
 
 
 LOGPROBS = {"return_logprob": True, "logprob_start_len": 0, "return_text_in_logprobs": True}
