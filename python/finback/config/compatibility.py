@@ -55,7 +55,7 @@ _HARMLESS = (
     lora_drain_wait_threshold= max_lora* max_loaded_loras= max_host_loras= max_device_loras= device_lora_*
     enable_lora_overlap_loading
     experts_shared_outer_loras eplb_* ep_dispatch_algorithm= expert_distribution_recorder_buffer_size= elastic_ep_*
-    max_ep_size= offload_* kt_* paged_experts_* pp_max_micro_batch_size= pp_async_batch_depth= cp_strategy=
+    max_ep_size= offload_* kt_* paged_experts_* cp_strategy=
     cp_kv_layout= dcp_comm_backend= dcp_replicate_q_proj mm_* image_processor_backend=
     enable_mm_* enable_prefix_mm_cache enable_broadcast_mm_*
     enable_token_space_processor trust_mm_* disable_fast_image_processor priority_scheduling_* default_priority_value=
@@ -83,7 +83,6 @@ _LACKING = {
     "expert rebalancing": """enable_eplb ep_num_redundant_experts init_expert_location=trivial
         expert_distribution_recorder_mode expert_balancedness_report_mode""",
     "elastic expert parallelism": "elastic_ep_backend elastic_ep_join_* ep_join_* enable_elastic_expert_backup",
-    "pipeline parallelism": "pp_size=1",
     "context parallelism": """attn_cp_size=1 dcp_size=1 enable_prefill_cp enable_nsa_prefill_context_parallel
         enable_dsa_prefill_context_parallel enable_cp_decode_attn_tp enable_dsa_cache_layer_split
         enable_kv_cache_sharding""",
@@ -122,8 +121,6 @@ _LACKING = {
 }
 
 OTHER_SPELLINGS = {
-    "pp": "pp_size",
-    "pipeline_parallel_size": "pp_size",
     "attention_context_parallel_size": "attn_cp_size",
     "decode_context_parallel_size": "dcp_size",
     "moe_data_parallel_size": "moe_dp_size",

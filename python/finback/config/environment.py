@@ -1,4 +1,4 @@
-"""SGLang's environment variables. finback reads none, and says what to pass for each that is set and matters."""
+"""SGLang's environment variables. finback reads one, and says what to pass for each other that is set and matters."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from finback.config.flags import ServerArgs
+from finback.config.pipeline import PARTITION_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ ADVICE = {
 def report_environment(flags: ServerArgs) -> None:
     """No value is shown, since it may be a key."""
     others = []
-    for name in sorted(name for name in os.environ if name.startswith("SGLANG_")):
+    for name in sorted(name for name in os.environ if name.startswith("SGLANG_") and name != PARTITION_VARIABLE):
         if (advice := ADVICE.get(name)) is None:
             others.append(name)
         elif os.environ[name].strip().lower() not in advice.idle_values and not advice.is_met(flags):

@@ -69,12 +69,18 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     disable_self_test: Annotated[bool, about("do not compare the GPU kernels with their twins at start-up")] = False
 
     tp_size: Annotated[
-        Ranks, about("the ranks of one replica, over all nodes", "tp", "tensor_parallel_size", group="parallelism")
+        Ranks, about("the ranks of one replica, or of a stage", "tp", "tensor_parallel_size", group="parallelism")
     ] = 1
     attn_dp_size: Annotated[
         Ranks, about("attention groups in a replica, each with its own requests", "attention_data_parallel_size")
     ] = 1
     ep_size: Annotated[Ranks, about("the shares that experts are dealt into", "ep", "expert_parallel_size")] = 1
+    pp_size: Annotated[Ranks, about("pipeline stages, each of --tp-size ranks", "pp", "pipeline_parallel_size")] = 1
+    pp_layer_partition: Annotated[
+        list[int | str] | str | None, about("the layers of each stage, such as 9,9,9,9,7")
+    ] = None
+    pp_async_batch_depth: Annotated[int, Meta(ge=0, le=16), about("micro-batches beyond one for each stage")] = 0
+    pp_max_micro_batch_size: Annotated[Count | None, about("the most decoding requests of a micro-batch")] = None
     dp_size: Annotated[Ranks, about("whole replicas", "dp", "data_parallel_size")] = 1
     enable_dp_attention: Annotated[bool, about("the older spelling: --dp-size then means --attn-dp-size")] = False
     enable_ep_moe: Annotated[bool, about("the older spelling of an --ep-size equal to --tp-size")] = False

@@ -23,14 +23,14 @@ def reserved_bytes(config: Config, total_bytes: int) -> int:
     """What the pools leave free on a device of `total_bytes`."""
     cells = config.max_running_requests * config.model.vocab_size
     if config.mem_fraction_static is not None:
-        return int((1 - config.mem_fraction_static) * total_bytes) + cells * SAMPLER_BYTES
-    reserve = FIXED_RESERVE_BYTES + 2 * activation_bytes(config) + image_bytes(config)
+        return int((1 - config.mem_fraction_static) * total_bytes) + cells * SAMPLER_BYTES + crossing_bytes(config)
+    reserve = FIXED_RESERVE_BYTES + 2 * activation_bytes(config) + image_bytes(config) + crossing_bytes(config)
     return reserve + cells * (LOGIT_BYTES * config.verify_width + SAMPLER_BYTES)
 
 
 def system_bytes(config: Config) -> int:
     """The driver's, and the buffers for communication."""
-    return DRIVER_BYTES + (NCCL_BYTES + _recv_buffer_bytes(config) if config.tp_size > 1 else 0)
+    return DRIVER_BYTES + NCCL_BYTES * (config.ranks_per_replica > 1) + _recv_buffer_bytes(config)
 
 
 def activation_bytes(config: Config) -> int:
@@ -39,6 +39,15 @@ def activation_bytes(config: Config) -> int:
     num_foreign_pairs = (config.attn_dp_size - 1) * (settings.get("num_experts_per_tok") or 0)
     per_channel = ACTIVATION_BYTES_PER_CHANNEL + num_foreign_pairs * GATHERED_BYTES_PER_CHANNEL
     return config.max_step_tokens * settings["hidden_size"] * per_channel
+
+
+def crossing_bytes(config: Config) -> int:
+    """A pipeline stage's buffers for a full chunk: one received, one written, and one on its way to the next stage."""
+    if config.pp_size == 1:
+        return 0
+    settings = config.model.settings
+    width = (settings.get("hc_mult", 1) + 1) * settings["hidden_size"]  # the streams, and an allowance for the rest
+    return 3 * config.max_step_tokens * width * _value_bytes(config)
 
 
 def image_bytes(config: Config) -> int:
@@ -70,7 +79,9 @@ def step_bytes(config: Config) -> tuple[int, int]:
     eager_logits = cells * config.verify_width * (LOGIT_BYTES - OWN_LOGIT_BYTES)
     graph_bytes = activations * largest_bucket // config.max_step_tokens + graph_logits
     graph_bytes += _num_graphs(config) * EXECUTABLE_BYTES
-    return graph_bytes, activations + eager_logits + cells * SAMPLER_BYTES + image_bytes(config)
+    return graph_bytes, activations + eager_logits + cells * SAMPLER_BYTES + image_bytes(config) + crossing_bytes(
+        config
+    )
 
 
 def _num_graphs(config: Config) -> int:
@@ -81,7 +92,7 @@ def _num_graphs(config: Config) -> int:
 
 def _recv_buffer_bytes(config: Config) -> int:
     """MegaMoE's symmetric buffer: every rank's rows in FP8, and a BF16 result for each choice of this rank's."""
-    if config.moe_a2a_backend != "megamoe":
+    if config.moe_a2a_backend != "megamoe" or config.tp_size == 1:
         return 0
     settings, num_rows = config.model.settings, config.max_step_tokens // config.attn_tp_size
     return num_rows * settings["hidden_size"] * (config.tp_size + 2 * (settings.get("num_experts_per_tok") or 0))

@@ -16,6 +16,7 @@ from finback.errors import StartupError
 MIN_TABLE_BYTES = 2 * 2**30  # of a rank; smaller Engram tables are never what keeps a model from fitting
 # Generous bounds, for `may_overflow`.
 REPLICATED_SHARE, MAX_REPLICATED_BYTES = 0.06, 32 * GIB  # of a checkpoint: what every attention group holds
+STAGE_EXTRA_LAYERS = 4  # what a pipeline stage may hold beside its own
 WEIGHT_GROWTH = 1.04  # by loading
 TABLES_BYTES = GIB // 2  # the device's page tables
 SLACK_BYTES = 3 * GIB  # the smallest cache, and the weights that no rank splits
@@ -65,6 +66,9 @@ def may_overflow(config: Config, gpu_bytes: int) -> bool:
     replicated = min(REPLICATED_SHARE * (stored - engram), MAX_REPLICATED_BYTES)
     split = stored - replicated - (engram if config.engram_placement == "cpu" else 0)
     held = replicated / config.attn_tp_size + split / config.tp_size
+    if config.pp_size > 1:  # a stage may have all the tables, and the drafter
+        share = (max(config.pp_layer_partition) + STAGE_EXTRA_LAYERS) / sum(config.pp_layer_partition)
+        held = min(held, held * share + engram / config.tp_size)
     return held * WEIGHT_GROWTH + SLACK_BYTES + system_bytes(config) + reserved > gpu_bytes
 
 

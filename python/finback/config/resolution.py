@@ -16,6 +16,7 @@ from finback.config.keys import resolve_keys
 from finback.config.machine import check_machine, gpu_bytes
 from finback.config.model import ModelConfig, read_model_config, read_vision_config
 from finback.config.parsing import parse_flags
+from finback.config.pipeline import resolve_partition
 from finback.config.preflight import has_large_tables, may_overflow, preflight
 from finback.config.server import Config
 from finback.config.splits import resolve_sizes
@@ -95,6 +96,7 @@ def settle_flags(flags: ServerArgs) -> Config:
         tokenizer_folder = locate("--tokenizer-path", flags.tokenizer_path, SETTINGS_FILES, flags)
     else:
         tokenizer_folder = folder
+    speculation = resolve_speculation(flags, model, "cuda" if on_cuda else "cpu")
     given = {name: value for name, value in msgspec.structs.asdict(flags).items() if name in Config.__struct_fields__}
     resolved: dict[str, Any] = {
         **sizes._asdict(),
@@ -113,7 +115,9 @@ def settle_flags(flags: ServerArgs) -> Config:
         "step_time_budget": _step_time_budget(flags, on_cuda),
         "enable_decoder_swa_bounded_replay": _decoder_replay(flags, model),
         "enable_encoder_swa_bounded_replay": _encoder_replay(flags, model),
-        "speculation": resolve_speculation(flags, model, "cuda" if on_cuda else "cpu"),
+        "speculation": speculation,
+        "pp_layer_partition": resolve_partition(flags, model, speculation),
+        "pp_async_batch_depth": flags.pp_async_batch_depth if flags.pp_size > 1 else 0,
         "vision": None if flags.language_model_only else read_vision_config(model),
         "default_chat_template_kwargs": flags.default_chat_template_kwargs or {},
         "served_model_name": flags.served_model_name or flags.model_path,
@@ -126,7 +130,7 @@ def settle_flags(flags: ServerArgs) -> Config:
 def _check_loopback(flags: ServerArgs) -> None:
     if flags.loopback_ranks > MAX_LOOPBACK_RANKS:
         raise StartupError(f"--loopback-ranks is at most {MAX_LOOPBACK_RANKS}, the GPUs of a node")
-    if flags.loopback_ranks > 1 and (flags.load_format != "dummy" or flags.tp_size * flags.dp_size > 1):
+    if flags.loopback_ranks > 1 and (flags.load_format != "dummy" or flags.tp_size * flags.pp_size * flags.dp_size > 1):
         raise StartupError(
             "--loopback-ranks times one rank and gives meaningless outputs, so it needs --load-format dummy and "
             "a single rank; remove it to serve a model"

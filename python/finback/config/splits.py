@@ -45,7 +45,7 @@ def resolve_sizes(flags: ServerArgs, model: ModelConfig) -> Sizes:
                 f"{flag} {size} does not divide --tp-size {sizes.tp_size}; use {_either(_divisors(sizes.tp_size))}, "
                 f"or a --tp-size that is a multiple of {size}"
             )
-    _check_nodes(flags, sizes.dp_size * sizes.tp_size)
+    _check_nodes(flags, sizes.dp_size * flags.pp_size * sizes.tp_size)
     splits = _deepseek_splits(model.settings) if model.traits.is_deepseek else _gqa_splits(model.settings)
     if misfit := splits.misfit(sizes):
         raise StartupError(
@@ -77,8 +77,8 @@ def _check_nodes(flags: ServerArgs, num_ranks: int) -> None:
         raise StartupError(f"--node-rank {flags.node_rank} is not below --nnodes {flags.nnodes}; nodes count from 0")
     if num_ranks % flags.nnodes:
         raise StartupError(
-            f"--nnodes {flags.nnodes} does not divide the {num_ranks} ranks of --tp-size times --dp-size; "
-            f"use {_either(_divisors(num_ranks))}"
+            f"--nnodes {flags.nnodes} does not divide the {num_ranks} ranks of --tp-size times --dp-size "
+            f"times --pp-size; use {_either(_divisors(num_ranks))}"
         )
     host, _, port = (flags.dist_init_addr or "").rpartition(":")
     if flags.nnodes > 1 and not (host.strip("[]") and "/" not in host and port.isdecimal() and 0 < int(port) < 65535):

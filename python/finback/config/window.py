@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from finback.config.server import Config
 
-STEPS_IN_FLIGHT = 2
+STEPS_IN_FLIGHT = 2  # of one decoding request. In a pipeline it has one, and the draft for the next
 
 
 class Pool(IntEnum):

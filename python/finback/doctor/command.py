@@ -76,6 +76,7 @@ def _describe_launch(config: Config, request: Request) -> dict[str, str]:
     """It holds no path, address or key, so that the report can be made public."""
     has_weights = request.compares_layers and config.load_format != "dummy"
     sizes = f"TP {config.tp_size}, attention DP {config.attn_dp_size}, EP {config.ep_size}, replicas {config.dp_size}"
+    sizes += f", PP {config.pp_size}" if config.pp_size > 1 else ""
     return {
         "model": f"{config.model.architecture} in {config.dtype}, {'its own' if has_weights else 'random'} weights",
         "layout": f"{sizes}, nodes {config.nnodes}, --moe-a2a-backend {config.moe_a2a_backend}",

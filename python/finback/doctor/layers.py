@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finback.config.layout import PipelineStage
 from finback.doctor.findings import Sublayer
 from finback.doctor.prompts import Prompts
 from finback.worker.graphs.calls import address_of
@@ -51,7 +52,8 @@ def compare_layers(
                 runner.launch(plan)
                 journal.note(None)
 
-    paths = _paths(runner.stages.model)
+    first_layer = PipelineStage.of(runner.stages.config, runner.stages.ranks.pipeline.rank).layers.start
+    paths = _paths(runner.stages.model, first_layer)
     run(tuned := _Tuned(runner, journal, bypassed, paths))
     run(twins := _Twins(runner.device, paths, tuned.tracer.trace, quantize=True))
     run(exact := _Twins(runner.device, paths, tuned.tracer.trace, quantize=False))
@@ -64,10 +66,11 @@ def compare_layers(
     return [Sublayer(name, error(tuned, name), error(twins, name)) for name in exact.tracer.trace.outputs]
 
 
-def _paths(model: Any) -> dict[int, str]:
+def _paths(model: Any, first_layer: int) -> dict[int, str]:
     """By address, the path of each weight that one layer has to itself. That of the others is empty."""
     paths: dict[int, str] = {}
-    for path, tensor in named(Tensor, model):
+    for own_path, tensor in named(Tensor, model):
+        path = re.sub(r"(?<=^layers\.)\d+", lambda number: str(first_layer + int(number[0])), own_path)
         is_own = _layer_of(paths.get(address_of(tensor), path)) == _layer_of(path)
         paths[address_of(tensor)] = path if is_own else ""
     return paths

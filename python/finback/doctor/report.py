@@ -96,7 +96,10 @@ class Report(Struct):
         if not compared:
             return []
         rows: list[Row] = [("sublayer", "twins", "kernels", "limit", "")]
-        for versions in zip(*(found.sublayers for found in compared), strict=True):
+        by_name = defaultdict(list)  # a pipeline's stages have different ones
+        for sublayer in (sublayer for found in compared for sublayer in found.sublayers):
+            by_name[sublayer.name].append(sublayer)
+        for versions in by_name.values():
             worst = max(versions, key=lambda each: each.measure.share)
             rows.append((worst.name, f"{worst.twins_error:.3g}", *_figures(worst.measure)))
         mean = max((found.mean_error for found in compared), key=lambda measure: measure.share)

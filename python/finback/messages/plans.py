@@ -5,7 +5,8 @@ run of consecutive tokens of one request that starts at its length on the device
 page 0 are never handed out: padding reads them.
 
 Every rank of an attention group gets that group's plan, and every group of a replica gets one for each step: with no
-segments if it is idle. Only a group's lead answers plans. Every rank sends `Capacity`, `Failed` and `WorkerState`.
+segments if it is idle. Only a group's lead answers plans, on each pipeline stage; before the last, with times
+alone. Every rank sends `Capacity`, `Failed` and `WorkerState`.
 
 Fields of type `bytes` are flat int32 arrays, so that planning a large batch costs no Python loop.
 """
@@ -122,6 +123,16 @@ class Calibration(NamedTuple):
     trend: float = 0.0
 
 
+class PipelineInputs(Struct, frozen=True, array_like=True):
+    """What only the last pipeline stage would know of each DECODE segment, and what its drafter does after the step."""
+
+    positions: bytes  # of its newest token
+    token_ids: bytes  # that token
+    proposals: bytes  # [2G]: its drafts, then the bits of their confidences
+    verify_depth: int  # the most drafts that were made for any
+    draft_caps: bytes  # for each segment that samples, how many positions from its end have pages; empty for no draft
+
+
 class Plan(Struct, frozen=True, tag=True, kw_only=True):
     """One step. It carries the changes to the device tables, and the segments to run once they are applied."""
 
@@ -139,11 +150,12 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     num_cut_drafts: int = 0  # how many of the drafts within `counts` are not run; the device drops the least likely
     copies: Copies | None = None
     images: tuple[ImageRows, ...] = ()
+    pipeline: PipelineInputs | None = None
 
     # The rest is the same for all the attention groups of a replica. The tuples have an entry for each group.
     group_tokens: tuple[int, ...] = ()  # the sum of its `counts`, less its cut drafts
     group_tail_tokens: tuple[int, ...] = ()  # likewise of `tail_counts`; if all are 0, the tail stage is skipped
-    group_drafts: tuple[int, ...] = ()  # its DECODE segments, if the step has work for the drafter
+    group_drafts: tuple[int, ...] = ()  # its DECODE segments, or in a pipeline all that sample, if the drafter runs
     decoding: bool = False  # every segment of every group is DECODE
     has_images: bool = False  # some group has `images`. No graph holds their work, so the body and the tail are eager
 
@@ -156,6 +168,11 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     draft_depth: int = 0  # the tokens to draft for each DECODE segment; with 0 the drafter only keeps its cache
     calibration: Calibration = Calibration()  # by which the drafts to cut are chosen
 
+    @property
+    def verify_depth(self) -> int:
+        """The depth of the drafts that the step verifies. In a pipeline, earlier steps have made them."""
+        return self.draft_depth if self.pipeline is None else self.pipeline.verify_depth
+
 
 class VerifyResult(Struct, frozen=True, array_like=True):
     """What verification kept. Each array has a row for each DECODE segment; G is the number of drafts."""
@@ -164,7 +181,7 @@ class VerifyResult(Struct, frozen=True, array_like=True):
     num_accepted: bytes
     token_ids: bytes  # [G + 1]: the accepted drafts and one more token, which is -1 if its logits were not finite
     output_logprobs: dict[int, list[Logprobs]]  # of those tokens, by segment, for requests with a `LogprobParams`
-    drafts: bytes  # [the plan's `draft_depth`]
+    drafts: bytes  # [the plan's `verify_depth`]
     confidences: bytes  # float32 logits, likewise; empty if the drafter has no confidence head
 
 
@@ -178,6 +195,7 @@ class StepResult(Struct, frozen=True, tag=True):
     num_copies_done: int = 0  # on the lead, since start-up; only if the plan had `copies`
     seconds: float = 0.0  # on the device, from the step's first work to its last; 0 if it was not timed
     draft_seconds: float = 0.0  # the drafter's part of that
+    proposals: bytes = b""  # in a pipeline, as in `PipelineInputs`, for each segment that the drafter ran after
 
 
 class GetWorkerState(Struct, frozen=True, tag=True):

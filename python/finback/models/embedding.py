@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from finback.config.layout import PipelineStage
 from finback.models.allocator import Allocator
 from finback.parallel.collectives import all_reduce, gather_rows
 from finback.parallel.groups import Group
@@ -59,3 +60,12 @@ class VocabParallelEmbedding:
             return logits
         blocks = gather_rows(logits[None], (1,) * self.group.size, self.group)
         return blocks.transpose(0, 1).flatten(1)[:, : self.size].contiguous()
+
+
+def allocate_ends(
+    root: Allocator, names: tuple[str, str], size: int, width: int, stage: PipelineStage, *, drafts: bool
+) -> tuple[VocabParallelEmbedding | None, VocabParallelEmbedding | None]:
+    """The embedding and the head, if this pipeline stage uses them. A drafter, on the last, embeds too."""
+    embeds = stage.is_first or (stage.is_last and drafts)
+    embedding = VocabParallelEmbedding.allocate(root, names[0], size, width, typical=1.0) if embeds else None
+    return embedding, VocabParallelEmbedding.allocate(root, names[1], size, width) if stage.is_last else None

@@ -35,7 +35,7 @@ def allocate(
     dtype, slots = torch.float32 if config.dtype == "float32" else torch.bfloat16, Slots()
     root = Allocator(catalog, slots, device, dtype, ranks, quantize or dtype != torch.float32)
     model = package_of(config).allocate(config, root)
-    catalog.check(config, slots.parts())
+    catalog.check(config, slots.parts(), ranks.pipeline.rank)
     return model, slots
 
 

@@ -67,3 +67,13 @@ class Step:
     dp: DpGeometry = field(default_factory=DpGeometry)  # of this stage, so the tail has its own
     top_k_provider: str = OWN_TOP_K
     images: StepImages | None = None  # None if all is text, as it is in every graph
+    # In a pipeline, the tensors [T, ...] of `Model.declare_crossing`: from the stage before, and for the next to fill.
+    received: dict[str, Tensor] = field(default_factory=dict)
+    outgoing: dict[str, Tensor] = field(default_factory=dict)
+
+    def hand_on(self, **tensors: Tensor | None) -> None:
+        """Gives the next pipeline stage those of these tensors that it needs."""
+        for name, tensor in tensors.items():
+            if name in self.outgoing:
+                assert tensor is not None, f"the next stage needs {name}"
+                self.outgoing[name].copy_(tensor)

@@ -99,8 +99,8 @@ class Catalog:
         """Whether they are powers of two outright."""
         return True
 
-    def check(self, config: Config, parts: list[Part]) -> None:
-        """Raises `StartupError` unless the checkpoint is one of a model with these parts."""
+    def check(self, config: Config, parts: list[Part], pp_rank: int = 0) -> None:
+        """Raises `StartupError` unless the checkpoint is one of a model whose pipeline stage has these parts."""
         if missing := next((part.name for part in parts if part.name not in self), None):
             raise StartupError(
                 f"tensor {missing} is missing from the checkpoint's index; use the checkpoint in its released format, "

@@ -43,6 +43,10 @@ class Group:
         return Share(self.rank, self.size)
 
     @property
+    def is_last(self) -> bool:
+        return self.rank == self.size - 1
+
+    @property
     def reduces(self) -> bool:
         """Whether an all-reduce does anything. In a group of one it does under `--loopback-ranks`."""
         return self.size > 1 or self.custom_all_reduce is not None

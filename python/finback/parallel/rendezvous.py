@@ -106,7 +106,7 @@ def _connect_neighbours(pipeline: Group, device: torch.device) -> None:
         message = torch.zeros(size, dtype=torch.uint8, device=device)
         if pipeline.rank > 0:
             collectives.receive_from_previous(message, pipeline)
-        if pipeline.rank < pipeline.size - 1:
+        if not pipeline.is_last:
             collectives.send_to_next(message, pipeline)()
         message[0].item()
 

@@ -6,6 +6,7 @@ import msgspec
 
 from finback.config import Config
 from finback.config.memory import step_bytes, system_bytes
+from finback.messages.plans import Capacity
 from finback.planning.outline import META, Outline
 from finback.scheduler.core import usable_requests
 from finback.worker import sizing
@@ -43,10 +44,31 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True):
         return not self.token_capacity or self.total_bytes > self.gpu_bytes
 
 
-def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
+def draw_up(config: Config, outlines: list[Outline], gpu_bytes: int) -> list[Budget]:
+    """One for each pipeline stage. They all take the smallest pools that any has room for."""
+    budgets = [_without_cache(config, outline, gpu_bytes) for outline in outlines]
+    offers = [_offer(config, outline, budget) for outline, budget in zip(outlines, budgets, strict=True)]
+    capacities = [msgspec.structs.astuple(offer) for offer in offers if isinstance(offer, Capacity)]
+    if len(capacities) < len(offers):
+        problems = (None if isinstance(offer, Capacity) else offer for offer in offers)
+        return [msgspec.structs.replace(budget, problem=text) for budget, text in zip(budgets, problems, strict=True)]
+    capacity = Capacity(*map(min, zip(*capacities, strict=True)))
+    return [_with_cache(config, outline, budget, capacity) for outline, budget in zip(outlines, budgets, strict=True)]
+
+
+def fullest(budgets: list[Budget]) -> Budget:
+    """The pipeline stage that decides whether a launch fits, with the host memory of them all."""
+    return msgspec.structs.replace(
+        max(budgets, key=lambda budget: (budget.problem is not None, budget.total_bytes)),
+        host_engram_bytes=sum(budget.host_engram_bytes for budget in budgets),
+        host_cache_bytes=sum(budget.host_cache_bytes for budget in budgets) // len(budgets),
+    )
+
+
+def _without_cache(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
     on_host = config.engram_placement == "cpu"
     graph_bytes, working_bytes = step_bytes(config)
-    budget = Budget(
+    return Budget(
         gpu_bytes=gpu_bytes,
         weight_bytes=outline.weight_bytes,
         engram_bytes=0 if on_host else outline.engram_bytes,
@@ -55,20 +77,28 @@ def draw_up(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
         graph_bytes=graph_bytes,
         working_bytes=working_bytes,
     )
-    free_bytes = gpu_bytes - budget.weight_bytes - budget.engram_bytes - budget.system_bytes
+
+
+def _offer(config: Config, outline: Outline, budget: Budget) -> Capacity | str:
+    """The pools that a rank has room for, or why it has none."""
+    free_bytes = budget.gpu_bytes - budget.weight_bytes - budget.engram_bytes - budget.system_bytes
     if free_bytes <= 0:
-        return msgspec.structs.replace(budget, problem="the weights alone fill the GPU")
-    memory = Memory(gpu_bytes, free_bytes - round(LOADING_GAPS * outline.weight_bytes))
+        return "the weights alone fill the GPU"
+    memory = Memory(budget.gpu_bytes, free_bytes - round(LOADING_GAPS * outline.weight_bytes))
     try:
-        capacity = sizing.size_pools(config, memory, outline.page_bytes)
+        return sizing.size_pools(config, memory, outline.page_bytes)
     except sizing.NoRoomError:
-        return msgspec.structs.replace(budget, problem="no memory is left for the cache")
+        return "no memory is left for the cache"
+
+
+def _with_cache(config: Config, outline: Outline, budget: Budget, capacity: Capacity) -> Budget:
+    table_bytes = Tables(config, capacity, META).buffer.nbytes
     pages = outline.page_bytes  # each pool has a page for padding
     budget = msgspec.structs.replace(
         budget,
         cache_bytes=(capacity.num_pages + 1) * pages.main + (capacity.num_window_pages + 1) * pages.window,
         host_cache_bytes=sizing.host_cache_bytes(config, capacity, pages),
-        working_bytes=working_bytes + sizing.staging_bytes(config) + Tables(config, capacity, META).buffer.nbytes,
+        working_bytes=budget.working_bytes + sizing.staging_bytes(config) + table_bytes,
         token_capacity=capacity.num_pages * config.page_size,
         max_running_requests=usable_requests(config, capacity),
         max_request_tokens=sizing.context_limit(config, capacity),

@@ -35,29 +35,42 @@ def main(argv: list[str]) -> int:
 
     logging.getLogger("finback.worker.sizing").setLevel(logging.ERROR)  # the verdict says what it would warn of
     planner = Planner(flags, gpu)
-    budget = planner.budget(planner.config)
+    budget, stages = planner.budget(planner.config), planner.stage_budgets(planner.config)
     kernels = kernels_by_op(planner.config, gpu) if options.kernels else {}
     if not options.json:
         for op, names in kernels.items():
             print(f"{op:<28}{', '.join(names)}")
-        print("\n".join(_describe(planner.config, budget, planner.notes)), flush=True)
+        print("\n".join(_describe(planner.config, budget, stages, planner.notes)), flush=True)
     remedy = planner.remedy() if budget.problem else None
     if options.json:
         verdict = {"total_bytes": budget.total_bytes, "fits": not budget.problem, "remedy": remedy and remedy[0]}
         chunk = {"chunked_prefill_size": planner.config.chunked_prefill_size * planner.config.attn_dp_size}
         named = {"kernels": kernels} if options.kernels else {}
-        print(json.dumps(msgspec.structs.asdict(budget) | chunk | verdict | named, indent=2))
+        print(
+            json.dumps(
+                msgspec.structs.asdict(budget) | chunk | verdict | named | _stages(planner.config, stages), indent=2
+            )
+        )
     elif remedy:
         change, capacity = remedy[0], remedy[1].token_capacity
-        nodes = " Ranks on several machines also need --nnodes." if change.get("tp_size", 0) > GPUS_PER_NODE else ""
+        num_ranks = change.get("tp_size", planner.config.tp_size) * change.get("pp_size", planner.config.pp_size)
+        has_grown = num_ranks > max(GPUS_PER_NODE, planner.config.ranks_per_replica)
+        nodes = " Ranks on several machines also need --nnodes." if has_grown else ""
         print(f"It would fit {_spell(change)}, and hold {capacity:,} tokens.{nodes}")
     elif budget.problem:
         print("No change of flags that was tried makes it fit.")
     return DOES_NOT_FIT if budget.problem else 0
 
 
-def _describe(config: Config, budget: "Budget", notes: list[str]) -> list[str]:
-    rows = {
+def _stages(config: Config, stages: list["Budget"]) -> dict[str, Any]:
+    if config.pp_size == 1:
+        return {}
+    each = [msgspec.structs.asdict(stage) | {"total_bytes": stage.total_bytes} for stage in stages]
+    return {"pp_layer_partition": config.pp_layer_partition, "stages": each}
+
+
+def _rows(budget: "Budget") -> dict[str, int]:
+    return {
         "weights": budget.weight_bytes,
         "Engram tables": budget.engram_bytes,
         "cache": budget.cache_bytes,
@@ -67,9 +80,16 @@ def _describe(config: Config, budget: "Budget", notes: list[str]) -> list[str]:
         "total": budget.total_bytes,
         "the GPU has": budget.gpu_bytes,
     }
+
+
+def _describe(config: Config, budget: "Budget", stages: list["Budget"], notes: list[str]) -> list[str]:
     layout = f"TP {config.tp_size}, attention DP {config.attn_dp_size}, EP {config.ep_size}"
+    layout += f", PP {config.pp_size}" if config.pp_size > 1 else ""
     lines = [f"{config.model.architecture} at {layout}; GiB on each GPU, of {config.num_ranks}:"]
-    lines += [f"  {name:<26}{num_bytes / GIB:>8.2f}" for name, num_bytes in rows.items()]
+    if config.pp_size > 1:
+        lines.append(f"  {'layers of each stage':<26}" + "".join(f"{count:>8}" for count in config.pp_layer_partition))
+    columns = [_rows(stage) for stage in stages]
+    lines += [f"  {name:<26}" + "".join(f"{each[name] / GIB:>8.2f}" for each in columns) for name in columns[0]]
     if budget.host_engram_bytes:
         lines.append(f"Each node also pins {budget.host_engram_bytes / GIB:.1f} GiB of host memory for Engram.")
     if budget.host_cache_bytes:

@@ -1,7 +1,7 @@
 """Allocates one rank's model on the `meta` device, where tensors have sizes and no memory, and measures it."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -24,12 +24,18 @@ class Outline:
     page_bytes: PageBytes
 
 
-def outline_rank(config: Config, capability: tuple[int, int], names: Container[str] | None = None) -> Outline:
-    """Rank 0, whose share of whatever does not divide is the largest. `names` are the checkpoint's."""
+def outline_stages(config: Config, capability: tuple[int, int], names: Container[str] | None = None) -> list[Outline]:
+    return [outline_rank(config, capability, names, pp_rank) for pp_rank in range(config.pp_size)]
+
+
+def outline_rank(
+    config: Config, capability: tuple[int, int], names: Container[str] | None = None, pp_rank: int = 0
+) -> Outline:
+    """A stage's first rank, whose share of what does not divide is the largest. `names` are the checkpoint's."""
     catalog = Catalog(names, Layout.TILES if has_tiles(capability) else Layout.BLOCKS)
     replica, attention, dp = (Group(0, size) for size in (config.tp_size, config.attn_tp_size, config.attn_dp_size))
     ranks = Ranks(replica, attention, dp, Group(), Group(), Share(0, config.ep_size), Share(0, config.moe_tp_size))
-    model, slots = allocate(config, catalog, META, ranks)
+    model, slots = allocate(config, catalog, META, replace(ranks, pipeline=Group(pp_rank, config.pp_size)))
     engram_bytes = storage_bytes([slot.target for slot in slots.declared if slot.is_table], META.type)
     weight_bytes = storage_bytes(model, META.type) - engram_bytes
     return Outline(weight_bytes, engram_bytes, measure_pages(model, config.page_size))

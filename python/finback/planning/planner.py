@@ -11,9 +11,9 @@ from finback.config.flags import ServerArgs
 from finback.config.parsing import parse_flags
 from finback.config.resolution import chunk_choices, chunk_note, leaves_engram_open, settle_flags
 from finback.errors import StartupError
-from finback.planning.budget import Budget, draw_up, fit, has_room
+from finback.planning.budget import Budget, draw_up, fit, fullest, has_room
 from finback.planning.gpus import Gpu
-from finback.planning.outline import Outline, outline_rank
+from finback.planning.outline import Outline, outline_stages
 from finback_kernels.matrices import has_tiles
 
 Change = dict[str, Any]  # flags by name; `None` removes one
@@ -31,7 +31,7 @@ class Planner:
         # Dummy weights have the real ones' sizes, and need no download. Nodes make no difference to a rank.
         self._flags = msgspec.structs.replace(flags, device="cuda", load_format="dummy", nnodes=1, node_rank=0)
         self._gpu = gpu
-        self._outlines: dict[tuple[object, ...], Outline] = {}
+        self._outlines: dict[tuple[object, ...], list[Outline]] = {}
         default = settle_flags(self._flags)
         self.config = self._fit(self._flags, default)
         self.notes = [note] if (note := chunk_note(default, self.config)) else []
@@ -39,9 +39,12 @@ class Planner:
             self.notes.append("MegaMoE's kernel needs Hopper, so NCCL will carry the experts' tokens")
 
     def budget(self, config: Config) -> Budget:
-        key = (config.tp_size, config.attn_dp_size, config.ep_size, config.engram_placement)
+        return fullest(self.stage_budgets(config))
+
+    def stage_budgets(self, config: Config) -> list[Budget]:
+        key = (config.tp_size, config.attn_dp_size, config.ep_size, config.pp_layer_partition, config.engram_placement)
         if key not in self._outlines:
-            self._outlines[key] = outline_rank(config, self._gpu.capability)
+            self._outlines[key] = outline_stages(config, self._gpu.capability)
         return draw_up(config, self._outlines[key], self._gpu.memory_bytes)
 
     def remedy(self) -> tuple[Change, Budget] | None:
@@ -72,7 +75,7 @@ class Planner:
     def _savings(self) -> list[Change]:
         """From the cheapest to the dearest in speed."""
         config, groups = self.config, self.config.attn_dp_size
-        has_tables = self.budget(config).engram_bytes > 0
+        has_tables = any(budget.engram_bytes for budget in self.stage_budgets(config))
         applicable: list[tuple[object, Change]] = [
             (config.mem_fraction_static, {"mem_fraction_static": None}),
             (has_tables, {"engram_config": {"placement": "cpu"}}),
@@ -84,9 +87,17 @@ class Planner:
         return [change for applies, change in applicable if applies]
 
     def _layouts(self) -> Iterator[Change]:
-        """The given one, then ever more ranks, with a group for each node in case the heads do not divide further."""
+        """The given one, then ever more ranks, with a group for each node in case the heads do not divide further.
+
+        A pipeline first gets the default partition, and then up to twice its stages.
+        """
         config = self.config
         yield {}
+        repartition: Change = {"pp_layer_partition": None} if self._flags.pp_layer_partition else {}
+        if repartition:
+            yield repartition
+        if config.pp_size > 1:
+            yield from (repartition | {"pp_size": size} for size in range(config.pp_size + 1, 2 * config.pp_size + 1))
         size = config.tp_size
         while (size := 2 * size) <= MAX_RANKS:
             change: Change = {"tp_size": size}

@@ -14,8 +14,8 @@ from finback.config.files import read_index
 from finback.config.memory import GIB
 from finback.config.preflight import PreflightRequest, PreflightResult
 from finback.errors import StartupError
-from finback.planning.budget import draw_up, fit
-from finback.planning.outline import outline_rank
+from finback.planning.budget import draw_up, fit, fullest
+from finback.planning.outline import outline_stages
 from finback.worker.device import open_device
 from finback_kernels.gpu import cards
 
@@ -27,15 +27,16 @@ def examine(
     config = choices[0]
     names = None if config.load_format == "dummy" else read_index(Path(config.model.folder))
     # Without an index every name is held, as by dummy weights.
-    outline = outline_rank(config if names else msgspec.structs.replace(config, load_format="dummy"), capability, names)
+    held = config if names else msgspec.structs.replace(config, load_format="dummy")
+    outlines = outline_stages(held, capability, names)
     if gpu_bytes is None:
         return config
-    if outline.weight_bytes >= gpu_bytes:
+    if (weight_bytes := max(outline.weight_bytes for outline in outlines)) >= gpu_bytes:
         raise StartupError(
-            f"a rank's weights take {outline.weight_bytes / GIB:.1f} GiB, and it has {gpu_bytes / GIB:.1f} GiB of GPU "
+            f"a rank's weights take {weight_bytes / GIB:.1f} GiB, and it has {gpu_bytes / GIB:.1f} GiB of GPU "
             "memory; `finback plan` with the same flags says what would fit"
         )
-    return fit(choices, lambda choice: draw_up(choice, outline, gpu_bytes), places_engram=places_engram)
+    return fit(choices, lambda choice: fullest(draw_up(choice, outlines, gpu_bytes)), places_engram=places_engram)
 
 
 def _gpu_bytes(config: Config, device: torch.device) -> int | None:

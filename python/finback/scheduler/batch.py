@@ -127,6 +127,20 @@ class RunningBatch:
             self._num_steps += 1
             self.num_in_flight += 1
 
+    def reserve_drafts(self, scheduled: ScheduledBatch, req_indices: np.ndarray, depth: int) -> bytes:
+        """Takes pages for a draft at the step's end. Returns how many positions from each request's end have them.
+
+        Where the pool has none to spare, the drafts are only worse.
+        """
+        planned = self._lengths.planned[req_indices]
+        wanted = np.minimum(planned + depth + 1, self._limit)
+        for index in (wanted > self._lengths.covered[req_indices]).nonzero()[0].tolist():
+            if self._kv_cache.main.available >= self._pages_per_step:
+                running, length = self.running[req_indices.item(index)], wanted.item(index)
+                self._confirm(running)
+                self._lengths.covered[running.req_index] = self._kv_cache.extend(running, length, length, scheduled)
+        return (np.minimum(wanted, self._lengths.covered[req_indices]) - planned).astype(np.int32).tobytes()
+
     def absorb(self, scheduled: ScheduledBatch, result: StepResult, others: list[int]) -> list[Output]:
         """Takes what `Decoding.absorb` has left of the result of the oldest step in flight."""
         self.num_in_flight -= 1

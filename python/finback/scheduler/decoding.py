@@ -58,7 +58,8 @@ class Decoding:
         """Starts each group's batch. Also returns the `req_index` of the requests that need another page for it."""
         lengths, (rows,) = self.lengths, is_selected.reshape(-1).nonzero()
         bounds, before = rows.searchsorted(self._first_rows).tolist(), lengths.planned[rows]
-        caps = np.minimum(drafting.depth + 1, self._limit - before) if drafting.depth else 1
+        num_drafts = drafting.depth if drafting.num_drafts is None else drafting.num_drafts[rows]
+        caps = np.minimum(num_drafts + 1, self._limit - before) if drafting.depth else 1
         lengths.planned[rows] = after = before + caps
         contexts = (lengths.planned.reshape(is_selected.shape) * is_selected).max(axis=1, initial=1).tolist()
         req_indices = self._req_indices[rows].tobytes()

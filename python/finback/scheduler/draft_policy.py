@@ -21,6 +21,7 @@ class DraftChoice(NamedTuple):
     depth: int = 0  # the tokens to draft for each request
     max_tokens: int = 2**31  # that an attention group's decode segments run, unless they are more
     calibration: Calibration = Calibration()
+    num_drafts: np.ndarray | None = None  # in a pipeline, the drafts to verify, by the rows of `Lengths`
 
 
 class _Option(NamedTuple):
@@ -74,7 +75,7 @@ class DraftPolicy:
         results = [*results[first:], *results[:first]]
         num_accepted = _column([runs.num_accepted for runs in results], np.int32, 1)[:, 0]
         self._accept_length += MEAN_WEIGHT * (1 + num_accepted.mean() - self._accept_length)
-        if not plan.draft_depth:
+        if not plan.verify_depth:
             return
         num_verified = _column([runs.num_verified for runs in results], np.int32, 1)[:, 0]
         if self._speculation.has_confidences:

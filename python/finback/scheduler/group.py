@@ -7,6 +7,8 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from finback.config import Config
 from finback.config.window import STEPS_IN_FLIGHT, pages_for
 from finback.messages.histogram import Histogram
@@ -150,6 +152,9 @@ class GroupScheduler:
     def schedule(self, scheduled: ScheduledBatch, crossing: list[int], step_tokens: int) -> None:
         """Completes its part of the next step, which `Decoding.schedule` has begun."""
         self._batch.schedule(scheduled, crossing, step_tokens)
+
+    def reserve_drafts(self, scheduled: ScheduledBatch, req_indices: np.ndarray, depth: int) -> bytes:
+        return self._batch.reserve_drafts(scheduled, req_indices, depth)
 
     def absorb(self, scheduled: ScheduledBatch, result: StepResult, num_plain: int, others: list[int]) -> None:
         """Takes its result, and its part of what `Decoding.absorb` has returned."""

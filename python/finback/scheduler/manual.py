@@ -11,10 +11,11 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from finback.config import Config
-from finback.messages.plans import Capacity, Plan, SegmentKind
+from finback.messages.plans import Capacity, PipelineInputs, Plan, SegmentKind
 from finback.messages.requests import Generate, Image, LogprobParams, Sampling, pack_ids
 from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.kv_cache import KVCacheManager, RunningRequest
+from finback.scheduler.micro_batches import for_pipeline
 from finback.scheduler.replica import make_plans
 from finback.scheduler.request import Request
 from finback.scheduler.scheduled_batch import ScheduledBatch, decode_batch
@@ -81,12 +82,15 @@ class ManualBatch:
     ) -> Plan:
         """The next step, if every attention group runs the same one. Unless `bucketed`, it uses no graph.
 
-        The drafter makes all its drafts, unless `depth` says fewer.
+        The drafter makes all its drafts, unless `depth` says fewer. A pipeline's plans would need results to bring
+        the decode segments' tokens, so they bring zeros.
         """
         config = self._config
         drafting = DraftChoice(config.verify_width - 1 if depth is None else depth)
         if not bucketed:
             config = replace(config, cuda_graph_bs_decode=(), cuda_graph_bs_prefill=(), cuda_graph_bs_tail=())
+        if config.pp_size > 1:
+            return self._plan_for_pipeline(config, segments, drafting)
         return make_plans(config, [self.schedule(segments, num_cut_drafts)] * config.attn_dp_size, drafting)[0]
 
     def schedule(self, segments: Sequence[Segment], num_cut_drafts: int = 0) -> ScheduledBatch:
@@ -114,6 +118,17 @@ class ManualBatch:
             self._advance(scheduled, request, count)
             scheduled.add_chunk(request.running, start, request.length, kind)
         return scheduled
+
+    def _plan_for_pipeline(self, config: Config, segments: Sequence[Segment], drafting: DraftChoice) -> Plan:
+        """Its draft has what is left of each request's last page."""
+        positions = array("i", (request.length for request, _ in segments if not request.num_unplanned_tokens))
+        scheduled, num_drafts = self.schedule(segments), config.verify_width - 1
+        ends = [request.length for request, _ in segments if num_drafts and not request.num_unplanned_tokens]
+        caps = array("i", (min(num_drafts + 1, -end % config.page_size, config.context_length - end) for end in ends))
+        zeros = bytes(4 * len(positions))
+        inputs = PipelineInputs(positions.tobytes(), zeros, zeros * 2 * num_drafts, num_drafts, caps.tobytes())
+        plans = make_plans(config, [scheduled] * config.attn_dp_size, drafting)
+        return for_pipeline(config, plans, [inputs] * config.attn_dp_size)[0]
 
     def _advance(self, scheduled: ScheduledBatch, request: ManualRequest, count: int) -> None:
         request.length += count

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from finback.config import Config
-from finback.config.window import STEPS_IN_FLIGHT
 from finback.messages.plans import Capacity, Plan, StepResult
 from finback.messages.requests import Decoded, Output, Ready
 from finback.scheduler.decoding import Decodes, Decoding
 from finback.scheduler.draft_policy import DraftChoice, DraftPolicy
 from finback.scheduler.group import GroupScheduler
+from finback.scheduler.micro_batches import MicroBatches, for_pipeline
 from finback.scheduler.scheduled_batch import ScheduledBatch
 from finback.scheduler.step_budget import StepBudget, StepSize
 from finback.scheduler.step_times import StepTimes
@@ -22,10 +22,12 @@ class _Step(NamedTuple):
     plan: Plan  # the first group's
     decodes: Decodes
     batches: list[ScheduledBatch]
-    results: dict[int, StepResult]  # by group, as they come
+    results: dict[int, StepResult]  # by lead, as they come
 
 
 class Replica:
+    """Its *leads* answer each step. They are numbered by pipeline stage and then by group."""
+
     def __init__(self, config: Config, capacity: Capacity, limits: Ready, outbox: list[Output | Decoded]) -> None:
         self._config = config
         self._outbox = outbox
@@ -35,8 +37,9 @@ class Replica:
             for attn_dp_rank in range(config.attn_dp_size)
         ]
         self._host_caches = [group.host_cache for group in self.groups if group.host_cache]  # of all, or none
-        self._max_in_flight = 1 if config.disable_overlap_schedule else STEPS_IN_FLIGHT
-        self._steps: deque[_Step] = deque()  # that some group has yet to answer
+        self._max_in_flight, self._num_leads = config.max_steps_in_flight, config.pp_size * config.attn_dp_size
+        self._micro_batches = MicroBatches(config, self._decoding.lengths) if config.pp_size > 1 else None
+        self._steps: deque[_Step] = deque()  # that some lead has yet to answer
         self._times = StepTimes(config)
         self._policy = config.speculation and DraftPolicy(config, self._times)
         self._budget = StepBudget(config, self._times) if config.step_time_budget else None
@@ -53,8 +56,11 @@ class Replica:
         is_awaited = self._is_shared and bool(self._steps)
         are_ready = [group.prepare(is_awaited=is_awaited) for group in self.groups]
         is_selected = self._decoding.select(are_ready)
+        if micro_batches := self._micro_batches:
+            is_selected = micro_batches.select(is_selected)
         drafting = self._policy.choose(is_selected.sum(axis=1).tolist()) if self._policy else DraftChoice()
-        decodes, batches, crossing = self._decoding.schedule(is_selected, drafting)
+        verifying = micro_batches.verifying(is_selected) if micro_batches else drafting
+        decodes, batches, crossing = self._decoding.schedule(is_selected, verifying)
         size = self._step_size(batches)
         for index, group in enumerate(self.groups):
             if are_ready[index]:
@@ -64,7 +70,10 @@ class Replica:
             hurried = [] if self._steps else [cache.stop_waiting() for cache in self._host_caches]
             return self.plan() if any(hurried) else []
         self._has_planned = True
+        inputs = micro_batches.begin(self.groups, batches, drafting) if micro_batches else None
         plans = make_plans(self._config, batches, drafting)
+        if inputs is not None:
+            plans = for_pipeline(self._config, plans, inputs)
         self._steps.append(_Step(plans[0], decodes, batches, {}))
         if self._policy:
             is_backlogged = not size.is_spread and any(group.is_prefilling for group in self.groups)
@@ -74,25 +83,24 @@ class Replica:
                 plans[index] = replace(plans[index], copies=copies)
         return plans
 
-    def awaited_groups(self) -> list[int]:
+    def awaited_leads(self) -> list[int]:
         """Those that owe a result of the oldest step."""
-        return (
-            [index for index in range(len(self.groups)) if index not in self._steps[0].results] if self._steps else []
-        )
+        return [lead for lead in range(self._num_leads) if lead not in self._steps[0].results] if self._steps else []
 
     def stragglers(self) -> list[int]:
-        """The groups that owe a result which another group has given."""
-        return self.awaited_groups() if self._steps and self._steps[0].results else []
+        """The leads that owe a result which one of the last stage has given."""
+        has_ended = self._steps and max(self._steps[0].results, default=-1) >= self._num_leads - len(self.groups)
+        return self.awaited_leads() if has_ended else []
 
-    def absorb(self, attn_dp_rank: int, result: StepResult) -> bool:
-        """Takes a group's next result. Returns whether that completes a step, which is when it takes effect."""
+    def absorb(self, lead: int, result: StepResult) -> bool:
+        """Takes a lead's next result. Returns whether that completes a step, which is when it takes effect."""
         if result.num_copies_done:
-            self._host_caches[attn_dp_rank].report(result.num_copies_done)
+            self._host_caches[lead % len(self.groups)].report(result.num_copies_done)
         for step in self._steps:
-            if attn_dp_rank not in step.results:
-                step.results[attn_dp_rank] = result
+            if lead not in step.results:
+                step.results[lead] = result
                 break
-        if len(self._steps[0].results) < len(self.groups):
+        if len(self._steps[0].results) < self._num_leads:
             return False
         self._finish(self._steps.popleft())
         return True
@@ -108,7 +116,11 @@ class Replica:
         self._is_shared = self._has_planned
 
     def _finish(self, step: _Step) -> None:
-        results = [step.results[index] for index in range(len(self.groups))]
+        results = [step.results[lead] for lead in range(self._num_leads - len(self.groups), self._num_leads)]
+        if self._micro_batches:
+            self._micro_batches.finish(results)
+            seconds = sum(step.results[lead].seconds for lead in range(0, self._num_leads, len(self.groups)))
+            results[0] = replace(results[0], seconds=seconds)  # a request waits for every stage
         decoded, num_plain, others = self._decoding.absorb(step.decodes, results)
         if decoded.keys:
             self._outbox.append(decoded)
@@ -121,10 +133,14 @@ class Replica:
             self._policy.observe(step.plan, [result.runs for result in results if result.runs])
 
     def _step_size(self, batches: list[ScheduledBatch]) -> StepSize:
+        micro_batches = self._micro_batches
+        most = StepSize(micro_batches.step_tokens(self.groups) if micro_batches else self._config.chunked_prefill_size)
         if not (self._budget and self._is_shared and any(group.is_prefilling for group in self.groups)):
-            return StepSize(self._config.chunked_prefill_size)
-        decode_tokens = [scheduled.num_decode_tokens for scheduled in batches]
-        return self._budget.choose(decode_tokens, [group.backlog() for group in self.groups])
+            return most
+        least = int(bool(micro_batches and micro_batches.has_decoding_requests))  # other steps' requests wait too
+        decode_tokens = [max(scheduled.num_decode_tokens, least) for scheduled in batches]
+        size = self._budget.choose(decode_tokens, [group.backlog() for group in self.groups])
+        return size if size.num_tokens <= most.num_tokens else most
 
 
 def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftChoice) -> list[Plan]:

@@ -99,12 +99,12 @@ class Service:
         if self._pending or not self._scheduler.has_steps_in_flight or now - self._polled_all > POLL_SECONDS:
             self._polled_all = now
             return range(self._config.num_ranks)
-        # The group that got its plan last. By the time that it answers, the others mostly have.
-        last_groups = (replica.awaited_groups()[-1:] for replica in replicas)
-        return [self._lead(index, group) for index, groups in enumerate(last_groups) for group in groups]
+        # The lead that got its plan last. By the time that it answers, the others mostly have.
+        last_leads = (replica.awaited_leads()[-1:] for replica in replicas)
+        return [self._rank_of(index, lead) for index, leads in enumerate(last_leads) for lead in leads]
 
-    def _lead(self, replica: int, attn_dp_rank: int) -> int:
-        return replica * self._config.tp_size + attn_dp_rank * self._config.attn_tp_size
+    def _rank_of(self, replica: int, lead: int) -> int:
+        return replica * self._config.ranks_per_replica + lead * self._config.attn_tp_size
 
     def _from_worker(self, rank: int) -> bool:
         """Returns whether a message came."""
@@ -120,8 +120,8 @@ class Service:
     def _await_stragglers(self) -> None:
         """A replica's groups end a step together. To go round the loop for each result would double its cost."""
         for index, replica in enumerate(self._scheduler.replicas):
-            for attn_dp_rank in replica.stragglers():
-                if not self._from_worker(self._lead(index, attn_dp_rank)):
+            for lead in replica.stragglers():
+                if not self._from_worker(self._rank_of(index, lead)):
                     break
 
     def _read_inbox(self) -> None:
@@ -161,9 +161,9 @@ class Service:
                     self._workers.send(group, plan)
 
     def _absorb(self, rank: int, result: StepResult) -> None:
-        index, attn_dp_rank = divmod(rank // self._config.attn_tp_size, self._config.attn_dp_size)
+        index, within = divmod(rank, self._config.ranks_per_replica)
         replica = self._scheduler.replicas[index]
-        if not replica.absorb(attn_dp_rank, result):
+        if not replica.absorb(within // self._config.attn_tp_size, result):
             return
         now = time.monotonic()
         seconds, self._waiting_since[index] = now - self._waiting_since[index], now
@@ -194,7 +194,7 @@ class Service:
             self._workers.send(group, question)
 
     def _gather(self, rank: int, key: int, answer: dict[str, Any]) -> None:
-        """Replies once the last answer has come. Every rank gives one, but to `Compile` only each group's lead."""
+        """Replies once the last answer has come. Every rank gives one, but to `Compile` only each group's last lead."""
         pending, config = self._pending[key], self._config
         question, answers = pending.question, pending.answers
         answers[rank] = answer
@@ -226,7 +226,7 @@ class Service:
 
     def _watch(self) -> None:
         """A frozen rank holds up its replica's steps. One with no steps to hold up is found by a ping."""
-        now, timeout, tp_size = time.monotonic(), self._config.watchdog_timeout, self._config.tp_size
+        now, timeout, size = time.monotonic(), self._config.watchdog_timeout, self._config.ranks_per_replica
         timeout *= CONTROL_TIMEOUTS if self._controller.awaits_ranks else 1
         ranks = range(self._config.num_ranks)
         silent = {
@@ -237,7 +237,7 @@ class Service:
             if rank not in pending.answers
         }
         for index, replica in enumerate(self._scheduler.replicas):
-            own = sorted(rank for rank in silent if rank // tp_size == index)
+            own = sorted(rank for rank in silent if rank // size == index)
             if not (replica.num_in_flight or own):
                 self._waiting_since[index] = now
             elif now - self._waiting_since[index] > timeout:

@@ -37,7 +37,7 @@ from finback.tokenizer.state_cache import StateCache
 POLL_SECONDS = 0.01
 WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still have steps in flight
 # SGLang's flags of which finback has one setting.
-FIXED = {"pp_size": 1, "schedule_policy": "fcfs", "tokenizer_mode": "auto"}
+FIXED = {"schedule_policy": "fcfs", "tokenizer_mode": "auto"}
 INTERNAL = ("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "vision", "keys")
 
 

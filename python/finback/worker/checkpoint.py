@@ -96,10 +96,10 @@ class Checkpoint(Weights):
 
         return all(list(self._tensor_threads.map(fits, scales)))
 
-    def check(self, config: Config, parts: list[Part]) -> None:
+    def check(self, config: Config, parts: list[Part], pp_rank: int = 0) -> None:
         for part in parts:
             self._checked(part.name, part.shape, part.stored)
-        if names := sorted(filter(unexpected_filter(config, {part.name for part in parts}), self.entries)):
+        if names := sorted(filter(unexpected_filter(config, {part.name for part in parts}, pp_rank), self.entries)):
             listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
             problem = f"{self._folder} holds tensors that {config.model.architecture} does not use: {listed}"
             if not _is_cut_down(config):

@@ -59,14 +59,16 @@ class HostCache:
         self._num_launched = 0  # copies
         counts = {Pool.MAIN: capacity.num_host_pages, Pool.WINDOW: capacity.num_host_window_pages}
         self._pools = {
-            pool: shared_bytes((count, kv_cache.page_bytes(pool)), Group()) for pool, count in counts.items() if count
+            pool: shared_bytes((count, page_bytes), Group())
+            for pool, count in counts.items()
+            if count and (page_bytes := kv_cache.page_bytes(pool))  # a pipeline stage may have nothing in a pool
         }
         if self._stream is not None:
             for pages in self._pools.values():
                 pin(pages, "the host KV cache", "lower --hicache-ratio or --hicache-size")
         shapes = [pages.shape for pages in self._pools.values()]
         sizes = [min(count, max(STAGING_BYTES // page_bytes, 1)) * page_bytes for count, page_bytes in shapes]
-        self._staging = torch.empty(max(sizes), dtype=torch.uint8, device=device)
+        self._staging = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=device)
         self._warm_up()
 
     @property
@@ -105,12 +107,15 @@ class HostCache:
     def _warm_up(self) -> None:
         """Takes each pool's padding page there and back, so that no request pays for loading the kernels."""
         padding, first = np.int32(0).tobytes(), np.int32(1).tobytes()
-        self.before_step(Copies([Copy(1, pool, way, padding, first) for pool in self._pools for way in Direction], 1))
+        self.before_step(Copies([Copy(1, pool, way, padding, first) for pool in Pool for way in Direction], 1))
         self.reset()
 
     def _split(self, copy: Copy) -> Iterator[_Piece]:
         order = int32s(copy.host_pages).argsort()
         rows, pages = int32s(copy.host_pages)[order] - 1, int32s(copy.device_pages)[order].astype(np.int64)
+        if copy.pool not in self._pools:
+            yield _Piece(copy, rows[:0], pages[:0], is_last=True)
+            return
         at_once = max(min(len(self._staging), STEP_BYTES) // self._pools[copy.pool].shape[1], 1)
         for first in range(0, len(rows), at_once):
             piece = slice(first, first + at_once)
@@ -118,13 +123,14 @@ class HostCache:
 
     def _launch(self, piece: _Piece) -> int:
         """Returns its bytes."""
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            self._run(piece)
+        if len(piece.host_rows):
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+                self._run(piece)
         if piece.is_last:
             self._num_launched = piece.copy.number
             if self._stream is not None:
                 self._unfinished.append((piece.copy.number, self._stream.record_event()))
-        return len(piece.host_rows) * self._pools[piece.copy.pool].shape[1]
+        return len(piece.host_rows) * self._kv_cache.page_bytes(piece.copy.pool)
 
     def _run(self, piece: _Piece) -> None:
         pool = piece.copy.pool

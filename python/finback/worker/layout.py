@@ -17,7 +17,7 @@ class Stage(Enum):
     DECODE = "decode"  # the whole model and sampling, for one token of each request and any drafts
     PREFILL = "prefill"  # the whole model; under decoder replay, its body
     TAIL = "tail"  # the rest of it under decoder replay
-    DRAFT = "draft"  # the drafter, ahead of the others; its tokens are the decoding requests
+    DRAFT = "draft"  # the drafter, ahead of the others, or in a pipeline after them; its tokens are requests
 
     @property
     def breaks(self) -> bool:
@@ -58,6 +58,8 @@ class StepLayout:
     req_indices: np.ndarray  # of each of the plan's segments
     caps: np.ndarray  # the planned count of each segment that has drafts
     draft: StageLayout | None  # None if no group has work for the drafter
+    draft_caps: np.ndarray  # for each of its requests, how many positions from the anchor's have pages
+    draft_depth: int  # of the drafts that are verified
     first: StageLayout
     tail: StageLayout | None  # None if the first stage is final, or if no group has a segment that reaches the tail
     tail_sources: np.ndarray  # for each of the tail's tokens, the body's token that feeds it
@@ -65,10 +67,6 @@ class StepLayout:
     sampling_segments: np.ndarray
     sampled_counts: np.ndarray  # how many of each one's last tokens are sampled
     sampling_sources: np.ndarray  # those tokens of the final stage
-
-    @property
-    def draft_depth(self) -> int:
-        return 0 if self.draft is None else self.draft.shape.draft_depth
 
 
 def int32s(data: bytes) -> np.ndarray:
@@ -80,16 +78,18 @@ def lay_out(plan: Plan, config: Config, max_num_reqs: int) -> StepLayout:
     req_indices, kinds = int32s(plan.req_indices), int32s(plan.kinds)
     caps = int32s(plan.counts)[: np.count_nonzero(kinds == SegmentKind.DECODE) if config.speculation else 0]
     assert (kinds[: len(caps)] == SegmentKind.DECODE).all(), "segments with drafts must come first"
-    assert (caps <= plan.draft_depth + 1).all(), "a segment would verify more tokens than are drafted"
+    assert (caps <= plan.verify_depth + 1).all(), "a segment would verify more tokens than are drafted"
     counts = _less_cut_drafts(int32s(plan.counts), len(caps), plan.num_cut_drafts)
     stage, bucket = (Stage.DECODE, plan.decode_bucket) if plan.decoding else (Stage.PREFILL, plan.body_bucket)
     lay_out_stage = partial(_lay_out_stage, config, max_num_reqs)
     first = lay_out_stage(stage, bucket, stage_dp_counts(bucket, plan.group_tokens), req_indices, counts)
 
-    draft = None
+    sampling = np.flatnonzero(kinds != SegmentKind.CHUNK)
+    draft, draft_caps = None, caps if plan.pipeline is None else int32s(plan.pipeline.draft_caps)
     if any(plan.group_drafts):
         dp_counts = stage_dp_counts(plan.draft_bucket, plan.group_drafts)
-        draft = lay_out_stage(Stage.DRAFT, plan.draft_bucket, dp_counts, req_indices[: len(caps)], np.ones_like(caps))
+        drafters = req_indices[sampling[: len(draft_caps)]]
+        draft = lay_out_stage(Stage.DRAFT, plan.draft_bucket, dp_counts, drafters, np.ones_like(draft_caps))
         draft = replace(draft, shape=replace(draft.shape, draft_depth=plan.draft_depth))
 
     tail, tail_sources = None, np.empty(0, np.int32)
@@ -101,11 +101,21 @@ def lay_out(plan: Plan, config: Config, max_num_reqs: int) -> StepLayout:
             tail = lay_out_stage(Stage.TAIL, plan.tail_bucket, dp_counts, req_indices[reaching], tail_counts[reaching])
             tail_sources = _padded(_last_tokens(body_ends, tail_counts), tail.shape.num_tokens, 0)
 
-    sampling = np.flatnonzero(kinds != SegmentKind.CHUNK)
     sampled_counts = np.where(kinds == SegmentKind.DECODE, counts, 1)[sampling]
     sources = _last_tokens(final_ends[sampling], sampled_counts)
     return StepLayout(
-        req_indices, caps, draft, first, tail, tail_sources, final_ends - counts, sampling, sampled_counts, sources
+        req_indices=req_indices,
+        caps=caps,
+        draft=draft,
+        draft_caps=draft_caps,
+        draft_depth=plan.verify_depth if len(caps) else 0,
+        first=first,
+        tail=tail,
+        tail_sources=tail_sources,
+        final_origins=final_ends - counts,
+        sampling_segments=sampling,
+        sampled_counts=sampled_counts,
+        sampling_sources=sources,
     )
 
 

@@ -41,4 +41,5 @@ class SamplerOutput(NamedTuple):
     runs: Tensor | None = None  # under speculation, one for each sampling segment
 
 
-StageOutput = BodyOutput | ModelOutput | SamplerOutput | None  # a draft leaves its results in the tables
+# A draft leaves its results in the tables, and a pipeline stage before the last in its outlet.
+StageOutput = BodyOutput | ModelOutput | SamplerOutput | None

@@ -83,6 +83,13 @@ class AsyncOutput:
     drafted: Mark
     done: Mark
     copies: PendingCopies | None
+    proposals: Tensor | None = None  # in a pipeline, of the draft that ran last: from `drafted` to `done`
+
+    @classmethod
+    def of_times(cls, started: Mark, done: Mark, copies: PendingCopies | None) -> "AsyncOutput":
+        """For a pipeline stage before the last."""
+        nothing = torch.empty(0, dtype=torch.int32)
+        return cls(0, nothing.numpy(), nothing, [], PendingLogprobs(()), [], None, started, started, done, copies)
 
     def sampled_tokens(self) -> list[list[int]]:
         """What each sampling segment adds to its request."""
@@ -94,6 +101,8 @@ class AsyncOutput:
     def timed_result(self) -> StepResult:
         result = self.result()
         seconds, draft_seconds = (mark.seconds_since(self.started) for mark in (self.done, self.drafted))
+        if self.proposals is not None:
+            draft_seconds = seconds - draft_seconds
         return replace(result, seconds=seconds, draft_seconds=draft_seconds)
 
     def result(self) -> StepResult:
@@ -106,6 +115,6 @@ class AsyncOutput:
             segment: entry for segment, entry in by_segment if runs is None or segment not in runs.output_logprobs
         }
         prompt_logprobs = [pending.read() for pending in self.prompt_logprobs]
-        return StepResult(
-            token_ids.tobytes(), logprobs, prompt_logprobs, runs, self.copies.num_done() if self.copies else 0
-        )
+        num_copies_done = self.copies.num_done() if self.copies else 0
+        proposals = b"" if self.proposals is None else self.proposals.numpy().tobytes()
+        return StepResult(token_ids.tobytes(), logprobs, prompt_logprobs, runs, num_copies_done, proposals=proposals)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -55,37 +56,28 @@ class ModelRunner:
         self.graphs: dict[StageShape, Replayable] = {}
         self.step_counts: Counter[str] = Counter()
         self.grammar_manager = GrammarManager(stages)
-        self.images = (
-            ImageEncoder(stages.config, cast(Any, stages.model).tower, self.device) if stages.config.vision else None
-        )
+        has_tower = stages.config.vision is not None and stages.ranks.pipeline.rank == 0
+        self.images = ImageEncoder(stages.config, cast(Any, stages.model).tower, self.device) if has_tower else None
         self._wants_logprobs: dict[int, Admit] = {}  # by `req_index`
 
     def launch(self, plan: Plan) -> AsyncOutput:
         if self.host_cache and plan.copies:
             self.host_cache.before_step(plan.copies)
         layout = lay_out(plan, self.stages.config, self.capacity.max_num_reqs)
+        if not self.stages.samples:
+            return self._pass_on(plan, layout)
         self._admit(plan)
         constrained = self.grammar_manager.apply_to(layout)
         self.stages.tables.apply(plan, layout, constrained=constrained)
 
-        started = drafted = Mark(self.device)
-        if layout.draft is not None:
-            self._run(layout.draft, plan.max_context)
-        if plan.num_cut_drafts and (speculator := self.stages.speculator) is not None:
-            num_kept = int(layout.caps.sum()) - len(layout.caps) - plan.num_cut_drafts
-            speculator.cut(len(layout.caps), num_kept, plan.calibration)
-        if layout.draft is not None:
-            drafted = Mark(self.device)
+        started, drafted = self._begin(plan, layout)
         masking = (
             partial(self.grammar_manager.masks, layout, self.grammar_manager.fetch_drafts(layout))
             if constrained
             else None
         )
 
-        vectors = self.images.vectors(plan.images, layout.first) if self.images and plan.images else None
-        output = self._run(layout.first, plan.max_context, (), vectors)
-        if isinstance(output, BodyOutput) and layout.tail is not None:
-            output = self._run(layout.tail, plan.max_context, output.carried, vectors)
+        output = self._run_model(plan, layout)
         prompt_logprobs = []
         if isinstance(output, SamplerOutput):
             sampled = output
@@ -96,10 +88,11 @@ class ModelRunner:
             prompt_logprobs = self._prompt_logprobs(plan, layout, output)
             sampled = self._sample(layout, output, masking)
         else:
-            self.step_counts["tail_skipped"] += 1
             sampled = _nothing_sampled()
         copies = self.host_cache.after_step(plan.copies) if self.host_cache and plan.copies else None
         launched = self._report(layout, prompt_logprobs, sampled, copies, started, drafted)
+        if plan.pipeline is not None and layout.draft is not None:
+            launched = self._draft_ahead(layout.draft, plan.max_context, launched)
         if constrained:
             self.grammar_manager.follow(layout, launched)
         return launched
@@ -115,6 +108,52 @@ class ModelRunner:
         self.stages.tables.clear()
         self._wants_logprobs.clear()
         self.step_counts.clear()
+
+    def _pass_on(self, plan: Plan, layout: StepLayout) -> AsyncOutput:
+        """The step of a pipeline stage before the last."""
+        assert self.stages.pipe is not None
+        self.stages.tables.apply(plan, layout)
+        started, _ = self._begin(plan, layout)
+        self._run_model(plan, layout)
+        done = Mark(self.device)
+        self.stages.pipe.send(layout)
+        copies = self.host_cache.after_step(plan.copies) if self.host_cache and plan.copies else None
+        return AsyncOutput.of_times(started, done, copies)
+
+    def _begin(self, plan: Plan, layout: StepLayout) -> tuple[Mark, Mark]:
+        """Gets the drafts, and what the pipeline stage before sends. Returns when the step and the model start."""
+        speculator = self.stages.speculator
+        if plan.pipeline is not None and self.stages.pipe is not None:
+            if speculator is not None and layout.draft_depth:
+                speculator.restore(plan.pipeline.proposals)
+            self.stages.pipe.receive(layout)
+        started = Mark(self.device)
+        if plan.pipeline is not None or layout.draft is None or speculator is None:
+            return started, started
+        self._run(layout.draft, plan.max_context)
+        if plan.num_cut_drafts:
+            num_kept = int(layout.caps.sum()) - len(layout.caps) - plan.num_cut_drafts
+            speculator.cut(len(layout.caps), num_kept, plan.calibration)
+        return started, Mark(self.device)
+
+    def _run_model(self, plan: Plan, layout: StepLayout) -> StageOutput:
+        vectors = None
+        if plan.images:  # a later pipeline stage needs only their positions
+            vectors = self.images.vectors(plan.images, layout.first) if self.images else torch.empty(0)
+        output = self._run(layout.first, plan.max_context, (), vectors)
+        if not isinstance(output, BodyOutput):
+            return output
+        if layout.tail is None:
+            self.step_counts["tail_skipped"] += 1
+            return None
+        return self._run(layout.tail, plan.max_context, output.carried, vectors)
+
+    def _draft_ahead(self, draft: StageLayout, max_context: int, launched: AsyncOutput) -> AsyncOutput:
+        """A pipeline drafts for its requests' next step. That comes last, since a graph ends the logits' life."""
+        assert self.stages.speculator is not None
+        self._run(draft, min(max_context + self.stages.config.verify_width, self.context_limit))
+        proposals = to_host(self.stages.speculator.proposals[: int(draft.starts[-1])])
+        return replace(launched, proposals=proposals, drafted=launched.done, done=Mark(self.device))
 
     def _admit(self, plan: Plan) -> None:
         self.stages.sampler.admit(plan.admits)

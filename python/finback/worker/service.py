@@ -69,7 +69,7 @@ class SharedLink:
 def serve(worker: Worker, link: SharedLink) -> None:
     in_flight: queue.SimpleQueue[AsyncOutput] = queue.SimpleQueue()
     is_lead = worker.ranks.attention.rank == 0
-    prepare_grammar = worker.runner.grammar_manager.open() if is_lead else None
+    prepare_grammar = worker.runner.grammar_manager.open() if is_lead and worker.runner.stages.samples else None
     commands = Commands(worker)
     profiler = Profiler(worker.device, worker.ranks.server.rank)
 

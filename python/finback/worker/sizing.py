@@ -54,7 +54,8 @@ def size_pools(config: Config, memory: Memory, page_bytes: PageBytes) -> Capacit
         num_window_pages = max(int(num_pages * ratio), WindowShape.of(config).pages_per_request)
     else:
         num_window_pages = _window_pages(config, max_num_reqs, wanted, budget // page_bytes.window)
-    num_pages = min(wanted, (budget - num_window_pages * page_bytes.window) // page_bytes.main)
+    # A pipeline stage may have no layer that uses the main pool.
+    num_pages = min(wanted, (budget - num_window_pages * page_bytes.window) // max(page_bytes.main, 1))
 
     _check(config, memory, num_pages)
     if config.max_total_tokens is not None and num_pages < wanted:
@@ -116,9 +117,11 @@ def _wanted_pages(config: Config) -> int:
 
 
 def _window_pages(config: Config, max_num_reqs: int, num_main_pages: int, num_affordable: int) -> int:
-    """Room for every running request's window, the two chunks in flight, and the windows of cached prefixes."""
+    """Room for every running request's window, the chunks in flight, and the windows of cached prefixes."""
     shape = WindowShape.of(config)
-    in_flight = 2 * min(pages_for(config.chunked_prefill_size, config.page_size), num_main_pages)
+    in_flight = (config.num_micro_batches + 1) * min(
+        pages_for(config.chunked_prefill_size, config.page_size), num_main_pages
+    )
     working = max_num_reqs * shape.pages_per_request + in_flight
     if not shape.cached:
         kept = 0
@@ -140,7 +143,7 @@ def _host_pages(config: Config, page_bytes: PageBytes, num_pages: int, num_windo
     shape = WindowShape.of(config)
     num_window_pages *= shape.cached
     device_bytes = num_pages * page_bytes.main + num_window_pages * page_bytes.window
-    ratio = config.hicache_size * 1e9 / device_bytes or config.hicache_ratio
+    ratio = config.hicache_size * 1e9 / max(device_bytes, 1) or config.hicache_ratio
     counts = int(ratio * num_pages), int(ratio * num_window_pages)
     if counts[0] < 1 or counts[1] < shape.reach_pages * shape.cached:
         flag = f"--hicache-size {config.hicache_size:g}" if config.hicache_size else f"--hicache-ratio {ratio:g}"

@@ -20,9 +20,9 @@ from finback.models.step import Host, Step
 from finback.parallel.collectives import from_lead
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import Group
-from finback.worker.layout import StageShape
+from finback.worker.layout import StageShape, int32s
 from finback.worker.outputs import ModelOutput, SamplerOutput, TokenInfo
-from finback.worker.sampler import GrammarBitmask, Sampler
+from finback.worker.sampler import GrammarBitmask, Sampler, upload
 from finback.worker.tables import Segments, Tables
 from finback_kernels.sampling.tokens import Pending
 from finback_kernels.step.speculation import (
@@ -78,6 +78,11 @@ class Speculator:
             proposals[:, self.num_drafts :].view(torch.float32).copy_(drafts.confidences)
         agreed = from_lead(proposals, self.group)[:, : drafting.depth]
         put_drafts(self.tables.requests.token_ring, drafting.anchors.req_indices, drafting.anchors.positions, agreed)
+
+    def restore(self, proposals: bytes) -> None:
+        """In a pipeline, other requests have been drafted for since those that a step verifies."""
+        rows = int32s(proposals).reshape(-1, self.proposals.shape[1]).copy()
+        self.proposals[: len(rows)].copy_(upload(rows, self.proposals.device))
 
     def cut(self, num_requests: int, num_kept_drafts: int, calibration: Calibration) -> None:
         """Keeps the drafts that are likeliest to be accepted, by moving the bounds between the requests' segments.

@@ -15,6 +15,7 @@ from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import ALONE, Ranks
 from finback.worker.layout import Stage, StageShape
 from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, StageOutput, TokenInfo
+from finback.worker.pipeline import Pipe
 from finback.worker.sampler import GrammarBitmask, Sampler
 from finback.worker.speculation import Speculator
 from finback.worker.tables import Segments, Tables
@@ -29,13 +30,22 @@ class Stages:
     tables: Tables
     sampler: Sampler
     ranks: Ranks = ALONE
-    speculator: Speculator | None = None
+    speculator: Speculator | None = None  # on the last pipeline stage
+    pipe: Pipe | None = None
 
     @classmethod
     def create(cls, config: Config, model: Model, cache: ModelCache, tables: Tables, ranks: Ranks) -> "Stages":
-        sampler = Sampler(len(tables.anchors) - 1, config.model.vocab_size, tables.buffer.device)
-        speculator = Speculator.create(config, model, tables, sampler, ranks.attention) if config.speculation else None
-        return cls(config, model, cache, tables, sampler, ranks, speculator)
+        device, samples = tables.buffer.device, ranks.pipeline.is_last
+        sampler, speculator = Sampler(len(tables.anchors) - 1 if samples else 0, config.model.vocab_size, device), None
+        if config.speculation and samples:
+            speculator = Speculator.create(config, model, tables, sampler, ranks.attention)
+        pipe = Pipe.create(config, model, ranks.pipeline, device) if config.pp_size > 1 else None
+        return cls(config, model, cache, tables, sampler, ranks, speculator, pipe)
+
+    @property
+    def samples(self) -> bool:
+        """False on a pipeline stage before the last."""
+        return self.ranks.pipeline.is_last
 
     def run(self, shape: StageShape, host: Host, carried: Any = (), image_vectors: Tensor | None = None) -> StageOutput:
         """`carried` is for a tail: its tokens' part of the body's output. A step with images brings their vectors."""
@@ -48,10 +58,16 @@ class Stages:
         if image_vectors is not None:
             images = StepImages((step.token_ids == IMAGE_MARK)[:, None], image_vectors)
             step = replace(step, token_ids=self.unmarked(step.token_ids), images=images)
+        if self.pipe is not None:
+            step = replace(step, received=self.pipe.inlet.tensors(shape), outgoing=self.pipe.outlet.tensors(shape))
         if shape.stage is not Stage.TAIL:
             carried = self.model.body(step, self.cache)
         if is_body:
             return BodyOutput(carried)
+        if self.pipe is not None and not self.samples:
+            if self.pipe.outlet.tail is not None:
+                self.model.tail(step, self.cache, carried)
+            return None
         final = self._tail(step, carried)
         if shape.stage is Stage.DECODE:
             segments = self.tables.decoded.leading(shape.num_segments)
@@ -79,7 +95,7 @@ class Stages:
 
     def static_tensors(self) -> Any:
         """What outlives a step, as a tree."""
-        return self.model, self.cache, self.tables.buffer, self.sampler.tables, self.ranks, self.speculator
+        return self.model, self.cache, self.tables.buffer, self.sampler.tables, self.ranks, self.speculator, self.pipe
 
     def _tail(self, step: Step, carried: Any) -> ModelOutput:
         if self.speculator is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finback.config import Config
 from finback.config.window import pages_for
-from finback.messages.plans import Capacity, Plan
+from finback.messages.plans import Capacity, PipelineInputs, Plan
 from finback.worker.layout import Stage, StageLayout, StepLayout, int32s
 from finback.worker.sampler import upload
 from finback.worker.sizing import context_limit
@@ -75,6 +75,8 @@ class Tables:
     def apply(self, plan: Plan, layout: StepLayout, *, constrained: bool = False) -> None:
         """Queues the plan's changes behind the steps in flight."""
         writes = [*self._admissions(plan), *self._tokens(plan), *self._pages(plan), *self._step(layout, constrained)]
+        if plan.pipeline is not None and plan.pipeline.positions:
+            writes += self._newest_tokens(plan.pipeline, layout)
         cells = np.concatenate([np.int64(write.table.storage_offset()) + write.offsets for write in writes])
         values = np.concatenate([write.values for write in writes], dtype=np.int32)
         packed = np.concatenate([cells.view(np.int32), values])
@@ -109,6 +111,16 @@ class Tables:
             assert len(ids) <= width, f"{len(ids)} ids overrun a ring of {width}"
             yield _Write(ring, tokens.req_index * width + np.arange(tokens.start, tokens.start + len(ids)) % width, ids)
 
+    def _newest_tokens(self, inputs: PipelineInputs, layout: StepLayout) -> Iterator[_Write]:
+        """What the last pipeline stage has drawn, accepted and drafted since each request's last step."""
+        ring, positions = self.requests.token_ring, int32s(inputs.positions)
+        req_indices, width = layout.req_indices[: len(positions)].astype(np.int64), ring.shape[1]
+        drafts, _ = np.hsplit(int32s(inputs.proposals).reshape(len(positions), -1), 2)
+        ids = np.column_stack([int32s(inputs.token_ids), drafts]).clip(min=0)  # a failed draw is negative
+        columns = (positions[:, None] + np.arange(ids.shape[1])) % width
+        yield _Write(ring, (req_indices[:, None] * width + columns).ravel(), ids.ravel())
+        yield _Write(self.requests.lengths, req_indices, positions)
+
     def _pages(self, plan: Plan) -> Iterator[_Write]:
         for table, triples in ((self.requests.pages, plan.pages), (self.requests.window_pages, plan.window_pages)):
             if triples:
@@ -132,7 +144,7 @@ class Tables:
             yield _leading(self.sampling_sources, layout.sampling_sources)
         if layout.draft is not None:
             yield _leading(self.drafters.req_indices, layout.draft.req_indices)
-            yield _leading(self.drafters.caps, layout.caps)
+            yield _leading(self.drafters.caps, layout.draft_caps)
             yield _leading(self.drafters.num_live, layout.draft.starts[-1:])
 
 

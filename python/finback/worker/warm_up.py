@@ -49,7 +49,8 @@ def warm_up(runner: ModelRunner, *, quiet: bool) -> dict[str, list[str]]:
                 run_padding(runner, shape, *contexts)
     with watch.watching():
         _serve_one_request(runner)
-        sample_under_a_mask(runner)
+        if runner.stages.samples:
+            sample_under_a_mask(runner)
     _see_an_image(runner)
     runner.reset()
     return {op: sorted(kernels) or ["PyTorch"] for op, kernels in sorted(watch.kernels.items())}
@@ -65,7 +66,7 @@ def passes(runner: ModelRunner) -> list[tuple[StageShape, int]]:
     contexts = [context for power in range(8, 32, 2) if (context := 2**power + 1) < limit]
     found = []
     sizes = {Stage.PREFILL: longest_step, Stage.DECODE: max_num_reqs * config.verify_width}
-    for stage, largest in (sizes | ({Stage.DRAFT: max_num_reqs} if config.speculation else {})).items():
+    for stage, largest in (sizes | ({Stage.DRAFT: max_num_reqs} if runner.stages.speculator else {})).items():
         for size in ladder(largest):
             between = contexts if size in (1, largest) else []
             shape = StageShape.of_bucket(stage, size, config, max_num_reqs)
@@ -120,5 +121,5 @@ def _serve_one_request(runner: ModelRunner) -> None:
     request = batch.add([0] * min(2, runner.context_limit), LogprobParams(prompt_from=1, num_top=2, token_ids=(0,)))
     for _ in range(min(3, runner.context_limit)):
         runner.launch(batch.plan([(request, 1)], bucketed=False)).result()
-    if runner.stages.speculator is not None and runner.context_limit > 4:
+    if runner.stages.speculator and not runner.stages.pipe and runner.context_limit > 4:  # a pipeline's host cuts
         runner.launch(batch.plan([(request, 2)], bucketed=False, num_cut_drafts=1)).result()

@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from finback.config import Config
-from finback.config.layout import RankInfo
+from finback.config.layout import PipelineStage, RankInfo
 from finback.config.memory import GIB
 from finback.errors import StartupError
 from finback.messages.plans import Capacity
@@ -119,6 +119,7 @@ class Worker:
         totals = self.model.counters()
         return {
             "device_name": device_name(self.device),
+            "pp_rank": self.ranks.pipeline.rank,
             "kernel_providers": self._providers,
             "kernels": self._kernels,
             "slow_matrices": self._slow_matrices,
@@ -150,10 +151,12 @@ class Worker:
         memory = measure_memory(self.device, self.ranks.per_device)
         page_bytes = measure_pages(self.model, config.page_size)
         own = size_pools(config, memory, page_bytes)
-        if own.num_host_pages:
-            check_host_memory(config, host_cache_bytes(config, own, page_bytes), available_host_bytes())
+        host_bytes = available_host_bytes()  # before any rank goes on to take its tier
         offers = share_integers(msgspec.structs.astuple(own), self.ranks.server)
-        return Capacity(*map(min, zip(*offers, strict=True)))
+        capacity = Capacity(*map(min, zip(*offers, strict=True)))
+        if capacity.num_host_pages:
+            check_host_memory(config, host_cache_bytes(config, capacity, page_bytes), host_bytes)
+        return capacity
 
     def _peak_bytes(self) -> int:
         """The most that torch has reserved on the GPU. It is not measured on the CPU."""
@@ -181,6 +184,9 @@ class Worker:
         usage = self._memory_usage()
         if self.ranks.replica.size > 1 and self.ranks.server.rank == 0:
             logger.info("Links: %s", self.ranks.links)
+        if (config := self.runner.stages.config).pp_size > 1 and self.ranks.replica.rank == 0:
+            layers = PipelineStage.of(config, self.ranks.pipeline.rank).layers
+            logger.info("Pipeline stage %d has layers %d to %d", self.ranks.pipeline.rank, layers[0], layers[-1])
         logger.info("Kernels: %s", "; ".join(f"{op} by {provider}" for op, provider in self._providers.items()))
         if self._kernels and self.ranks.node.rank == 0:
             logger.info("Ops: %s", "; ".join(f"{op} by {', '.join(names)}" for op, names in self._kernels.items()))
@@ -214,7 +220,7 @@ def start_rank(config: Config, folder: str, rank: int) -> Worker:
 
 def _is_quiet(config: Config, ranks: Ranks) -> bool:
     """One rank of a node shows progress."""
-    return ranks.node.rank > 0 or config.log_level.lower() not in ("debug", "info")
+    return RankInfo.of(config, ranks.server.rank).local_rank > 0 or config.log_level.lower() not in ("debug", "info")
 
 
 @contextmanager

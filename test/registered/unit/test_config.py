@@ -100,7 +100,7 @@ def test_graph_flags_of_both_generations(line, expected):
         ("--chunked-prefill-size 0", "--chunked-prefill-size"),
         ("--context-length 4097", "--context-length 4097"),
         ("--max-total-tokens 10", "--max-total-tokens 10"),
-        ("--pp 2", "--pp-size 2; use 1"),
+        ("--attn-cp-size 2", "--attn-cp-size 2; use 1"),
         ("--speculative-algorithm EAGLE3", "does not support --speculative-algorithm EAGLE3; use dspark"),
         ("--api-key=", "--api-key must fit an HTTP header"),
         ("--page-sise 16", "did you mean --page-size"),

@@ -59,6 +59,10 @@ class Layer:
         """Writes the layer's KV cache and computes nothing else."""
         self.attention.store(self._read(residual, self.attention_norm)[2], step, rope, cache)
 
+    def written(self, residual: Streams) -> Tensor:
+        """The residual [T, D] with its pending output added."""
+        return self._read(residual, self.mlp_norm)[0][:, 0]
+
     def _read(self, residual: Streams, norm: Tensor) -> tuple[Tensor, Tensor, Rows]:
         values, x, quantized, *_ = advance_streams(residual, norm, self.eps, self.quantize)
         return residual.values if values is None else values, x, quantized

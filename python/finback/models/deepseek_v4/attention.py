@@ -28,7 +28,7 @@ class LayerCache(NamedTuple):
     blocks: tuple[Blocks, ...]  # those that the layer has of: its entries, its index keys
 
 
-Cache = tuple[LayerCache, ...]  # the target's layers, then the drafter's
+Cache = dict[int, LayerCache]  # by layer; the drafter's are numbered after the target's
 
 
 @dataclass(frozen=True)

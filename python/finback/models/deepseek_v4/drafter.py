@@ -114,6 +114,7 @@ def allocate_drafter(config: Config, root: Allocator, common: Common[DeepseekV4C
         layer = NextLayer(
             *projections, Stage.allocate(root, 0, own), allocate_merge(allocator, hf_config), shell.metadata_builder
         )
+        assert shell.embedding is not None and shell.head is not None
         return Mtp(layer, shell.embedding, shell.head, hf_config.hc_mult * hidden)
     settings = read_settings(config.model.settings, DsparkSettings, "DSpark")
     stages = tuple(Stage.allocate(root, number, own) for number in range(settings.num_stages))

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from finback.config import Config
+from finback.config.layout import PipelineStage
 from finback.models.allocator import Allocator
 from finback.models.common import Common, make_common
+from finback.models.crossing import Crossing, Row
 from finback.models.deepseek_v4.attention import Cache, LayerCache
 from finback.models.deepseek_v4.config import FP8_BLOCK, DeepseekV4Config, read_hf_config
 from finback.models.deepseek_v4.drafter import Drafter, allocate_drafter, stages_of
 from finback.models.deepseek_v4.layer import Layer, OwnConnection, allocate_merge
-from finback.models.hyper.dspark import Dspark, stream_mean
+from finback.models.hyper.dspark import received_means, stream_mean, tapped_layers
 from finback.models.hyper.formats import SKIPPED, fp8_as_stored
-from finback.models.hyper.shell import Shell
+from finback.models.hyper.shell import Shell, unmixed
 from finback.models.kv_cache import Pools
 from finback.models.mtp import Mtp
 from finback.models.quantized import fp8
@@ -31,29 +33,44 @@ class Carried(NamedTuple):
 class DeepseekV4:
     common: Common[DeepseekV4Config]
     shell: Shell
-    layers: tuple[Layer, ...]
-    merge: OwnConnection
+    stage: PipelineStage
+    layers: tuple[Layer, ...]  # the stage's
+    merge: OwnConnection | None  # on the last stage, as is the drafter
     drafter: Drafter | None
+    tapped: frozenset[int]  # the layers whose output DSpark reads
 
     def declare_cache(self, pools: Pools) -> Cache:
-        stages = enumerate(stages_of(self.drafter), len(self.layers))
-        drafts = (LayerCache(stage.heads.declare_window(pools.window(index)), ()) for index, stage in stages)
-        return *(layer.attention.declare_cache(pools, index) for index, layer in enumerate(self.layers)), *drafts
+        layers = enumerate(self.layers, self.stage.layers.start)
+        cache = {index: layer.attention.declare_cache(pools, index) for index, layer in layers}
+        for index, stage in enumerate(stages_of(self.drafter), self.stage.layers.stop):
+            cache[index] = LayerCache(stage.heads.declare_window(pools.window(index)), ())
+        return cache
 
-    def body(self, step: Step, cache: Cache) -> Carried:
+    def declare_crossing(self, cut: int) -> Crossing:
+        hf_config = self.common.hf_config
+        rows = {"streams": Row((hf_config.hc_mult, hf_config.hidden_size))}
+        if num_means := sum(layer + 1 < cut for layer in self.tapped):
+            rows["means"] = Row((num_means * hf_config.hidden_size,))
+        return Crossing(rows, {})
+
+    def body(self, step: Step, cache: Cache) -> Carried | None:
         """DSpark reads the streams that leave its target layers, as the next reader writes them. MTP reads the last."""
-        tapped = self.drafter.target_layers if isinstance(self.drafter, Dspark) else frozenset()
-        metadata, streams, means = self.shell.metadata_builder.build(step), self.shell.start(step.token_ids), []
-        for index, layer in enumerate(self.layers):
+        metadata, means = self.shell.metadata_builder.build(step), received_means(step)
+        streams = self.shell.start(step.token_ids) if self.stage.is_first else unmixed(step.received["streams"])
+        for index, layer in enumerate(self.layers, self.stage.layers.start):
             start = layer.enter(streams)
             del streams  # a layer's inputs are large, so each is dropped as soon as it is read
-            if index - 1 in tapped:
+            if index - 1 in self.tapped:
                 means.append(stream_mean(start))
             streams = layer.attend(start, metadata, cache[index])
             del start
             streams = layer.feed_forward(streams, step)
+        if self.merge is None:  # any reader writes the pending output
+            written = self.layers[-1].enter(streams).streams
+            step.hand_on(streams=written.values, means=torch.cat(means, 1) if means else None)
+            return None
         end = self.merge.read(streams)
-        if len(self.layers) - 1 in tapped:
+        if self.stage.layers[-1] in self.tapped:
             means.append(stream_mean(end))
         if isinstance(self.drafter, Mtp):
             return Carried(end.x, end.streams.values.flatten(1))
@@ -67,7 +84,7 @@ class DeepseekV4:
         return carried.hidden, carried.features
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.shell.head.logits(hidden)
+        return self.shell.logits(hidden)
 
     def counters(self) -> dict[str, int]:
         return self.common.counters()
@@ -80,7 +97,9 @@ def skipped_patterns(config: Config) -> dict[str, str]:
 def allocate(config: Config, root: Allocator) -> DeepseekV4:
     hf_config, root = read_hf_config(config.model.settings), root.encoded(fp8(FP8_BLOCK))
     root = root.encoded(fp8_as_stored(root, "layers.0.attn.wq_a"))
-    common, shell = make_common(hf_config, root), Shell.allocate(root, hf_config, computes_pre=True)
-    drafter, indices = allocate_drafter(config, root, common, shell), range(hf_config.num_hidden_layers)
-    layers = tuple(Layer.allocate(root.below(f"layers.{index}"), hf_config.role(index), common) for index in indices)
-    return DeepseekV4(common, shell, layers, allocate_merge(root, hf_config), drafter)
+    common, stage = make_common(hf_config, root), PipelineStage.of(config, root.ranks.pipeline.rank)
+    shell = Shell.allocate(root, hf_config, stage, drafts=config.speculation is not None, computes_pre=True)
+    drafter = allocate_drafter(config, root, common, shell) if stage.is_last else None
+    layers = [Layer.allocate(root.below(f"layers.{index}"), hf_config.role(index), common) for index in stage.layers]
+    merge = allocate_merge(root, hf_config) if stage.is_last else None
+    return DeepseekV4(common, shell, stage, tuple(layers), merge, drafter, tapped_layers(config))

@@ -20,7 +20,7 @@ from finback_kernels.kv_cache.kv_store import CompressedCache, CompressorWeights
 
 
 class Cache(NamedTuple):
-    windows: tuple[Records, ...]  # by layer, in the window pool
+    windows: dict[int, Records]  # by layer, in the window pool
     compressed: dict[int, CompressedCache]  # by KV source
 
 
@@ -31,39 +31,64 @@ class Selection(NamedTuple):
     candidate_blocks: Tensor | None = None  # [T, Kb]
 
 
+def projected_name(source: int) -> str:
+    """Under which a KV source's projection of each token crosses to the next pipeline stage."""
+    return f"projected_{source}"
+
+
 @dataclass(frozen=True)
-class Compressor:
-    projection: Tensor  # the values' rows, then at ratio 2 the gates'
+class CacheWriter:
+    """Fills a KV source's compressed cache. A later pipeline stage that reads the cache fills a copy with its own."""
+
     weights: CompressorWeights
+    source: int
     quantize: bool
 
     @classmethod
-    def allocate(cls, allocator: Allocator, hf_config: DeepseekV41Config, ratio: int, quantize: bool) -> "Compressor":
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV41Config, source: int, quantize: bool) -> "CacheWriter":
         width, key_width = hf_config.head_dim, hf_config.index_head_dim
-        names = ["wkv", "wgate"][:ratio]
-        parts = [allocator.part(f"compressor.{name}.weight", width, hf_config.hidden_size) for name in names]
         weights = CompressorWeights(
             norm=allocator.gain("compressor.norm.weight", width),
             key_projection=allocator.values("indexer.wk.weight", key_width, width),
             key_norm=allocator.gain("indexer.k_norm.weight", key_width),
             frequencies=hf_config.frequencies(compressed=True).to(allocator.device),
-            ratio=ratio,
+            ratio=hf_config.compress_ratios[source],
             eps=hf_config.rms_norm_eps,
         )
-        return cls(allocator.joined(parts), weights, quantize)
+        return cls(weights, source, quantize)
 
-    def declare_cache(self, pools: Pools, layer: int) -> CompressedCache:
-        ratio, dtype, (key_width, width) = self.weights.ratio, self.projection.dtype, self.weights.key_projection.shape
+    def declare_cache(self, pools: Pools) -> CompressedCache:
+        ratio, dtype, (key_width, width) = (
+            self.weights.ratio,
+            self.weights.norm.dtype,
+            self.weights.key_projection.shape,
+        )
         num_groups = pools.page_size // 2 if ratio == 2 else 0
         return CompressedCache(
-            entries=pools.main(layer).records(Format.Q4C, width, dtype, ratio=ratio),
-            keys=pools.main(layer).records(Format.Q4I, key_width, dtype, ratio=ratio),
-            open_groups=pools.window(layer).tensor(num_groups, 2 * width, dtype=torch.float32),
+            entries=pools.main(self.source).records(Format.Q4C, width, dtype, ratio=ratio),
+            keys=pools.main(self.source).records(Format.Q4I, key_width, dtype, ratio=ratio),
+            open_groups=pools.window(self.source).tensor(num_groups, 2 * width, dtype=torch.float32),
         )
 
-    def store(self, x: Tensor, step: Step, cache: CompressedCache) -> None:
-        projected = plain_linear(x, self.projection)
-        store_compressed(self.weights, projected, cache, step.positions, step.slots, step.window_slots, self.quantize)
+    def store(self, projected: Tensor, step: Step, cache: Cache) -> None:
+        own = cache.compressed[self.source]
+        store_compressed(self.weights, projected, own, step.positions, step.slots, step.window_slots, self.quantize)
+        step.hand_on(**{projected_name(self.source): projected})
+
+
+@dataclass(frozen=True)
+class Compressor:
+    projection: Tensor  # the values' rows, then at ratio 2 the gates'
+    writer: CacheWriter
+
+    @classmethod
+    def allocate(cls, allocator: Allocator, hf_config: DeepseekV41Config, layer: int, quantize: bool) -> "Compressor":
+        shape, names = (hf_config.head_dim, hf_config.hidden_size), ["wkv", "wgate"][: hf_config.compress_ratios[layer]]
+        writer = CacheWriter.allocate(allocator, hf_config, layer, quantize)
+        return cls(allocator.joined([allocator.part(f"compressor.{name}.weight", *shape) for name in names]), writer)
+
+    def store(self, x: Tensor, step: Step, cache: Cache) -> None:
+        self.writer.store(plain_linear(x, self.projection), step, cache)
 
 
 @dataclass(frozen=True)

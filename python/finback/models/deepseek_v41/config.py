@@ -55,6 +55,11 @@ class DeepseekV41Config(HyperConfig, frozen=True, kw_only=True):
         source = max((source for source in self.kv_source_layer_ids if source <= layer), default=None)
         return Role(ratio, source if ratio else None, layer in self.index_source_layer_ids)
 
+    def source_across(self, cut: int) -> int | None:
+        """The KV source below layer `cut` that a layer from there on reads. There is one at most."""
+        sources = (self.role(layer).source for layer in range(cut, self.num_hidden_layers))
+        return next((source for source in sources if source is not None and source < cut), None)
+
     @property
     def first_tail_layer(self) -> int:
         """The last KV source: only its compressor, and the layers below it, must see every token."""

@@ -64,7 +64,7 @@ class Layer:
         connection = HyperConnection.allocate(allocator, "ffn", hf_config, quantize)
         return cls(
             engram=engram,
-            compressor=Compressor.allocate(own, hf_config, role.ratio, quantize) if role.source == index else None,
+            compressor=Compressor.allocate(own, hf_config, index, quantize) if role.source == index else None,
             attention_connection=HyperConnection.allocate(allocator, "attn", hf_config, quantize),
             attention=Attention.allocate(own, hf_config, index, quantize),
             feed_forward=FeedForward(connection, moe, common.side, common.expert_usage),
@@ -79,7 +79,7 @@ class Layer:
             streams = Streams(self.engram.update(streams.values, step), streams.mix)
         start = connection.read(streams) if attends else connection.peek(streams)
         if self.compressor is not None:
-            self.compressor.store(start.x, step, cache.compressed[self.attention.layer])
+            self.compressor.store(start.x, step, cache)
         return start
 
     def attend(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from finback.config import Config
+from finback.config.layout import PipelineStage
 from finback.models.allocator import Allocator
 from finback.models.embedding import VocabParallelEmbedding
 from finback.models.gqa.config import GqaConfig, read_hf_config
@@ -40,14 +41,14 @@ def skipped_patterns(config: Config) -> dict[str, str]:
 def allocate(config: Config, root: Allocator) -> Decoder:
     hf_config = read_hf_config(config)
     rope = read_rope(config.model.settings, hf_config, root.device)
-    embedding, head = _embedding_and_head(root, hf_config, config)
+    stage = PipelineStage.of(config, root.ranks.pipeline.rank)
+    embedding, head = _embedding_and_head(root, hf_config, config, stage)
     layers = tuple(
-        _layer(root.below(f"model.layers.{index}"), hf_config, hf_config.has_experts(index))
-        for index in range(hf_config.num_hidden_layers)
+        _layer(root.below(f"model.layers.{index}"), hf_config, hf_config.has_experts(index)) for index in stage.layers
     )
-    norm = root.gain("model.norm.weight", hf_config.hidden_size)
+    norm = root.gain("model.norm.weight", hf_config.hidden_size) if stage.is_last else None
     num_kv_heads = root.ranks.attention.share.block(hf_config.num_kv_heads)
-    return Decoder(hf_config, root.dtype, embedding, rope, layers, norm, head, num_kv_heads)
+    return Decoder(hf_config, root.dtype, stage, embedding, rope, layers, norm, head, num_kv_heads)
 
 
 def _plain_linear_dtype(allocator: Allocator) -> torch.dtype:
@@ -56,18 +57,23 @@ def _plain_linear_dtype(allocator: Allocator) -> torch.dtype:
 
 
 def _embedding_and_head(
-    root: Allocator, hf_config: GqaConfig, config: Config
-) -> tuple[VocabParallelEmbedding, VocabParallelEmbedding]:
+    root: Allocator, hf_config: GqaConfig, config: Config, stage: PipelineStage
+) -> tuple[VocabParallelEmbedding | None, VocabParallelEmbedding | None]:
     """A tied checkpoint may store a head all the same, which may differ and then is the head, as in transformers."""
     shape, dtype = (hf_config.vocab_size, hf_config.hidden_size), _plain_linear_dtype(root)
+
+    def own_embedding() -> VocabParallelEmbedding | None:
+        return VocabParallelEmbedding.allocate(root, _EMBEDDING, *shape) if stage.is_first else None
+
+    if not stage.is_last:
+        return own_embedding(), None
     if not hf_config.tie_word_embeddings:
-        embedding = VocabParallelEmbedding.allocate(root, _EMBEDDING, *shape)
-        return embedding, VocabParallelEmbedding.allocate(root, _HEAD, *shape, dtype=dtype)
+        return own_embedding(), VocabParallelEmbedding.allocate(root, _HEAD, *shape, dtype=dtype)
     head = VocabParallelEmbedding.allocate(root, _EMBEDDING, *shape, dtype=dtype)
     if config.load_format == "dummy" or not root.holds(_HEAD):
-        return head, head
+        return head if stage.is_first else None, head
     head.take_from(root, _HEAD)  # after the embedding, which is all that a trainer of tied weights may send
-    return VocabParallelEmbedding.allocate(root, _EMBEDDING, *shape), head
+    return own_embedding(), head
 
 
 def _layer(layer: Allocator, hf_config: GqaConfig, has_experts: bool) -> Layer:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from finback.config.layout import PipelineStage
+from finback.models.crossing import Crossing, Row
 from finback.models.embedding import VocabParallelEmbedding
 from finback.models.gqa.config import GqaConfig
 from finback.models.gqa.rope import Rope
@@ -99,35 +101,46 @@ class Decoder:
 
     hf_config: GqaConfig
     dtype: torch.dtype
-    embedding: VocabParallelEmbedding
+    stage: PipelineStage
+    embedding: VocabParallelEmbedding | None  # on the first stage
     rope: Rope
-    layers: tuple[Layer, ...]
-    norm: Tensor
-    head: VocabParallelEmbedding
+    layers: tuple[Layer, ...]  # the stage's
+    norm: Tensor | None  # on the last stage, as is the head
+    head: VocabParallelEmbedding | None
     num_kv_heads: int  # on this rank
 
     def declare_cache(self, pools: Pools) -> tuple[Tensor, ...]:
         page = (pools.page_size, 2, self.num_kv_heads, self.hf_config.head_size)
-        return tuple(pools.main(index).tensor(*page, dtype=self.dtype) for index in range(len(self.layers)))
+        return tuple(pools.main(index).tensor(*page, dtype=self.dtype) for index in self.stage.layers)
+
+    def declare_crossing(self, cut: int) -> Crossing:
+        return Crossing({"residual": Row((self.hf_config.hidden_size,))}, {})
 
     def body(self, step: Step, cache: tuple[Tensor, ...]) -> Carried:
         eps, residual_scale = self.hf_config.rms_norm_eps, self.hf_config.residual_multiplier
         rotations = self.rope.rotations(step.positions)
-        embedded = self.embedding.embed(step.token_ids).to(self.dtype)
-        residual, updates, scale = torch.zeros_like(embedded), embedded[:, None], self.hf_config.embedding_multiplier
+        if self.embedding is None:
+            start, scale = step.received["residual"], 1.0
+        else:
+            start, scale = self.embedding.embed(step.token_ids).to(self.dtype), self.hf_config.embedding_multiplier
+        residual, updates = torch.zeros_like(start), start[:, None]
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             residual, x = add_rms_norm(residual, updates, scale, layer.attention_norm, eps)
             updates = layer.attention(x, step, rotations, layer_cache)
             residual, x = add_rms_norm(residual, updates, residual_scale, layer.mlp_norm, eps)
             updates, scale = layer.mlp(x, step), residual_scale
+        if not self.stage.is_last:
+            step.hand_on(residual=add_rms_norm(residual, updates, scale, self.layers[-1].mlp_norm, eps)[0])
         return Carried(residual, updates)
 
     def tail(self, step: Step, cache: tuple[Tensor, ...], carried: Carried) -> Tensor:
         scale, eps = self.hf_config.residual_multiplier, self.hf_config.rms_norm_eps
+        assert self.norm is not None
         _, hidden = add_rms_norm(carried.residual, carried.updates, scale, self.norm, eps)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        assert self.head is not None
         logits = self.head.logits(hidden)
         return logits if self.hf_config.logits_scaling == 1 else logits.div_(self.hf_config.logits_scaling)
 

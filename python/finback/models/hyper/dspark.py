@@ -10,12 +10,13 @@ import msgspec
 import torch
 from torch import Tensor
 
+from finback.config import Config
 from finback.models.allocator import Allocator
 from finback.models.drafter import Drafting, Drafts
 from finback.models.hyper.connections import Input
 from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.hyper.shell import Shell
-from finback.models.settings import Count, check_rules
+from finback.models.settings import Count, check_rules, read_settings
 from finback.models.step import Step
 from finback_kernels.elementwise.norm import rms_norm
 from finback_kernels.formats import Matrix, Records
@@ -84,6 +85,18 @@ class Markov(NamedTuple):
         return cls(embedding, head, allocator.float32("confidence_head.proj.weight", 1, hidden_size + rank)[0])
 
 
+def tapped_layers(config: Config) -> frozenset[int]:
+    """The target's layers that DSpark reads, if it is the drafter. They may lie on any pipeline stage."""
+    if config.speculation is None or config.speculation.drafter != "dspark":
+        return frozenset()
+    return frozenset(read_settings(config.model.settings, Settings, "DSpark").dspark_target_layer_ids)
+
+
+def received_means(step: Step) -> list[Tensor]:
+    """Those of earlier pipeline stages, side by side."""
+    return [step.received["means"]] if "means" in step.received else []
+
+
 def stream_mean(start: Input) -> Tensor:
     """What DSpark reads of a target layer: [T, D]."""
     return start.streams.values.mean(1)
@@ -92,7 +105,6 @@ def stream_mean(start: Input) -> Tensor:
 @dataclass(frozen=True)
 class Dspark(Generic[Cache]):
     shell: Shell  # the target's
-    target_layers: frozenset[int]
     context_projection: Matrix
     context_norm: Tensor
     stages: tuple[Stage[Cache], ...]
@@ -116,7 +128,6 @@ class Dspark(Generic[Cache]):
         hidden, layers = stages[0].heads.hf_config.hidden_size, frozenset(settings.dspark_target_layer_ids)
         return cls(
             shell=shell,
-            target_layers=layers,
             context_projection=root.linear("mtp.0.main_proj", hidden, len(layers) * hidden),
             context_norm=root.gain("mtp.0.main_norm.weight", hidden),
             stages=stages,
@@ -136,7 +147,7 @@ class Dspark(Generic[Cache]):
     def draft(self, drafting: Drafting, cache: Cache) -> Drafts:
         token_ids, blocks = drafting.anchor_ids, (-1, self.num_drafts)
         end = self._run_blocks(drafting, cache)
-        bases = self.shell.head.logits(end.x).unflatten(0, blocks)
+        bases = self.shell.logits(end.x).unflatten(0, blocks)
         drafts, links = [], []
         for index in range(self.num_drafts):
             links.append(self.markov.embedding.index_select(0, token_ids))

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from finback.config import Config
+from finback.config.layout import RankInfo
 from finback.config.model import read_model_config
 from finback.messages.control import Selector
 from finback.messages.tensors import NamedTensors
@@ -54,13 +55,15 @@ class WeightUpdater:
 
     def __init__(self, config: Config, slots: Slots, device: torch.device, server: Group) -> None:
         self._config, self._slots, self._device, self._server = config, slots, device, server
+        self._pp_rank = RankInfo.of(config, server.rank).pp_rank
         self._is_dummy = config.load_format == "dummy"
         self._stale: set[Key] = set()
         self._written: set[Key] = set()  # by the update that is under way
         self._refused: set[Key] = set()  # what a refused call of it brought, and no later one has
         self._waiting: dict[Key, dict[str, Tensor]] = {}  # parts of weights whose other parts have not come
         # A trainer of tied weights may send the head or not, and so may a checkpoint.
-        self._tied_head = "lm_head.weight" if config.model.settings.get("tie_word_embeddings") else None
+        has_tied_head = config.model.settings.get("tie_word_embeddings") and self._pp_rank == config.pp_size - 1
+        self._tied_head = "lm_head.weight" if has_tied_head else None
         self._sent_head: Tensor | None = None  # this rank's part of one that it has no place for, until it is compared
 
     def require(self, check: Callable[[], None]) -> None:
@@ -154,7 +157,7 @@ class WeightUpdater:
 
     @cached_property
     def _is_unexpected(self) -> Callable[[str], bool]:
-        return unexpected_filter(self._config, self._keys.keys())
+        return unexpected_filter(self._config, self._keys.keys(), self._pp_rank)
 
     @cached_property
     def _drafter(self) -> re.Pattern[str]:
@@ -204,7 +207,7 @@ class WeightUpdater:
         checkpoint = stack.enter_context(open_checkpoint(folder))
         absent = None if self._tied_head and self._tied_head in checkpoint else self._tied_head
         slots = Slots([slot for slot in self._slots.declared if slot.weights[0][0].name != absent])
-        checkpoint.check(self._config, slots.parts() + self._repeated_head(checkpoint))
+        checkpoint.check(self._config, slots.parts() + self._repeated_head(checkpoint), self._pp_rank)
         self._replace_stand_ins()
         return checkpoint, slots
 

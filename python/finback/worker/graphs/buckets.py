@@ -82,7 +82,7 @@ def _bucket_shapes(runner: ModelRunner) -> list[StageShape]:
         for stage, sizes in buckets.items()
         for size in reversed(sizes)
     ]
-    if config.speculation and config.speculation.graphed:
+    if config.speculation and config.speculation.graphed and runner.stages.samples:
         shapes += [
             replace(StageShape.of_bucket(Stage.DRAFT, size, config, max_num_reqs), draft_depth=depth)
             for size in reversed(config.cuda_graph_bs_decode)

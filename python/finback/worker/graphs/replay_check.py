@@ -91,7 +91,7 @@ class ReplayCheck:
         before = [features.clone() for features in kept]
         # The graphs go first: after the eager step, the cache would already hold what they failed to write.
         replayed = runner.launch(plan).result()
-        if not graphs:
+        if not graphs and runner.stages.pipe is None:  # a pipeline's stages must all take the same steps
             return
         for features, values in zip(kept, before, strict=True):
             features.copy_(values)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from finback.config import Config
+from finback.config.layout import in_one_stage
 from finback.models.family import package_of
 from finback.parallel.groups import Group, Ranks, Share
 
@@ -20,7 +21,7 @@ def sample_config(config: Config) -> Config:
     settings = config.model.settings | package_of(config).sample_settings(config.model.settings)
     num_requests = min(config.max_running_requests, MAX_REQUESTS)
     return replace(
-        config,
+        in_one_stage(config),
         model=replace(config.model, settings=settings),
         vision=None,
         load_format="dummy",
