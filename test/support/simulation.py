@@ -54,6 +54,7 @@ class Request:
     tokens: dict = field(default_factory=dict)
     seen: dict = field(default_factory=dict)  # (store, position) -> the write that this request found there
     sampled: bool = False
+    proposals: list | None = None  # in a pipeline, from the end of its last step
 
 
 @dataclass
@@ -135,12 +136,14 @@ class Worker:
         assert plan.max_context <= min(self.config.context_length, self.capacity.num_pages * self.config.page_size)
         token_ids, entries, computed, runs = [], {}, [], []
         cuts = self._cut(caps, plan.num_cut_drafts)
+        if plan.pipeline:
+            self._check_inputs(plan.pipeline, segments[: len(caps)])
         for index, (number, kind, count, tail_count) in enumerate(segments):
             request = self.requests[number]
             assert request.sampled == (kind == SegmentKind.DECODE) and count >= 1
             assert request.length + count <= plan.max_context
             if kind == SegmentKind.DECODE and self.config.speculation:
-                assert index == len(runs) and tail_count == count <= plan.draft_depth + 1
+                assert index == len(runs) and tail_count == count <= plan.verify_depth + 1
                 runs.append(self._verify(request, count - 1 - cuts[index]))
                 computed.append(None)
                 token_ids.append(VOCAB + 1)
@@ -160,9 +163,34 @@ class Worker:
             assert request.length - len(hashes) + asked.stop in request.tokens
             prompt_logprobs.append([Logprobs(value, [], [], []) for value in hashes[asked.start : asked.stop]])
         num_copies_done = self.copy_stream.report() if plan.copies else 0
-        return StepResult(
-            packed(token_ids), entries, prompt_logprobs, self._report(runs) if runs else None, num_copies_done
-        )
+        proposals = self._draft_ahead(plan, segments) if plan.pipeline and plan.pipeline.draft_caps else b""
+        verified = self._report(runs) if runs else None
+        return StepResult(packed(token_ids), entries, prompt_logprobs, verified, num_copies_done, proposals=proposals)
+
+    def _check_inputs(self, inputs, decodes):
+        """A pipeline's first stage knows only what the plan brings."""
+        requests, width = [self.requests[number] for number, *_ in decodes], 2 * (self.config.verify_width - 1)
+        assert ints(inputs.positions) == [request.length for request in requests]
+        assert ints(inputs.token_ids) == [request.tokens[request.length] for request in requests]
+        for index, (request, (_, _, count, _)) in enumerate(zip(requests, decodes, strict=True)):
+            assert count == 1 or request.proposals == ints(inputs.proposals)[index * width :][:width]
+            request.proposals = None
+
+    def _draft_ahead(self, plan, segments):
+        """The drafter may write to every position that it is told has a page."""
+        requests = [self.requests[number] for number, kind, *_ in segments if kind != SegmentKind.CHUNK]
+        depths = range(self.config.verify_width - 1)
+        for request, cap in zip(requests, ints(plan.pipeline.draft_caps), strict=True):
+            assert 0 <= cap <= plan.draft_depth + 1 and request.length + cap <= self.config.context_length
+            for position in range(request.length, request.length + cap):
+                index, offset = divmod(position, self.config.page_size)
+                self.stores["draft"][request.pages[index], offset] = NOTHING
+                if self.config.model.window:
+                    self.stores["tail"][request.window_pages[index], offset] = NOTHING
+            state = self._hashes(request, request.length)[-1]
+            confidences = packed([self.confidence(state, depth) for depth in depths], np.float32)
+            request.proposals = [(state + depth) % VOCAB for depth in depths] + ints(confidences)
+        return packed([request.proposals for request in requests])
 
     def _cut(self, caps, num_cut):
         """Any drafts may be the ones left out."""
@@ -308,6 +336,8 @@ def check_agreement(config, plans):
     (depth,) = {plan.draft_depth for plan in plans}
     runs_drafter = config.speculation and (depth or config.speculation.lookahead)
     drafting = tuple(ints(plan.kinds).count(SegmentKind.DECODE) for plan in plans) if runs_drafter else ()
+    if config.pp_size > 1:
+        drafting = tuple(np.count_nonzero(ints(plan.kinds)) if runs_drafter else 0 for plan in plans)
     fitting = [size for size in config.cuda_graph_bs_decode if any(drafting) and size >= max(drafting)]
     assert {(plan.group_drafts, plan.draft_bucket) for plan in plans} == {(drafting, min(fitting, default=0))}
 
@@ -366,7 +396,9 @@ class Simulation:
             if self._unanswered[dp_rank]:
                 replica, attn_dp_rank = divmod(dp_rank, self.config.attn_dp_size)
                 result = self.workers[dp_rank].run(self._unanswered[dp_rank].popleft())
-                self.scheduler.replicas[replica].absorb(attn_dp_rank, result)
+                for stage in reversed(range(self.config.pp_size)):  # an earlier stage's answer may come later
+                    answer = result if stage == self.config.pp_size - 1 else StepResult(b"", {}, [])
+                    self.scheduler.replicas[replica].absorb(stage * self.config.attn_dp_size + attn_dp_rank, answer)
         self._deliver()
 
     def drain(self):

@@ -77,6 +77,9 @@ class TimedTraffic:
             replica.absorb(group, StepResult(bytes(len(plan.kinds)), {}, [], self.verify(plan), **times))
         while plans := replica.plan():  # the next is planned before any client has heard
             self._in_flight.append(plans)
+        self.deliver()
+
+    def deliver(self):
         for item in self.scheduler.take_outputs().items:
             if isinstance(item, Decoded):
                 keys, _, run_lengths = item.columns()
