@@ -73,9 +73,9 @@ class Comparison(OpWatch):
         arguments = bind(op, args, kwargs)
         place, num_rows = self.place_of(arguments), _num_rows(arguments)
         call = Check(op=op.__name__, place=place or "a prefill", num_rows=num_rows)
-        kind, is_shared = (op.__name__, *self._traits(arguments)), _has_peers(arguments)
-        trial = None
+        kind, trial = (op.__name__, *self._traits(arguments)), None
         if place is not None and self.is_due(kind, place, num_rows):
+            is_shared = _has_peers(arguments)
             trial = Trial(op, arguments, lambda tensor: not is_shared and self._may_change(tensor))
 
         with self._blaming(call):
@@ -84,9 +84,11 @@ class Comparison(OpWatch):
             if self._is_new(variants := frozenset(self.launched)):
                 self._journal.compile_seconds += time.perf_counter() - began
             call = self._call or call
+        if trial is None:
+            return result
         has_weight = any(named(Matrix, arguments))
         # A linear layer treats all rows alike. Other ops see where the requests end, which the kind of step decides.
-        if trial is not None and self.is_due(kind, variants, num_rows.bit_length() // 5, has_weight or place):
+        if self.is_due(kind, variants, num_rows.bit_length() // 5, has_weight or place):
             self._check(call, trial, arguments, result, 0 if is_shared else self.num_repeats)
         return result
 
