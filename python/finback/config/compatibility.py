@@ -32,6 +32,8 @@ _HARMLESS = (
     shortest_prefill_aging_factor= uniboost_gamma= enable_uniboost_gamma_ada retraction_policy= scheduler_recv_interval=
     num_continuous_decode_steps= radix_eviction_policy* radix_cache_backend= strip_thinking_cache c128_page_size=
     disable_hybrid_swa_memory enable_page_major_kv_layout enable_unified_memory hicache_*""",
+    # They tune SGLang's hand-over from prefill to decode.
+    "disaggregation_* num_reserved_decode_tokens= optimistic_prefill_attempts=",
     # They tune SGLang's drafting, which changes no output.
     """speculative_attention_mode= speculative_draft_attention_backend= speculative_moe_* speculative_dsa_topk_backend=
     speculative_dspark_sps_table_path= speculative_dspark_confidence_sts_path= speculative_dspark_lm_head_dtype=
@@ -49,8 +51,8 @@ _HARMLESS = (
     hybrid_cache_* inkling2_* enable_scattered_sconv qsa_* asr_* disable_normalize_embedding moe_ascend_* dllm_fdfo
     enable_precise_embedding_interpolation""",
     # They tune a feature that one of the flags below would have to turn on.
-    """hisparse_config= hi_engram_config= lmcache_* flexkv_* unified_cache_* enable_linker_* disaggregation_*
-    num_reserved_decode_tokens= optimistic_prefill_attempts= encoder_bootstrap_port= encoder_transfer_backend=
+    """hisparse_config= hi_engram_config= lmcache_* flexkv_* unified_cache_* enable_linker_*
+    encoder_bootstrap_port= encoder_transfer_backend=
     lora_backend= lora_target_modules= lora_eviction_policy= lora_use_virtual_experts lora_strict_loading
     lora_drain_wait_threshold= max_lora* max_loaded_loras= max_host_loras= max_device_loras= device_lora_*
     enable_lora_overlap_loading
@@ -75,7 +77,8 @@ _LACKING = {
     "separate server for the image tower": """encoder_only language_only encoder_urls encoder_register_urls
         enable_adaptive_dispatch_to_encoder""",
     "LoRA": "enable_lora lora_paths uno_lora_path",
-    "disaggregated serving": "disaggregation_mode enable_pd_role_switch decoupled_spec_*",
+    "way to change a server's role": "enable_pd_role_switch",
+    "separate server for the drafter": "decoupled_spec_*",
     "KV cache events": "kv_events_config load_publish_endpoint",
     "cache outside the GPU but that of --enable-hierarchical-cache": """hicache_storage_backend enable_lmcache
         enable_flexkv enable_hisparse enable_unified_cache_external_linker""",

@@ -69,6 +69,8 @@ ADVICE = {
         """pass --json-model-override-args '{"max_position_embeddings": N}'""",
         lambda flags: "max_position_embeddings" in (flags.json_model_override_args or {}),
     ),
+    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": _Advice("pass --disaggregation-timeout"),
+    "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": _Advice("pass --disaggregation-timeout"),
     "SGLANG_USE_MODELSCOPE": _Advice("ids are fetched from Hugging Face; pass --model-path with a folder"),
     # finback has no flag for these.
     "SGLANG_MAX_THINK_TOKENS": _Advice("send max_thinking_tokens with each request", idle_values=_LIMIT_OFF),

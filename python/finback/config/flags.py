@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_BOOTSTRAP_PORT = 8998
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -246,6 +247,18 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     enable_piecewise_cuda_graph: Annotated[
         bool, about("the same as --cuda-graph-backend-prefill breakable", "enable_breakable_cuda_graph")
     ] = False
+
+    disaggregation_mode: Annotated[
+        Literal["null", "prefill", "decode"],
+        about("serve one half of each request, behind a router", group="separate prefill and decode"),
+    ] = "null"
+    disaggregation_bootstrap_port: Annotated[
+        int, Meta(ge=1, le=65535), about("where decode servers reach a prefill server, on --host")
+    ] = DEFAULT_BOOTSTRAP_PORT
+    disaggregation_transfer_backend: Annotated[Literal["mooncake", "nixl"], about("NIXL serves either")] = "mooncake"
+    disaggregation_timeout: Annotated[
+        float, Meta(ge=1, le=1e6), about("seconds to wait for a request's other half, or for a silent server")
+    ] = 60.0
 
     weight_version: Annotated[str, about("the weights' name in replies, until an update", group="training")] = "default"
     enable_memory_saver: Annotated[bool, about("let a trainer have the GPU's memory released")] = False

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from finback.config.device import has_cuda
+from finback.config.disaggregation import check_disaggregation
 from finback.config.drafting import resolve_speculation
 from finback.config.environment import report_environment
 from finback.config.files import SETTINGS_FILES, absent_shards, fetch_shards, locate
@@ -40,6 +41,7 @@ def resolve_flags(flags: ServerArgs) -> Config:
     """The config of a launch on this machine, with the model's weights in its folder."""
     report_environment(flags)
     config = settle_flags(flags)
+    check_disaggregation(config)
     check_machine(config, flags.device)
     shards = () if config.load_format == "dummy" else absent_shards(flags)
     places_engram = leaves_engram_open(flags, config) and has_cuda()

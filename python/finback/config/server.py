@@ -52,6 +52,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     dist_init_addr: str | None = None  # "host:port"
     dist_timeout: float = 600.0
 
+    disaggregation_mode: Literal["null", "prefill", "decode"] = "null"
+    disaggregation_bootstrap_port: int = 0
+    disaggregation_transfer_backend: str = "mooncake"  # only reported: NIXL serves either
+    disaggregation_timeout: float = 60.0
+
     # Sizes and limits are those of one attention group.
     context_length: int
     page_size: int = 16
@@ -116,6 +121,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     allow_local_media_files: bool = True
     limit_mm_data_per_request: dict[str, int] | None = None
     keys: Keys = Keys()
+
+    @property
+    def shares_pages(self) -> bool:
+        """Whether its pages meet another server's, so that it needs a `messages.identity.CacheIdentity`."""
+        return self.disaggregation_mode != "null"
 
     @property
     def verify_width(self) -> int:

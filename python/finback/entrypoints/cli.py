@@ -10,11 +10,11 @@ from finback import __version__
 from finback.config.flags import ServerArgs
 from finback.config.parsing import parse_flags
 from finback.config.resolution import resolve_flags
+from finback.config.secret import read_secret
 from finback.entrypoints.command_line import read_command_line
 from finback.entrypoints.listener import open_port
 from finback.errors import StartupError
 from finback.messages.log import log_unless_configured, set_up_logging
-from finback.nodes.secret import read_secret
 
 USAGE = """usage: finback <command> [options]
 

@@ -24,6 +24,9 @@ SHARED_WITH_GENERATE = (
     "routed_dp_rank",
     "data_parallel_rank",
     "max_thinking_tokens",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
 )
 
 

@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from finback.config.window import Pool
 from finback.messages.control import Control
+from finback.messages.handover import Describe, Description, Moved, ToCourier
 from finback.messages.requests import (
     Compile,
     Failed,
@@ -216,5 +217,5 @@ class Compiled(Struct, frozen=True, tag=True):
     problem: str
 
 
-ToWorker = Plan | GetWorkerState | Compile | StartProfile | StopProfile | Control
-FromWorker = Capacity | Failed | StepResult | WorkerState | Compiled
+ToWorker = Plan | GetWorkerState | Compile | StartProfile | StopProfile | Control | Describe | ToCourier
+FromWorker = Capacity | Failed | StepResult | WorkerState | Compiled | Description | Moved

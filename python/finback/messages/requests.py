@@ -71,6 +71,15 @@ class Image(Struct, frozen=True, array_like=True):
         return ExtraKey(self.start, self.stop, self.digest)
 
 
+class Room(Struct, frozen=True, array_like=True):
+    """Where a sequence's prefill half and decode half meet: at a prefill server's bootstrap port."""
+
+    host: str
+    port: int
+    number: int
+    sequence: int  # among those of its request, which may share a number
+
+
 class Generate(Struct, frozen=True, tag=True):
     """Starts a request. Exactly one `Output` with a `finish` will answer it."""
 
@@ -84,6 +93,7 @@ class Generate(Struct, frozen=True, tag=True):
     extra_keys: tuple[ExtraKey, ...] = ()  # in order of position
     page_hashes: bytes = b""  # from `hash_pages`. The scheduler computes those that are missing
     images: tuple[Image, ...] = ()  # in order of position. `extra_keys` has the key of each
+    room: Room | None = None  # if this server runs only one half of it
 
     @property
     def num_prompt_tokens(self) -> int:

@@ -4,6 +4,7 @@ A family's `declare_cache` asks `Pools` for every tensor, and arranges them as i
 (sizing, planning, zeroing, copying pages) works from the declarations, and knows no family.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, NewType
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from finback.config.window import Pool
+from finback.messages.identity import Column
 from finback_kernels.formats import Format, Records
 from finback_kernels.op import tensors_in
 
@@ -25,6 +27,9 @@ class PagedTensor(NamedTuple):
     pool: Pool
     layer: int  # the one that writes it; a drafter's are numbered after the target's
     pages: Tensor  # uint8 [pages, bytes of a page], on the memory of the tensor that kernels see
+    # If ranks hold different heads: a page's rows, each of which has these of the model's heads side by side.
+    rows: int = 1
+    heads: range = range(1)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,11 @@ class LayerPool:
     def tensor(self, rows_per_page: int, *row_shape: int, dtype: torch.dtype) -> Tensor:
         return self._declare(torch.zeros(self._num_pages * rows_per_page, *row_shape, dtype=dtype, device=self._device))
 
+    def split_by_heads(self, rows_per_page: int, parts: int, heads: range, width: int, dtype: torch.dtype) -> Tensor:
+        """[rows, `parts`, heads, `width`], of a model whose ranks hold different `heads`."""
+        shape = self._num_pages * rows_per_page, parts, len(heads), width
+        return self._declare(torch.zeros(shape, dtype=dtype, device=self._device), rows_per_page * parts, heads)
+
     def records(self, format: Format, width: int, dtype: torch.dtype, *, ratio: int = 1) -> Records:
         """A record for every `ratio` tokens."""
         assert self.page_size % ratio == 0, f"a record of {ratio} tokens would straddle pages of {self.page_size}"
@@ -56,10 +66,10 @@ class LayerPool:
     def _device(self) -> torch.device:
         return self.pools.device
 
-    def _declare(self, tensor: Tensor) -> Tensor:
+    def _declare(self, tensor: Tensor, rows: int = 1, heads: range = range(1)) -> Tensor:
         if tensor.numel():
             pages = tensor.view(self._num_pages, -1).view(torch.uint8)
-            self.pools.declared.append(PagedTensor(self.pool, self.layer, pages))
+            self.pools.declared.append(PagedTensor(self.pool, self.layer, pages, rows, heads))
         return tensor
 
 
@@ -111,6 +121,15 @@ class KVCache:
 
     def page_bytes(self, pool: Pool) -> int:
         return sum(pages.shape[1] for pages in self._pages(pool))
+
+    def columns(self) -> list[Column]:
+        """What another rank needs to know to take a packed page apart."""
+        columns, counts = [], Counter[tuple[Pool, int]]()
+        for pool, layer, pages, rows, heads in self.declared:
+            head_bytes = pages.shape[1] // (rows * len(heads))
+            columns.append(Column(pool, layer, counts[pool, layer], rows, head_bytes, heads.start, len(heads)))
+            counts[pool, layer] += 1
+        return columns
 
     def zero(self) -> None:
         for paged in self.declared:

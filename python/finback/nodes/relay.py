@@ -11,6 +11,7 @@ import zmq
 
 from finback.config import Config
 from finback.config.layout import node_ranks
+from finback.config.secret import SECRET_VARIABLE
 from finback.messages.links import Link, waiting_frames, worker_address
 from finback.messages.nodes import Beat, Drain, Forward, Hello, Stop, ToHub, ToRelay
 from finback.messages.plans import Capacity, FromWorker
@@ -18,7 +19,6 @@ from finback.messages.processes import Processes
 from finback.nodes.agreement import shared_settings
 from finback.nodes.health import serve_health
 from finback.nodes.hub import BEAT_SECONDS, NodeError
-from finback.nodes.secret import SECRET_VARIABLE
 from finback.nodes.security import connect, describe_hub
 
 logger = logging.getLogger(__name__)

@@ -66,11 +66,21 @@ class RunningBatch:
         if request.cached_tokens is None:
             request.cached_tokens = running.hit
         self.running[running.req_index] = running
-        self.prefilling.append(running)
+        if not request.awaits_pages:
+            self.prefilling.append(running)
         index = running.req_index
         self._plain.add(self._first_row + index, request)
         self._lengths.planned[index] = self._lengths.confirmed[index] = running.start
         return running
+
+    def start_at(self, running: RunningRequest, position: int) -> None:
+        """For a request whose pages another server has filled below `position`."""
+        running.start = running.hit = position
+        self._lengths.planned[running.req_index] = self._lengths.confirmed[running.req_index] = position
+        self.prefilling.append(running)
+
+    def lengths_of(self, running: RunningRequest) -> tuple[int, int]:
+        return self._lengths.planned.item(running.req_index), self._lengths.confirmed.item(running.req_index)
 
     def retire(self, running: RunningRequest, *, has_failed: bool = False) -> None:
         """Plans no more steps for a request. `release_retired` frees it once those in flight are back.
@@ -94,6 +104,7 @@ class RunningBatch:
             running
             for running in self._ending
             if self._lengths.planned[running.req_index] == self._lengths.confirmed[running.req_index]
+            and not running.num_pins
         ]
         for running in done:
             self._kv_cache.release(running)
@@ -195,7 +206,7 @@ class RunningBatch:
         self._plain.hand_over(self._first_row + running.req_index, request)
         if token_ids:
             output = request.emit(token_ids, entries, verified=verified)
-        elif self._lengths.confirmed[running.req_index] >= request.max_length:
+        elif self._lengths.confirmed[running.req_index] >= request.max_length and not request.sends_pages:
             output = request.end(Finish("length"))
         else:
             return []

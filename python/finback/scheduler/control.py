@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Generator
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from finback.config import Config
 from finback.messages import control
 from finback.messages.control import TAGS, Command, Control, Status
@@ -55,11 +57,11 @@ class Controller:
         else:
             self._scheduler.submit(request)
 
-    def abort(self, keys: list[int]) -> None:
+    def abort(self, keys: list[int], finish: Finish = ABORTED) -> None:
         for key in keys:
             if key in self._held:
-                self._scheduler.refuse(self._held.pop(key), ABORTED)
-        self._scheduler.abort(keys)
+                self._scheduler.refuse(self._held.pop(key), finish)
+        self._scheduler.abort(keys, finish)
 
     def accept(self, message: Control) -> None:
         self._commands.append(message)
@@ -179,13 +181,15 @@ class Controller:
 
     def _stop(self, *, retracts: bool) -> Task[None]:
         self._is_exclusive = True
-        while self._scheduler.has_steps_in_flight:
+        while not self._scheduler.is_at_rest:
             yield None
         if retracts:
             self._scheduler.retract_all()
 
     def _ask(self, command: Command) -> Task[Answer]:
         answers = yield command
+        if identity := self._scheduler.identity:
+            self._scheduler.identity = replace(identity, weights=answers[0]["weights_digest"])
         problem = next((answer["problem"] for answer in answers if answer["problem"]), "")
         return {"problem": problem, "ranks": answers}
 

@@ -7,8 +7,10 @@ from itertools import islice
 from finback.config import Config
 from finback.config.window import WindowShape
 from finback.errors import StartupError
+from finback.messages.identity import CacheIdentity
 from finback.messages.plans import Capacity
 from finback.messages.requests import Decoded, Finish, Generate, Output, Outputs, Ready
+from finback.scheduler.group import ABORTED
 from finback.scheduler.replica import Replica
 from finback.scheduler.request import Request
 from finback.scheduler.router import Router
@@ -24,6 +26,7 @@ class Scheduler:
 
     def __init__(self, config: Config, capacity: Capacity) -> None:
         self._config = config
+        self.identity: CacheIdentity | None = None  # of its pages, if the config `shares_pages`
         self._outbox: list[Output | Decoded] = []
         max_num_reqs, num_tokens = usable_requests(config, capacity), capacity.num_pages * config.page_size
         self.ready = Ready(num_tokens, min(config.context_length, num_tokens), max_num_reqs)
@@ -40,6 +43,11 @@ class Scheduler:
     @property
     def has_steps_in_flight(self) -> bool:
         return any(replica.num_in_flight for replica in self.replicas)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether no rank is at work on any page."""
+        return not (self.has_steps_in_flight or any(group.has_pins for group in self.groups))
 
     def submit(self, message: Generate) -> None:
         request = Request(message, self._config)
@@ -66,9 +74,9 @@ class Scheduler:
                 *(LOPSIDED_PINS, self._highest_pin, config.num_groups),
             )
 
-    def abort(self, keys: list[int]) -> None:
+    def abort(self, keys: list[int], finish: Finish = ABORTED) -> None:
         for group in self.groups:
-            group.abort(keys)
+            group.abort(keys, finish)
 
     def abort_all(self, finish: Finish) -> None:
         for group in self.groups:
@@ -85,7 +93,7 @@ class Scheduler:
     def flush_cache(self, *, may_wait: bool = False) -> bool:
         """Empties every group's cache, or none. Requests that only wait hold no page."""
         is_in_use = any(group.num_running for group in self.groups) if may_wait else self.has_requests
-        if is_in_use or self.has_steps_in_flight:
+        if is_in_use or not self.is_at_rest:
             return False
         self._flushed += [group.flush_cache() for group in self.groups]
         return True

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from finback.config import Config
-from finback.config.window import STEPS_IN_FLIGHT, pages_for
+from finback.config.window import STEPS_IN_FLIGHT, Pool, pages_for
 from finback.messages.histogram import Histogram
 from finback.messages.plans import Capacity, StepResult
-from finback.messages.requests import Decoded, Finish, Output, Ready
+from finback.messages.requests import Decoded, Finish, Logprobs, Output, Ready
 from finback.scheduler.batch import RunningBatch
 from finback.scheduler.decoding import Decoding
-from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch
+from finback.scheduler.free_list import Pages
+from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch, RunningRequest
 from finback.scheduler.request import Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
 from finback.scheduler.step_budget import Backlog
@@ -61,6 +62,7 @@ class GroupScheduler:
         self._num_retractions = 0
         self._num_prefilled = self._num_hit = 0  # tokens
         self._queue_times = Histogram()
+        self._changed_halves: list[RunningRequest] = []  # of hand-overs: admitted or retracted
 
     @property
     def num_running(self) -> int:
@@ -82,6 +84,10 @@ class GroupScheduler:
     @property
     def num_generated(self) -> int:
         return self._batch.num_generated
+
+    @property
+    def has_pins(self) -> bool:
+        return any(running.num_pins for running in self._batch.running.values())
 
     @property
     def is_queue_full(self) -> bool:
@@ -142,7 +148,7 @@ class GroupScheduler:
         If streams await that step, an admission that has much to evict is spread over several.
         """
         if not self._batch.can_decode():
-            if self._batch.num_in_flight:
+            if self._batch.num_in_flight or self.has_pins:
                 return False
             self._retract()
         if self._may_admit:
@@ -168,6 +174,32 @@ class GroupScheduler:
             self._headroom_tokens = max(1.0, self._headroom_tokens * HEADROOM_DECAY**num_ended)
         if batch.release_retired() or scheduled.chunks or batch.awaited:
             self._may_admit = True
+
+    def take_changed_halves(self) -> list[RunningRequest]:
+        changed, self._changed_halves = self._changed_halves, []
+        return changed
+
+    def lengths_of(self, running: RunningRequest) -> tuple[int, int]:
+        """The planned one, and the confirmed one."""
+        return self._batch.lengths_of(running)
+
+    def pages_to_fill(self, running: RunningRequest, pool: Pool, start: int, stop: int) -> Pages:
+        return self._kv_cache.pages_to_fill(running, pool, start, stop)
+
+    def resume(self, running: RunningRequest, cached_tokens: int, prompt_logprobs: list[Logprobs]) -> None:
+        """Lets a request run whose pages have all come."""
+        running.request.awaits_pages, running.request.cached_tokens = False, cached_tokens
+        if prompt_logprobs:
+            running.request.add_prompt_logprobs(prompt_logprobs)
+        self._batch.start_at(running, running.request.prompt_length - 1)
+
+    def unpin(self, running: RunningRequest) -> None:
+        running.num_pins -= 1
+        self._may_admit |= self._batch.release_retired()
+
+    def note_waiting(self) -> None:
+        """A health check takes a wait for another server, which has its own timeout, for progress."""
+        self.num_steps += not self._batch.num_in_flight
 
     def flush_cache(self) -> Iterator[None]:
         """The cache's memory is freed as the result is iterated."""
@@ -245,6 +277,8 @@ class GroupScheduler:
             if not request.num_retractions:
                 self._queue_times.add(time.monotonic() - request.arrived)
             coming[next_page], passed = batch.admit(request, match), None
+            if request.sends_pages or request.awaits_pages:
+                self._changed_halves.append(coming[next_page])
             self._num_hit += match.num_pages * self._config.page_size
             admitted.append(request.key)
         for key in admitted:
@@ -263,6 +297,9 @@ class GroupScheduler:
         self._batch.retire(running)
         self._batch.release_retired()
         running.request.num_retractions += 1
+        if running.request.sends_pages or running.request.awaits_pages:
+            running.request.awaits_pages = False
+            self._changed_halves.append(running)
         self._num_retractions += 1
         self._waiting = {running.request.key: running.request, **self._waiting}
 

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Protocol
 
 from finback.config import Config
-from finback.config.window import WindowShape, pages_for
+from finback.config.window import Pool, WindowShape, pages_for
 from finback.messages.hashes import HASH_BYTES, split_hashes
 from finback.messages.plans import Capacity
 from finback.scheduler.free_list import Pages
@@ -63,6 +63,7 @@ class RunningRequest:
     window_pages: deque[int] = field(default_factory=deque)
     duplicates: Pages = field(default_factory=lambda: array("i"))  # its own, where the path has an equal page
     last_copy: int = 0  # the last that touches the pages of its hit
+    num_pins: int = 0  # copies to or from another server that are under way. Until they end, it keeps its pages
 
 
 class KVCacheManager:
@@ -99,7 +100,8 @@ class KVCacheManager:
         """Whether `request` is sure to have the `match` and the next page of `other`. Far quicker than matching."""
         num_pages = match.num_shared + 1
         limits = {min(each.hit_limit // self.page_size, num_pages) for each in (request, other)}
-        return len(limits) == 1 and request.page_hash(match.num_shared) == other.page_hash(match.num_shared) != b""
+        is_alike = len(limits) == 1 and request.awaits_pages == other.awaits_pages
+        return is_alike and request.page_hash(match.num_shared) == other.page_hash(match.num_shared) != b""
 
     def match(self, request: Request) -> PrefixMatch:
         if not self.main.root.children:
@@ -109,7 +111,7 @@ class KVCacheManager:
         if not (path := self.main.root.walk(hashes, 0, limit)):
             return NO_MATCH
         num_shared = sum(count for _, count in path)
-        num_pages = self._resumable(hashes, num_shared) if self.shape.cached else num_shared
+        num_pages = self._resumable(hashes, num_shared) if self._needs_cached_window(request) else num_shared
         return PrefixMatch(num_pages, min(num_pages, sum(count for node, count in path if node.users)), num_shared)
 
     def find_fork(self, request: Request) -> tuple[int, int]:
@@ -127,7 +129,7 @@ class KVCacheManager:
         start = max(0, hit - self._rebuilt_tokens)
         path = self.main.acquire(hashes, match.num_pages)
         window_start, window_pages = start // self.page_size, []
-        if self.shape.cached:
+        if self._needs_cached_window(request):
             window_start = max(0, match.num_pages - self.shape.reach_pages)
             keys = split_hashes(hashes[window_start * HASH_BYTES : match.num_pages * HASH_BYTES])
             window_pages = self.window.acquire(keys)
@@ -194,6 +196,16 @@ class KVCacheManager:
             window_index += 1
         return min(index, window_index) * page_size
 
+    def pages_to_fill(self, running: RunningRequest, pool: Pool, start: int, stop: int) -> Pages:
+        """Of a request that awaits pages. Its window begins with the first that come, and fits its entitlement."""
+        if pool is Pool.MAIN:
+            return running.pages[start:stop]
+        if not running.window_pages:
+            running.window_start = start
+        pages = array("i", (self.window.allocate() for _ in range(start, stop)))
+        running.window_pages += pages
+        return pages
+
     def confirm(self, running: RunningRequest, length: int) -> None:
         """Takes the request's KV as final below `length`, and frees the window behind it.
 
@@ -227,6 +239,9 @@ class KVCacheManager:
         running.num_cached = stop
         for index in range(max(start, running.window_start), stop) if self.shape.cached else ():
             self.window.offer(running.request.page_hash(index), running.window_pages[index - running.window_start])
+
+    def _needs_cached_window(self, request: Request) -> bool:
+        return self.shape.cached and not request.awaits_pages
 
     def _resumable(self, hashes: bytearray, num_shared: int) -> int:
         """The last page boundary, up to `num_shared`, whose window is cached. Mostly that is the last of all."""

@@ -33,6 +33,9 @@ class Request:
         self.dp_rank = 0
         self.ended = False
         self.arrived = time.monotonic()
+        # One half of a hand-over. The first ends when its pages are taken, and the second runs once they have come.
+        self.sends_pages = message.room is not None and config.disaggregation_mode == "prefill"
+        self.awaits_pages = message.room is not None and config.disaggregation_mode == "decode"
 
         prompt_from = self.logprob_params.prompt_from if self.logprob_params else None
         self.prompt_logprobs: list[Logprobs] | None = None if prompt_from is None else []  # None once they are sent
@@ -45,6 +48,8 @@ class Request:
     @property
     def hit_limit(self) -> int:
         """The most tokens that the prefix cache may supply."""
+        if self.awaits_pages:
+            return self.prompt_length - 1
         limit = self.floor if self._replayed else self.logprobs_due.start if self.logprobs_due else len(self.tokens) - 1
         if self._rebuilds_window and self.cached_tokens is not None:
             # Under encoder replay the output depends on the hit, so a retracted request takes no longer one.

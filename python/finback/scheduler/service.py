@@ -8,10 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from finback.config import Config
 from finback.config.layout import group_ranks
 from finback.messages.control import Control, Status
 from finback.messages.frontends import Frontends
+from finback.messages.handover import Moved
+from finback.messages.identity import CacheIdentity
 from finback.messages.plans import Compiled, GetWorkerState, StepResult, WorkerState
 from finback.messages.requests import (
     Abort,
@@ -22,12 +26,16 @@ from finback.messages.requests import (
     GetState,
     Query,
     Reply,
+    Room,
     StartProfile,
     StopProfile,
     ToScheduler,
 )
 from finback.scheduler.control import Controller
 from finback.scheduler.core import Scheduler
+from finback.scheduler.handover.decode import DecodeSide
+from finback.scheduler.handover.network import Network
+from finback.scheduler.handover.prefill import PrefillSide
 from finback.scheduler.throughput import Throughput
 from finback.scheduler.workers import WorkerError, Workers
 
@@ -54,8 +62,18 @@ class Service:
     def __init__(self, config: Config, frontend: Frontends, workers: Workers) -> None:
         started = time.monotonic()
         self._config = config
+        network = None if config.disaggregation_mode == "null" else Network(config)  # a busy port is found at once
         self._scheduler = Scheduler(config, workers.wait_for_capacity())
         self._controller = Controller(config, self._scheduler)
+        self._handover: PrefillSide | DecodeSide | None = None
+        if config.shares_pages:
+            groups = workers.describe(config)
+            columns = [column for rank in groups[0] for column in rank.columns]
+            self._scheduler.identity = CacheIdentity.of(config, groups[0][0].weights, columns)
+        if network:
+            parts = config, self._scheduler, self._controller, workers
+            listener = network.listener
+            self._handover = PrefillSide(*parts, listener, groups) if listener else DecodeSide(*parts, network)
         self._start_up_seconds = time.monotonic() - started
         self._frontend = frontend
         self._workers = workers
@@ -79,12 +97,18 @@ class Service:
             for rank in self._workers.poll(self._awaited_ranks(), 0 if has_work else POLL_SECONDS):
                 self._from_worker(rank)
             self._await_stragglers()
+            if self._handover:
+                self._handover.receive()
             self._read_inbox()
             self._watch()
             controls = self._controller.advance()
             if not self._controller.is_stopped:
                 self._send_plans()
+            if self._handover:
+                self._handover.follow()
             if (outputs := self._scheduler.take_outputs()).items:
+                if self._handover:
+                    self._handover.note(outputs)
                 self._frontend.send(outputs)
             for control in controls:
                 if isinstance(control, Control):
@@ -96,7 +120,8 @@ class Service:
     def _awaited_ranks(self) -> Iterable[int]:
         """A poll takes 8 microseconds a socket, so while steps run, the other ranks are heard only now and then."""
         replicas, now = self._scheduler.replicas, time.monotonic()
-        if self._pending or not self._scheduler.has_steps_in_flight or now - self._polled_all > POLL_SECONDS:
+        owes_more = self._pending or (self._handover and self._handover.awaits_ranks)
+        if owes_more or not self._scheduler.has_steps_in_flight or now - self._polled_all > POLL_SECONDS:
             self._polled_all = now
             return range(self._config.num_ranks)
         # The lead that got its plan last. By the time that it answers, the others mostly have.
@@ -115,6 +140,8 @@ class Service:
             self._gather(rank, message.key, message.value)
         elif isinstance(message, Compiled):
             self._gather(rank, message.key, {"problem": message.problem})
+        elif isinstance(message, Moved) and self._handover:
+            self._handover.take(message)
         return message is not None
 
     def _await_stragglers(self) -> None:
@@ -139,9 +166,13 @@ class Service:
 
     def _from_frontend(self, message: ToScheduler) -> None:
         match message:
+            case Generate(room=Room()) if self._handover:
+                self._handover.submit(message)
             case Generate():
                 self._controller.submit(message)
             case Abort(keys):
+                if self._handover:
+                    self._handover.abort(keys)
                 self._controller.abort(keys)
             case Control():
                 self._controller.accept(message)
@@ -159,6 +190,8 @@ class Service:
             while plans := replica.plan():
                 for group, plan in enumerate(plans, index * self._config.attn_dp_size):
                     self._workers.send(group, plan)
+                if self._handover:
+                    self._handover.follow()
 
     def _absorb(self, rank: int, result: StepResult) -> None:
         index, within = divmod(rank, self._config.ranks_per_replica)
@@ -222,7 +255,12 @@ class Service:
             entries.append(ranks[0] | group.state() | own)
         age = time.monotonic() - min(heard for heard, _ in self._known.values())
         process = {"start_up_seconds": self._start_up_seconds, "cpu_seconds": time.process_time()}
-        self._frontend.send(Reply(key, {"internal_states": entries, "state_age_seconds": age, "scheduler": process}))
+        state = {"internal_states": entries, "state_age_seconds": age, "scheduler": process}
+        if identity := self._scheduler.identity:
+            state["cache_identity"] = msgspec.structs.asdict(identity)
+        if self._handover:
+            state["disaggregation"] = self._handover.state()
+        self._frontend.send(Reply(key, state))
 
     def _watch(self) -> None:
         """A frozen rank holds up its replica's steps. One with no steps to hold up is found by a ping."""

@@ -7,6 +7,7 @@ import zmq
 
 from finback.config import Config
 from finback.config.layout import group_ranks
+from finback.messages.handover import Describe, Description
 from finback.messages.links import Link, worker_address
 from finback.messages.plans import Capacity, FromWorker, ToWorker
 from finback.messages.requests import Failed
@@ -36,6 +37,17 @@ class Workers:
             messages = map(self.receive, self.poll(range(len(self._links)), timeout_seconds=None))
             capacities += [msgspec.structs.astuple(message) for message in messages if isinstance(message, Capacity)]
         return Capacity(*map(min, zip(*capacities, strict=True)))
+
+    def describe(self, config: Config) -> list[list[Description]]:
+        """Each attention group's ranks, at start-up."""
+        for group in range(config.num_groups):
+            self.send(group, Describe())
+        answers: dict[int, Description] = {}
+        while len(answers) < len(self._links):
+            for rank in self.poll(range(len(self._links)), timeout_seconds=None):
+                if isinstance(message := self.receive(rank), Description):
+                    answers[rank] = message
+        return [[answers[rank] for rank in group_ranks(config, group)] for group in range(config.num_groups)]
 
     def poll(self, ranks: Iterable[int], timeout_seconds: float | None) -> list[int]:
         """Waits for one of these ranks, or for a socket of `poller`. Returns those that have sent something."""

@@ -6,12 +6,12 @@ from contextlib import suppress
 import zmq
 
 from finback.config import Config
+from finback.config.secret import read_secret
 from finback.messages.frontends import FromFrontend
 from finback.messages.links import Link, frontend_address, hub_address
 from finback.messages.nodes import Drain, Stop, ToParent
 from finback.messages.processes import Processes
 from finback.messages.requests import ToTokenizer
-from finback.nodes.secret import read_secret
 
 # The slowest to start goes first.
 MODULES = {"worker": "finback.worker", "scheduler": "finback.scheduler"}

@@ -80,6 +80,7 @@ def _includes_no_logprobs(body: Json) -> bool:
 
 TABLE: tuple[Row, ...] = (
     Works(ALL, "stream rid cache_salt extra_key routing_key routed_dp_rank data_parallel_rank max_thinking_tokens"),
+    Works(ALL, "bootstrap_host bootstrap_port bootstrap_room"),
     Works(Api.GENERATE, "text input_ids sampling_params require_reasoning return_prompt_token_ids return_logprob"),
     Works(Api.GENERATE, "logprob_start_len top_logprobs_num token_ids_logprob return_text_in_logprobs image_data"),
     Works(Api.SAMPLING, "max_new_tokens min_new_tokens sampling_seed"),
@@ -113,6 +114,7 @@ TABLE: tuple[Row, ...] = (
     Inert(Api.TOKENIZE | Api.DETOKENIZE, "model", "a label"),
     Inert(Api.GENERATE, "external_trace_header received_time http_worker_ipc", "a label"),
     Inert(ALL, "priority kv_hints service_tier speed prediction", "a hint on speed"),
+    Inert(ALL, "bootstrap_pair_key decode_tp_size disagg_prefill_dp_rank", "the two servers tell each other"),
     Inert(CHATS, "prompt_cache_key prompt_cache_retention cache_control diagnostics", "every prefix is cached"),
     Inert(CHATS, "prompt_cache_options.mode prompt_cache_options.ttl", "every prefix is cached"),
     Inert(CHATS, "prompt_cache_options.comparison_response_id", "every prefix is cached"),
@@ -217,9 +219,8 @@ TABLE: tuple[Row, ...] = (
     Refused(Api.GENERATE, "log_metrics", "keeping one request out of the metrics", (True,)),
     Refused(
         ALL,
-        """bootstrap_host bootstrap_port bootstrap_room bootstrap_pair_key decode_tp_size disagg_prefill_dp_rank
-        kv_transfer_params ec_transfer_params""",
-        "prefill and decode on different servers",
+        "kv_transfer_params ec_transfer_params",
+        "vLLM's hand-over between servers; use bootstrap_host, bootstrap_port and bootstrap_room",
         ("", [], {}),
     ),
 )

@@ -25,6 +25,7 @@ from finback.tokenizer.grammars import GRAMMAR_FIELDS, Constraint, read_constrai
 from finback.tokenizer.images.canvas import Canvas
 from finback.tokenizer.images.sources import Source, sources_by_prompt
 from finback.tokenizer.images.spans import cut_before_span, expand, salted
+from finback.tokenizer.rooms import Host, Number, Port, assign_rooms
 from finback.tokenizer.sampling import SamplingParams, read_sampling_params, to_sampling
 from finback.tokenizer.sequence import TokenizedRequest
 from finback.tokenizer.stops import Patterns, Stops, compile_stops
@@ -61,6 +62,9 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     extra_key: Salt | list[Salt] = ""
     routed_dp_rank: int | list[int | None] | None = None
     data_parallel_rank: int | list[int | None] | None = None  # its older name
+    bootstrap_host: Host | list[Host | None] | None = None
+    bootstrap_port: Port | list[Port | None] | None = None
+    bootstrap_room: Number | list[Number | None] | None = None
     image_data: Any = None  # under `Engine` it need not be JSON
 
     @property
@@ -175,7 +179,7 @@ class InputProcessor:
             _charge(quota, req, own.params.n, field)
             _charge_reply(quota, req.message, own.params.n, is_whole=is_cumulative or not request.stream)
             reqs += self._samples(req, own.params)
-        return reqs
+        return assign_rooms(self._config, reqs, request.bootstrap_host, request.bootstrap_port, request.bootstrap_room)
 
     def _prompts(self, request: GenerateRequest, quota: limits.Quota) -> list[Any]:
         if request.text is not None:

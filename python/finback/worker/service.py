@@ -15,6 +15,7 @@ import zmq
 from torch.distributed import DistError
 
 from finback.messages.control import Control
+from finback.messages.handover import Connect, Describe, Description, Disconnect, Fetch, Pack
 from finback.messages.links import Link
 from finback.messages.plans import Compiled, Plan, ToWorker, WorkerState
 from finback.messages.requests import Compile, Failed, StartProfile, StopProfile
@@ -22,6 +23,9 @@ from finback.parallel.collectives import CollectiveError
 from finback.parallel.votes import cause_of
 from finback.worker.control.commands import Commands
 from finback.worker.device import is_out_of_memory
+from finback.worker.handover.courier import Courier
+from finback.worker.handover.fetcher import Fetcher
+from finback.worker.handover.packer import Packer
 from finback.worker.profiling import Profiler
 from finback.worker.results import AsyncOutput
 from finback.worker.worker import Worker
@@ -72,6 +76,7 @@ def serve(worker: Worker, link: SharedLink) -> None:
     prepare_grammar = worker.runner.grammar_manager.open() if is_lead and worker.runner.stages.samples else None
     commands = Commands(worker)
     profiler = Profiler(worker.device, worker.ranks.server.rank)
+    courier = _open_courier(worker, link)
 
     def compile_grammar(message: Compile) -> None:
         if prepare_grammar is not None:
@@ -89,6 +94,14 @@ def serve(worker: Worker, link: SharedLink) -> None:
                     if is_lead:
                         in_flight.put(launched)
                     profiler.count_step()
+                    if courier:
+                        courier.note_step()
+                case Pack() | Connect() | Fetch() | Disconnect():
+                    assert courier is not None
+                    courier.take(message)
+                case Describe():
+                    columns = worker.runner.kv_cache.columns()
+                    link.send(Description(columns, commands.weights_digest, courier.slots if courier else None))
                 case Compile():
                     compile_grammar(message)
                 case StartProfile(key):
@@ -116,11 +129,29 @@ def describe_crash(error: Exception) -> str:
     return f"the worker failed with {type(error).__name__}: {cause}"
 
 
+def _open_courier(worker: Worker, link: SharedLink) -> Courier | None:
+    def spawn(task: Callable[[], None]) -> None:
+        threading.Thread(target=_guard, args=(task, link, worker.device), name="courier", daemon=True).start()
+
+    config = worker.runner.stages.config
+    arguments = config, worker.runner.kv_cache, worker.device, link.send, spawn
+    if config.disaggregation_mode == "prefill":
+        return Packer(*arguments)
+    return Fetcher(*arguments, worker.ranks.server.rank) if config.disaggregation_mode == "decode" else None
+
+
 def _repeat(task: Callable[[], None], link: SharedLink, device: torch.device) -> None:
+    def loop() -> None:
+        while True:
+            task()
+
+    _guard(loop, link, device)
+
+
+def _guard(task: Callable[[], None], link: SharedLink, device: torch.device) -> None:
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)  # each thread starts on GPU 0
-        while True:
-            task()
+        task()
     except Exception as error:
         link.fail(describe_crash(error))

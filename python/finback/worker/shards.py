@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 def open_shards(folder: Path, stack: ExitStack) -> dict[str, Entry]:
     """Every tensor by name. The files stay open as long as `stack`."""
     entries: dict[str, Entry] = {}
-    for path in _shard_paths(folder):
+    for path in shard_paths(folder):
         own = _read_header(path, stack.enter_context(_open_downloaded(path)))
         if repeated := entries.keys() & own:
             raise StartupError(f"tensor {min(repeated)} is in two files of {folder}; keep one checkpoint in the folder")
@@ -33,7 +33,7 @@ def open_shards(folder: Path, stack: ExitStack) -> dict[str, Entry]:
     return entries
 
 
-def _shard_paths(folder: Path) -> list[Path]:
+def shard_paths(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
         _open_downloaded(folder / INDEX).close()  # a large one is kept in Git LFS too
     if (index := read_index(folder)) is not None:

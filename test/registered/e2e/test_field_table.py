@@ -141,6 +141,8 @@ def test_a_field_that_works_has_an_effect(server, api):
     for name in rows(api, Works | Alias):
         if name == "image_data":  # needs a model with a tower, as in test_image_routes.py
             continue
+        if name.startswith("bootstrap_"):  # needs two servers, as in test_disaggregation.py
+            continue
         value, needs = cases[name]
         before = outcome(server, api, needs)
         assert outcome(server, api, needs) == before, f"{name}: the comparison would prove nothing"

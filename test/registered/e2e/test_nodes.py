@@ -12,9 +12,9 @@ import pytest
 import zmq
 
 import finback
+from finback.config.secret import SECRET_VARIABLE
 from finback.messages.nodes import Hello
-from finback.nodes.secret import SECRET_VARIABLE
-from finback.nodes.security import Keys
+from finback.nodes.security import node_keys
 from support import counter, parrot
 from support.processes import assert_nothing_left, children_of, strange_messages
 from support.register import register_cpu_ci, run_tests
@@ -88,13 +88,13 @@ def test_a_cluster_serves_keeps_strangers_out_and_stops_together(tmp_path, monke
 
         # The hub answers every `Hello` that reaches it, so silence shows that the sender was kept out.
         monkeypatch.setenv(SECRET_VARIABLE, SECRET)
-        keys = Keys.derive()
-        for secret_key, is_let_in in ((None, False), (zmq.curve_keypair()[1], False), (keys.relay, True)):
+        keys = node_keys()
+        for secret_key, is_let_in in ((None, False), (zmq.curve_keypair()[1], False), (keys.client, True)):
             with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
                 peer.linger = 0
                 if secret_key:
                     peer.curve_secretkey, peer.curve_publickey = secret_key, zmq.curve_public(secret_key)
-                    peer.curve_serverkey = zmq.curve_public(keys.hub)
+                    peer.curve_serverkey = zmq.curve_public(keys.server)
                 peer.connect(f"tcp://127.0.0.1:{cluster.port + 1}")
                 with suppress(zmq.Again):
                     for message in (*strange_messages(tmp_path / "marker"), msgspec.msgpack.encode(Hello(1, {}))):

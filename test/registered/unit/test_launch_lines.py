@@ -87,9 +87,9 @@ def test_other_ways_to_ask_for_expert_parallelism(older, backend):
         ("--trust-remote-code /models/fin", "/models/fin follows no flag"),
         ("--served-model-name a b", "b follows no flag"),
         ("--cpu-offload-gb 0.5", "it has no weight offloading"),
-        ("--disaggregation-mode prefill", "it has no disaggregated serving"),
+        ("--enable-pd-role-switch", "it has no way to change a server's role"),
         ("--lora-path a", "it has no LoRA"),
-        ("--disaggregation-mod decode", "it has no disaggregated serving"),
+        ("--disaggregation-transfer-backend mori", "use mooncake, nixl"),
         ("--ssl-keyfile-password hush", "it has no TLS"),
         ("--api-kye hush", "did you mean --api-key"),
         ("-tp 2", "did you mean --tp"),
@@ -117,7 +117,7 @@ def test_all_refused_flags_are_named_at_once(tmp_path):
 
 def test_flags_that_are_harmless_or_say_off(caplog):
     caplog.set_level(logging.INFO, "finback")
-    line = """--nccl-port 29500 --cpu-offload-gb 0 --dcp-size 1 --attn-cp-size 1 --disaggregation-mode null
+    line = """--nccl-port 29500 --cpu-offload-gb 0 --dcp-size 1 --attn-cp-size 1 --disaggregation-ib-device mlx5_0
         --hicache-io-backend direct
         --ep-num-redundant-experts 0 --init-expert-location trivial --offload-group-size -1 --numa-node 0 1"""
     assert flags(line) == flags("")
@@ -201,7 +201,6 @@ def test_the_cookbooks_lines(model, layout):
     [
         ("--hicache-storage-backend mooncake --enable-hierarchical-cache --hicache-ratio 2", "cache outside the GPU"),
         ("--enable-unified-cache-external-linker --unified-cache-external-linker-backend mooncake", "cache outside"),
-        ("--disaggregation-mode decode --disaggregation-transfer-backend nixl", "disaggregated serving"),
         ("--enable-prefill-cp --cp-strategy interleave", "context parallelism"),
         ("--enable-hisparse --disable-radix-cache", "cache outside the GPU"),
         ('--kv-events-config \'{"publisher": "zmq"}\'', "KV cache events"),

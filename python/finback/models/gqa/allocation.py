@@ -47,8 +47,8 @@ def allocate(config: Config, root: Allocator) -> Decoder:
         _layer(root.below(f"model.layers.{index}"), hf_config, hf_config.has_experts(index)) for index in stage.layers
     )
     norm = root.gain("model.norm.weight", hf_config.hidden_size) if stage.is_last else None
-    num_kv_heads = root.ranks.attention.share.block(hf_config.num_kv_heads)
-    return Decoder(hf_config, root.dtype, stage, embedding, rope, layers, norm, head, num_kv_heads)
+    kv_heads = range(hf_config.num_kv_heads)[_kv_share(root, hf_config).span(hf_config.num_kv_heads)]
+    return Decoder(hf_config, root.dtype, stage, embedding, rope, layers, norm, head, kv_heads)
 
 
 def _plain_linear_dtype(allocator: Allocator) -> torch.dtype:
@@ -102,12 +102,18 @@ def _outward(allocator: Allocator, name: str, num_outputs: int, num_inputs: int,
     return Linear(weight, allocator.joined([allocator.part(f"{name}.bias", num_outputs, stored=Stored.BIAS)]))
 
 
+def _kv_share(allocator: Allocator, hf_config: GqaConfig) -> Share:
+    """With more ranks than KV heads, neighbours hold the same."""
+    group = allocator.ranks.attention
+    num_shares = min(group.size, hf_config.num_kv_heads)
+    return Share(group.rank * num_shares // group.size, num_shares)
+
+
 def _attention(allocator: Allocator, hf_config: GqaConfig) -> Attention:
     width, head_size, biased = hf_config.hidden_size, hf_config.head_size, hf_config.attention_bias
     group = allocator.ranks.attention
-    num_kv_shares = min(group.size, hf_config.num_kv_heads)  # with more ranks than KV heads, neighbours hold the same
     queries = (hf_config.num_attention_heads * head_size, group.share)
-    keys = (hf_config.num_kv_heads * head_size, Share(group.rank * num_kv_shares // group.size, num_kv_shares))
+    keys = (hf_config.num_kv_heads * head_size, _kv_share(allocator, hf_config))
     norms = None
     if hf_config.head_norms:
         query, key = allocator.gain("q_norm.weight", head_size), allocator.gain("k_norm.weight", head_size)

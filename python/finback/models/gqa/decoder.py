@@ -107,11 +107,11 @@ class Decoder:
     layers: tuple[Layer, ...]  # the stage's
     norm: Tensor | None  # on the last stage, as is the head
     head: VocabParallelEmbedding | None
-    num_kv_heads: int  # on this rank
+    kv_heads: range  # on this rank
 
     def declare_cache(self, pools: Pools) -> tuple[Tensor, ...]:
-        page = (pools.page_size, 2, self.num_kv_heads, self.hf_config.head_size)
-        return tuple(pools.main(index).tensor(*page, dtype=self.dtype) for index in self.stage.layers)
+        page = (pools.page_size, 2, self.kv_heads, self.hf_config.head_size)
+        return tuple(pools.main(index).split_by_heads(*page, dtype=self.dtype) for index in self.stage.layers)
 
     def declare_crossing(self, cut: int) -> Crossing:
         return Crossing({"residual": Row((self.hf_config.hidden_size,))}, {})

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from finback.messages.control import CheckWeights, digest
 from finback.models.slots import Slots
+from finback.worker.checksums import checksum, make_factors
 from finback.worker.control.arrivals import ControlError
 from finback.worker.control.updates import WeightUpdater, listed
 from finback_kernels.op import tensors_in
-
-_CHUNK_WORDS = 2**22
 
 
 class WeightChecker:
@@ -30,16 +29,15 @@ class WeightChecker:
                 for tensor in self._tensors(indices):
                     tensor.zero_()
             return {}
-        words = torch.randint(-(2**63), 2**63 - 1, (_CHUNK_WORDS,), generator=torch.Generator().manual_seed(0))
-        factors = words.to(self._device) | 1
-        checksums = {name: _checksum(self._tensors(indices), factors) for name, indices in chosen.items()}
+        factors = make_factors(self._device)
+        checksums = {name: checksum(self._tensors(indices), factors) for name, indices in chosen.items()}
         if command.action == "snapshot":
             self._snapshot = checksums
         elif command.action == "checksum":
             return {"checksums": checksums, "per_gpu_checksum": digest(checksums.values())}
         elif unknown := checksums.keys() - self._snapshot.keys():
             raise ControlError(f"there is no snapshot of {listed(unknown)}")
-        elif changed := [name for name, checksum in checksums.items() if checksum != self._snapshot[name]]:
+        elif changed := [name for name, value in checksums.items() if value != self._snapshot[name]]:
             raise ControlError(f"these differ from the snapshot, or what is stored with them does: {listed(changed)}")
         return {}
 
@@ -61,15 +59,3 @@ class WeightChecker:
     def _tensors(self, indices: list[int]) -> list[Tensor]:
         targets = [self._slots.declared[index].target for index in indices]
         return list({id(tensor): tensor for tensor in tensors_in(targets) if tensor.numel()}.values())
-
-
-def _checksum(tensors: list[Tensor], factors: Tensor) -> str:
-    """Each run of 32-bit words is summed on the device, times random odd factors, so one changed word always shows."""
-    sums = []
-    for tensor in tensors:
-        for run in tensor.reshape(-1).view(torch.uint8).split(4 * len(factors)):
-            words = torch.cat([run.to(factors.device), factors.new_zeros(-len(run) % 4, dtype=torch.uint8)]).view(
-                torch.int32
-            )
-            sums.append((words * factors[: len(words)]).sum())
-    return digest(torch.stack(sums).tolist() if sums else ())

@@ -1,5 +1,7 @@
 """Carries out a `Control` between two steps."""
 
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from finback.worker.control.arrivals import ControlError
 from finback.worker.control.checker import WeightChecker
 from finback.worker.control.trainer_groups import TrainerGroups, read_dtypes
 from finback.worker.control.updates import WeightUpdater
+from finback.worker.weights_digest import WeightsDigest
 from finback.worker.worker import Worker
 from finback_kernels.op import tensors_in
 
@@ -22,8 +25,15 @@ class Commands:
         self._updater = WeightUpdater(self._config, worker.slots, worker.device, worker.ranks.server)
         self._checker = WeightChecker(worker.slots, self._updater, worker.device)
         self._groups = TrainerGroups(worker.ranks.server, worker.device, self._config.watchdog_timeout)
+        is_digested = self._config.shares_pages and worker.ranks.server.rank == 0
+        self._digest = WeightsDigest(self._config, worker.device) if is_digested else None
         self._released: set[Tag] = set()
         self._last_state: dict[str, Any] = {}
+
+    @property
+    def weights_digest(self) -> str:
+        """Empty unless this rank keeps one."""
+        return self._digest.value if self._digest else ""
 
     def state(self) -> dict[str, Any]:
         """The worker's. Its counters lie among the weights, and cannot be read while those are released."""
@@ -33,9 +43,10 @@ class Commands:
 
     def run(self, command: Command) -> dict[str, Any]:
         try:
-            return {"problem": "", **(self._carry_out(command) or {})}
+            answer = {"problem": "", **(self._carry_out(command) or {})}
         except ControlError as error:
-            return {"problem": str(error)}
+            answer = {"problem": str(error)}
+        return answer | {"weights_digest": self.weights_digest} if self._digest else answer
 
     def _carry_out(self, command: Command) -> dict[str, Any] | None:
         updater = self._updater
@@ -65,9 +76,11 @@ class Commands:
             case control.UpdateFromDisk():
                 updater.require(self._require_weights)
                 updater.from_disk(Path(command.model_path))
+                if self._digest:
+                    self._digest.note_checkpoint(Path(command.model_path))
             case control.UpdateFromTensors():
                 updater.require(self._require_weights)
-                updater.from_tensors(lambda: self._unpack(command), command.selector)
+                self._update(cache(lambda: self._unpack(command)), command.selector)
             case control.UpdateFromGroup():
                 self._update_from_group(command)
         if isinstance(command, control.Update) and self._worker.device.type == "cuda":
@@ -106,7 +119,13 @@ class Commands:
             self._groups.leave(command.group_name)
             raise
         self._updater.require(self._require_weights)
-        self._updater.from_tensors(lambda: tensors, command.selector)
+        self._update(lambda: tensors, command.selector)
+
+    def _update(self, receive: Callable[[], NamedTensors], selector: control.Selector) -> None:
+        """What a failed update wrote must come again before the model serves, so the digest can pass over it."""
+        self._updater.from_tensors(receive, selector)
+        if self._digest:
+            self._digest.note_tensors([each for each in receive() if self._updater.is_selected(each[0], selector)])
 
     def _release(self, tags: tuple[Tag, ...]) -> None:
         self.state()

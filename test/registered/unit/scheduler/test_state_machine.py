@@ -257,8 +257,8 @@ def load_before_storing(take, queue):
     return [replace(copy, number=place.number) for copy, place in zip(loads_first, copies, strict=True)]
 
 
-def end_twice(abort, group, keys):
-    abort(group, keys)
+def end_twice(abort, group, keys, finish):
+    abort(group, keys, finish)
     group._outputs += group._outputs[-1:]
 
 

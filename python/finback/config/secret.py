@@ -1,4 +1,4 @@
-"""The secret that the nodes of a server share."""
+"""The secret that the nodes of a server share, and prefill and decode servers."""
 
 import os
 
@@ -7,6 +7,10 @@ from finback.errors import StartupError
 # Not a flag: command lines are shown by `ps` and by /server_info.
 SECRET_VARIABLE = "FINBACK_NODE_SECRET"
 MIN_SECRET_BYTES = 16
+
+
+def has_secret() -> bool:
+    return bool(os.environ.get(SECRET_VARIABLE, "").strip())
 
 
 def read_secret() -> bytes:

@@ -1,0 +1,1 @@
+"""A rank's part in a hand-over: it packs pages, or fetches them."""
