@@ -27,6 +27,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def free_port_pair():
+    while True:
+        with socket.create_server((LOOPBACK, 0)) as first, suppress(OSError, OverflowError):
+            port = first.getsockname()[1]
+            socket.create_server((LOOPBACK, port + 1)).close()
+            return port
+
+
 def new_room(port):
     """The fields that a router adds to both halves of a request."""
     return {"bootstrap_host": LOOPBACK, "bootstrap_port": port, "bootstrap_room": next(_rooms)}

@@ -133,6 +133,8 @@ class KVCacheManager:
             window_start = max(0, match.num_pages - self.shape.reach_pages)
             keys = split_hashes(hashes[window_start * HASH_BYTES : match.num_pages * HASH_BYTES])
             window_pages = self.window.acquire(keys)
+        elif request.awaits_pages and (keys := self._cached_window_part(request, match)):
+            window_start, window_pages = match.num_pages - len(keys), self.window.acquire(keys)
         num_further = pages_for(len(request.tokens), self.page_size) - match.num_pages
         self.main.load(path, num_further)
         running = RunningRequest(
@@ -197,7 +199,7 @@ class KVCacheManager:
         return min(index, window_index) * page_size
 
     def pages_to_fill(self, running: RunningRequest, pool: Pool, start: int, stop: int) -> Pages:
-        """Of a request that awaits pages. Its window begins with the first that come, and fits its entitlement."""
+        """Of a request that awaits pages. Its window fits its entitlement, and may begin with the first that come."""
         if pool is Pool.MAIN:
             return running.pages[start:stop]
         if not running.window_pages:
@@ -242,6 +244,17 @@ class KVCacheManager:
 
     def _needs_cached_window(self, request: Request) -> bool:
         return self.shape.cached and not request.awaits_pages
+
+    def _cached_window_part(self, request: Request, match: PrefixMatch) -> list[bytes]:
+        """The hashes of the pages of a prompt's last window that lie within its hit, if they are all cached.
+
+        Under decoder replay none will do, since the late layers' entries depend on the prompt's length.
+        """
+        first = self.shape.first_needed(request.prompt_length)
+        if not self.shape.cached or self.shape.lag or first >= match.num_pages:
+            return []
+        hashes = request.hashes.up_to(match.num_pages)[first * HASH_BYTES : match.num_pages * HASH_BYTES]
+        return split_hashes(hashes) if all(self.window.find(hashes)) else []
 
     def _resumable(self, hashes: bytearray, num_shared: int) -> int:
         """The last page boundary, up to `num_shared`, whose window is cached. Mostly that is the last of all."""

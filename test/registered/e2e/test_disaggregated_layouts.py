@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from finback.config.names import spelling
 from finback.config.secret import SECRET_VARIABLE
 from finback.errors import ServingError
 from support import drafted, oracle, vision
 from support.families import family_flags
-from support.fleet import ON_LOOPBACK, engine_pair
+from support.fleet import LOOPBACK, ON_LOOPBACK, engine_pair, free_port_pair
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
-from support.server import TINY_V41
+from support.server import TINY_V41, launch
 
 pytest.importorskip("nixl_cu13")
 
@@ -36,17 +37,26 @@ def assert_as_one_server(pair, prompts):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "prefill", "decode"),
-    [(drafted.V4, TP, {}), (drafted.V4_DSPARK, {}, {"disable_radix_cache": True}), (drafted.V32, {}, DP)],
+    ("model", "prefill", "decode", "moved_again"),
+    [
+        (drafted.V4, TP, {}, {"main": 1, "window": 1}),
+        (drafted.V4_DSPARK, {}, {"disable_radix_cache": True}, {"main": 3, "window": 2}),
+        (drafted.V32, {}, DP, {"main": 1, "window": 0}),
+    ],
     ids=["v4-mtp", "v4-dspark", "v32-mtp"],
 )
-def test_the_goldens_and_their_drafts(model, prefill, decode):
+def test_the_goldens_and_their_drafts(model, prefill, decode, moved_again):
     flags = {"model_path": str(drafted.DATA / model.name / "model"), "skip_tokenizer_init": True}
     with engine_pair(prefill | CHUNKED, decode, page_size=model.page_size, **flags, **EXACT, **model.drafter) as pair:
         lengths = sorted(model.cases)
         model.assert_runs(pair, [lengths[0], lengths[len(lengths) // 2], lengths[-1]])
         # The last token, which the decode side runs again, ends a page or begins one.
         assert_as_one_server(pair, [drafted.random_ids(0, 2 * model.page_size + more) for more in (0, 1)])
+        counts = []
+        for _ in range(2):
+            assert_as_one_server(pair, [drafted.random_ids(1, 2 * model.page_size + 5)])
+            counts.append(pair.decode.get_server_info()["disaggregation"]["num_pages"])
+        assert {pool: counts[1][pool] - counts[0][pool] for pool in moved_again} == moved_again
         pair.assert_at_rest()
 
 
@@ -55,6 +65,19 @@ def test_stages_that_are_cut_at_other_layers():
     flags = {"model_path": TINY_V41, "page_size": 16, **EXACT, **drafted.DSPARK}
     with engine_pair({"pp_size": 3} | CHUNKED, {"pp_size": 2}, **flags) as pair:
         oracle.assert_rule_a(pair, ["len1", "len17", "len46", "len203"], True, scored={2}, max_new_tokens=8)
+        pair.assert_at_rest()
+
+
+@pytest.mark.slow
+def test_a_prefill_server_on_two_nodes(monkeypatch):
+    for name, value in (ON_LOOPBACK | {SECRET_VARIABLE: "a secret that all have"}).items():
+        monkeypatch.setenv(name, value)
+    nodes = TP | {"nnodes": 2, "dist_init_addr": f"{LOOPBACK}:{free_port_pair()}"}
+    flags = {"page_size": 16, **EXACT}
+    second = flags | nodes | {"node_rank": 1, "disaggregation_mode": "prefill"}
+    words = [word for name, value in second.items() for word in (spelling(name), value)]
+    with launch(TINY_V41, *words), engine_pair(nodes, TP, model_path=TINY_V41, **flags) as pair:
+        oracle.assert_rule_a(pair, ["len46"], True, max_new_tokens=2)
         pair.assert_at_rest()
 
 

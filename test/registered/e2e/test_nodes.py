@@ -16,6 +16,7 @@ from finback.config.secret import SECRET_VARIABLE
 from finback.messages.nodes import Hello
 from finback.nodes.security import node_keys
 from support import counter, parrot
+from support.fleet import free_port_pair
 from support.processes import assert_nothing_left, children_of, strange_messages
 from support.register import register_cpu_ci, run_tests
 from support.server import LAUNCH, TINY_V41, launch
@@ -25,14 +26,6 @@ register_cpu_ci(est_time=35)
 SECRET = "a secret for this test alone"
 LONG = {"input_ids": [5], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}}
 FOUR_RANKS = ("--tp", 4, "--attn-dp-size", 2)
-
-
-def free_port_pair():
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as first, suppress(OSError, OverflowError):
-            port = first.getsockname()[1]
-            socket.create_server(("127.0.0.1", port + 1)).close()
-            return port
 
 
 class Cluster(ExitStack):

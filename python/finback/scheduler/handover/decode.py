@@ -111,8 +111,10 @@ class DecodeSide(Side[_Receiving]):
                 self._finish([self._halves.pop(key)], finish)
 
     def _admitted(self, half: _Receiving, running: RunningRequest) -> None:
-        first_window_page = self._shape.first_needed(running.request.prompt_length)
-        half.link.send(handover.Want(half.message.key, running.hit // self._config.page_size, first_window_page))
+        first_page = running.hit // self._config.page_size
+        first_needed = self._shape.first_needed(running.request.prompt_length)
+        first_window_page = first_page if running.window_pages else first_needed
+        half.link.send(handover.Want(half.message.key, first_page, first_window_page))
 
     def _retracted(self, half: _Receiving) -> None:
         """Like any retracted request, it will be prefilled here."""
