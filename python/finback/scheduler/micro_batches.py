@@ -16,10 +16,12 @@ from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.lengths import Lengths
 from finback.scheduler.scheduled_batch import ScheduledBatch
+from finback.scheduler.step_budget import MIN_PROMPT_TOKENS
 
-# Filling and draining the pipeline idles each stage for a step of every other. This many steps each make that a ninth.
-STEPS_PER_STAGE = 8
+# Filling and draining the pipeline idles each stage for a step of every other. This many steps each make that 6%.
+STEPS_PER_STAGE = 16
 MIN_STEP_TOKENS = 2048  # of a replica. With fewer, reading the experts' weights takes longer than their arithmetic
+ROUNDS_PER_PROMPT = 2  # of all the micro-batches, for a prompt that rides along with them
 
 
 class _InFlight(NamedTuple):
@@ -40,12 +42,23 @@ class MicroBatches:
         self._depths = np.zeros(num_rows, np.int64)  # how many of those were made
         self._num_kept = np.zeros(num_rows, np.int64)  # and how many are to be verified
         self._ready_since = np.zeros(num_rows, np.int64)  # in steps
-        self._num_steps = 0
+        self._num_steps = 0  # that have come back
+        self._turn = 0  # the micro-batch that is next
         self._in_flight: deque[_InFlight] = deque()
 
     @property
     def has_decoding_requests(self) -> bool:
         return bool(self._lengths.decode_until.any())
+
+    @property
+    def _is_full(self) -> bool:
+        """Whether there are requests for every micro-batch."""
+        return np.count_nonzero(self._lengths.decode_until) >= self._config.num_micro_batches * self._config.attn_dp_size
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another step may start. A full pipeline takes none for prompts alone, which would delay them all."""
+        return len(self._in_flight) < self._config.num_micro_batches or not self._is_full
 
     def select(self, is_decoding: np.ndarray) -> np.ndarray:
         """Narrows each group's row of requests to the next micro-batch: its share, longest waiting first."""
@@ -54,7 +67,7 @@ class MicroBatches:
             return np.zeros_like(is_decoding)
         is_ready = is_decoding & (lengths.planned == lengths.confirmed).reshape(is_decoding.shape)
         totals = np.count_nonzero(lengths.decode_until.reshape(is_decoding.shape), axis=1)
-        shares = np.minimum(-(-totals // config.num_micro_batches), config.pp_max_micro_batch_size or totals)
+        shares = ((totals + self._turn) // config.num_micro_batches).clip(1, config.pp_max_micro_batch_size)
         for ready, since, share in zip(is_ready, self._ready_since.reshape(is_ready.shape), shares, strict=True):
             (waiting,) = ready.nonzero()
             if len(waiting) > share:
@@ -65,12 +78,19 @@ class MicroBatches:
         """The drafts that earlier steps have made for these requests."""
         return DraftChoice(int(self._depths[is_selected.reshape(-1)].max(initial=0)), num_drafts=self._num_kept)
 
-    def step_tokens(self, groups: list[GroupScheduler]) -> int:
-        """The size of a step that spreads the prompts over enough steps. It fills a graph bucket."""
+    def step_tokens(self, groups: list[GroupScheduler], batches: list[ScheduledBatch]) -> int:
+        """The size of a step that spreads the prompts evenly, since every stage waits for a step that is larger.
+
+        While each micro-batch has requests, which read the experts anyway, prompts ride along in small pieces.
+        """
         config = self._config
         backlogs = [group.backlog() for group in groups if group.is_prefilling]
         longest = max((backlog.position + backlog.num_tokens for backlog in backlogs), default=0)
-        wanted = max(longest // (STEPS_PER_STAGE * (config.pp_size - 1)), MIN_STEP_TOKENS // config.attn_dp_size)
+        least = MIN_STEP_TOKENS // config.attn_dp_size
+        if self._is_full:
+            piece = max(longest // (ROUNDS_PER_PROMPT * config.num_micro_batches), MIN_PROMPT_TOKENS)
+            least = max(scheduled.num_decode_tokens for scheduled in batches) + min(piece, least)
+        wanted = max(longest // (STEPS_PER_STAGE * (config.pp_size - 1)), least)
         if wanted >= config.chunked_prefill_size:
             return config.chunked_prefill_size
         return max((size for size in config.cuda_graph_bs_prefill if wanted // 2 < size <= wanted), default=wanted)
@@ -96,6 +116,7 @@ class MicroBatches:
                 )
             )
         self._in_flight.append(_InFlight(drafting, sampling, any(scheduled.num_decodes for scheduled in batches)))
+        self._turn = (self._turn + self._in_flight[-1].decodes) % self._config.num_micro_batches
         return inputs
 
     def finish(self, results: list[StepResult]) -> None:

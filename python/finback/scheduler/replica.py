@@ -51,12 +51,13 @@ class Replica:
 
     def plan(self) -> list[Plan]:
         """Returns each group's plan for the next step, or none until a result or a request arrives."""
-        if len(self._steps) >= self._max_in_flight:
+        micro_batches = self._micro_batches
+        if len(self._steps) >= self._max_in_flight or (micro_batches and not micro_batches.has_room):
             return []
         is_awaited = self._is_shared and bool(self._steps)
         are_ready = [group.prepare(is_awaited=is_awaited) for group in self.groups]
         is_selected = self._decoding.select(are_ready)
-        if micro_batches := self._micro_batches:
+        if micro_batches:
             is_selected = micro_batches.select(is_selected)
         drafting = self._policy.choose(is_selected.sum(axis=1).tolist()) if self._policy else DraftChoice()
         verifying = micro_batches.verifying(is_selected) if micro_batches else drafting
@@ -134,7 +135,7 @@ class Replica:
 
     def _step_size(self, batches: list[ScheduledBatch]) -> StepSize:
         micro_batches = self._micro_batches
-        most = StepSize(micro_batches.step_tokens(self.groups) if micro_batches else self._config.chunked_prefill_size)
+        most = StepSize(micro_batches.step_tokens(self.groups, batches) if micro_batches else self._config.chunked_prefill_size)
         if not (self._budget and self._is_shared and any(group.is_prefilling for group in self.groups)):
             return most
         least = int(bool(micro_batches and micro_batches.has_decoding_requests))  # other steps' requests wait too
