@@ -188,7 +188,8 @@ def _chunk_size(
         raise StartupError("--chunked-prefill-size cannot be 0; use a number of tokens, or -1 for no chunking")
     if flags.chunked_prefill_size == -1:  # the longest prompt, beside a decode token of every other request
         return min(context_length, flags.max_total_tokens or context_length) + max_running_requests
-    return max(1, (flags.chunked_prefill_size or (8192 if on_cuda else 2048)) // num_groups)
+    default = 2048 if not on_cuda else 8192 if flags.pp_size == 1 else 4096  # a pipeline overlaps smaller chunks
+    return max(1, (flags.chunked_prefill_size or default) // num_groups)
 
 
 def _step_time_budget(flags: ServerArgs, on_cuda: bool) -> float:

@@ -16,7 +16,7 @@ from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.lengths import Lengths
 from finback.scheduler.scheduled_batch import ScheduledBatch
-from finback.scheduler.step_budget import MIN_PROMPT_TOKENS
+from finback.scheduler.step_budget import MIN_PROMPT_TOKENS, StepSize
 
 # Filling and draining the pipeline idles each stage for a step of every other. This many steps each make that 6%.
 STEPS_PER_STAGE = 16
@@ -80,22 +80,25 @@ class MicroBatches:
         """The drafts that earlier steps have made for these requests."""
         return DraftChoice(int(self._depths[is_selected.reshape(-1)].max(initial=0)), num_drafts=self._num_kept)
 
-    def step_tokens(self, groups: list[GroupScheduler], batches: list[ScheduledBatch]) -> int:
-        """The size of a step that spreads the prompts evenly, since every stage waits for a step that is larger.
+    def step_size(self, groups: list[GroupScheduler], batches: list[ScheduledBatch]) -> StepSize:
+        """One that spreads the prompts evenly, since every stage waits for a step that is larger. It fills a bucket.
 
         While each micro-batch has requests, which read the experts anyway, prompts ride along in small pieces.
         """
         config = self._config
         backlogs = [group.backlog() for group in groups if group.is_prefilling]
         longest = max((backlog.position + backlog.num_tokens for backlog in backlogs), default=0)
-        least = MIN_STEP_TOKENS // config.attn_dp_size
+        num_decode_tokens = max(scheduled.num_decode_tokens for scheduled in batches)
+        least, is_spread = MIN_STEP_TOKENS // config.attn_dp_size, False
         if self._is_full:
             piece = max(longest // (ROUNDS_PER_PROMPT * config.num_micro_batches), MIN_PROMPT_TOKENS)
-            least = max(scheduled.num_decode_tokens for scheduled in batches) + min(piece, least)
+            least, is_spread = num_decode_tokens + min(piece, least), piece < least
         wanted = max(longest // (STEPS_PER_STAGE * (config.pp_size - 1)), least)
         if wanted >= config.chunked_prefill_size:
-            return config.chunked_prefill_size
-        return max((size for size in config.cuda_graph_bs_prefill if wanted // 2 < size <= wanted), default=wanted)
+            return StepSize(config.chunked_prefill_size)
+        floor = (wanted + num_decode_tokens) // 2  # which leaves the prompts half their room
+        buckets = (size for size in config.cuda_graph_bs_prefill if floor < size <= wanted)
+        return StepSize(max(buckets, default=wanted), is_spread)
 
     def begin(
         self, groups: list[GroupScheduler], batches: list[ScheduledBatch], drafting: DraftChoice

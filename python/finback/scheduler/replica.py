@@ -134,10 +134,8 @@ class Replica:
             self._policy.observe(step.plan, [result.runs for result in results if result.runs])
 
     def _step_size(self, batches: list[ScheduledBatch]) -> StepSize:
-        micro_batches = self._micro_batches
-        most = StepSize(
-            micro_batches.step_tokens(self.groups, batches) if micro_batches else self._config.chunked_prefill_size
-        )
+        micro_batches, full = self._micro_batches, StepSize(self._config.chunked_prefill_size)
+        most = micro_batches.step_size(self.groups, batches) if micro_batches else full
         if not (self._budget and self._is_shared and any(group.is_prefilling for group in self.groups)):
             return most
         least = int(bool(micro_batches and micro_batches.has_decoding_requests))  # other steps' requests wait too

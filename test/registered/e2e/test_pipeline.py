@@ -135,15 +135,15 @@ def test_a_trainer_releases_memory_and_updates_every_stage(tmp_path):
     changed = write_changed(DATA / "v4-tiny/model", tmp_path / "changed")
     with V4.start(pp_size=2, enable_memory_saver=True) as engine:
         before = V4.assert_runs(engine, [11])
-        engine.update_weights_from_disk(changed)
+        assert engine.update_weights_from_disk(changed)[0]
         assert generate(engine, [V4.cases[11]["input_ids"]], 12)[0]["output_ids"] != before[0]["output_ids"]
         engine.release_memory_occupation()
         engine.resume_memory_occupation()
         tensors = read_tensors(DATA / "v4-tiny/model")
-        engine.update_weights_from_tensor(list(tensors.items()))
+        assert engine.update_weights_from_tensor(list(tensors.items()))[0]
         V4.assert_runs(engine, [11, 7])
-        with pytest.raises(Exception, match=r"no tensor layers\.2\.odd"):
-            engine.update_weights_from_tensor([("layers.2.odd", tensors["norm.weight"])])
+        succeeded, message = engine.update_weights_from_tensor([("layers.2.odd", tensors["norm.weight"])])
+        assert not succeeded and "no tensor layers.2.odd" in message
 
 
 @SLOW

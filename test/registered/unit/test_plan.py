@@ -93,6 +93,25 @@ def test_weights_are_counted_in_each_cards_layout(tmp_path, plan):
     assert blackwell == ampere == pytest.approx(1 + 1 / 32, abs=0.001) and hopper < 1.01
 
 
+def test_pipeline_stages_divide_the_weights_and_share_one_capacity(plan, capsys):
+    whole, staged = (plan(TINY_V41, f"--gpu h100 --max-total-tokens 6400 {line}") for line in ("", "--pp 3"))
+    weights, engram = ([stage[f"{part}_bytes"] for stage in staged["stages"]] for part in ("weight", "engram"))
+    assert sum(weights) == pytest.approx(whole["weight_bytes"], rel=0.05) and max(weights) < sum(weights) / 2
+    assert sum(engram) == whole["engram_bytes"] and not engram[2]
+    assert {stage["token_capacity"] for stage in staged["stages"]} == {6400}
+    assert staged["total_bytes"] == max(stage["total_bytes"] for stage in staged["stages"])
+    main(["--model", TINY_V41, "--gpu", "h100", "--pp", "2", "--pp-layer-partition", "7,2"])
+    assert re.search(r"PP 2; .*\n  layers of each stage +7 +2\n  weights +[\d.]+ +[\d.]+\n", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_the_documented_pipelines_fit_and_a_short_one_is_told_to_grow(tmp_path, plan):
+    for name, size in (("DeepSeek-V4.1-Flash", ""), ("DeepSeek-V4-Flash-0731", "--gpu-memory-gib 48")):
+        (tmp_path / "config.json").write_text(json.dumps(RELEASES[name]))
+        assert plan(tmp_path, f"--gpu h100 {size} --speculative-algorithm DSPARK --pp-size 5")["fits"]
+    assert plan(tmp_path, "--gpu-memory-gib 48 --pp-size 3")["remedy"]["pp_size"] == 4
+
+
 def test_a_gpus_memory_can_be_given(plan):
     assert plan(TINY_V41, "--gpu a100 --gpu-memory-gib 40")["gpu_bytes"] == 40 * 2**30
 

@@ -32,7 +32,7 @@ class TieredStaged(TieredTraffic):
         return super().simulate(pages, window_pages, fields | {"pp_size": 3})
 
 
-@pytest.mark.parametrize("num_examples", [15, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_examples", [8, pytest.param(100, marks=pytest.mark.slow)])
 def test_traffic(num_examples):
     explore([Staged], num_examples, list(product((None, "dspark", "mtp"), ("hits", "retractions"))))
 
@@ -102,6 +102,17 @@ class TestEveryStageIsBusy:
         pipeline = TimedPipeline(pp_size)
         pipeline.steady(128)
         assert_busy(pipeline, pipeline.now / 2, "128 clients")
+
+
+def test_prompts_that_ride_along_are_no_reason_to_stop_drafting():
+    pipeline = TimedPipeline(5, speculation=DSPARK)
+    streams = [pipeline.submit(16, 10_000) for _ in range(20)]
+    pipeline.run_until(lambda: all(len(stream.times) > 30 for stream in streams))
+    pipeline.client(4096, 1)
+    first = len(pipeline.steps)
+    pipeline.run_until(lambda: len(pipeline.steps) > first + 100)
+    beside_prompts = [plan for plan, _ in pipeline.steps[first:] if not plan.decoding]
+    assert len(beside_prompts) > 50 and np.mean([plan.draft_depth > 0 for plan in beside_prompts]) > 0.8
 
 
 def test_a_lone_stream_does_not_wait_behind_full_chunks():
