@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.torch import save_file
 
+from finback.entrypoints import cli
 from registered.e2e.test_nodes import two_nodes
 from registered.e2e.test_speculation_layouts import assert_verified_logprobs
 from support import formats, parrot, timed_stages, vision
@@ -197,6 +199,11 @@ def test_v41_on_a_shared_gpu():
 
 
 @pytest.mark.gpu
+def test_stages_with_megamoe_on_a_shared_gpu():
+    assert_packed_kernels(pp_size=2, tp_size=2, moe_a2a_backend="megamoe", gpu_id_step=0)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("model", [V4_DSPARK, V32], ids=["v4-dspark", "v32-mtp"])
 def test_other_families_on_a_shared_gpu(model):
     flags = {"device": "cuda", "dtype": "bfloat16", "gpu_id_step": 0, "max_running_requests": 4, "context_length": 1024}
@@ -207,6 +214,14 @@ def test_other_families_on_a_shared_gpu(model):
         assert scheduler_state(engine)["avg_spec_accept_length"] > 1.25
         states = rank_states(engine)
     assert all(state["step_counts"]["decode_graph"] and not state["compilations_since_ready"] for state in states)
+
+
+@pytest.mark.gpu
+def test_the_doctor_compares_each_stages_layers(monkeypatch, capsys):
+    flags = "--model-path", TINY_V41, "--pp-size", "2", "--gpu-id-step", "0", "--disable-self-test"
+    monkeypatch.setattr(sys, "argv", ["finback", "doctor", *flags])
+    status, report = cli.main(), capsys.readouterr().out
+    assert status == 0 and all(f"layers.{layer} attention" in report for layer in range(9)), report
 
 
 @pytest.mark.gpu(4)

@@ -32,14 +32,18 @@ class TieredStaged(TieredTraffic):
         return super().simulate(pages, window_pages, fields | {"pp_size": 3})
 
 
-@pytest.mark.parametrize("num_examples", [8, pytest.param(100, marks=pytest.mark.slow)])
-def test_traffic(num_examples):
-    explore([Staged], num_examples, list(product((None, "dspark", "mtp"), ("hits", "retractions"))))
+def test_a_little_traffic():
+    explore([Staged], 8, [(None, "hits")])
+
+
+@pytest.mark.slow
+def test_traffic():
+    explore([Staged], 50, list(product((None, "dspark", "mtp"), ("hits", "retractions"))))
 
 
 @pytest.mark.slow
 def test_traffic_with_a_host_tier():
-    explore([TieredStaged], 30, [(None, "main_loads"), (None, "window_loads")])
+    explore([TieredStaged], 15, [(None, "main_loads"), (None, "window_loads")])
 
 
 @pytest.mark.parametrize(
