@@ -25,11 +25,12 @@ class Drafted:
 
     def __init__(self, name, drafter, page_size):
         self.name, self.drafter, self.page_size = name, drafter, page_size
+        self.folder = DATA / name / "model"
         self.golden = json.loads((DATA / name / "golden.json").read_text())
         self.cases = {len(case["input_ids"]): case for case in self.golden["cases"]}
 
     def start(self, drafting=True, **flags):
-        model = {"model_path": str(DATA / self.name / "model"), "skip_tokenizer_init": self is not V41}
+        model = {"model_path": str(self.folder), "skip_tokenizer_init": self is not V41}
         defaults = {"device": "cpu", "dtype": "float32", "page_size": self.page_size, "max_total_tokens": 2048}
         return Engine(**model | defaults | (self.drafter if drafting else {}) | flags)
 

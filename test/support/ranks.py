@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from finback.config.layout import RankInfo
 from finback.messages.requests import LogprobParams, Sampling
-from finback.parallel import collectives
+from finback.parallel import collectives, exchange
 from finback.parallel.groups import Group, Ranks, Share
 from finback.scheduler.draft_policy import DraftChoice
 from finback.scheduler.manual import GREEDY, ManualBatch
@@ -77,7 +77,7 @@ def run_ranks(config, steps, plant=None, num_cut_drafts=0):
 
 
 def assert_matches_one_rank(config, reports):
-    one_rank = {"tp_size": 1, "attn_dp_size": 1, "ep_size": 1, "dp_size": 1, "speculation": None}
+    one_rank = {"nnodes": 1, "tp_size": 1, "attn_dp_size": 1, "ep_size": 1, "dp_size": 1, "speculation": None}
     driver = Driver(msgspec.structs.replace(config, **one_rank, cuda_graph_bs_decode=(), cuda_graph_bs_prefill=()))
     driver.bucketed, baselines = False, {}
     for report in reports:
@@ -233,6 +233,10 @@ def followers_draft_and_draw_otherwise(place):
             return model, slots
 
         worker.load_with_slots = load
+
+
+def no_stage_is_small_enough_to_gather(place):
+    exchange.MAX_GATHERED_ROWS = 0
 
 
 def shared_buffer_is_small(place):

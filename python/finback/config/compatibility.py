@@ -26,6 +26,8 @@ _HARMLESS = (
     enable_dp_attention_local_control_broadcast enable_tp_lm_head_all_to_all lm_head_vp_size= enable_waterfill
     enable_attn_tp_input_scattered disable_attn_tp_gather enable_shared_experts_attn_tp shared_experts_tp_size=
     enable_layernorm_sp layernorm_sp_* enable_megamoe_for_layernorm_sp""",
+    # They choose how SGLang balances experts.
+    """eplb_algorithm= ep_dispatch_algorithm= expert_distribution_recorder_buffer_size=""",
     # They tune SGLang's scheduler and the layout of its cache.
     """schedule_policy= schedule_conservativeness= load_balance_method= max_prefill_tokens= prefill_max_requests=
     prefill_decode_interval* enable_prefill_delayer prefill_delayer_* min_free_slots_delay= enable_dynamic_chunking
@@ -56,7 +58,7 @@ _HARMLESS = (
     lora_backend= lora_target_modules= lora_eviction_policy= lora_use_virtual_experts lora_strict_loading
     lora_drain_wait_threshold= max_lora* max_loaded_loras= max_host_loras= max_device_loras= device_lora_*
     enable_lora_overlap_loading
-    experts_shared_outer_loras eplb_* ep_dispatch_algorithm= expert_distribution_recorder_buffer_size= elastic_ep_*
+    experts_shared_outer_loras elastic_ep_*
     max_ep_size= offload_* kt_* paged_experts_* cp_strategy=
     cp_kv_layout= dcp_comm_backend= dcp_replicate_q_proj mm_* image_processor_backend=
     enable_mm_* enable_prefix_mm_cache enable_broadcast_mm_*
@@ -83,8 +85,6 @@ _LACKING = {
     "cache outside the GPU but that of --enable-hierarchical-cache": """hicache_storage_backend enable_lmcache
         enable_flexkv enable_hisparse enable_unified_cache_external_linker""",
     "weight offloading": "cpu_offload_gb offload_group_size=-1 enable_paged_experts kt_weight_path enable_hi_engram",
-    "expert rebalancing": """enable_eplb ep_num_redundant_experts init_expert_location=trivial
-        expert_distribution_recorder_mode expert_balancedness_report_mode""",
     "elastic expert parallelism": "elastic_ep_backend elastic_ep_join_* ep_join_* enable_elastic_expert_backup",
     "context parallelism": """attn_cp_size=1 dcp_size=1 enable_prefill_cp enable_nsa_prefill_context_parallel
         enable_dsa_prefill_context_parallel enable_cp_decode_attn_tp enable_dsa_cache_layer_split

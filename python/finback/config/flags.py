@@ -89,6 +89,20 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
         Literal["none", "megamoe"], about("how tokens reach experts; megamoe sets --ep-size to --tp-size")
     ] = "none"
     enable_deepep_moe: Annotated[bool, about("the older spelling of --moe-a2a-backend deepep, here megamoe")] = False
+    enable_eplb: Annotated[bool, about("move and copy experts while serving, to even out the ranks' loads")] = False
+    ep_num_redundant_experts: Annotated[Index, about("slots for copies of busy experts, in a layer of a replica")] = 0
+    init_expert_location: Annotated[str, about("the experts' first places, or their loads: JSON, .json or .pt")] = (
+        "trivial"
+    )
+    eplb_rebalance_num_iterations: Annotated[Count, about("the steps over which experts' loads are counted")] = 1000
+    eplb_rebalance_layers_per_chunk: Annotated[Count, about("the layers whose experts move after one step")] = 1
+    eplb_min_rebalancing_utilization_threshold: Annotated[
+        float, Meta(ge=0, le=1), about("leave a layer alone if its mean load over its busiest rank's is above this")
+    ] = 1.0
+    expert_distribution_recorder_mode: Annotated[
+        Literal["stat", "stat_approx"] | None, about("count the experts' loads for /server_info; both are exact")
+    ] = None
+    expert_balancedness_report_mode: Annotated[Literal["off", "server_log"], about("log each count's balance")] = "off"
     disable_custom_all_reduce: Annotated[bool, about("leave every all-reduce to NCCL")] = False
     loopback_ranks: Annotated[Ranks, about("for benchmarks: one rank runs the all-reduces of so many, alone")] = 1
     enable_nccl_nvls: Annotated[bool, about("let NCCL reduce in the NVLink switches")] = False

@@ -11,6 +11,7 @@ ACTIVATION_BYTES_PER_CHANNEL = 80  # for each token and hidden channel; V4.1's l
 GATHERED_BYTES_PER_CHANNEL = 4  # the same for each expert that a token of another attention group chooses
 LOGIT_BYTES = 12  # for each decode row and vocabulary entry: logits, a copy of the scored rows and their logprobs
 SAMPLER_BYTES = 8  # for each request and vocabulary entry: penalty counts and biases
+MOVE_BYTES = 64 * 2**20  # of experts that a rank sends at a time when they move, and as much that it receives
 EXECUTABLE_BYTES = 8_000_000  # the driver's copy of a graph: on an H100 the slice's 41 took 0.32 GB more than 1
 OWN_LOGIT_BYTES = 4  # of `LOGIT_BYTES`, what a graph holds; logprobs are eager
 # For each patch in the image tower, in values of the model's type. At the released size live tensors take 77%.
@@ -79,9 +80,8 @@ def step_bytes(config: Config) -> tuple[int, int]:
     eager_logits = cells * config.verify_width * (LOGIT_BYTES - OWN_LOGIT_BYTES)
     graph_bytes = activations * largest_bucket // config.max_step_tokens + graph_logits
     graph_bytes += _num_graphs(config) * EXECUTABLE_BYTES
-    return graph_bytes, activations + eager_logits + cells * SAMPLER_BYTES + image_bytes(config) + crossing_bytes(
-        config
-    )
+    in_transit = crossing_bytes(config) + (2 * MOVE_BYTES if config.places_experts else 0)
+    return graph_bytes, activations + eager_logits + cells * SAMPLER_BYTES + image_bytes(config) + in_transit
 
 
 def _num_graphs(config: Config) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from finback.config.balancing import check_balancing
 from finback.config.device import has_cuda
 from finback.config.disaggregation import check_disaggregation
 from finback.config.drafting import resolve_speculation
@@ -126,7 +127,9 @@ def settle_flags(flags: ServerArgs) -> Config:
         "tokenizer_path": flags.tokenizer_path or flags.model_path,
         "tokenizer_folder": str(tokenizer_folder),
     }
-    return with_graph_buckets(Config(**given | resolved), flags)
+    config = with_graph_buckets(Config(**given | resolved), flags)
+    check_balancing(config)
+    return config
 
 
 def _check_loopback(flags: ServerArgs) -> None:

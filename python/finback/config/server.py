@@ -43,6 +43,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     pp_async_batch_depth: int = 0  # micro-batches beyond one for each stage
     pp_max_micro_batch_size: int | None = None
     moe_a2a_backend: Literal["none", "megamoe"] = "none"
+    enable_eplb: bool = False
+    ep_num_redundant_experts: int = 0
+    init_expert_location: str = "trivial"
+    eplb_rebalance_num_iterations: int = 1000
+    eplb_rebalance_layers_per_chunk: int = 1
+    eplb_min_rebalancing_utilization_threshold: float = 1.0
+    expert_distribution_recorder_mode: str | None = None
+    expert_balancedness_report_mode: str = "off"
     disable_custom_all_reduce: bool = False
     loopback_ranks: int = 1
     enable_nccl_nvls: bool = False
@@ -151,6 +159,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def attn_tp_size(self) -> int:
         return self.tp_size // self.attn_dp_size
+
+    @property
+    def places_experts(self) -> bool:
+        """Whether choices go through a table of the experts' places, which also counts them."""
+        counts = self.expert_distribution_recorder_mode is not None or self.expert_balancedness_report_mode != "off"
+        return counts or self.enable_eplb or self.ep_num_redundant_experts > 0 or self.init_expert_location != "trivial"
 
     @property
     def moe_tp_size(self) -> int:

@@ -46,7 +46,10 @@ def resolve_sizes(flags: ServerArgs, model: ModelConfig) -> Sizes:
                 f"or a --tp-size that is a multiple of {size}"
             )
     _check_nodes(flags, sizes.dp_size * flags.pp_size * sizes.tp_size)
-    splits = _deepseek_splits(model.settings) if model.traits.is_deepseek else _gqa_splits(model.settings)
+    if model.traits.is_deepseek:
+        splits = _deepseek_splits(model.settings, flags.ep_num_redundant_experts)
+    else:
+        splits = _gqa_splits(model.settings)
     if misfit := splits.misfit(sizes):
         raise StartupError(
             f"--tp-size {sizes.tp_size} --attn-dp-size {sizes.attn_dp_size} --ep-size {sizes.ep_size} does not divide "
@@ -87,7 +90,7 @@ def _check_nodes(flags: ServerArgs, num_ranks: int) -> None:
         )
 
 
-def _deepseek_splits(settings: dict[str, Any]) -> Splits:
+def _deepseek_splits(settings: dict[str, Any], num_redundant: int) -> Splits:
     """The vocabulary and Engram's rows are padded, and a shared expert that does not divide is replicated."""
     heads, blocks = _size(settings, "num_attention_heads"), f"blocks of {BLOCK} in"
     attention = {"attention heads": heads, "output groups": _size(settings, "o_groups")}
@@ -95,7 +98,8 @@ def _deepseek_splits(settings: dict[str, Any]) -> Splits:
     if _size(settings, "first_k_dense_replace"):
         attention[f"{blocks} a dense layer's width"] = _size(settings, "intermediate_size") // BLOCK
     width = {f"{blocks} an expert's width": _size(settings, "moe_intermediate_size") // BLOCK}
-    return Splits(attention, {"experts": _size(settings, "n_routed_experts")}, width)
+    experts = "experts and redundant ones" if num_redundant else "experts"
+    return Splits(attention, {experts: _size(settings, "n_routed_experts") + num_redundant}, width)
 
 
 def _gqa_splits(settings: dict[str, Any]) -> Splits:

@@ -34,6 +34,8 @@ class Allocator:
     prefix: str = ""
     shares: tuple[Share, Share, Share] = (WHOLE, WHOLE, WHOLE)  # by axis
     encoding: Encoding = fp8(SCALE_BLOCK)  # noqa: RUF009 (it is immutable)
+    num_redundant_experts: int | None = None  # None if experts stay where they are loaded
+    agree: Callable[[bool], bool] = bool  # whether what this rank's scales allow may decide a matrix's layout
 
     def below(self, name: str) -> "Allocator":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -145,13 +147,13 @@ class Allocator:
         encoding, layout = weights[0].encoding, self._layout()
         float_scales, scales = encoding.scales is Stored.SCALES, [each.scales for each in weights]
         if layout is Layout.BLOCKS and float_scales:
-            float_scales = not self.catalog.fit_bytes(scales)
-        elif layout is Layout.TILES and float_scales and not self.catalog.fit_tiles(scales):
+            float_scales = not self.agree(self.catalog.fit_bytes(scales))
+        elif layout is Layout.TILES and float_scales and not self.agree(self.catalog.fit_tiles(scales)):
             layout = Layout.BLOCKS
         format = encoding.format
         if encoding == NVFP4 and layout is not Layout.VALUES:
             folds = self.catalog.fold([(each.scales, each.global_scale) for each in weights if each.global_scale])
-            format, layout = (MXFP4.format, layout) if folds else (format, Layout.BLOCKS)
+            format, layout = (MXFP4.format, layout) if self.agree(folds) else (format, Layout.BLOCKS)
         matrix = matrices.empty_matrix(
             layout,
             format,

@@ -1,16 +1,21 @@
 """DeepSeek's experts, routed and shared, over any layout of ranks. The router is each family's own."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from finback.errors import StartupError
 from finback.models.allocator import Allocator
+from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.weights import Encoding
 from finback.parallel.exchange import Exchange, Inputs, Output, make_exchange, sum_output, sum_terms
 from finback.parallel.groups import WHOLE, Group, Share
+from finback.parallel.movable import MovableExperts, holds_everywhere
+from finback.parallel.placement import home_placement
 from finback_kernels.formats import SCALE_BLOCK, Rows
 from finback_kernels.moe.experts import Experts, routed_experts, shared_expert
 from finback_kernels.moe.router import Routing
@@ -56,6 +61,7 @@ class FusedMoe:
     shared_is_split: bool  # over the attention group; one that is too narrow is whole on every rank
     attention: Group
     quantize: bool
+    movable: MovableExperts | None = None
 
     @classmethod
     def allocate(
@@ -69,24 +75,40 @@ class FusedMoe:
     ) -> "FusedMoe":
         """This rank's part of `experts.0` and on, and of `shared_experts`."""
         ranks = allocator.ranks
-        if count % ranks.experts.size:
+        num_redundant = allocator.num_redundant_experts
+        if num_redundant is None and count % ranks.experts.size:
             raise StartupError(
                 f"the {count} experts of {allocator.prefix[:-1]} cannot be split {ranks.experts.size} ways; "
                 "use an --ep-size that divides them"
             )
-        names = [f"experts.{index}" for index in range(count)[ranks.experts.span(count)]]
+        home = home_placement(count, num_redundant or 0, ranks.experts.size)
+        if num_redundant is not None:
+            allocator = replace(allocator, agree=partial(holds_everywhere, ranks.replica, allocator.device))
+        names = [f"experts.{index}" for index in home[ranks.experts.number]]
         held = routed.allocate(allocator, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
+        movable = None
+        if num_redundant is not None:
+            movable = MovableExperts.create(allocator.prefix[:-1], home, held, ranks)
+            allocator.slots.movable.append(movable)
         transport = ranks.megamoe_pool.transport(held, num_chosen) if ranks.megamoe_pool else None
-        exchange = make_exchange(ranks, _HeldExperts(held, quantize), count, transport)
+        exchange = make_exchange(ranks, _HeldExperts(held, quantize), home.size, transport)
         splits = ranks.attention.reduces and shared.width % (shared.block * ranks.attention.size) == 0
         own = shared.allocate(allocator, ["shared_experts"], ranks.attention.share if splits else WHOLE)
-        return cls(exchange, own, splits, ranks.attention, quantize)
+        return cls(exchange, own, splits, ranks.attention, quantize, movable)
 
     def run_shared(self, x: Rows) -> Tensor:
         return shared_expert(x, self.shared, self.quantize)
 
-    def run_routed(self, x: Rows, routing: Routing, step: Step) -> Tensor:
-        return self.exchange(x, routing, step.dp)
+    def run_routed(self, x: Rows, routing: Routing, step: Step, side: SideStream) -> Tensor:
+        """`side` has been forked."""
+
+        def between_segments(function: Callable[..., None], *args: Tensor) -> None:
+            with side.pause():
+                step.host.between_segments(function, *args)
+
+        if self.movable is not None:
+            routing = self.movable.place(routing)
+        return self.exchange(x, routing, step.dp, between_segments)
 
     def combine(self, shared: Tensor, routed: Tensor) -> Output:
         if self.shared_is_split:

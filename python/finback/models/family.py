@@ -1,6 +1,7 @@
 """What a family's package offers, and the two steps that make a model of it: allocating, and filling."""
 
 import importlib
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 import torch
@@ -34,6 +35,8 @@ def allocate(
     """On `meta` it takes no memory. The run-time quantisers are on in bfloat16; `quantize` turns them on in float32."""
     dtype, slots = torch.float32 if config.dtype == "float32" else torch.bfloat16, Slots()
     root = Allocator(catalog, slots, device, dtype, ranks, quantize or dtype != torch.float32)
+    if config.places_experts and ranks.experts.size > 1:
+        root = replace(root, num_redundant_experts=config.ep_num_redundant_experts)
     model = package_of(config).allocate(config, root)
     catalog.check(config, slots.parts(), ranks.pipeline.rank)
     return model, slots

@@ -7,7 +7,7 @@ import torch
 
 
 class SideStream:
-    """The work inside `join` runs beside all that was launched since `fork`. A graph must not break between them.
+    """The work inside `join` runs beside all that was launched since `fork`. See `pause` for a break between them.
 
     The side work is launched last because a CUDA graph treats the branch that it captured first as the trunk, and only
     along the trunk does a kernel start before its predecessor has ended: 2 us for each join on an H100.
@@ -19,6 +19,14 @@ class SideStream:
     def fork(self) -> None:
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream())
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Lets a graph break after a fork. The side work then runs beside what is launched after the break."""
+        with self.join():
+            pass
+        yield
+        self.fork()
 
     @contextmanager
     def join(self) -> Iterator[None]:

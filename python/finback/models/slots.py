@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from finback.models.weights import Part, Weights
+from finback.parallel.movable import MovableExperts
 from finback_kernels.formats import Matrix
 
 BATCH_SIZE = 64  # the most weights that are read and written together
@@ -35,6 +36,8 @@ class Slots:
     declared: list[Slot] = field(default_factory=list)
     # Each replaces something that dummy weights made up and no tensor brings. They must run before real weights serve.
     stand_ins: list[Callable[[], object]] = field(default_factory=list)
+    # The layers whose experts may leave the places that their slots describe. They must be back before those are used.
+    movable: list[MovableExperts] = field(default_factory=list)
 
     def parts(self) -> list[Part]:
         return [part for slot in self.declared for weight in slot.weights for part in weight]

@@ -23,15 +23,21 @@ class Host(Protocol):
         The function returns nothing: it writes into tensors among `args`, which may be nested in tuples.
         """
 
+    def between_segments(self, function: Callable[..., None], *args: Any) -> None:
+        """Calls `function(*args)`, which may wait for the device. A graph of any stage breaks here, as above."""
+
 
 @dataclass(frozen=True)
 class EagerHost:
-    """The host side of an eager step, or of a full graph, whose bound is the context limit."""
+    """The host side of an eager step."""
 
     max_context: int
 
     def eagerly(self, function: Callable[..., None], *args: Any) -> None:
         function(self.max_context, *args)
+
+    def between_segments(self, function: Callable[..., None], *args: Any) -> None:
+        function(*args)
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,26 @@ def gather_together(parts: Sequence[Tensor], counts: Counts, group: Group) -> tu
     """`gather_rows` of several [T, width] tensors of any types, in one collective."""
     if group.size == 1:
         return tuple(parts)
-    columns = [part.view(torch.uint8) for part in parts]
-    gathered = gather_rows(torch.cat(columns, 1), counts, group)
-    bounds = pairwise(accumulate((column.shape[1] for column in columns), initial=0))
-    return tuple(gathered[:, a:b].contiguous().view(part.dtype) for (a, b), part in zip(bounds, parts, strict=True))
+    return unpack_rows(gather_rows(pack_rows(parts), counts, group), parts)
+
+
+def pack_rows(parts: Sequence[Tensor]) -> Tensor:
+    """The bytes of several [T, width] tensors of any types, side by side."""
+    return torch.cat([part.view(torch.uint8) for part in parts], 1)
+
+
+def unpack_rows(packed: Tensor, like: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The inverse of `pack_rows`, for any number of rows."""
+    bounds = pairwise(accumulate((part.shape[1] * part.itemsize for part in like), initial=0))
+    return tuple(packed[:, a:b].contiguous().view(part.dtype) for (a, b), part in zip(bounds, like, strict=True))
+
+
+def send_rows(x: Tensor, sent: Counts, out: Tensor, received: Counts, group: Group) -> None:
+    """Deals the first rows of `x` out to the ranks, and writes what they send to the first rows of `out`.
+
+    Unlike `counts`, `sent` and `received` are this rank's own: the rows that it has for each rank, and each for it.
+    """
+    _send_rows(x[: sum(sent)], sent, out[: sum(received)], received, group)
 
 
 def return_rows(x: Tensor, counts: Counts, group: Group) -> Tensor:
@@ -152,6 +168,11 @@ def _all_to_all(x: Tensor, counts: Counts, group: Group) -> Tensor:
     out = x.new_empty(group.size, own, *x.shape[1:])
     dist.all_to_all_single(out.flatten(0, 1), x, [own] * group.size, list(counts), group.process_group)
     return out
+
+
+@_Collective
+def _send_rows(x: Tensor, sent: Counts, out: Tensor, received: Counts, group: Group) -> None:
+    dist.all_to_all_single(out, x, list(received), list(sent), group.process_group)
 
 
 @_Collective

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from finback.parallel.collectives import Counts, all_reduce, gather_together, reduce_rows, return_rows
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import Group, Ranks, Share
+from finback.parallel.selective import MAX_GATHERED_ROWS, BetweenSegments, Selective
 from finback_kernels.exchange.all_reduce import Mailboxes
 from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.moe.router import Routing
@@ -20,7 +22,7 @@ LocalExperts = Callable[[Inputs, Routing], Tensor]
 
 
 class Exchange(Protocol):
-    def __call__(self, inputs: Inputs, routing: Routing, dp: DpGeometry) -> Tensor:
+    def __call__(self, inputs: Inputs, routing: Routing, dp: DpGeometry, between_segments: BetweenSegments) -> Tensor:
         """Takes the attention group's rows, routed over all the experts. Every rank calls it, idle or not.
 
         Returns terms [T, n, D], whose sum over n and over the group's ranks is the output; `sum_terms` takes that sum.
@@ -37,9 +39,12 @@ def make_exchange(
 ) -> Exchange:
     """`megamoe` takes the `transport` if there is one."""
     held = ranks.experts.span(num_experts)
-    if ranks.dispatches:
-        return Dispatching(ranks.attention, transport or AllToAll(ranks.replica, experts, held))
-    return Gathering(ranks.dp, experts, held)
+    if not ranks.dispatches:
+        return Gathering(ranks.dp, experts, held)
+    selective = None
+    if transport is None and ranks.node.size < min(ranks.replica.size, ranks.server.size):
+        selective = Selective(ranks.replica, partial(_run_received, experts, held), held.stop - held.start)
+    return Dispatching(ranks.attention, transport or AllToAll(ranks.replica, experts, held), selective)
 
 
 def sum_terms(terms: Tensor, attention: Group) -> Tensor:
@@ -77,7 +82,7 @@ class Gathering:
     experts: LocalExperts
     held: slice
 
-    def __call__(self, inputs: Inputs, routing: Routing, dp: DpGeometry) -> Tensor:
+    def __call__(self, inputs: Inputs, routing: Routing, dp: DpGeometry, between_segments: BetweenSegments) -> Tensor:
         if self.groups.size > 1:
             outputs = _run_gathered(self.experts, self.held, inputs, routing, dp.counts, self.groups)
             return reduce_rows(outputs, dp.counts, self.groups)[:, None]
@@ -93,15 +98,19 @@ class Dispatching:
 
     attention: Group
     transport: Transport
+    selective: Selective | None = None  # on several nodes, it takes all but the smallest stages
 
-    def __call__(self, inputs: Inputs, routing: Routing, dp: DpGeometry) -> Tensor:
+    def __call__(self, inputs: Inputs, routing: Routing, dp: DpGeometry, between_segments: BetweenSegments) -> Tensor:
         share, num_tokens = self.attention.share, len(routing.experts)
         counts = tuple(share.block(count) for count in dp.counts for _ in range(share.size))
+        transport = self.transport
+        if self.selective is not None and sum(counts) > MAX_GATHERED_ROWS:
+            transport = partial(self.selective, between_segments=between_segments)
         if share.size == 1:
-            return self.transport(inputs, routing, counts)
+            return transport(inputs, routing, counts)
         experts, weights = _take(routing.experts, share, -1), _take(routing.weights, share, 0)
         own = regroup(experts, weights, 0, len(routing.counts))
-        total = sum_choices(self.transport(tuple(_take(part, share, 0) for part in inputs), own, counts))
+        total = sum_choices(transport(tuple(_take(part, share, 0) for part in inputs), own, counts))
         span = share.span(num_tokens)
         rows = total[: span.stop - span.start, None]
         return torch.nn.functional.pad(rows, (0, 0, 0, 0, span.start, num_tokens - span.stop))
@@ -109,10 +118,10 @@ class Dispatching:
 
 @dataclass(frozen=True)
 class AllToAll:
-    """The transport for any device and any network.
+    """The transport for any device and any network that leaves a graph in one piece.
 
-    A graph cannot learn how many rows go where, so each rank has room for all of another's, and the way out is a
-    gather. On the way back each rank sends one row for a token: the sum over the experts that it holds.
+    The host does not learn how many rows go where, so each rank has room for all of another's, and the way out is
+    a gather. On the way back each rank sends one row for a token: the sum over the experts that it holds.
     """
 
     replica: Group
@@ -128,7 +137,11 @@ def _run_gathered(
     experts: LocalExperts, held: slice, inputs: Inputs, routing: Routing, counts: Counts, group: Group
 ) -> Tensor:
     choices, weights, *gathered = gather_together((routing.experts, routing.weights, *inputs), counts, group)
-    return _run_held(experts, held, tuple(gathered), regroup(choices, weights, held.start, held.stop))
+    return _run_received(experts, held, tuple(gathered), choices, weights)
+
+
+def _run_received(experts: LocalExperts, held: slice, inputs: Inputs, choices: Tensor, weights: Tensor) -> Tensor:
+    return _run_held(experts, held, inputs, regroup(choices, weights, held.start, held.stop))
 
 
 def _run_held(experts: LocalExperts, held: slice, inputs: Inputs, routing: Routing) -> Tensor:

@@ -93,6 +93,8 @@ def serve(worker: Worker, link: SharedLink) -> None:
                         launched = worker.runner.launch(message)
                     if is_lead:
                         in_flight.put(launched)
+                    if worker.balancer:
+                        worker.balancer.after_step()
                     profiler.count_step()
                     if courier:
                         courier.note_step()

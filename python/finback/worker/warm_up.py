@@ -38,6 +38,9 @@ class _SweepingHost:
         for context in self.contexts:
             function(context, *args)
 
+    def between_segments(self, function: Callable[..., None], *args: Any) -> None:
+        function(*args)
+
 
 def warm_up(runner: ModelRunner, *, quiet: bool) -> dict[str, list[str]]:
     """Returns the kernels that each op has launched."""

@@ -20,6 +20,7 @@ from finback.models.slots import Slots
 from finback.parallel.collectives import share_integers, wait_for_all
 from finback.parallel.groups import ALONE, Ranks
 from finback.parallel.rendezvous import join_ranks
+from finback.worker.balancer import Balancer
 from finback.worker.checkpoint import open_weights
 from finback.worker.device import (
     available_bytes,
@@ -32,6 +33,7 @@ from finback.worker.device import (
     settled_free_bytes,
     storage_bytes,
 )
+from finback.worker.expert_locations import read_locations
 from finback.worker.graphs.buckets import capture_buckets
 from finback.worker.layout import Stage
 from finback.worker.memory_saver import MemorySaver
@@ -74,6 +76,7 @@ class Worker:
         self.ranks = ranks
         self.device = open_device(config, ranks.server.rank)
         self.memory = MemorySaver(self.device, is_enabled=config.enable_memory_saver)
+        initial_locations = read_locations(config)
         self.model, self.slots = load_with_slots(config, ranks, self.memory) if model is None else (model, Slots())
         config = with_working_providers(config, self.device)
         self._providers = providers_by_op(config, self.device)
@@ -99,6 +102,10 @@ class Worker:
         self._eager_peak_bytes = self._peak_bytes()
         with _explaining_out_of_memory("capturing graphs", f"{remedy}, or pass --cuda-graph-max-bs-prefill"):
             self.captured = capture_buckets(self.runner, quiet=quiet, pool=self.memory.graph_pool)
+
+        self.balancer = Balancer(config, self.slots.movable, ranks, self.device) if self.slots.movable else None
+        if self.balancer:
+            self.balancer.start(initial_locations)
 
         self._free_bytes = available_bytes(self.device)
         self._counters_at_start = self.model.counters()
@@ -139,6 +146,7 @@ class Worker:
                 "megamoe": self.ranks.megamoe_pool is not None and self.ranks.megamoe_pool.in_use,
             },
             "links": msgspec.to_builtins(self.ranks.links),
+            "expert_balance": self.balancer.state() if self.balancer else None,
             "memory_usage": self._memory_usage(),
             "model_counters": {name: total - self._counters_at_start[name] for name, total in totals.items()},
         }

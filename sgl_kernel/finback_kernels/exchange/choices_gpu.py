@@ -1,9 +1,11 @@
 """Enlists choices with the experts that a rank holds, and sums what those return."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback_kernels.exchange.choices import ExpertMap
 from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.moe.router import Routing
 
@@ -38,6 +40,47 @@ def regroup(experts: Tensor, weights: Tensor, start: int, stop: int) -> Routing:
         experts, counts, pairs, num_tokens, start, stop, num_chosen, _PAIR_BLOCK, **launch_options()
     )
     return Routing(experts, weights, counts, pairs)
+
+
+@triton.jit(do_not_specialize=["num_tokens", "turn"])
+def _place_kernel(
+    experts: tl.tensor,
+    starts: tl.tensor,
+    slots: tl.tensor,
+    loads: tl.tensor,
+    placed: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    num_tokens: tl.tensor,
+    turn: tl.tensor,
+    CHOSEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    pdl_wait_and_trigger()
+    pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = pair < num_tokens * CHOSEN
+    expert = tl.load(experts + pair, inside, -1)
+    live = expert >= 0
+    first, end = tl.load(starts + expert, live, 0), tl.load(starts + expert + 1, live, 1)
+    slot = tl.load(slots + first + (pair // CHOSEN + turn) % (end - first), live, -1)
+    tl.store(placed + pair, slot, inside)
+    arrival = tl.atomic_add(counts + slot, 1, live, sem="relaxed")
+    tl.store(pairs + slot.to(tl.int64) * num_tokens + arrival, pair, live)
+    tl.atomic_add(loads + slot, 1, live, sem="relaxed")
+
+
+def place_choices(experts: Tensor, weights: Tensor, table: ExpertMap, turn: int) -> Routing:
+    assert experts.is_contiguous() and weights.is_contiguous()
+    (num_tokens, num_chosen), num_slots = experts.shape, len(table.slots)
+    placed, counts, pairs = (
+        torch.empty_like(experts),
+        experts.new_zeros(num_slots),
+        experts.new_empty(num_slots, num_tokens),
+    )
+    _place_kernel[(triton.cdiv(experts.numel(), _PAIR_BLOCK),)](
+        experts, *table, placed, counts, pairs, num_tokens, turn, num_chosen, _PAIR_BLOCK, **launch_options()
+    )
+    return Routing(placed, weights, counts, pairs)
 
 
 @triton.jit(do_not_specialize=["start", "stop"])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from finback_kernels.exchange.choices import regroup, sum_choices
+from finback_kernels.exchange.choices import ExpertMap, place_choices, regroup, sum_choices
 from support.kernels import to_device
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
@@ -24,6 +24,23 @@ def test_regroup_lists_the_pairs_of_the_held_experts(kernel_device, num_tokens, 
     assert actual.counts.tolist() == expected.counts.tolist()
     for expert, count in enumerate(expected.counts.tolist()):
         assert sorted(actual.pairs[expert, :count].tolist()) == expected.pairs[expert, :count].tolist()
+
+
+@pytest.mark.parametrize(("num_tokens", "turn"), [(3, 0), (100, 5), (1, 1)])
+def test_rows_take_an_experts_copies_in_turn(kernel_device, num_tokens, turn):
+    held = torch.cat([torch.randperm(12), torch.tensor([3, 3, 7, 3])])
+    starts = torch.nn.functional.pad(held.bincount().cumsum(0), (1, 0))
+    table = ExpertMap(starts.int(), held.argsort().int(), torch.ones(16, dtype=torch.int64))
+    own = to_device(table._replace(loads=table.loads.clone()), kernel_device)
+    experts, weights = choices(num_tokens, 6, 12), torch.rand(num_tokens, 6)
+    actual = place_choices.kernel(*to_device((experts, weights), kernel_device), own, turn)
+    expected = place_choices.twin(experts, weights, table, turn)
+    assert torch.equal(torch.where(expected.experts >= 0, held[expected.experts], -1), experts)
+    assert torch.equal(actual.experts.cpu(), expected.experts)
+    assert actual.counts.tolist() == expected.counts.tolist() == (own.loads - 1).tolist() == (table.loads - 1).tolist()
+    assert num_tokens < 100 or expected.counts.all()
+    for slot, count in enumerate(expected.counts.tolist()):
+        assert sorted(actual.pairs[slot, :count].tolist()) == expected.pairs[slot, :count].tolist()
 
 
 @pytest.mark.parametrize(("width", "masked", "added"), [(96, True, False), (1500, False, True), (128, False, False)])

@@ -104,12 +104,12 @@ def test_refusals(line, words):
 
 
 def test_all_refused_flags_are_named_at_once(tmp_path):
-    (tmp_path / "flags.yaml").write_text("enable-eplb: true\nport: http\nmax-model-len: 9")
+    (tmp_path / "flags.yaml").write_text("enable-hisparse: true\nport: http\nmax-model-len: 9")
     line = f"""--enable-lora --lora-paths a b --config {tmp_path}/flags.yaml --dtype half --page-sise 16 --tp 2
         --dcp-size 2 --speculative-algorithm EAGLE --speculative-eagle-topk 4 --context-length"""
     with pytest.raises(StartupError, match=r"^10 flags are refused: [^\n]*$") as refusal:
         flags(line)
-    named = "enable-eplb port max-model-len enable-lora lora-paths dtype page-sise dcp-size speculative-eagle-topk"
+    named = "enable-hisparse port max-model-len enable-lora lora-paths dtype page-sise dcp-size speculative-eagle-topk"
     assert all(f"--{name}" in str(refusal.value) for name in (*named.split(), "context-length"))
     with pytest.raises(StartupError, match=r"2 flags .*--enable-lora.*--tp-size"):
         parse_flags({"enable_lora": True, "tp_size": 0})
@@ -119,7 +119,7 @@ def test_flags_that_are_harmless_or_say_off(caplog):
     caplog.set_level(logging.INFO, "finback")
     line = """--nccl-port 29500 --cpu-offload-gb 0 --dcp-size 1 --attn-cp-size 1 --disaggregation-ib-device mlx5_0
         --hicache-io-backend direct
-        --ep-num-redundant-experts 0 --init-expert-location trivial --offload-group-size -1 --numa-node 0 1"""
+        --eplb-algorithm deepseek --ep-dispatch-algorithm static --offload-group-size -1 --numa-node 0 1"""
     assert flags(line) == flags("")
     assert len(caplog.messages) == line.count("--")
     assert flags("--speculative-algorithm NONE --enable-metrics=false --no-enable-tf32-matmul") == flags("")

@@ -71,7 +71,7 @@ class Moe:
 
     def __call__(self, x: Tensor, quantized: Rows, step: Step) -> Output:
         self.side.fork()
-        routed = self.experts.run_routed(quantized, route(x, self.gate, step.num_live, self.usage), step)
+        routed = self.experts.run_routed(quantized, route(x, self.gate, step.num_live, self.usage), step, self.side)
         with self.side.join():
             shared = self.experts.run_shared(quantized)
         return self.experts.combine(shared, routed)

@@ -79,7 +79,7 @@ class ExpertMlp:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         routing = softmax_route(plain_linear(x, self.router), self.num_chosen, self.normalize, step.num_live)
-        return sum_terms(self.exchange((x,), routing, step.dp), self.group)
+        return sum_terms(self.exchange((x,), routing, step.dp, step.host.between_segments), self.group)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class FeedForward:
     def __call__(self, streams: Streams, step: Step) -> Streams:
         start, experts = self.connection.read(streams), self.moe.experts
         self.side.fork()
-        routed = experts.run_routed(start.quantized, self.moe.route(start.x, step, self.expert_usage), step)
+        routed = experts.run_routed(start.quantized, self.moe.route(start.x, step, self.expert_usage), step, self.side)
         with self.side.join():
             mix = self.connection.mix(start)  # later it would find the multiprocessors full: 12 us a layer in V4
             shared = experts.run_shared(start.quantized)

@@ -50,6 +50,8 @@ class Commands:
 
     def _carry_out(self, command: Command) -> dict[str, Any] | None:
         updater = self._updater
+        if isinstance(command, control.Update | control.CheckWeights | control.Release) and self._worker.balancer:
+            self._worker.balancer.go_home()
         if isinstance(command, control.Update | control.Release) and self._worker.runner.images:
             self._worker.runner.images.forget()
         match command:

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from finback.errors import StartupError
-from finback.models.step import EagerHost
 from finback.worker.graphs.audit import Audit, call_site, name_of
 from finback.worker.graphs.backends import Backend, Segment
 from finback.worker.graphs.calls import intercepted, map_tensors, unobserved
@@ -66,6 +66,28 @@ class BreakableHost:
     def eagerly(self, function: Callable[..., None], *args: Any) -> None:
         self._capture.run_break(function, args)
 
+    def between_segments(self, function: Callable[..., None], *args: Any) -> None:
+        self._capture.run_break(partial(_without_context, function), args)
+
+
+class BoundedHost(BreakableHost):
+    """The same for a decode or draft step, whose launches are sized for the context limit and so need no break."""
+
+    def __init__(self, capture: "Capture", max_context: int) -> None:
+        super().__init__(capture)
+        self._max_context = max_context
+
+    @property
+    def max_context(self) -> int:
+        return self._max_context
+
+    def eagerly(self, function: Callable[..., None], *args: Any) -> None:
+        function(self._max_context, *args)
+
+
+def _without_context(function: Callable[..., None], max_context: int, *args: Any) -> None:
+    function(*args)
+
 
 class Capture:
     """Runs the stage once, on what the tables hold. A stage that does not break is sized for `max_context`."""
@@ -78,7 +100,7 @@ class Capture:
         self._trace: list[TracedCall] | None = [] if traced else None
 
     def run(self, stages: Stages, shape: StageShape, inputs: Any) -> Graph:
-        host = BreakableHost(self) if shape.stage.breaks else EagerHost(self._max_context)
+        host = BreakableHost(self) if shape.stage.breaks else BoundedHost(self, self._max_context)
         self.audit.add_results(inputs)
         try:
             self._backend.begin()
