@@ -108,7 +108,9 @@ class Layer:
     def _forward(self, moe, host):
         rows, routing = quantize_rows(self.x, True), regroup(self.choices, self.weights, 0, NUM_EXPERTS)
         self.side.fork()
-        routed = moe.run_routed(rows, routing, SimpleNamespace(dp=DpGeometry(self.counts), host=host), self.side)
+        routed = moe.run_routed(
+            rows, routing, SimpleNamespace(dp=DpGeometry(self.counts), host=host, choices=None), self.side
+        )
         with self.side.join():
             zeros = torch.zeros_like(self.x)
         return sum_choices(sum_terms(routed, moe.attention), zeros)

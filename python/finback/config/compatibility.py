@@ -98,7 +98,6 @@ _LACKING = {
     "custom logit processors or watermarks": "enable_custom_logit_processor enable_watermark",
     "embeddings or hidden states": """is_embedding enable_mis prefill_only_disable_kv_cache enable_return_hidden_states
         return_hidden_states_mode enable_return_aux_hidden_states""",
-    "way to return routing choices": "enable_return_routed_experts enable_return_indexer_topk",
     "server-wide defaults for these request fields": """preferred_sampling_params return_input_ids return_output_ids
         stream_response_default_include_usage""",
     "setting for the white space of JSON": "constrained_json_*",

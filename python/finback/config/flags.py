@@ -278,6 +278,8 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     enable_memory_saver: Annotated[bool, about("let a trainer have the GPU's memory released")] = False
     enable_weights_cpu_backup: Annotated[bool, about("keep released weights in host memory")] = False
     enable_draft_weights_cpu_backup: Annotated[bool, about("the same for the drafter's weights alone")] = False
+    enable_return_routed_experts: Annotated[bool, about("record each token's experts, for requests that ask")] = False
+    enable_return_indexer_topk: Annotated[bool, about("likewise the entries that its indexers select")] = False
     open_training_routes: Annotated[bool, about("serve the training routes beyond loopback with no admin key")] = False
 
 

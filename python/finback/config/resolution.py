@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from finback.config.balancing import check_balancing
+from finback.config.choices import check_choices
 from finback.config.device import has_cuda
 from finback.config.disaggregation import check_disaggregation
 from finback.config.drafting import resolve_speculation
@@ -129,6 +130,7 @@ def settle_flags(flags: ServerArgs) -> Config:
     }
     config = with_graph_buckets(Config(**given | resolved), flags)
     check_balancing(config)
+    check_choices(config)
     return config
 
 
@@ -207,6 +209,8 @@ def _decoder_replay(flags: ServerArgs, model: ModelConfig) -> bool:
             "--enable-decoder-swa-bounded-replay needs DeepSeek-V4.1's late layers, which write no shared cache and "
             f"have no Engram, and this {model.architecture} has none; remove the flag"
         )
+    if flags.enable_return_routed_experts or flags.enable_return_indexer_topk:
+        return bool(flags.enable_decoder_swa_bounded_replay)  # a trainer needs the late layers' choices for every token
     return model.allows_decoder_replay and flags.enable_decoder_swa_bounded_replay is not False
 
 

@@ -32,6 +32,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     enable_memory_saver: bool = False
     enable_weights_cpu_backup: bool = False
     enable_draft_weights_cpu_backup: bool = False
+    enable_return_routed_experts: bool = False
+    enable_return_indexer_topk: bool = False
     open_training_routes: bool = False
 
     tp_size: int = 1  # the ranks of one replica, or of each of its pipeline stages

@@ -59,7 +59,7 @@ class ChatChoices:
         deltas: list[Json] = []
         for part in self._parts(update):
             deltas.append({"delta": self._delta(update.index, part)})
-        if update.output_logprobs:
+        if self._fields.logprobs and update.output_logprobs:
             deltas = deltas or [{"delta": {"content": "", "reasoning_content": None}}]
             deltas[-1]["logprobs"] = self._logprobs(update)
         if update.index not in self._begun:

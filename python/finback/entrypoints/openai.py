@@ -6,6 +6,7 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
+from finback.entrypoints.extras import ExtraFields
 from finback.entrypoints.replies import Json
 from finback.errors import RequestError
 from finback.tokenizer.conversation import ParserConfig
@@ -27,6 +28,8 @@ SHARED_WITH_GENERATE = (
     "bootstrap_host",
     "bootstrap_port",
     "bootstrap_room",
+    "return_routed_experts",
+    "routed_experts_start_len",
 )
 
 
@@ -91,6 +94,7 @@ class OpenAiRenderer:
         self._reqs = reqs
         self._wording = wording
         self._finals: list[RequestOutput] = []
+        self._extras = ExtraFields(reqs)
         self._streamed_version = ""  # the last that a chunk has named
         self._head = {
             "id": (*reqs[0].parent_rids, reqs[0].rid)[0],
@@ -102,7 +106,7 @@ class OpenAiRenderer:
     def reply(self, finals: list[RequestOutput]) -> Json:
         choices = [_choice(update, self._wording.choice(update), is_last=True) for update in finals]
         rest = {"usage": self._total(finals), "metadata": {"weight_version": finals[0].weight_version}}
-        return self._head | {"object": self._wording.reply_object, "choices": choices, **rest}
+        return self._head | {"object": self._wording.reply_object, "choices": choices, **rest} | self._sglext(finals[0])
 
     def events(self, update: RequestOutput) -> list[Json]:
         if update.finish_reason:
@@ -115,7 +119,17 @@ class OpenAiRenderer:
         if events and (update.finish_reason or update.weight_version != self._streamed_version):
             self._streamed_version = update.weight_version
             events[-1]["metadata"] = {"weight_version": update.weight_version}
+        if sglext := self._sglext(update):
+            events.append(self._head | {"choices": []} | sglext)
         return events
+
+    def _sglext(self, update: RequestOutput) -> Json:
+        """As in SGLang, it has the first choice's experts alone."""
+        if update.index or (asked := self._reqs[0].asked) is None or not asked.routed_experts:
+            return {}
+        self._extras.add(update)
+        experts = self._extras.fields(update).get("routed_experts")
+        return {} if experts is None else {"sglext": {"routed_experts": experts}}
 
     def heartbeat(self) -> bytes:
         return b": keep-alive\n\n"

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import orjson
 
+from finback.entrypoints.extras import ExtraFields
 from finback.messages.requests import Generate, Logprobs
 from finback.tokenizer.manager import TokenizerManager
 from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
@@ -13,6 +14,7 @@ Json = dict[str, Any]
 
 # A cumulative event repeats at most this many values for each new token. Otherwise a stream's cost would be quadratic.
 MAX_REPEATED_VALUES = 8192
+TYPICAL_KEPT_TOKENS = 64
 
 
 class Renderer(Protocol):
@@ -96,6 +98,7 @@ class GenerateRenderer:
         self._ignored_stops: dict[int, int] = {}  # the position of each sequence's first EOS
         self._thought_lengths: dict[int, int] = {}  # of the thoughts that have ended
         self._begun: set[int] = set()
+        self._extras = ExtraFields(reqs)
 
     def reply(self, finals: list[RequestOutput]) -> Json | list[Json]:
         replies = [self._render(update) | self._prompt(update) for update in finals]
@@ -115,7 +118,10 @@ class GenerateRenderer:
         if update.index not in self._transcripts:
             self._transcripts[update.index] = self._new_transcript(values_per_token(self._reqs[update.index].message))
         transcript = self._transcripts.pop(update.index) if update.finish_reason else self._transcripts[update.index]
-        return transcript.event(update, self.meta_info(update))
+        self._extras.add(update)
+        if event := transcript.event(update, self._meta_info(update)):
+            event["meta_info"] |= self._extras.fields(update, is_cumulative=True)
+        return event
 
     def heartbeat(self) -> bytes:
         return b"\n\n"  # not a comment, since SGLang's clients parse every line that is not blank
@@ -127,6 +133,10 @@ class GenerateRenderer:
         return {"text": update.text, "output_ids": update.token_ids, "meta_info": self.meta_info(update)}
 
     def meta_info(self, update: RequestOutput) -> Json:
+        self._extras.add(update)
+        return self._meta_info(update) | self._extras.fields(update)
+
+    def _meta_info(self, update: RequestOutput) -> Json:
         req = self._reqs[update.index]
         meta: Json = {
             "id": req.rid,
@@ -142,7 +152,7 @@ class GenerateRenderer:
             meta["dp_rank"] = update.dp_rank
         if update.accept_histogram:
             meta |= self._speculation(update)
-        if req.message.logprob_params:
+        if req.message.logprob_params and req.message.logprob_params.is_reported:
             meta |= self._logprobs(req, update)
         if update.finish_reason:
             meta["e2e_latency"] = update.seconds
@@ -217,12 +227,11 @@ class GenerateRenderer:
 
 
 def values_per_token(message: Generate) -> int:
-    """Its id, and a triple for each of its logprobs."""
-    return (
-        1 + 3 * (1 + message.logprob_params.num_top + len(message.logprob_params.token_ids))
-        if message.logprob_params
-        else 1
-    )
+    """Its id, a triple for each of its logprobs, and a guess at its kept tokens."""
+    if (params := message.logprob_params) is None:
+        return 1
+    num_kept = TYPICAL_KEPT_TOKENS if params.extras and params.extras.kept_ids else 0
+    return 1 + 3 * (1 + params.num_top + len(params.token_ids)) + num_kept
 
 
 def prompt_part(req: TokenizedRequest, first: RequestOutput) -> tuple[list[int], list[Logprobs | None]]:

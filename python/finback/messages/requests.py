@@ -31,21 +31,38 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_thinking_tokens: int = 0
 
 
+class Extras(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a trainer wants with each output token's logprobs."""
+
+    experts_from: int | None = None  # the experts of this position, at most the prompt's length, and of later ones
+    entries: bool = False  # the indexers' selections at every position
+    kept_ids: bool = False  # the tokens that passed top-k, top-p and min-p
+    renormalizes: bool = False  # the token's logprob is that among them
+
+
 class LogprobParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Which logprobs a request wants. It always gets those of its output tokens."""
 
     prompt_from: int | None = None  # also those of the prompt tokens at this position (1 or more) and later
     num_top: int = 0
     token_ids: tuple[int, ...] = ()  # and those of these ids, at each position that gets any
+    extras: Extras | None = None
+    is_reported: bool = True  # otherwise they only carry the `extras`
 
 
-class Logprobs(Struct, frozen=True, array_like=True):
+class Logprobs(Struct, frozen=True, array_like=True, omit_defaults=True):
     """The logprobs at one position."""
 
     logprob: float  # of the token that stands there
     top_ids: list[int]
     top_logprobs: list[float]
     token_ids_logprobs: list[float]  # of `LogprobParams.token_ids`
+    # An output token's `Extras`, as int32 arrays. The choices are those of the position that it was drawn after, and
+    # the first token has the prompt's earlier ones too.
+    experts: bytes = b""
+    entries: bytes = b""
+    kept_ids: bytes = b""
+    kept_logprob: float = 0.0
 
 
 class ExtraKey(Struct, frozen=True, array_like=True):

@@ -1,5 +1,6 @@
 """Allocates a model's weights in the form that the ops take, and declares which tensors of a checkpoint fill them."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -36,6 +37,12 @@ class Allocator:
     encoding: Encoding = fp8(SCALE_BLOCK)  # noqa: RUF009 (it is immutable)
     num_redundant_experts: int | None = None  # None if experts stay where they are loaded
     agree: Callable[[bool], bool] = bool  # whether what this rank's scales allow may decide a matrix's layout
+
+    @property
+    def layer(self) -> int | None:
+        """The number of the prefix's layer. V3.2's drafter follows its last layer, and other drafters have none."""
+        match = re.match(r"(?:model\.)?layers\.(\d+)\.", self.prefix)
+        return int(match[1]) if match else None
 
     def below(self, name: str) -> "Allocator":
         return replace(self, prefix=f"{self.prefix}{name}.")

@@ -62,6 +62,7 @@ class FusedMoe:
     attention: Group
     quantize: bool
     movable: MovableExperts | None = None
+    layer: int | None = None
 
     @classmethod
     def allocate(
@@ -88,13 +89,13 @@ class FusedMoe:
         held = routed.allocate(allocator, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
         movable = None
         if num_redundant is not None:
-            movable = MovableExperts.create(allocator.prefix[:-1], home, held, ranks)
+            movable = MovableExperts.create(allocator.prefix[:-1], allocator.layer, home, held, ranks)
             allocator.slots.movable.append(movable)
         transport = ranks.megamoe_pool.transport(held, num_chosen) if ranks.megamoe_pool else None
         exchange = make_exchange(ranks, _HeldExperts(held, quantize), home.size, transport)
         splits = ranks.attention.reduces and shared.width % (shared.block * ranks.attention.size) == 0
         own = shared.allocate(allocator, ["shared_experts"], ranks.attention.share if splits else WHOLE)
-        return cls(exchange, own, splits, ranks.attention, quantize, movable)
+        return cls(exchange, own, splits, ranks.attention, quantize, movable, allocator.layer)
 
     def run_shared(self, x: Rows) -> Tensor:
         return shared_expert(x, self.shared, self.quantize)
@@ -106,6 +107,8 @@ class FusedMoe:
             with side.pause():
                 step.host.between_segments(function, *args)
 
+        if step.choices is not None:
+            step.choices.write_experts(self.layer, routing.experts)
         if self.movable is not None:
             routing = self.movable.place(routing)
         return self.exchange(x, routing, step.dp, between_segments)

@@ -12,8 +12,10 @@ from typing import NamedTuple, NewType
 import torch
 from torch import Tensor
 
+from finback.config.choices import ChoiceShape
 from finback.config.window import Pool
 from finback.messages.identity import Column
+from finback.models.choice_log import ChoiceLog
 from finback_kernels.formats import Format, Records
 from finback_kernels.op import tensors_in
 
@@ -89,6 +91,14 @@ class Pools:
         return LayerPool(self, Pool.WINDOW, layer)
 
 
+def _declare_choices(shape: ChoiceShape, pool: LayerPool) -> ChoiceLog:
+    """All layers' are in one tensor, so that one call reads a token's."""
+    experts = pool.tensor(pool.page_size, shape.num_layers, shape.num_chosen, dtype=torch.int16)
+    entries = pool.tensor(pool.page_size, len(shape.indexed_layers), shape.index_topk, dtype=torch.int32)
+    page_numbers = pool.tensor(1 if shape.indexed_layers else 0, dtype=torch.int64)
+    return ChoiceLog(shape, pool.page_size, experts, entries, page_numbers)
+
+
 Declare = Callable[[Pools], ModelCache]  # a model's `declare_cache`
 
 
@@ -96,14 +106,22 @@ Declare = Callable[[Pools], ModelCache]  # a model's `declare_cache`
 class KVCache:
     tensors: ModelCache
     declared: tuple[PagedTensor, ...]
+    choices: ChoiceLog | None = None
 
     @classmethod
     def allocate(
-        cls, declare: Declare, page_size: int, num_pages: int, num_window_pages: int, device: torch.device
+        cls,
+        declare: Declare,
+        page_size: int,
+        num_pages: int,
+        num_window_pages: int,
+        device: torch.device,
+        recorded: ChoiceShape | None = None,
     ) -> "KVCache":
         """The counts include any page for padding."""
         pools = Pools(page_size, {Pool.MAIN: num_pages, Pool.WINDOW: num_window_pages}, device)
-        cache = cls(declare(pools), tuple(pools.declared))
+        tensors, choices = declare(pools), _declare_choices(recorded, pools.main(0)) if recorded else None
+        cache = cls(tensors, tuple(pools.declared), choices)
         storages = {paged.pages.untyped_storage()._cdata for paged in cache.declared}
         for tensor in tensors_in(cache.tensors):
             if tensor.numel() and tensor.untyped_storage()._cdata not in storages:
@@ -111,9 +129,9 @@ class KVCache:
         return cache
 
     @classmethod
-    def describe(cls, declare: Declare, page_size: int) -> "KVCache":
+    def describe(cls, declare: Declare, page_size: int, recorded: ChoiceShape | None = None) -> "KVCache":
         """The declarations alone, with no memory behind them."""
-        return cls.allocate(declare, page_size, 1, 1, META)
+        return cls.allocate(declare, page_size, 1, 1, META, recorded)
 
     @property
     def nbytes(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from finback.models.choice_log import ChoiceLog
 from finback.parallel.geometry import DpGeometry
 from finback_kernels.indexer.entries import OWN_TOP_K
 
@@ -73,6 +74,7 @@ class Step:
     dp: DpGeometry = field(default_factory=DpGeometry)  # of this stage, so the tail has its own
     top_k_provider: str = OWN_TOP_K
     images: StepImages | None = None  # None if all is text, as it is in every graph
+    choices: ChoiceLog | None = None  # if the server records them for trainers
     # In a pipeline, the tensors [T, ...] of `Model.declare_crossing`: from the stage before, and for the next to fill.
     received: dict[str, Tensor] = field(default_factory=dict)
     outgoing: dict[str, Tensor] = field(default_factory=dict)

@@ -22,18 +22,19 @@ from finback_kernels.op import tensors_in
 
 @dataclass(frozen=True, eq=False)
 class MovableExperts:
-    name: str  # the layer's, in the checkpoint
+    name: str  # in the checkpoint
+    layer: int | None  # as `Allocator.layer`
     home: np.ndarray  # the placement that the weights' slots describe
     held: Experts
     table: ExpertMap
     ranks: Ranks
 
     @classmethod
-    def create(cls, name: str, home: np.ndarray, held: Experts, ranks: Ranks) -> "MovableExperts":
+    def create(cls, name: str, layer: int | None, home: np.ndarray, held: Experts, ranks: Ranks) -> "MovableExperts":
         device = held.down.data.device
         starts, slots = (part.to(device) for part in _tabulate(home))
         loads = torch.zeros(home.size, dtype=torch.int64, device=device)
-        return cls(name, home, held, ExpertMap(starts, slots, loads), ranks)
+        return cls(name, layer, home, held, ExpertMap(starts, slots, loads), ranks)
 
     def place(self, routing: Routing) -> Routing:
         """The ranks of an attention group route the same rows, so they must take the same copies."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from finback.config import Config
+from finback.config.choices import ChoiceShape
 from finback.models.family import allocate
 from finback.models.weights import Catalog
 from finback.parallel.groups import Group, Ranks, Share
@@ -38,4 +39,4 @@ def outline_rank(
     model, slots = allocate(config, catalog, META, replace(ranks, pipeline=Group(pp_rank, config.pp_size)))
     engram_bytes = storage_bytes([slot.target for slot in slots.declared if slot.is_table], META.type)
     weight_bytes = storage_bytes(model, META.type) - engram_bytes
-    return Outline(weight_bytes, engram_bytes, measure_pages(model, config.page_size))
+    return Outline(weight_bytes, engram_bytes, measure_pages(model, config.page_size, ChoiceShape.of(config)))

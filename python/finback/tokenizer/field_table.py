@@ -8,6 +8,7 @@ from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from finback.errors import RequestError
+from finback.tokenizer.extras import TOP_P_IDS, only_asks_for_top_p_ids
 from finback.tokenizer.fields import TRUTHS, read_value
 
 Json = dict[str, Any]
@@ -83,6 +84,9 @@ TABLE: tuple[Row, ...] = (
     Works(ALL, "bootstrap_host bootstrap_port bootstrap_room"),
     Works(Api.GENERATE, "text input_ids sampling_params require_reasoning return_prompt_token_ids return_logprob"),
     Works(Api.GENERATE, "logprob_start_len top_logprobs_num token_ids_logprob return_text_in_logprobs image_data"),
+    Works(Api.GENERATE | OPENAI, "return_routed_experts routed_experts_start_len"),
+    Works(Api.GENERATE, "return_indexer_topk"),
+    Works(Api.GENERATE | Api.CHAT, "return_sampling_mask"),
     Works(Api.SAMPLING, "max_new_tokens min_new_tokens sampling_seed"),
     Works(SAMPLED, "temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logit_bias"),
     Works(SAMPLED, "stop_regex stop_token_ids ignore_eos no_stop_trim skip_special_tokens stream_interval"),
@@ -135,11 +139,12 @@ TABLE: tuple[Row, ...] = (
         ALL | Api.TOKENIZE,
         """mm_payload return_mm_kwargs use_audio_in_video video_config image doc_split_options
         video_max_dynamic_patch need_wait_for_mm_inputs num_items_assigned encoder_urls
-        encoder_handoff return_bytes routed_experts_start_len routed_experts_prompt_start sampling_logprobs_mode
+        encoder_handoff return_bytes routed_experts_prompt_start
         return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 length_penalty truncation_side
         max_tool_calls background_options""",
         "it only qualifies something that is refused",
     ),
+    Inert(V1 & ~Api.CHAT | Api.TOKENIZE, "sampling_logprobs_mode", "it only qualifies something that is refused"),
     Inert(Api.GENERATE, "modalities", "every image is read in the same way"),
     Refused(Api.GENERATE, "video_data audio_data", "video or audio"),
     Refused(Api.CHAT, "audio", "audio"),
@@ -147,7 +152,18 @@ TABLE: tuple[Row, ...] = (
     Refused(ALL, "input_embeds prompt_embeds positional_embed_overrides", "embeddings as input"),
     Refused(ALL, "lora_path lora_id", "LoRA"),
     Refused(ALL, "session_params", "sessions"),
-    Refused(ALL | Api.SAMPLING, "custom_logit_processor custom_params vllm_xargs", "custom logit processors"),
+    Refused(ALL | Api.SAMPLING, "custom_logit_processor vllm_xargs", "custom logit processors"),
+    Refused(ALL, "custom_params", "custom logit processors"),
+    Refused(Api.SAMPLING, "custom_params", f"custom parameters but {TOP_P_IDS}", is_off=only_asks_for_top_p_ids),
+    Refused(Api.GENERATE | Api.CHAT, "sampling_logprobs_mode", "the logprobs of all kept tokens", ("selected",)),
+    Refused(
+        Api.MESSAGES | Api.RESPONSES | Api.TOKENIZE,
+        "return_routed_experts routed_experts_start_len",
+        "this here; use /generate",
+        (0,),
+    ),
+    Refused(V1 | Api.TOKENIZE, "return_indexer_topk", "this here; use /generate"),
+    Refused(V1 & ~Api.CHAT | Api.TOKENIZE, "return_sampling_mask", "this here; use /generate"),
     Refused(ALL | Api.SAMPLING, "watermark watermarking", "watermarks"),
     Refused(SAMPLED, "structural_tag", "structural tags; use json_schema, regex, ebnf or strict tools"),
     Refused(
@@ -206,7 +222,7 @@ TABLE: tuple[Row, ...] = (
     Refused(ALL, "logprob_token_ids token_ids_logprob_rows", "this form; use /generate's token_ids_logprob"),
     Refused(
         ALL | Api.TOKENIZE,
-        """return_hidden_states return_routed_experts return_indexer_topk return_entropy return_sampling_mask
+        """return_hidden_states return_entropy
         return_flat_raw_sampling_mask return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs
         return_cached_tokens_details return_spec_tokens_details return_input_ids_in_sglext return_output_ids_in_sglext
         return_tokens_as_token_ids return_token_offsets return_token_strs return_prompt_text return_weight_versions

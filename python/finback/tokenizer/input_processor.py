@@ -19,6 +19,7 @@ from finback.messages.requests import Generate, Image, LogprobParams, Sampling
 from finback.tokenizer import limits
 from finback.tokenizer.codec import Codec
 from finback.tokenizer.conversation import THINK_END, THINK_START
+from finback.tokenizer.extras import TOP_P_IDS, Asked, field_of, prompt_bytes, read_extras
 from finback.tokenizer.field_table import Api, check_fields
 from finback.tokenizer.fields import check_token_ids, in_batch, pack_token_ids, read_fields, read_value
 from finback.tokenizer.grammars import GRAMMAR_FIELDS, Constraint, read_constraint
@@ -50,11 +51,15 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     stream: bool = False
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = 0
+    return_indexer_topk: bool = False
     require_reasoning: bool = False  # the output begins as a thought
     max_thinking_tokens: Annotated[int, Meta(ge=-1)] = -1
     sampling_params: dict[Any, Any] | list[dict[Any, Any]] = {}
     rid: Rid | list[Rid] = ""
     return_logprob: bool | list[bool] = False
+    return_sampling_mask: bool | list[bool] = False
     logprob_start_len: int | list[int] = -1
     top_logprobs_num: int | list[int] = 0
     token_ids_logprob: list[int | list[int] | None] = []
@@ -177,6 +182,9 @@ class InputProcessor:
                 grammars.add(own.sampling.grammar)
                 quota.check(limits.GRAMMARS, own.grammar_field, len(grammars))
             _charge(quota, req, own.params.n, field)
+            if extras := req.message.logprob_params and req.message.logprob_params.extras:
+                num_bytes = prompt_bytes(extras, req.message.num_prompt_tokens, self._config)
+                quota.charge(limits.EXTRAS, field_of(extras), own.params.n * num_bytes)
             _charge_reply(quota, req.message, own.params.n, is_whole=is_cumulative or not request.stream)
             reqs += self._samples(req, own.params)
         return assign_rooms(self._config, reqs, request.bootstrap_host, request.bootstrap_port, request.bootstrap_room)
@@ -268,6 +276,17 @@ class InputProcessor:
         sampling = replace(settings.sampling, max_new_tokens=length)
         if settings.thought_end_id is not None and 0 <= (budget := request.max_thinking_tokens) < length:
             sampling = replace(sampling, thought_end_id=settings.thought_end_id, max_thinking_tokens=budget)
+        custom = params.custom_params if isinstance(params.custom_params, dict) else {}
+        asked = Asked(
+            request.return_routed_experts,
+            request.routed_experts_start_len,
+            request.return_indexer_topk,
+            own("return_sampling_mask", request.return_sampling_mask),
+            read_value("custom_params", custom.get(TOP_P_IDS) or False, bool),
+        )
+        if extras := read_extras(asked, sampling, len(prompt), self._config):
+            reported = logprob_params if wants_logprobs else LogprobParams(is_reported=False)
+            logprob_params = replace(reported, extras=extras)
         return TokenizedRequest(
             message=Generate(
                 key=0,
@@ -276,7 +295,7 @@ class InputProcessor:
                 extra_keys=keys,
                 images=kept,
                 sampling=sampling,
-                logprob_params=logprob_params if wants_logprobs else None,
+                logprob_params=logprob_params if wants_logprobs or extras else None,
                 cache_salt=salt,
                 dp_rank=self._dp_rank(request, index, count),
             ),
@@ -291,6 +310,7 @@ class InputProcessor:
             stream_interval=(params.stream_interval or self._config.stream_interval) if request.stream else None,
             logprob_start=start if wants_logprobs and 0 <= start < len(prompt) else None,
             returns_prompt=request.return_prompt_token_ids,
+            asked=asked if extras else None,
             wants_logprob_text=request.return_text_in_logprobs,
         )
 

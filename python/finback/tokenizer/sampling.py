@@ -43,6 +43,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     json_schema: Any = None  # `read_constraint` checks these three
     regex: Any = None
     ebnf: Any = None
+    custom_params: Any = None  # the field table lets through only slime's request for the kept tokens
 
 
 def read_sampling_params(given: dict[str, Any]) -> tuple[SamplingParams, int | None]:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from finback.errors import RequestError, ServingError, batch_place
 from finback.messages.requests import Generate, Logprobs, Output
+from finback.tokenizer import extras
 from finback.tokenizer.codec import Codec, Detokenizer
 from finback.tokenizer.conversation import DSML, THINK_END, THINK_START, ParserConfig, Part, join_parts
 from finback.tokenizer.fields import in_batch
@@ -28,6 +29,7 @@ class TokenizedRequest(Struct, frozen=True, kw_only=True):
     logprob_start: int | None  # the first prompt position to report
     wants_logprob_text: bool
     returns_prompt: bool = False
+    asked: extras.Asked | None = None  # what a trainer reads
     grammar_field: str = ""  # where `Sampling.grammar` came from
     batch_index: int | None = None  # of its prompt, if the request is a batch
     thought_end_id: int | None = None  # if the request says that its output begins as a thought
@@ -83,6 +85,7 @@ class Sequence:
         self._pieces: list[str] = []
         self._output_logprobs: list[Logprobs] = []
         self._prompt_logprobs: list[Logprobs] = []
+        self._num_extra_bytes = 0
         self._accept_histogram: list[int] = []
         self._last = Output(req.message.key, [], 0, 0)
 
@@ -98,6 +101,8 @@ class Sequence:
         self._last, finish = output, output.finish
         if finish and finish.status_code:
             raise ServingError(finish.message + batch_place(self.req.batch_index), finish.status_code)
+        if self.req.asked is not None:
+            self._count_extras(output.output_logprobs or [])
         self._prompt_logprobs += output.prompt_logprobs or ()
         num_before = self._num_tokens
         try:
@@ -135,6 +140,14 @@ class Sequence:
                 break
         if output.output_logprobs:
             self._output_logprobs += output.output_logprobs[: self._num_tokens - num_before]
+
+    def _count_extras(self, entries: list[Logprobs]) -> None:
+        """They are all held until the sequence ends."""
+        self._num_extra_bytes += sum(len(entry.experts) + len(entry.entries) + len(entry.kept_ids) for entry in entries)
+        if self._num_extra_bytes > extras.MAX_BYTES:
+            problem = f"the experts, entries and kept tokens that were asked for exceed {extras.MAX_BYTES} bytes"
+            with in_batch(self.req.batch_index):
+                raise RequestError("max_new_tokens", f"{problem}; ask for fewer tokens")
 
     def _count_step(self, num_accepted: int) -> None:
         self._accept_histogram += [0] * (num_accepted + 1 - len(self._accept_histogram))

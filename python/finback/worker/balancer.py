@@ -17,7 +17,7 @@ from finback.parallel.collectives import all_reduce, from_lead
 from finback.parallel.groups import Ranks
 from finback.parallel.movable import MovableExperts
 from finback.parallel.placement import expert_loads, imbalance, rebalanced
-from finback.worker.expert_locations import InitialLocations, layer_number
+from finback.worker.expert_locations import InitialLocations
 from finback.worker.results import Mark, to_host
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Balancer:
         }
         if self._ranks.replica.rank == 0:
             num_layers = self._config.model.settings["num_hidden_layers"]
-            numbered = {layer_number(layer.experts.name, num_layers): layer for layer in self._layers}
+            numbered = {layer.experts.layer: layer for layer in self._layers}
             layers = [numbered.get(number) for number in range(num_layers)]
             state["physical_to_logical_map"] = [layer.placement.ravel().tolist() if layer else [] for layer in layers]
             state["logical_count"] = [layer.loads.tolist() if layer else [] for layer in layers]

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from finback.config import Config
+from finback.config.choices import ChoiceShape
 from finback.config.device import why_no_gpu
 from finback.config.layout import RankInfo
 from finback.config.window import Pool
@@ -65,8 +66,8 @@ def storage_bytes(tree: Any, device_type: str) -> int:
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
-def measure_pages(model: Model, page_size: int) -> PageBytes:
-    cache = KVCache.describe(model.declare_cache, page_size)
+def measure_pages(model: Model, page_size: int, recorded: ChoiceShape | None = None) -> PageBytes:
+    cache = KVCache.describe(model.declare_cache, page_size, recorded)
     return PageBytes(main=cache.page_bytes(Pool.MAIN), window=cache.page_bytes(Pool.WINDOW))
 
 

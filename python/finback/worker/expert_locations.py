@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,22 +18,14 @@ FLAG, MAP, COUNTS = "--init-expert-location", "physical_to_logical_map", "logica
 MAX_COUNT = 2**40
 
 
-def layer_number(name: str, num_layers: int) -> int | None:
-    """Of the target's layer with these experts. None for a drafter's."""
-    match = re.match(r"(?:model\.)?layers\.(\d+)\.", name)
-    return int(match[1]) if match and int(match[1]) < num_layers else None
-
-
 @dataclass(frozen=True)
 class InitialLocations:
-    num_layers: int
-    rows: dict[int, np.ndarray]  # by layer with experts
+    rows: dict[int | None, np.ndarray]  # by layer of the target that has experts
     are_counts: bool  # of each expert's choices. Otherwise a row has each slot's expert
 
     def placement(self, experts: MovableExperts) -> np.ndarray:
-        if (number := layer_number(experts.name, self.num_layers)) is None:
+        if (row := self.rows.get(experts.layer)) is None:
             return experts.home
-        row = self.rows[number]
         return rebalanced(experts.home, row) if self.are_counts else row.reshape(experts.home.shape)
 
 
@@ -72,7 +63,7 @@ def read_locations(config: Config) -> InitialLocations | None:
             raise StartupError(
                 f"{FLAG}: layer {layer} must have each of the experts 0 to {num_experts - 1}, and no other"
             )
-    return InitialLocations(num_layers, {layer: row.astype(np.int64) for layer, row in rows.items()}, key == COUNTS)
+    return InitialLocations({layer: row.astype(np.int64) for layer, row in rows.items()}, key == COUNTS)
 
 
 def _read(given: str) -> Any:

@@ -56,6 +56,7 @@ class StepLayout:
     """A stage's tokens follow the plan's segments in order. The *final* stage is the one that yields logits."""
 
     req_indices: np.ndarray  # of each of the plan's segments
+    kinds: np.ndarray  # likewise
     caps: np.ndarray  # the planned count of each segment that has drafts
     draft: StageLayout | None  # None if no group has work for the drafter
     draft_caps: np.ndarray  # for each of its requests, how many positions from the anchor's have pages
@@ -105,6 +106,7 @@ def lay_out(plan: Plan, config: Config, max_num_reqs: int) -> StepLayout:
     sources = _last_tokens(final_ends[sampling], sampled_counts)
     return StepLayout(
         req_indices=req_indices,
+        kinds=kinds,
         caps=caps,
         draft=draft,
         draft_caps=draft_caps,

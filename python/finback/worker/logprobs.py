@@ -6,6 +6,7 @@ Nothing here waits for the device. Results are copied to the host behind the ste
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,6 +17,10 @@ from finback.worker.sampler import upload
 from finback_kernels.sampling.logprobs import Queries, score_tokens
 
 _PROMPT_BLOCK_TOKENS = 256  # bounds the logits that are alive at once
+
+
+class Block(Protocol):
+    def read(self) -> Iterator[Logprobs]: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class _Block:
 
 @dataclass(frozen=True)
 class PendingLogprobs:
-    blocks: tuple[_Block, ...]
+    blocks: tuple[Block, ...]
 
     def read(self) -> list[Logprobs]:
         """One for each position. Valid once the device has run the work queued before this object was made."""
@@ -50,7 +55,7 @@ def compute_prompt_logprobs(
     head: Callable[[Tensor], Tensor], hidden: Tensor, next_ids: Tensor, logprob_params: LogprobParams
 ) -> PendingLogprobs:
     """The logprobs of `next_ids` [N] under the logits that `head` makes of one request's `hidden` [N, D]."""
-    blocks: list[_Block] = []
+    blocks: list[Block] = []
     for start in range(0, len(hidden), _PROMPT_BLOCK_TOKENS):
         span = slice(start, start + _PROMPT_BLOCK_TOKENS)
         blocks += gather_logprobs(head(hidden[span]), next_ids[span], [logprob_params] * len(hidden[span])).blocks

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from finback.config import Config
+from finback.config.choices import ChoiceShape
 from finback.messages.plans import Admit, Capacity, Plan
 from finback.models.kv_cache import KVCache
 from finback.models.model import Model
@@ -248,7 +249,11 @@ def _nothing_sampled() -> SamplerOutput:
 def make_runner(config: Config, model: Model, capacity: Capacity, device: torch.device, ranks: Ranks) -> ModelRunner:
     """Allocates the pools and tables."""
     num_window_pages = capacity.num_window_pages + 1 if config.model.window else 0
-    cache = KVCache.allocate(model.declare_cache, config.page_size, capacity.num_pages + 1, num_window_pages, device)
+    cache = KVCache.allocate(
+        model.declare_cache, config.page_size, capacity.num_pages + 1, num_window_pages, device, ChoiceShape.of(config)
+    )
     return ModelRunner(
-        Stages.create(config, model, cache.tensors, Tables(config, capacity, device), ranks), capacity, cache
+        Stages.create(config, model, cache.tensors, Tables(config, capacity, device), ranks, cache.choices),
+        capacity,
+        cache,
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from finback.config import Config
 from finback.messages.plans import IMAGE_MARK
+from finback.models.choice_log import ChoiceLog
 from finback.models.kv_cache import ModelCache
 from finback.models.model import Model
 from finback.models.step import Host, Step, StepImages
@@ -32,15 +33,24 @@ class Stages:
     ranks: Ranks = ALONE
     speculator: Speculator | None = None  # on the last pipeline stage
     pipe: Pipe | None = None
+    choices: ChoiceLog | None = None
 
     @classmethod
-    def create(cls, config: Config, model: Model, cache: ModelCache, tables: Tables, ranks: Ranks) -> "Stages":
+    def create(
+        cls,
+        config: Config,
+        model: Model,
+        cache: ModelCache,
+        tables: Tables,
+        ranks: Ranks,
+        choices: ChoiceLog | None = None,
+    ) -> "Stages":
         device, samples = tables.buffer.device, ranks.pipeline.is_last
         sampler, speculator = Sampler(len(tables.anchors) - 1 if samples else 0, config.model.vocab_size, device), None
         if config.speculation and samples:
             speculator = Speculator.create(config, model, tables, sampler, ranks.attention)
         pipe = Pipe.create(config, model, ranks.pipeline, device) if config.pp_size > 1 else None
-        return cls(config, model, cache, tables, sampler, ranks, speculator, pipe)
+        return cls(config, model, cache, tables, sampler, ranks, speculator, pipe, choices)
 
     @property
     def samples(self) -> bool:
@@ -95,7 +105,8 @@ class Stages:
 
     def static_tensors(self) -> Any:
         """What outlives a step, as a tree."""
-        return self.model, self.cache, self.tables.buffer, self.sampler.tables, self.ranks, self.speculator, self.pipe
+        optional = self.speculator, self.pipe, self.choices
+        return self.model, self.cache, self.tables.buffer, self.sampler.tables, self.ranks, optional
 
     def _tail(self, step: Step, carried: Any) -> ModelOutput:
         if self.speculator is None:
@@ -122,4 +133,5 @@ class Stages:
             host=host,
             dp=DpGeometry(shape.dp_counts),
             top_k_provider=self.config.dsa_topk_backend,
+            choices=self.choices and self.choices.begin(inputs.slots, inputs.positions),
         )

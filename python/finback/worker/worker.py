@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from finback.config import Config
+from finback.config.choices import ChoiceShape
 from finback.config.layout import PipelineStage, RankInfo
 from finback.config.memory import GIB
 from finback.errors import StartupError
@@ -157,7 +158,7 @@ class Worker:
             settled_free_bytes()
         wait_for_all(self.ranks.server)  # ranks that share a device measure it once all have loaded
         memory = measure_memory(self.device, self.ranks.per_device)
-        page_bytes = measure_pages(self.model, config.page_size)
+        page_bytes = measure_pages(self.model, config.page_size, ChoiceShape.of(config))
         own = size_pools(config, memory, page_bytes)
         host_bytes = available_host_bytes()  # before any rank goes on to take its tier
         offers = share_integers(msgspec.structs.astuple(own), self.ranks.server)

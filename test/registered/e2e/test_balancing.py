@@ -68,10 +68,19 @@ def test_goldens_drafts_updates_and_a_release_with_hashed_layers(tmp_path):
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        (V41, {"tp_size": 2, "ep_size": 2, "ep_num_redundant_experts": 2, "enable_decoder_swa_bounded_replay": False}),
+        (
+            V41,
+            {
+                "pp_size": 2,
+                "tp_size": 2,
+                "ep_size": 2,
+                "ep_num_redundant_experts": 2,
+                "enable_decoder_swa_bounded_replay": False,
+            },
+        ),
         (V4_DSPARK, {"tp_size": 3, "attn_dp_size": 3, "ep_size": 3, "ep_num_redundant_experts": 1}),
     ],
-    ids=["v41-attention-tp", "v4-experts-that-do-not-divide"],
+    ids=["v41-pipeline-and-attention-tp", "v4-experts-that-do-not-divide"],
 )
 def test_the_goldens_hold_under_dspark(model, flags):
     with model.start(**flags, **RESTLESS, **GRAPHS) as engine:

@@ -35,6 +35,7 @@ ROUTES = {
 }
 VARYING = re.compile(r'[0-9a-f]{32}|(?:(?<="created":)|(?<=ed_at":)|(?<=latency":))[-0-9.e]+')
 THINKING, STREAM, SCORED = {"chat_template_kwargs": {"thinking": True}}, {"stream": True}, {"return_logprob": True}
+NARROW, META = {"top_p": 0.5}, {"return_meta_info": True}
 SCHEMA = {"type": "object", "required": ["a"]}
 FORMAT = {"type": "json_schema", "name": "a", "schema": SCHEMA}
 OWN_TOOLS = {
@@ -82,6 +83,10 @@ def examples(api):
         "top_logprobs_num": (2, SCORED),
         "token_ids_logprob": ([2], SCORED),
         "return_text_in_logprobs": (True, SCORED),
+        "return_routed_experts": (True, {}),
+        "routed_experts_start_len": (1, {"return_routed_experts": True}),
+        "return_indexer_topk": (True, {}),
+        "return_sampling_mask": (True, {"sampling_params": GENERATE["sampling_params"] | NARROW, **NARROW, **META}),
         "top_logprobs": (2, {"logprobs": True}),
         "tool_choice": ({"type": "none"} if api is Api.MESSAGES else "none", {"tools": tools}),
         "parallel_tool_calls": (False, calling),
@@ -99,7 +104,8 @@ def server(tmp_path_factory):
     tokenizer.post_processor = TemplateProcessing(f"{first} $A", special_tokens=[(first, 0)])
     tokenizer.save(str(folder / "tokenizer.json"))
     shutil.copy(f"{TINY_V41}/tokenizer_config.json", folder)
-    with launch_server(TINY_V41, "--tokenizer-path", folder, command=parrot.COMMAND, env=parrot.ENV) as server:
+    flags = "--tokenizer-path", folder, "--enable-return-routed-experts", "--enable-return-indexer-topk"
+    with launch_server(TINY_V41, *flags, command=parrot.COMMAND, env=parrot.ENV) as server:
         yield server
         assert "Traceback" not in server.log()
 

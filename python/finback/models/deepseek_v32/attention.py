@@ -51,6 +51,7 @@ class Indexer:
     head_weights: Tensor
     count: int
     quantize: bool
+    layer: int | None
 
     @classmethod
     def allocate(cls, allocator: Allocator, hf_config: DeepseekV32Config, quantize: bool) -> "Indexer":
@@ -67,7 +68,7 @@ class Indexer:
             eps=KEY_NORM_EPS,
         )
         head_weights = allocator.values("weights_proj.weight", hf_config.index_n_heads, hf_config.hidden_size)
-        return cls(keys, head_weights, hf_config.index_topk, quantize)
+        return cls(keys, head_weights, hf_config.index_topk, quantize, allocator.layer)
 
     def select(self, x: Tensor, q: Tensor, step: Step, rope: Tensor, cache: Records) -> Tensor:
         """The slots [T, K] that each token attends to."""
@@ -77,6 +78,8 @@ class Indexer:
         )
         slots = step.positions.new_empty(len(x), self.count)
         step.host.eagerly(select_entries, queries, cache, sequences, None, self.quantize, slots, step.top_k_provider)
+        if step.choices is not None:
+            step.choices.write_entries(self.layer, slots, 1)
         return slots
 
 

@@ -86,6 +86,7 @@ class Attention:
     compressors: Compressors | None
     index_query: Matrix | None
     ratio: int
+    layer: int | None
 
     @classmethod
     def allocate(cls, allocator: Allocator, hf_config: DeepseekV4Config, ratio: int, quantize: bool) -> "Attention":
@@ -95,6 +96,7 @@ class Attention:
             compressors=Compressors.allocate(allocator, hf_config, ratio, quantize) if ratio else None,
             index_query=allocator.linear("indexer.wq_b", *index_shape) if ratio == SPARSE_RATIO else None,
             ratio=ratio,
+            layer=allocator.layer,
         )
 
     def declare_cache(self, pools: Pools, layer: int) -> LayerCache:
@@ -123,6 +125,8 @@ class Attention:
         keys, slots = cache.blocks[1].entries, step.positions.new_empty(len(q), self.heads.hf_config.index_topk)
         sequences, quantize = metadata.sequences(self.ratio), self.heads.quantize
         step.host.eagerly(select_entries, queries, keys, sequences, None, quantize, slots, step.top_k_provider)
+        if step.choices is not None:
+            step.choices.write_entries(self.layer, slots, self.ratio)
         return q, Keys(entries, slots)
 
     def attend(self, q: Tensor, metadata: AttentionMetadata, window: Records, entries: Entries) -> Output:

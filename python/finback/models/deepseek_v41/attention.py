@@ -121,6 +121,8 @@ class Indexer:
         step.host.eagerly(
             select_entries, queries, keys, sequences, candidates, self.quantize, slots, step.top_k_provider
         )
+        if step.choices is not None:
+            step.choices.write_entries(self.layer, slots, sequences.ratio)
         return Selection(slots, blocks)
 
 
