@@ -53,9 +53,8 @@ class MicroBatches:
     @property
     def _is_full(self) -> bool:
         """Whether there are requests for every micro-batch."""
-        return (
-            np.count_nonzero(self._lengths.decode_until) >= self._config.num_micro_batches * self._config.attn_dp_size
-        )
+        num_decoding = int(np.count_nonzero(self._lengths.decode_until))
+        return num_decoding >= self._config.num_micro_batches * self._config.attn_dp_size
 
     @property
     def has_room(self) -> bool:

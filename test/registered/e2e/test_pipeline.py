@@ -209,7 +209,7 @@ def test_other_families_on_a_shared_gpu(model):
     flags = {"device": "cuda", "dtype": "bfloat16", "gpu_id_step": 0, "max_running_requests": 4, "context_length": 1024}
     flags |= {"cuda_graph_bs_prefill": [256], "cuda_graph_bs_decode": [2], "chunked_prefill_size": 256}
     with model.start(pp_size=2, **flags, speculative_full_verify_rows=0) as engine:
-        limit = model.golden["pass_rule"]["quantized_activations"]["main"]["median"]
+        limit = (V4 if model is V4_DSPARK else model).golden["pass_rule"]["quantized_activations"]["main"]["median"]
         assert_verified_logprobs(engine, model, list(model.cases), limit)
         assert scheduler_state(engine)["avg_spec_accept_length"] > 1.25
         states = rank_states(engine)

@@ -104,6 +104,18 @@ def test_shortened_verification_and_encoder_replay_change_nothing(start):
         assert_exact(staged.logprobs, whole.logprobs, "a sampled reply")
 
 
+@SLOW
+@pytest.mark.parametrize("model", [V41, V32], ids=["dspark", "mtp"])
+def test_drafts_run_up_to_the_context_limit_and_through_retractions(start, model):
+    """Both leave a draft without pages for all its positions."""
+    pipeline = start(model, drafting=True, pp_size=2, context_length=32, max_total_tokens=112, **GRAPHS)
+    prompts = [random_ids(seed, 3) for seed in range(4)]
+    replies, expected = pipeline.generate(prompts, 29), start(model).generate(prompts, 29)
+    assert [reply.ids for reply in replies] == [reply.ids for reply in expected]
+    assert_exact([reply.logprobs for reply in replies], [reply.logprobs for reply in expected], "the replies")
+    assert pipeline.scheduler.groups[0].state()["num_retractions"]
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_gqa_answers_as_one_stage_does(start, tmp_path, tied):
     settings = GQA | {"num_hidden_layers": 3, "tie_word_embeddings": tied}
