@@ -18,7 +18,7 @@ from support.server import Server, wait_until
 
 LOOPBACK = "127.0.0.1"
 # With the node secret set, UCX would listen on every interface.
-ON_LOOPBACK = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,self"}
+ON_LOOPBACK = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "^sm"}
 _rooms = itertools.count(1)
 
 

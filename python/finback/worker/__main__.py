@@ -19,12 +19,12 @@ def main() -> None:
     link = SharedLink(Link(zmq.Context(), worker_address(folder, rank), ToWorker, bind=False))
     try:
         worker = start_rank(config, folder, rank)
+        gc.freeze()  # a full collection over the model and its graphs would stall a step
+        serve(worker, link)
     except StartupError as error:
         link.fail(str(error))
     except Exception as error:
         link.fail(describe_crash(error))
-    gc.freeze()  # a full collection over the model and its graphs would stall a step
-    serve(worker, link)
 
 
 if __name__ == "__main__":

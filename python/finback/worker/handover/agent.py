@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from finback.config.secret import has_secret
+from finback.errors import StartupError
 
 IDLE_MICROSECONDS = 100_000  # that the serving thread sleeps, unless a read wakes it
 POLL_SECONDS = 5e-5
@@ -35,7 +36,7 @@ class Agent:
     def __init__(self, *, serves_reads: bool) -> None:
         if not has_secret():
             os.environ["UCX_NET_DEVICES"] = "lo"
-            os.environ.setdefault("UCX_TLS", "tcp,self")
+            os.environ.setdefault("UCX_TLS", "^sm")  # TCP; a container may forbid reading another process's memory
         os.environ.setdefault("UCX_TCP_CONN_NB", "y")  # or a host that is down would block the caller
         nixl = self._nixl = importlib.import_module("nixl_cu13._bindings")
         settings = nixl.nixlAgentConfig()
@@ -43,7 +44,10 @@ class Agent:
         settings.useListenThread = settings.captureTelemetry = False
         settings.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._agent = nixl.nixlAgent(uuid.uuid4().hex, settings)
-        self._agent.createBackend("UCX", {})
+        try:
+            self._agent.createBackend("UCX", {})
+        except nixl.nixlBackendError:
+            raise StartupError("NIXL cannot start UCX, as its log says; check UCX_TLS and UCX_NET_DEVICES") from None
 
     def register(self, memory: Tensor) -> None:
         self._agent.registerMem(self._region(memory), [])
