@@ -33,17 +33,17 @@ class ChoiceShape(NamedTuple):
             num_layers=len(layers),
             num_chosen=settings["num_experts_per_tok"] if config.enable_return_routed_experts else 0,
             indexed_layers=tuple(indexed) if config.enable_return_indexer_topk else (),
-            index_topk=settings["index_topk"],
+            index_topk=settings.get("index_topk", 0),
             first_tail_layer=max(sources, default=0),
         )
 
 
 def check_choices(config: Config) -> None:
-    for flag, is_given in (
-        ("--enable-return-routed-experts", config.enable_return_routed_experts),
-        ("--enable-return-indexer-topk", config.enable_return_indexer_topk),
+    for flag, is_given, needed in (
+        ("--enable-return-routed-experts", config.enable_return_routed_experts, "num_experts_per_tok"),
+        ("--enable-return-indexer-topk", config.enable_return_indexer_topk, "index_topk"),
     ):
-        if is_given and not config.model.traits.is_deepseek:
-            raise StartupError(f"{flag} serves DeepSeek's models alone, not {config.model.architecture}; remove it")
+        if is_given and not config.model.settings.get(needed):
+            raise StartupError(f"{flag} has nothing to record in a model whose config has no {needed}; remove it")
         if is_given and config.pp_size > 1:
             raise StartupError(f"finback does not support {flag} with --pp-size {config.pp_size}; remove one")

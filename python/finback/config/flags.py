@@ -102,7 +102,9 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     expert_distribution_recorder_mode: Annotated[
         Literal["stat", "stat_approx"] | None, about("count the experts' loads for /server_info; both are exact")
     ] = None
-    expert_balancedness_report_mode: Annotated[Literal["off", "server_log"], about("log each count's balance")] = "off"
+    expert_balancedness_report_mode: Annotated[
+        Literal["off", "server_log", "prometheus", "both"], about("where to report each count's balance")
+    ] = "off"
     disable_custom_all_reduce: Annotated[bool, about("leave every all-reduce to NCCL")] = False
     loopback_ranks: Annotated[Ranks, about("for benchmarks: one rank runs the all-reduces of so many, alone")] = 1
     enable_nccl_nvls: Annotated[bool, about("let NCCL reduce in the NVLink switches")] = False

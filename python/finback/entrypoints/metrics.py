@@ -8,7 +8,13 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from finback.config import Config
@@ -178,6 +184,13 @@ class _Scrape(Collector):
             }
             text = f"Routing keys, by the number of {kind} requests that have them."
             yield _family(GaugeMetricFamily, f"routing_key_{kind}_req_count", text, [*names, "gt", "le"], series)
+        if self.config.expert_balancedness_report_mode in ("prometheus", "both"):
+            text = "The ranks' mean load of experts over the busiest one's."
+            balancedness = SummaryMetricFamily(PREFIX + "eplb_balancedness", text, labels=[*names, "forward_mode"])
+            for labels, state in groups.items():
+                if balance := state["expert_balance"]:
+                    balancedness.add_metric([*labels, "all"], balance["num_counts"], balance["balancedness_sum"])
+            yield balancedness
 
     def _labels(self, dp_rank: int) -> dict[str, str]:
         """Those of the group's lead rank."""

@@ -44,6 +44,7 @@ class Balancer:
         self._counting: tuple[torch.Tensor, Mark] | None = None  # all layers' loads, on their way to the host
         self._num_steps = 0  # since the last count, or since the moves that followed it
         self._num_counts = self._num_moved = 0
+        self._balancedness_sum = 0.0
 
     def start(self, initial: InitialLocations | None) -> None:
         """Forgets what warm-up chose, and takes up `--init-expert-location` as the replica's first rank read it."""
@@ -78,6 +79,7 @@ class Balancer:
         state: dict[str, Any] = {
             "num_counts": self._num_counts,
             "num_moved_experts": self._num_moved,
+            "balancedness_sum": self._balancedness_sum,
             "imbalance": {layer.experts.name: imbalance(layer.slot_loads) for layer in self._layers},
         }
         if self._ranks.replica.rank == 0:
@@ -107,13 +109,11 @@ class Balancer:
             layer.is_planned = not self._config.enable_eplb
         if self._config.enable_eplb:
             self._due = deque(self._layers)
-        if self._config.expert_balancedness_report_mode == "server_log" and self._ranks.replica.rank == 0:
-            ratios = [imbalance(layer.slot_loads) for layer in self._layers]
-            logger.info(
-                "The busiest rank's experts had %.2f times the mean load, and %.2f in the worst layer",
-                np.mean(ratios),
-                max(ratios),
-            )
+        ratios = np.array([imbalance(layer.slot_loads) for layer in self._layers])
+        self._balancedness_sum += float((1 / ratios).mean())
+        if self._config.expert_balancedness_report_mode in ("server_log", "both") and self._ranks.replica.rank == 0:
+            text = "The busiest rank's experts had %.2f times the mean load, and %.2f in the worst layer"
+            logger.info(text, ratios.mean(), ratios.max())
 
     def _rebalance(self, layer: _Layer) -> None:
         threshold = self._config.eplb_min_rebalancing_utilization_threshold

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -15,7 +16,7 @@ from support.oracle import assert_rule_b
 from support.ranks import Prompt, assert_matches_one_rank, run_ranks
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import Driver, tiny_config
-from support.server import TINY_V41
+from support.server import TINY_V41, launch_server
 from support.wide import on_two_nodes
 
 register_cpu_ci(est_time=15)
@@ -117,6 +118,16 @@ def test_graphs_that_break_at_the_exchange_between_nodes_give_the_tokens_of_one_
     assert_matches_one_rank(config, reports)
     assert reports[0].stages[1:] == [{"prefill_graph", "tail_graph"}, {"decode_graph"}, {"decode_graph"}]
     assert all([name for _, name, *_ in log].count("send_rows") == 2 * 9 for log in reports[0].collectives[1:])
+
+
+@pytest.mark.slow
+def test_the_balance_is_reported_without_moving_anything():
+    flags = "--expert-balancedness-report-mode", "both", "--eplb-rebalance-num-iterations", 2, "--enable-metrics"
+    with launch_server(TINY_V41, "--device", "cpu", "--tp", 2, "--ep", 2, *flags) as server:
+        server.generate(input_ids=random_ids(0, 9), sampling_params=GREEDY | {"max_new_tokens": 8})
+        count, total = map(float, re.findall(r"eplb_balancedness_\w+{.*} (\S+)", server.http.get("/metrics").text))
+        assert 0.5 <= total / count < 1 and "times the mean load" in server.log()
+        assert not server.state()["expert_balance"]["num_moved_experts"]
 
 
 @pytest.mark.gpu

@@ -4,11 +4,14 @@ import base64
 
 import numpy as np
 import pytest
+import torch
 from torch.nn.functional import softplus
 
-from finback.errors import RequestError
+from finback import Engine
+from finback.errors import RequestError, StartupError
 from support.checkpoints import read_tensors
 from support.drafted import GREEDY, V4, V32, V41, random_ids
+from support.families import GQA
 from support.oracle import assert_exact, cached_tokens, output_logprobs
 from support.reference import Reference
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
@@ -203,6 +206,24 @@ def test_openai_routes_and_a_flag_that_is_off():
         assert reply["choices"][0]["meta_info"]["routed_experts"] == reply["sglext"]["routed_experts"]
         refused = server.http.post("/generate", json={"input_ids": [5], "return_indexer_topk": True})
         assert refused.status_code == 400 and "--enable-return-indexer-topk" in refused.text
+
+
+@pytest.mark.slow
+def test_a_gqa_models_experts_are_those_of_transformers(tmp_path):
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {name: value for name, value in GQA.items() if name != "architectures"}
+    sizes |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "initializer_range": 0.2}
+    model, prompt = Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes)), list(range(5, 25))
+    model.save_pretrained(tmp_path)
+    flags = {"model_path": str(tmp_path), "device": "cpu", "dtype": "float32", "skip_tokenizer_init": True}
+    with pytest.raises(StartupError, match="no index_topk"):
+        Engine(**flags, **RECORDING)
+    with Engine(**flags, enable_return_routed_experts=True) as engine:
+        reply = rollouts(engine, prompt, return_indexer_topk=False)
+    logits = model(torch.tensor([[*prompt, *reply["output_ids"]][:-1]]), output_router_logits=True).router_logits
+    assert ints(reply, "routed_experts").tolist() == torch.stack(logits, 1).topk(2).indices.flatten().tolist()
 
 
 @pytest.mark.gpu

@@ -145,7 +145,9 @@ def _expert_mlp(layer: Allocator, hf_config: GqaConfig) -> ExpertMlp:
     parent = name.partition(".")[0]
     experts = _experts(layer.below(parent), hf_config, _SEPARATE_EXPERTS[parent])
     exchange = make_exchange(layer.ranks, experts, hf_config.num_local_experts)
-    return ExpertMlp(router, exchange, hf_config.num_experts_per_tok, hf_config.norm_topk_prob, layer.ranks.attention)
+    return ExpertMlp(
+        router, exchange, hf_config.num_experts_per_tok, hf_config.norm_topk_prob, layer.ranks.attention, layer.layer
+    )
 
 
 def _stacked_gate_up(allocator: Allocator, name: str, shape: tuple[int, ...], share: Share) -> Tensor:

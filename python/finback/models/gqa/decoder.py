@@ -76,9 +76,12 @@ class ExpertMlp:
     num_chosen: int
     normalize: bool
     group: Group
+    layer: int | None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         routing = softmax_route(plain_linear(x, self.router), self.num_chosen, self.normalize, step.num_live)
+        if step.choices is not None:
+            step.choices.write_experts(self.layer, routing.experts)
         return sum_terms(self.exchange((x,), routing, step.dp, step.host.between_segments), self.group)
 
 
