@@ -94,6 +94,15 @@ def test_the_sample_checks_every_op_that_the_launch_uses(run_here, monkeypatch, 
     assert {check.op for check in run.checks} >= used.keys()
 
 
+@pytest.mark.slow
+def test_the_sample_checks_the_placing_of_choices(run_here, monkeypatch):
+    faults.use_stand_ins(monkeypatch.setattr, {})
+    flags = {"tp_size": 2, "ep_size": 2, "ep_num_redundant_experts": 2, "enable_return_indexer_topk": True}
+    run = run_here(sample_config(tiny_config(**SMALL, **flags, enable_return_routed_experts=True)), Options())
+    assert run.is_complete and not run.failures and not run.gaps
+    assert "place_choices" in {check.op for check in run.checks}
+
+
 @pytest.mark.parametrize(
     ("op", "fault", "measure"),
     [
