@@ -21,10 +21,13 @@ constexpr int N = 4;  // streams
 constexpr int MIX = N * (N + 2), CLUSTER = 8, TEAM = 8, THREADS = TEAM * TOKENS, WARPS = THREADS / 32;
 constexpr int CHUNKS = WIDTH / 8, STEPS = CHUNKS / (TEAM * CLUSTER), TERMS = WRITES + ROUTED;
 constexpr int KEPT = COMPUTES_PRE ? N : 1, SHARE = TOKENS / CLUSTER;
+// Registers hold the streams of so many steps. Those of the later ones are read again, from L2.
+constexpr int KEPT_STEPS = COMPUTES_PRE && STEPS > 8 ? 3 : STEPS;
 // A token's sums come in fours: the projection's, the first of which are the read logits, and then `Statistics`.
 constexpr int QUADS = MIX / 4, STATISTICS = QUADS, LATE_STATISTICS = QUADS + 1;
 
 struct Problem {
+  const uint4* streams;  // as they are after the update
   const float4* mixes;
   const uint4* norm;
   const float *base, *scale;
@@ -292,7 +295,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
         if (!COMPUTES_PRE) measure(x, shared.gains[step][member()], statistics);
       }
 #pragma unroll
-      for (int i = 0; i < STEPS * KEPT; ++i)  // registers take no index
+      for (int i = 0; i < KEPT_STEPS * KEPT; ++i)  // registers take no index
         if (i / KEPT == step) kept[i / KEPT][i % KEPT] = COMPUTES_PRE ? streams[i % KEPT] : x;
       fence_async_shared();
       wgmma_wait<0>();
@@ -310,6 +313,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     Sums& sums = shared.stages[(turn - 1) % STAGES].sums;
     wgmma_wait<0>();
     pin(products);
+    if (KEPT_STEPS < STEPS && copies_stream) await_stores();
     __syncthreads();
     if (projects) publish(products, sums);
     Statistics whole = exchange<STATISTICS>(sums, statistics);
@@ -321,9 +325,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
         reads[j] = sigmoid(reads[j] * stream_factor(p, whole) * shared.affine[j].x + shared.affine[j].y) + p.eps;
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {
+        const uint4* again = p.streams + (u64)(first + min(row(), count - 1)) * N * CHUNKS + column_of(step) / 8;
         Eight x = {};
 #pragma unroll
-        for (int j = 0; j < N; ++j) add(x, reads[j], widen(kept[step][j]));
+        for (int j = 0; j < N; ++j)
+          add(x, reads[j], widen(step < KEPT_STEPS ? kept[step][j] : __ldcg(again + j * CHUNKS + member())));
         measure(kept[step][0] = narrow(x), shared.gains[step][member()], statistics);
       }
       whole = exchange<LATE_STATISTICS>(sums, statistics);

@@ -22,6 +22,7 @@ _TILES = (32, 48, 64)  # tokens; of those that need as few rounds, the smallest 
 class Problem(NamedTuple):
     """The kernel's last parameter."""
 
+    streams: Tensor
     mixes: Tensor
     norm: Tensor
     base: Tensor
@@ -55,7 +56,7 @@ def fits(streams: Streams, norm: Tensor, weights: MixWeights | None, *, computes
         and num_tokens >= MIN_TOKENS
         and (n, len(weights.base)) == (_NUM_STREAMS, _MIX_WIDTH)
         and width % _STEP == 0
-        and width <= (4096 if computes_pre else 5120)
+        and width <= (7168 if computes_pre else 5120)
         and streams.num_routed <= _MAX_ROUTED
         and streams.values.dtype == norm.dtype == torch.bfloat16
     )
@@ -68,7 +69,7 @@ def _plan(tokens: int, width: int, writes: bool, num_routed: int, computes_pre: 
     term_stages = stages if num_routed <= 1 else 1 if tokens > 32 else 2
     constants = dict(WIDTH=width, TOKENS=tokens, STAGES=stages, TERM_STAGES=term_stages)
     rows = stages * _NUM_STREAMS * (tokens + 2 * _MIX_WIDTH) + term_stages * (1 + num_routed) * tokens
-    shared_bytes = 128 * rows + 2048  # the rest holds the gains, bases and barriers
+    shared_bytes = 128 * rows + 3072  # the rest holds the gains, bases and barriers
     kernel = nvrtc.load_kernel(
         SOURCE, "wide_boundary", **constants, WRITES=writes, ROUTED=num_routed, COMPUTES_PRE=computes_pre
     )
@@ -90,6 +91,7 @@ def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights, *, 
     ]
     projection = nvrtc.TensorMap(weights.projection.flatten(0, 1), 2 * _MIX_WIDTH)
     problem = Problem(
+        streams=streams.values if values is None else values,
         mixes=streams.finished_mix,
         norm=norm,
         base=weights.base,

@@ -40,7 +40,9 @@ def advance(computes_pre, kind, streams, norm, weights):
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_tokens", [wide_boundary.MIN_TOKENS, 1400, 2879])
 @pytest.mark.parametrize("num_terms", [0, 1, 2, 7])
-@pytest.mark.parametrize(("computes_pre", "hidden"), [(False, 5120), (True, 4096), (False, 512), (True, 1536)])
+@pytest.mark.parametrize(
+    ("computes_pre", "hidden"), [(False, 5120), (True, 4096), (True, 7168), (False, 512), (True, 1536)]
+)
 def test_one_pass(kernel_device, computes_pre, hidden, num_terms, num_tokens):
     if cards.capability(kernel_device) != cards.HOPPER:
         pytest.skip("needs Hopper")
@@ -65,8 +67,8 @@ def test_one_pass(kernel_device, computes_pre, hidden, num_terms, num_tokens):
     ("change", "computes_pre", "fits"),
     [
         ({}, False, True),
-        ({}, True, False),
-        ({"hidden": 4096}, True, True),
+        ({"hidden": 8192}, True, False),
+        ({"hidden": 7168}, True, True),
         ({"hidden": 7168}, False, False),
         ({"hidden": 2304}, False, False),
         ({"n": 3}, False, False),

@@ -49,6 +49,7 @@ def test_v4_pro_takes_the_tuned_kernels(tmp_path, experts, flags):
     model = {"model_path": str(tmp_path), "page_size": 128, "json_model_override_args": changes}
     report = report_of("dry_run", json.dumps(model | flags))
     tuned = {"tiled_gemm.cu", "sparse_attention.cu", "indexer_scores.cu", "indexer_select.cu", "route_few.cu"}
+    tuned |= {"advance_streams.cu", "wide_boundary.cu"}
     assert tuned <= set(report["cuda_sources"]) and report["missed"] == []
     assert max(report["chunk_peak_bytes"]) <= report["reserved_bytes"]
 
