@@ -8,7 +8,7 @@ import torch
 from finback.config import Config
 from finback.config.choices import ChoiceShape
 from finback.models.family import allocate
-from finback.models.weights import Catalog
+from finback.models.weights import Catalog, Part
 from finback.parallel.groups import Group, Ranks, Share
 from finback.worker.device import measure_pages, storage_bytes
 from finback.worker.sizing import PageBytes
@@ -25,6 +25,12 @@ class Outline:
     page_bytes: PageBytes
 
 
+class _Outlined(Catalog):
+    def fold(self, scales: list[tuple[Part, Part]]) -> bool:
+        """A plan allows for NVFP4's own size. The check before a launch must not refuse what fits once it is folded."""
+        return self.lists(scales[0][0].name)
+
+
 def outline_stages(config: Config, capability: tuple[int, int], names: Container[str] | None = None) -> list[Outline]:
     return [outline_rank(config, capability, names, pp_rank) for pp_rank in range(config.pp_size)]
 
@@ -33,7 +39,7 @@ def outline_rank(
     config: Config, capability: tuple[int, int], names: Container[str] | None = None, pp_rank: int = 0
 ) -> Outline:
     """A stage's first rank, whose share of what does not divide is the largest. `names` are the checkpoint's."""
-    catalog = Catalog(names, Layout.TILES if has_tiles(capability) else Layout.BLOCKS)
+    catalog = _Outlined(names, Layout.TILES if has_tiles(capability) else Layout.BLOCKS)
     replica, attention, dp = (Group(0, size) for size in (config.tp_size, config.attn_tp_size, config.attn_dp_size))
     ranks = Ranks(replica, attention, dp, Group(), Group(), Share(0, config.ep_size), Share(0, config.moe_tp_size))
     model, slots = allocate(config, catalog, META, replace(ranks, pipeline=Group(pp_rank, config.pp_size)))

@@ -10,6 +10,7 @@ from finback.config import Config
 from finback.config.flags import ServerArgs
 from finback.config.parsing import parse_flags
 from finback.config.resolution import chunk_choices, chunk_note, leaves_engram_open, settle_flags
+from finback.config.weight_formats import has_nvfp4_experts
 from finback.errors import StartupError
 from finback.planning.budget import Budget, draw_up, fit, fullest, has_room
 from finback.planning.gpus import Gpu
@@ -37,6 +38,9 @@ class Planner:
         self.notes = [note] if (note := chunk_note(default, self.config)) else []
         if default.moe_a2a_backend == "megamoe" and default.tp_size > 1 and not has_tiles(gpu.capability):
             self.notes.append("MegaMoE's kernel needs Hopper, so NCCL will carry the experts' tokens")
+
+        if has_nvfp4_experts(default.model.settings):
+            self.notes.append("NVFP4 is counted at its own size; experts that fold to MXFP4 take 6% less")
 
     def budget(self, config: Config) -> Budget:
         return fullest(self.stage_budgets(config))

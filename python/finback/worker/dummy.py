@@ -26,6 +26,9 @@ class DummyWeights(Weights):
         super().__init__()
         self._seed = seed
 
+    def fold(self, scales: list[tuple[Part, Part]]) -> bool:
+        return False
+
     def read_into(self, target: Tensor, part: Part) -> None:
         """A large table is drawn in runs of rows, so that it is not held twice."""
         if math.prod(part.shape) <= _MAX_WHOLE_ELEMENTS:

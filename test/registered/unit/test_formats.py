@@ -16,10 +16,13 @@ from finback.planning.outline import outline_rank
 from finback.worker.checkpoint import open_checkpoint
 from finback.worker.control.arrivals import ControlError
 from finback.worker.control.updates import WeightUpdater
+from finback.worker.device import storage_bytes
+from finback.worker.dummy import DummyWeights
 from finback.worker.self_test.weights import SampleWeights, survey_types
 from finback.worker.trees import named
 from finback_kernels import matrices
 from finback_kernels.formats import Format, Layout, Matrix
+from finback_kernels.gpu.cards import HOPPER
 from finback_kernels.matrices import fold_scales
 from support.checkpoints import read_tensors, unquantized
 from support.families import FAMILIES
@@ -191,13 +194,32 @@ def test_mxfp4_tables_stay_packed(converted, placement):
     tables = {slot.weights[0][0].name: slot.target for slot in loaded(config)[1].declared if slot.is_table}
     stored = read_tensors(config.model.folder)
     assert len(tables) == 4 and all(table.equal(stored[name].view(torch.uint8)) for name, table in tables.items())
-    assert outline_rank(config, Catalog()).engram_bytes == sum(table.nbytes for table in tables.values())
+    assert outline_rank(config, HOPPER).engram_bytes == sum(table.nbytes for table in tables.values())
 
 
 def test_a_plan_takes_the_format_from_the_config(converted):
     fp4, fp8 = (converted("v4", *edits, dtype="bfloat16") for edits in ((cast,), (fp8_experts,)))
     for config, format in ((fp4, Format.Q4I), (fp8, Format.Q8)):
         assert {each.format for each in routed(allocate(config, Catalog(), META)[0]).values()} == {format}
+
+
+def test_a_plan_allows_for_nvfp4_that_does_not_fold(converted, in_tiles):
+    def drafter_as_it_was(tensors, formats):
+        formats["ignore"] = ["mtp.*"]
+
+    config, source = (
+        converted("v4-mtp", cast, drafter_as_it_was, dtype="bfloat16"),
+        converted("v4-mtp", dtype="bfloat16"),
+    )
+    dummy = routed(load(config, DummyWeights(0), CPU)[0])
+    assert {(path.startswith("drafter"), each.format) for path, each in dummy.items()} == {
+        (False, Format.Q4C),
+        (True, Format.Q4I),
+    }
+    unfolded = converted("v4", requantize, dtype="bfloat16")
+    assert outline_rank(unfolded, HOPPER).weight_bytes == storage_bytes(loaded(unfolded)[0], "cpu")
+    before_launch = outline_rank(config, HOPPER, read_tensors(config.model.folder)).weight_bytes
+    assert outline_rank(config, HOPPER).weight_bytes > before_launch == outline_rank(source, HOPPER).weight_bytes
 
 
 @pytest.mark.parametrize(("edit", "format"), [(cast, Format.Q4I), (requantize, Format.Q4C), (repack, Format.Q8)])

@@ -87,9 +87,6 @@ class SampleWeights(DummyWeights):
     def type_of(self, name: str) -> str | None:
         return self._types.get(_NUMBER.sub("N", name))
 
-    def fold(self, scales: list[tuple[Part, Part]]) -> bool:
-        return False
-
     def read(
         self,
         name: str,
