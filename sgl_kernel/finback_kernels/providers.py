@@ -12,12 +12,13 @@ import torch
 from finback_kernels.attention import latent_attention_hopper as latent
 from finback_kernels.attention import sparse_attention_hopper as attention
 from finback_kernels.exchange import all_reduce_gpu
-from finback_kernels.gemm import few_gemm, few_plain, scaled_gemm, tiled_gemm
+from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts, scaled_gemm, tiled_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.cards import Feature
 from finback_kernels.indexer import indexer_hopper as indexer
 from finback_kernels.mhc import advance_streams, wide_boundary
 from finback_kernels.moe import route_few
+from finback_kernels.vision import patch_attention_hopper as patches
 
 TRITON, NCCL, CUBLAS, BY_LAYOUT = "Triton", "NCCL", "cuBLAS", "the weight's layout"
 _CUDA, _WGMMA = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA
@@ -43,6 +44,7 @@ PROVIDERS = {
     "gemm": (  # each call of those
         Provider(few_gemm.DOWN_SOURCE, _WGMMA, few_gemm.fits_down),
         Provider(few_gemm.SOURCE, _WGMMA, few_gemm.fits),
+        Provider(nvfp4_experts.SOURCE, _CUDA, nvfp4_experts.fits),
         Provider(BY_LAYOUT),
     ),
     "plain_linear": (
@@ -76,6 +78,10 @@ PROVIDERS = {
     "latent_attention": (
         Provider(latent.SOURCE, _WGMMA, latent.fits),
         Provider(TRITON),
+    ),
+    "patch_attention": (
+        Provider(patches.SOURCE, _WGMMA, patches.fits),
+        Provider("PyTorch"),
     ),
     "select_entries": (
         Provider(indexer.SCORES, _WGMMA, indexer.fits, partners=(indexer.SELECT,)),

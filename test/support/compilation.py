@@ -25,16 +25,20 @@ import torch
 import triton
 
 import finback_kernels
-from finback.bench.presets import PRESETS
+from finback.bench.presets import PRESETS, V41_VISION
 from finback.parallel import symmetric
 from finback.parallel.megamoe import SymmetricTransport
 from finback.worker.layout import Stage
 from finback.worker.precompile.tracing import META, meta_runner
 from finback.worker.warm_up import passes, run_padding
+from finback_kernels.formats import Format, Layout, empty_rows
 from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.dry_run import simulate
 from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
+from finback_kernels.matrices import empty_matrix
+from finback_kernels.moe.experts import Experts, routed_experts
+from finback_kernels.moe.router import Routing
 from finback_kernels.sampling.logprobs import Queries, score_tokens
 from finback_kernels.sampling.masking import WORD_BITS, mask_logits
 from finback_kernels.step.speculation import cut_drafts
@@ -70,7 +74,7 @@ def launches():
     v41 = json.loads((Path(tiny_config().model_path) / "config.json").read_text())
     real = {"json_model_override_args": dry_run.REAL_WIDTHS, "page_size": 64}
     yield v41, real | {"speculative_algorithm": "DSPARK"}
-    yield v41, real | {"tp_size": 8}
+    yield v41 | V41_VISION, real | {"tp_size": 8}
     yield v41, real | {"tp_size": 8, "attn_dp_size": 8, "moe_a2a_backend": "megamoe"}
     yield few_layers("v4-slice", 4), {"page_size": 128, "speculative_algorithm": "EAGLE", "tp_size": 2, "ep_size": 2}
     yield few_layers("v32-slice", 4), {"dsa_topk_backend": "flashinfer", "tp_size": 2, "moe_a2a_backend": "megamoe"}
@@ -132,6 +136,8 @@ def run_family(settings, flags, every_size):
     ranks, features = dry_run.last_rank(config), cards.features(META)
     on_hopper = cards.Feature.WGMMA in features
     runner = meta_runner(config, with_peer_kernels(ranks, config, on_hopper) if features else ranks)
+    if config.vision:
+        runner.stages.model.tower.encode(torch.empty(42, 42, 3, dtype=torch.uint8, device=META))
     steps = passes(runner)
     for stage in Stage:
         own = [step for step in steps if step[0].stage is stage]
@@ -147,6 +153,15 @@ def run_unwarmed_ops():
     ids = words.new_empty(2)
     score_tokens(logits, ids, Queries(ids[:1], logits.new_empty(1), ids, ids), 5)
     cut_drafts(logits.new_empty(256, 5), ids, (ids,) * 3, 1, 1, 6, (1, 0, 0))
+
+
+def run_nvfp4_experts():
+    """Without a checkpoint to ask, NVFP4 is taken to fold."""
+    shapes = (48, 4608, 5120), (48, 5120, 2304)
+    experts = Experts(*(empty_matrix(Layout.BLOCKS, Format.Q4C, each, torch.bfloat16, META) for each in shapes), 10.0)
+    for count in (1, 64):
+        x, ids = torch.empty(count, 5120, device=META), torch.empty(48, count, dtype=torch.int32, device=META)
+        routed_experts.kernel(empty_rows(x), Routing(ids[:6].T, x[:, :6], ids[:, 0], ids), experts, True)
 
 
 def record_launches(number, every_size):
@@ -190,6 +205,7 @@ def record_launches(number, every_size):
         patch.setattr(cards, "_withdrawn", lambda device: {"tiled_gemm.cu", "scaled_gemm"})
         run_family(*next(launches()), every_size)
     run_unwarmed_ops()
+    run_nvfp4_experts()
     return {name: list(by_key.values()) for name, by_key in variants.items()}, layouts
 
 

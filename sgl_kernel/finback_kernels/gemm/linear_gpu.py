@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finback_kernels import providers
 from finback_kernels.formats import Layout, Matrix, Rows, empty_rows
-from finback_kernels.gemm import few_gemm, few_plain
+from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts
 from finback_kernels.gemm.block_gemm import block_gemm
 from finback_kernels.gemm.scaled_gemm import scaled_gemm
 from finback_kernels.gemm.tiled_gemm import tiled_gemm
@@ -61,6 +61,8 @@ def gemm(
         few_gemm.few_gemm(call, out)
     elif provider == few_gemm.DOWN_SOURCE:
         few_gemm.few_down(call, out)
+    elif provider == nvfp4_experts.SOURCE and lists is not None:
+        nvfp4_experts.nvfp4_experts(_as_rows(x, weight), weight, out, lists, limit)
     elif weight.layout is Layout.TILES:
         tiling = choose_tiling(weight, len(values), lists, limit is not None, aside)
         tiled_gemm(x if tiling.quantizes(weight) else _as_rows(x, weight), weight, out, tiling, lists, limit)

@@ -57,7 +57,10 @@ def test_the_tiled_gemm_compiles_in_each_role_for_each_kind_of_weights(report):
 def test_blackwell_gets_the_files_that_need_no_wgmma_and_no_untrusted_product():
     report = report_of("compilation", "--card", "103", r"\.cu|latent_attention_kernel")
     assert not faults(report), "\n".join(map(str, faults(report)))
-    assert compiled_for(report, 103) == WITHOUT_WGMMA | {"latent_attention_gpu.latent_attention_kernel"}
+    assert compiled_for(report, 103) == WITHOUT_WGMMA | {
+        "nvfp4_experts.cu",
+        "latent_attention_gpu.latent_attention_kernel",
+    }
 
 
 def test_triton_kernels_leave_to_the_helpers_what_older_cards_lack():

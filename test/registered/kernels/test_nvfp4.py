@@ -5,13 +5,17 @@ import torch
 
 from finback_kernels.formats import Format, Layout, Matrix
 from finback_kernels.gemm.linear import linear, quantize_rows
+from finback_kernels.gemm.linear_gpu import gemm
+from finback_kernels.gemm.tilings import Lists
 from finback_kernels.moe.experts import Experts, project_down, routed_experts, swiglu
 from support.kernels import assert_rows_close
 from support.matrices import random_routing
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 register_cpu_ci(est_time=3)
-register_cuda_ci(est_time=10)
+register_cuda_ci(est_time=25)
+
+GPU = pytest.mark.gpu
 
 
 def nvfp4_matrix(count, num_outputs, num_inputs, device, gain=1.0):
@@ -32,20 +36,37 @@ def test_every_value_is_exact(kernel_device, num_inputs):
     assert torch.equal(linear.kernel(x, matrix).float(), matrix.dequantize(0).T)
 
 
-def test_experts_clamp_after_their_own_global_scales(kernel_device):
-    from finback_kernels.gemm.linear_gpu import gemm
-    from finback_kernels.gemm.tilings import Lists
+@pytest.mark.parametrize("num_inputs", [96, pytest.param(288, marks=GPU), pytest.param(2304, marks=GPU)])
+def test_every_value_of_an_expert_is_exact(kernel_device, num_inputs):
+    matrix = nvfp4_matrix(1, 80, num_inputs, kernel_device)
+    matrix = matrix._replace(global_scales=matrix.global_scales.log2().round().exp2())
+    lists = Lists.of(random_routing(num_inputs, 1, 1, kernel_device))
+    out = gemm(torch.eye(num_inputs, device=kernel_device).bfloat16(), matrix, lists)
+    assert torch.equal(out.float(), matrix.dequantize(0).T)
 
-    gate_up, down = nvfp4_matrix(4, 192, 128, kernel_device, gain=10.0), nvfp4_matrix(4, 128, 96, kernel_device)
-    x = quantize_rows.kernel(torch.randn(5, 128, device=kernel_device).bfloat16(), True)
-    assert ((x.dequantize()[:, 0] @ gate_up.dequantize(0).T).abs() > 10).float().mean() > 0.03
-    routing, experts = random_routing(5, 4, 2, kernel_device), Experts(gate_up, down, 10.0)
+
+@pytest.mark.parametrize(
+    ("count", "hidden_size", "width", "num_tokens"),
+    [
+        (4, 128, 96, 5),
+        *(pytest.param(8, 5120, 2304, num_tokens, marks=GPU) for num_tokens in (1, 7, 32, 128, 600)),
+        *(pytest.param(70, 7168, 384, num_tokens, marks=GPU) for num_tokens in (1, 64)),
+    ],
+)
+def test_experts_clamp_after_their_own_global_scales(kernel_device, count, hidden_size, width, num_tokens):
+    gate_up = nvfp4_matrix(count, 2 * width, hidden_size, kernel_device, gain=10.0)
+    down = nvfp4_matrix(count, hidden_size, width, kernel_device)
+    x = quantize_rows.kernel(torch.randn(num_tokens, hidden_size, device=kernel_device).bfloat16(), True)
+    values = x.dequantize()[:, 0]
+    assert ((values @ gate_up.dequantize(0).T).abs() > 10).float().mean() > 0.03
+    routing, experts = random_routing(num_tokens, count, 2, kernel_device), Experts(gate_up, down, 10.0)
     hidden = gemm(x, gate_up, Lists.of(routing), experts.limit)
     out = routed_experts.kernel(x, routing, experts, True).flatten(0, 1)
-    for pair, index in enumerate(routing.experts.flatten().tolist()):
-        row, factor = x.dequantize()[pair // 2], routing.weights.flatten()[pair]
-        assert_rows_close(hidden[pair, None], swiglu(row, factor, experts, index, torch.bfloat16), 0.016)
-        assert_rows_close(out[pair, None], project_down(hidden[pair, None], experts, index, True), 0.008)
+    for index in routing.experts.unique().tolist():
+        pairs = routing.pairs[index, : routing.counts[index]]
+        factors = routing.weights.flatten()[pairs, None]
+        assert_rows_close(hidden[pairs], swiglu(values[pairs // 2], factors, experts, index, torch.bfloat16), 0.016)
+        assert_rows_close(out[pairs], project_down(hidden[pairs], experts, index, True), 0.008)
 
 
 if __name__ == "__main__":

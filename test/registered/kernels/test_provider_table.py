@@ -135,7 +135,7 @@ def test_the_indexers_scores_are_withdrawn_with_its_selection():
 
 def test_the_table_lists_every_cuda_file_and_no_two_share_a_name():
     rows = [provider for choices in providers.PROVIDERS.values() for provider in choices]
-    listed = {name for row in rows for name in (row.name, *row.partners)} - OTHERS - {"scaled_gemm"}
+    listed = {name for row in rows for name in (row.name, *row.partners)} - OTHERS - {"scaled_gemm", "PyTorch"}
     assert sorted(listed) == sorted(path.name for path in Path(providers.__file__).parent.rglob("*.cu"))
 
 

@@ -1,21 +1,20 @@
 """The image tower and its aligner, from a canvas to the vectors of its span. Every rank holds all of it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finback.config.vision import VisionConfig
 from finback.errors import StartupError
 from finback.models.allocator import Allocator
-from finback_kernels.elementwise.norm import rms_norm
+from finback_kernels.elementwise.gqa_layer import add_rms_norm, swiglu
+from finback_kernels.vision.patch_attention import patch_attention
 
 EPS = 1e-6
-# Both are fused. cuDNN's is left out, since it builds a kernel for each new size of image while the streams wait.
-ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class Affine(NamedTuple):
@@ -29,20 +28,6 @@ class Affine(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
-
-
-def _allocate_qkv(allocator: Allocator, vision: VisionConfig) -> Affine:
-    """RoPE pairs a head's channels i and i + d/2. Here they become neighbours, which changes no score."""
-    width = vision.hidden_size
-
-    def paired(stored: Tensor) -> Tensor:
-        halves = stored[: 2 * width].unflatten(0, (2 * vision.num_attention_heads, 2, -1))
-        return torch.cat([halves.transpose(1, 2).flatten(0, 2), stored[2 * width :]])
-
-    def allocate(name: str, *shape: int) -> Tensor:
-        return allocator.place(allocator.empty(*shape), allocator.part(name, *shape), convert=paired)
-
-    return Affine(allocate("attn.wqkv.weight", 3 * width, width), allocate("attn.wqkv.bias", 3 * width))
 
 
 @dataclass(frozen=True)
@@ -60,7 +45,7 @@ class Block:
         width, inner = vision.hidden_size, vision.intermediate_size
         return cls(
             attention_norm=allocator.gain("norm1.weight", width),
-            qkv=_allocate_qkv(allocator, vision),
+            qkv=Affine.allocate(allocator, "attn.wqkv", 3 * width, width),
             output=Affine.allocate(allocator, "attn.wo", width, width),
             mlp_norm=allocator.gain("norm2.weight", width),
             gate_up=allocator.values("mlp.w1.weight", 2 * inner, width),
@@ -68,18 +53,12 @@ class Block:
             num_heads=vision.num_attention_heads,
         )
 
-    def __call__(self, x: Tensor, turns: Tensor) -> Tensor:
-        x = x + self.output(self._attend(rms_norm(x, self.attention_norm, EPS), turns))
-        normed = rms_norm(x, self.mlp_norm, EPS)
-        gate, up = (functional.linear(normed, weight) for weight in self.gate_up.chunk(2))
-        return x + functional.linear(functional.silu(gate, inplace=True).mul_(up), self.down)
-
-    def _attend(self, x: Tensor, turns: Tensor) -> Tensor:
-        qkv = self.qkv(x).view(len(x), 3, self.num_heads, -1)
-        pairs = torch.view_as_complex(qkv[:, :2].float().unflatten(-1, (-1, 2)))
-        qkv[:, :2] = torch.view_as_real(pairs * turns[:, None, None]).flatten(-2)
-        q, k, v = qkv.permute(1, 2, 0, 3)[:, None]
-        return functional.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
+    def __call__(self, x: Tensor, update: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:
+        """Takes and returns the stream with an update that is still to be added, so that the next norm adds it."""
+        x, normed = add_rms_norm(x, update[:, None], 1.0, self.attention_norm, EPS)
+        update = self.output(patch_attention(self.qkv(normed).view(len(x), 3, self.num_heads, -1), rotations))
+        x, normed = add_rms_norm(x, update[:, None], 1.0, self.mlp_norm, EPS)
+        return x, functional.linear(swiglu(functional.linear(normed, self.gate_up)), self.down)
 
 
 @dataclass(frozen=True)
@@ -119,25 +98,31 @@ class Tower:
 
     def encode(self, canvas: Tensor) -> Tensor:
         """uint8 [H, W, 3] to the span's vectors [T, D]."""
+        return next(span for span in self.passes(canvas) if span is not None)
+
+    def passes(self, canvas: Tensor) -> Iterator[Tensor | None]:
+        """`encode`, a layer at a time. The last yields the result."""
         patches = _tiles(self.levels[canvas.int()], self.vision.patch_size)
         num_rows, num_columns, _ = patches.shape
-        x, turns = self.patch_projection(patches.flatten(0, 1)), self._turns(num_rows, num_columns)
-        with sdpa_kernel(ATTENTION_BACKENDS):
-            for block in self.blocks:
-                x = block(x, turns)
-        grid, ratio = rms_norm(x, self.norm, EPS).view(num_rows, num_columns, -1), self.vision.downsample_ratio
+        update, rotations = self.patch_projection(patches.flatten(0, 1)), self._rotations(num_rows, num_columns)
+        x, ratio = torch.zeros_like(update), self.vision.downsample_ratio
+        for block in self.blocks:
+            x, update = block(x, update, rotations)
+            if block is not self.blocks[-1]:
+                yield None
+        grid = add_rms_norm(x, update[:, None], 1.0, self.norm, EPS)[1].view(num_rows, num_columns, -1)
         cells = _tiles(functional.pad(grid, (0, 0, 0, -num_columns % ratio, 0, -num_rows % ratio)), ratio)
         first, second = self.aligner
         rows = torch.cat([second(functional.gelu(first(cells))), self.newline.expand(len(cells), 1, -1)], 1)
-        return torch.cat([self.start[None], rows.flatten(0, 1), self.end[None]])
+        yield torch.cat([self.start[None], rows.flatten(0, 1), self.end[None]])
 
-    def _turns(self, num_rows: int, num_columns: int) -> Tensor:
-        """Complex [patches, d/2]: half of a head's pairs turn with the patch's row, and half with its column."""
+    def _rotations(self, num_rows: int, num_columns: int) -> Tensor:
+        """Cosines and sines [patches, 2, d/2]. Half of the pairs turn with the patch's row, half with its column."""
         count, device = self.vision.hidden_size // self.vision.num_attention_heads // 4, self.levels.device
         frequencies = self.vision.rope_theta ** -(torch.arange(count, device=device) / count)
         patches = torch.arange(num_rows * num_columns, device=device)[:, None]
         angles = torch.cat([patches // num_columns * frequencies, patches % num_columns * frequencies], 1)
-        return torch.complex(angles.cos(), angles.sin())
+        return torch.stack([angles.cos(), angles.sin()], 1)
 
 
 def _tiles(grid: Tensor, side: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""The ops of the image tower that no other model has."""
