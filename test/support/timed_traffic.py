@@ -1,7 +1,7 @@
 """A real scheduler under closed-loop traffic, on a simulated clock and a modelled card."""
 
 from array import array
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +24,7 @@ class Card:
     launch: float = 0.7  # more for a step with prompts
     context: float = 12.0  # more for 8,192 tokens after 131,072
     scale: float = 1.0
+    tower: float = 40.0  # for an image of the largest size
 
     def milliseconds(self, plan, position):
         body, tail = plan.decode_bucket or plan.body_bucket, plan.decode_bucket or plan.tail_bucket
@@ -42,20 +43,22 @@ class Stream:
 
 
 class TimedTraffic:
-    def __init__(self, card=Card(), step_time_budget=55.0, num_groups=1, noise=0.02, speculation=None):
+    def __init__(self, card=Card(), step_time_budget=55.0, num_groups=1, noise=0.02, speculation=None, vision=None):
         graphs = {"cuda_graph_bs_prefill": BUCKETS, "cuda_graph_bs_tail": BUCKETS[:16]}
         graphs |= {"cuda_graph_bs_decode": DECODE_BUCKETS, "tp_size": num_groups, "attn_dp_size": num_groups}
-        graphs |= {"speculation": speculation}
+        graphs |= {"speculation": speculation, "vision": vision}
         config = make_config(128, 64, 8192, True, context_length=2**20, step_time_budget=step_time_budget, **graphs)
         self.scheduler = Scheduler(config, Capacity(256, 40_000, 4000))
         self.card, self.noise, self.now = card, noise, 0.0
         self.streams, self.steps = [], []  # a step is its first group's plan, and its milliseconds
         self.random = np.random.default_rng(0)
         self._in_flight = deque()
+        self.vision, self.tower_layers = vision, Counter()  # that each group has run, by image
 
-    def submit(self, input_len, output_len, then=None):
+    def submit(self, input_len, output_len, then=None, images=()):
         ids = array("i", [len(self.streams)]) * input_len
-        self.scheduler.submit(Generate(len(self.streams), ids.tobytes(), Sampling(max_new_tokens=output_len)))
+        sampling = Sampling(max_new_tokens=output_len)
+        self.scheduler.submit(Generate(len(self.streams), ids.tobytes(), sampling, images=images))
         self.streams.append(Stream(self.now, then=then))
         return self.streams[-1]
 
@@ -70,6 +73,7 @@ class TimedTraffic:
         position = max((tokens.start for plan in plans for tokens in plan.tokens), default=0)
         draft = self.card.draft_milliseconds(max(plans[0].group_drafts, default=0), plans[0].draft_depth)
         milliseconds = stall + draft + self.card.milliseconds(plans[0], position) * self.random.normal(1, self.noise)
+        milliseconds += max(self.run_tower(group, plan) for group, plan in enumerate(plans))
         self.now += milliseconds
         self.steps.append((plans[0], milliseconds))
         for group, plan in enumerate(plans):
@@ -90,6 +94,15 @@ class TimedTraffic:
                 self.streams[key].times += [self.now] * count
             if not isinstance(item, Decoded) and item.finish and self.streams[item.key].then:
                 self.streams[item.key].then()
+
+    def run_tower(self, group, plan):
+        """Its milliseconds, if every image is of the largest size."""
+        if self.vision is None:
+            return 0.0
+        depth, before = self.vision.num_hidden_layers, self.tower_layers.total()
+        wanted = [(each.image, each.stop) for each in plan.tower_layers] + [(each.image, depth) for each in plan.images]
+        self.tower_layers |= Counter({(group, image.digest): stop for image, stop in wanted})
+        return self.card.tower * (self.tower_layers.total() - before) / depth
 
     def verify(self, plan):
         """A test with a drafter gives the step's runs."""

@@ -15,7 +15,7 @@ import msgspec
 from finback import __version__
 from finback.bench.costs import COST_MODELS, tower_cost
 from finback.bench.links import MAX_PREFILL_BYTES, link_seconds
-from finback.bench.presets import V41_VISION, Workload
+from finback.bench.presets import IMAGE_TOKENS, V41_VISION, Workload
 from finback.bench.timing import Timer, Timing, is_long_prefill
 from finback.bench.trace import read_trace
 from finback.config import Config, resolve_config
@@ -80,7 +80,9 @@ class Benchmark:
                 f"peak memory {_gigabytes(run['memory']['peak_bytes'])}; "
                 f"{run['compilations_since_ready']} compilations since ready"
             )
-            if self._profiles and len(self._runs) == 1:  # last, since the profiler stays attached and slows launches
+            if self._profiles and (
+                len(self._runs) == 1 or vision
+            ):  # last, since the profiler stays attached and slows launches
                 self._profile(timer, workloads, run["workloads"])
 
     def _profile(self, timer: Timer, workloads: list[Workload], rows: Json) -> None:
@@ -160,10 +162,11 @@ def drafter_flags(flags: Json, config: Config, workloads: list[Workload]) -> Jso
 
 
 def image_flags(flags: Json, config: Config) -> tuple[Json, VisionConfig]:
-    """The flags of an engine with V4.1's image tower. Steps with images replay no graph, so it captures none."""
+    """The flags of an engine with V4.1's image tower, which captures only the graphs that one image uses."""
+    graphs = {"decode": {"backend": "disabled"}, "prefill": {"bs": [IMAGE_TOKENS]}}
     flags = flags | {
         "json_model_override_args": V41_VISION | (config.json_model_override_args or {}),
-        "disable_cuda_graph": True,
+        "cuda_graph_config": graphs,
     }
     if (vision := resolve_config(**flags).vision) is None:
         raise StartupError("the image workloads need a preset of V4.1, without --language-model-only")

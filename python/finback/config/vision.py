@@ -1,11 +1,14 @@
 """V4.1's image tower as `config.json` describes it, and the sizes that follow for an image."""
 
 import math
-from typing import Annotated, NamedTuple
+from collections import OrderedDict
+from typing import Annotated, Generic, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
 
 from finback.config.flags import Count, Index
+
+Value = TypeVar("Value")
 
 MIN_SPAN = 4  # tokens: one cell and the three delimiters
 CACHED_IMAGES = 16  # a rank keeps the vectors of this many images of the largest size, or of more that are smaller
@@ -49,6 +52,11 @@ class VisionConfig(Struct, frozen=True, kw_only=True):
         """Of its span: each row of cells ends in a newline, between a start and an end."""
         return math.ceil(canvas.height / self.cell_size) * (math.ceil(canvas.width / self.cell_size) + 1) + 2
 
+    def layer_flop(self, canvas: Size) -> int:
+        """Of one layer of the tower: its linear maps, and attention among all patches."""
+        num_patches, width = canvas.width * canvas.height // self.patch_size**2, self.hidden_size
+        return 2 * num_patches * width * (4 * width + 3 * self.intermediate_size + 2 * num_patches)
+
     def canvas_for(self, size: Size) -> Size:
         """The floors fall on rounding edges, so the order of operations is DeepSeek's."""
         patch, cell, limit = self.patch_size, self.cell_size, self.max_image_tokens
@@ -69,3 +77,26 @@ class VisionConfig(Struct, frozen=True, kw_only=True):
             return self.largest_canvas
         factor = min(math.floor(columns) * cell / width, math.floor(rows) * cell / height)
         return Size(math.floor(width * factor / patch) * patch, math.floor(height * factor / patch) * patch)
+
+
+class ImageCache(Generic[Value]):
+    """The encoded images of a rank, by digest. The scheduler keeps one without values, to know which they are."""
+
+    def __init__(self, vision: VisionConfig) -> None:
+        self._max_tokens = CACHED_IMAGES * vision.max_image_tokens
+        self._entries: OrderedDict[bytes, tuple[int, Value]] = OrderedDict()  # the least recently used first
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._entries
+
+    def add(self, digest: bytes, num_tokens: int, value: Value) -> None:
+        self._entries[digest] = num_tokens, value
+        while sum(size for size, _ in self._entries.values()) > self._max_tokens:
+            self._entries.popitem(last=False)
+
+    def use(self, digest: bytes) -> Value:
+        self._entries.move_to_end(digest)
+        return self._entries[digest][1]
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -86,6 +86,13 @@ class ImageRows(Struct, frozen=True, array_like=True):
     image: Image
 
 
+class TowerLayers(Struct, frozen=True, array_like=True):
+    """Takes an image through the tower's layers up to `stop`, ahead of its chunks. A rank has one image under way."""
+
+    image: Image
+    stop: int
+
+
 class PromptLogprobsSpan(Struct, frozen=True, array_like=True):
     """Asks for the logprobs of the prompt token after each of a chunk's tokens `start:stop`."""
 
@@ -152,13 +159,13 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     copies: Copies | None = None
     images: tuple[ImageRows, ...] = ()
     pipeline: PipelineInputs | None = None
+    tower_layers: tuple[TowerLayers, ...] = ()  # they run before `images` are looked up
 
     # The rest is the same for all the attention groups of a replica. The tuples have an entry for each group.
     group_tokens: tuple[int, ...] = ()  # the sum of its `counts`, less its cut drafts
     group_tail_tokens: tuple[int, ...] = ()  # likewise of `tail_counts`; if all are 0, the tail stage is skipped
     group_drafts: tuple[int, ...] = ()  # its DECODE segments, or in a pipeline all that sample, if the drafter runs
     decoding: bool = False  # every segment of every group is DECODE
-    has_images: bool = False  # some group has `images`. No graph holds their work, so the body and the tail are eager
 
     # The padded token counts to replay a graph at, or 0 to run that stage eagerly.
     decode_bucket: int = 0  # only if `decoding`; covers both stages

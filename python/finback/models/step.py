@@ -73,7 +73,7 @@ class Step:
     host: Host
     dp: DpGeometry = field(default_factory=DpGeometry)  # of this stage, so the tail has its own
     top_k_provider: str = OWN_TOP_K
-    images: StepImages | None = None  # None if all is text, as it is in every graph
+    images: StepImages | None = None  # None in a decode step, and for a model without a tower
     choices: ChoiceLog | None = None  # if the server records them for trainers
     # In a pipeline, the tensors [T, ...] of `Model.declare_crossing`: from the stage before, and for the next to fill.
     received: dict[str, Tensor] = field(default_factory=dict)

@@ -5,13 +5,14 @@ import numpy as np
 from finback.config import Config
 from finback.config.window import pages_for
 from finback.messages.plans import SegmentKind, StepResult
-from finback.messages.requests import Finish, Logprobs, Output, Ready
+from finback.messages.requests import Finish, Image, Logprobs, Output, Ready
 from finback.scheduler.decoding import Decoding
 from finback.scheduler.draft_counts import DraftCounts
 from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch, RunningRequest
 from finback.scheduler.request import FAILED_SAMPLES, Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
-from finback.scheduler.step_budget import Backlog
+from finback.scheduler.step_budget import Backlog, StepSize
+from finback.scheduler.tower import TowerQueue
 
 
 class RunningBatch:
@@ -36,6 +37,7 @@ class RunningBatch:
         self._first_row = rows.start
         self._lengths = decoding.lengths.part(rows)
         self.draft_counts = config.speculation and DraftCounts(config.speculation.num_drafts)
+        self._tower = TowerQueue(config.vision) if config.vision else None
         self._pages_per_step = pages_for(config.verify_width, config.page_size)  # the most that a decoding request adds
 
     @property
@@ -59,7 +61,8 @@ class RunningBatch:
                 num_tokens += known - position
                 num_tail_tokens += known - max(position, running.request.floor)
                 furthest = max(furthest, position)
-        return Backlog(num_tokens, num_tail_tokens, furthest)
+        tower_work = sum(map(self._tower.work_left, self._due_images())) if self._tower else 0.0
+        return Backlog(num_tokens, num_tail_tokens, furthest, tower_work)
 
     def admit(self, request: Request, match: PrefixMatch) -> RunningRequest:
         running = self._kv_cache.admit(request, self.free_req_indices.pop(), match)
@@ -126,14 +129,18 @@ class RunningBatch:
         )
         return sum(max(0, count) for count in missing) <= self._kv_cache.main.available
 
-    def schedule(self, scheduled: ScheduledBatch, crossing: list[int], step_tokens: int) -> None:
+    def schedule(self, scheduled: ScheduledBatch, crossing: list[int], size: StepSize) -> None:
         """Completes a batch of decode segments, of which `crossing` need pages. `can_decode` must have held."""
         for req_index in crossing:
             running, length = self.running[req_index], self._lengths.planned.item(req_index)
             self._confirm(running)  # which frees a window page for the new one
             self._lengths.covered[req_index] = self._kv_cache.extend(running, length, length, scheduled)
         if self.prefilling:
-            self._add_chunks(scheduled, max(1, step_tokens - scheduled.num_tokens))
+            if self._tower and size.tower_work is not None:
+                self._tower.schedule_ahead(scheduled, self._due_images(), size.tower_work)
+            self._add_chunks(scheduled, max(1, size.num_tokens - scheduled.num_tokens), size.tower_work is not None)
+            if self._tower:
+                self._tower.note_chunks(scheduled)
         if scheduled.req_indices:
             self._num_steps += 1
             self.num_in_flight += 1
@@ -215,7 +222,18 @@ class RunningBatch:
             self.retire(running, has_failed=output.finish in FAILED_SAMPLES.values())
         return [output]
 
-    def _add_chunks(self, scheduled: ScheduledBatch, budget: int) -> None:
+    def _due_images(self) -> list[Image]:
+        assert self._tower is not None
+        planned = self._lengths.planned
+        upcoming = (
+            image
+            for running in self.prefilling
+            for image in running.request.images
+            if image.stop > planned.item(running.req_index)
+        )
+        return list(self._tower.due(upcoming))
+
+    def _add_chunks(self, scheduled: ScheduledBatch, budget: int, awaits_tower: bool) -> None:
         """Half of the budget is the oldest prefill's, so that it ends; the rest goes to the shortest first."""
         ready = [running for running in self.prefilling if not self._kv_cache.is_loading(running)]
         if not ready:
@@ -229,8 +247,11 @@ class RunningBatch:
         for running in sorted(remaining, key=lambda running: min([remaining[running], *self.awaited.get(running, ())])):
             if running is oldest:
                 budget += reserved
-            if budget:
-                budget -= self._add_chunk(scheduled, running, min(budget, remaining[running]))
+            count, start = min(budget, remaining[running]), self._lengths.planned.item(running.req_index)
+            if self._tower and awaits_tower:
+                count = self._tower.reach(running.request.images, start, start + count) - start
+            if count:
+                budget -= self._add_chunk(scheduled, running, count)
 
     def _add_chunk(self, scheduled: ScheduledBatch, running: RunningRequest, count: int) -> int:
         """Returns how many of `count` tokens the window pool had room for."""

@@ -20,7 +20,7 @@ from finback.scheduler.free_list import Pages
 from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch, RunningRequest
 from finback.scheduler.request import Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
-from finback.scheduler.step_budget import Backlog
+from finback.scheduler.step_budget import Backlog, StepSize
 
 ABORTED = Finish("abort", "Aborted")
 QUEUE_FULL = Finish("abort", "The request queue is full.", 503)
@@ -155,9 +155,9 @@ class GroupScheduler:
             self._admit(gradually=is_awaited)
         return True
 
-    def schedule(self, scheduled: ScheduledBatch, crossing: list[int], step_tokens: int) -> None:
+    def schedule(self, scheduled: ScheduledBatch, crossing: list[int], size: StepSize) -> None:
         """Completes its part of the next step, which `Decoding.schedule` has begun."""
-        self._batch.schedule(scheduled, crossing, step_tokens)
+        self._batch.schedule(scheduled, crossing, size)
 
     def reserve_drafts(self, scheduled: ScheduledBatch, req_indices: np.ndarray, depth: int) -> bytes:
         return self._batch.reserve_drafts(scheduled, req_indices, depth)

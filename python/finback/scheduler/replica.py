@@ -65,7 +65,7 @@ class Replica:
         size = self._step_size(batches)
         for index, group in enumerate(self.groups):
             if are_ready[index]:
-                group.schedule(batches[index], crossing[index], size.num_tokens)
+                group.schedule(batches[index], crossing[index], size)
         if not any(scheduled.req_indices for scheduled in batches):
             # With nothing else to run, a step may as well wait on the device for pages that are on their way.
             hurried = [] if self._steps else [cache.stop_waiting() for cache in self._host_caches]
@@ -149,7 +149,6 @@ def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftCho
     tokens = tuple(scheduled.num_tokens for scheduled in batches)
     tail_tokens = tuple(scheduled.num_tail_tokens for scheduled in batches)
     decoding = not any(scheduled.tokens for scheduled in batches)
-    has_images = not decoding and any(scheduled.images for scheduled in batches)
     decode_bucket = body_bucket = tail_bucket = 0
     runs_drafter = config.speculation is not None and (drafting.depth or config.speculation.lookahead)
     drafters = tuple(scheduled.num_decodes for scheduled in batches) if runs_drafter else ()
@@ -157,7 +156,7 @@ def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftCho
     longest = config.cuda_graph_max_seq_len_prefill
     if decoding:
         decode_bucket = _bucket(config.decode_buckets, max(tokens))
-    elif not has_images and (longest is None or all(scheduled.max_context <= longest for scheduled in batches)):
+    elif longest is None or all(scheduled.max_context <= longest for scheduled in batches):
         body_bucket = _bucket(config.cuda_graph_bs_prefill, max(tokens))
         if config.enable_decoder_swa_bounded_replay and any(tail_tokens):
             tail_bucket = _bucket(config.cuda_graph_bs_tail, max(tail_tokens))
@@ -175,11 +174,11 @@ def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftCho
             max_context=scheduled.max_context,
             num_cut_drafts=scheduled.num_cut_drafts,
             images=scheduled.images,
+            tower_layers=scheduled.tower_layers,
             group_tokens=tokens,
             group_tail_tokens=tail_tokens,
             group_drafts=drafters,
             decoding=decoding,
-            has_images=has_images,
             decode_bucket=decode_bucket,
             body_bucket=body_bucket,
             tail_bucket=tail_bucket,

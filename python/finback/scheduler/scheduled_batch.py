@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from finback.config import Config
-from finback.messages.plans import IMAGE_MARK, Admit, ImageRows, PromptLogprobsSpan, SegmentKind, Tokens
+from finback.messages.plans import IMAGE_MARK, Admit, ImageRows, PromptLogprobsSpan, SegmentKind, Tokens, TowerLayers
 from finback.scheduler.kv_cache import RunningRequest, pack_triple
 
 _int32 = struct.Struct("i").pack
@@ -42,6 +42,8 @@ class ScheduledBatch(msgspec.Struct):
     admits: list[Admit] = []
     prompt_logprobs: list[PromptLogprobsSpan] = []
     images: tuple[ImageRows, ...] = ()
+    tower_layers: tuple[TowerLayers, ...] = ()
+    tower_work: float = 0.0  # for both, in images of the largest size
     pages: bytearray = bytearray()
     window_pages: bytearray = bytearray()
 

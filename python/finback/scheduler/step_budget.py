@@ -15,6 +15,7 @@ MAX_STRETCH = 3.25
 # The wait of prompts of this many tokens weighs as much as that of one decoding request.
 TOKENS_PER_WAITER = 512
 MAX_WEIGHED_DECODERS = 64  # of a group. A larger batch has no steps to spare for prompts that are put off
+MIN_TOWER_SHARE = 0.3  # of the time that a step has for prompts
 EAGER_SIZES = tuple(size << shift for shift in range(7, 13) for size in (2, 3))
 
 
@@ -24,11 +25,13 @@ class Backlog(NamedTuple):
     num_tokens: int = 0
     num_tail_tokens: int = 0
     position: int = 0  # the furthest that any has got
+    tower_work: float = 0.0  # that is due, in images of the largest size
 
 
 class StepSize(NamedTuple):
     num_tokens: int  # the most of each group
     is_spread: bool = False  # it could be larger, so prompts that are left waiting are no sign of overload
+    tower_work: float | None = None  # about the most of each group. Unless it is None, chunks wait for their images
 
 
 class StepBudget:
@@ -45,11 +48,12 @@ class StepBudget:
         most_decoding, longest = max(decode_tokens), max(backlog.num_tokens for backlog in backlogs)
         sizes = self._sizes[self._sizes >= most_decoding + MIN_PROMPT_TOKENS]
         sizes = sizes[: 1 + sizes.searchsorted(most_decoding + longest)]
-        if not most_decoding or len(sizes) <= 1:
+        tower_due = max(backlog.tower_work for backlog in backlogs)
+        if not most_decoding or len(sizes) <= (0 if tower_due else 1):
             return StepSize(self._config.chunked_prefill_size)
 
         # A row for each size, after one for a step that runs no prompt tokens, and a column for each group.
-        decoding, (waiting, waiting_tails, positions) = np.array(decode_tokens), np.array(backlogs).T
+        decoding, (waiting, waiting_tails, positions, _) = np.array(decode_tokens), np.array(backlogs).T
         prompt_tokens = np.clip(np.append(0, sizes)[:, None] - decoding, 0, waiting)
         tails = (decoding + prompt_tokens * waiting_tails / np.maximum(waiting, 1)).max(axis=1)
         work = Work(
@@ -65,7 +69,10 @@ class StepBudget:
 
         # Where launches outweigh the work, even the smallest size is over the budget, and larger ones cost little more.
         limit = max(self._config.step_time_budget, MAX_STRETCH * decode_time, 2 * times[0])
-        fits = times + doubts / 2 <= limit
+        # Images come first, since chunks wait for them. They get what the smallest size leaves, or enough to get on.
+        tower_time = self._times.cost.tower_milliseconds
+        tower_work = min(tower_due, max(limit - times[0], MIN_TOWER_SHARE * (limit - decode_time)) / tower_time)
+        fits = times + doubts / 2 + tower_work * tower_time <= limit
         fits[0] = True
         # The waiting prompts lose all of a step's time, and decoding requests only what it adds. So a short backlog
         # goes in small steps that share their weight reads with decoding, and a long one as fast as the budget allows.
@@ -74,4 +81,4 @@ class StepBudget:
         decoding_share = num_decoders / (num_decoders + (waiting + positions).sum() / TOKENS_PER_WAITER)
         loss_per_token = (times - doubts / 2 - decoding_share * decode_time) / prompt_tokens[1:].sum(axis=1)
         best = int(sizes[fits][loss_per_token[fits].argmin()])
-        return StepSize(best, is_spread=2 * best <= sizes[fits].item(-1))
+        return StepSize(best, is_spread=2 * best <= sizes[fits].item(-1), tower_work=tower_work)

@@ -15,7 +15,7 @@ FORGETTING = 1e-4  # a step; what has not been seen for minutes is in doubt agai
 
 # How large each term of `_terms` may be before any step is seen, as a standard deviation in milliseconds.
 _BEND_SPREADS = 1.5 + 0.003 * BENDS[:-1]
-_SPREADS = np.concatenate([[30, 50, 0.02, 0.04, 0.04, 0.02, 200], _BEND_SPREADS, _BEND_SPREADS])
+_SPREADS = np.concatenate([[30, 50, 0.02, 0.04, 0.04, 0.02, 200, 100], _BEND_SPREADS, _BEND_SPREADS])
 
 
 class Work(NamedTuple):
@@ -27,6 +27,7 @@ class Work(NamedTuple):
     body_tokens: np.ndarray | float  # padded to the bucket
     tail_tokens: np.ndarray | float  # likewise; 0 without decoder replay
     context: np.ndarray | float  # the sum of the prompt tokens' positions, which the indexer's time grows with
+    tower_work: np.ndarray | float = 0.0  # of the group with the most, in images of the largest size
 
 
 class StepCost:
@@ -41,6 +42,12 @@ class StepCost:
         """Each step's milliseconds, and their standard deviation."""
         terms = _terms(work)
         return terms @ self._weights, np.sqrt(((terms @ self._covariance) * terms).sum(axis=1))
+
+    @property
+    def tower_milliseconds(self) -> float:
+        """For an image of the largest size. While that is in doubt, it is thought slow."""
+        term = 1 + Work._fields.index("tower_work")
+        return max(self._weights.item(term) + self._covariance.item(term, term) ** 0.5 / 2, NOISE_MILLISECONDS)
 
     def observe(self, work: Work, milliseconds: float) -> None:
         (terms,) = _terms(work)

@@ -77,10 +77,11 @@ class StepTimes:
     def record(self, plan: Plan, batches: list[ScheduledBatch], result: StepResult) -> None:
         """Takes a finished step: any group's plan and result, and every group's batch."""
         self.num_steps += 1
-        if not result.seconds or plan.has_images:  # the tower's time says nothing of other steps
+        if not result.seconds:
             return
         seconds, most_tokens = result.seconds - result.draft_seconds, max(plan.group_tokens)
-        if plan.decoding:
+        tower_work = max(scheduled.tower_work for scheduled in batches)
+        if plan.decoding and not tower_work:
             self.decode.record(most_tokens, seconds, self.num_steps)
         if any(plan.group_drafts):
             self.drafts[plan.draft_depth].record(max(plan.group_drafts), result.draft_seconds, self.num_steps)
@@ -91,6 +92,7 @@ class StepTimes:
             body_tokens=most_tokens if plan.decoding else _padded(self._body_sizes, most_tokens),
             tail_tokens=self.padded_tail(max(plan.group_tail_tokens)),
             context=max(scheduled.prompt_context for scheduled in batches),
+            tower_work=tower_work,
         )
         self.cost.observe(work, seconds * 1e3)
         self._mean_work += MEAN_WEIGHT * (np.array(work) - self._mean_work)

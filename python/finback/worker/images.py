@@ -1,6 +1,6 @@
 """Gives a step the vectors of its image positions, from the model's tower or from a cache of its results."""
 
-from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -8,49 +8,63 @@ import torch
 from torch import Tensor
 
 from finback.config import Config
-from finback.config.vision import CACHED_IMAGES
-from finback.messages.plans import ImageRows
+from finback.config.vision import ImageCache, VisionConfig
+from finback.messages.plans import Plan
 from finback.messages.requests import Image
 from finback.worker.layout import StageLayout
 from finback.worker.sampler import upload
 
 
 class Tower(Protocol):
-    def encode(self, canvas: Tensor) -> Tensor:
-        """uint8 [H, W, 3] to the span's vectors [T, D]."""
+    def passes(self, canvas: Tensor) -> Iterator[Tensor | None]:
+        """Takes uint8 [H, W, 3], and yields after each layer: None, and after the last the span's vectors [T, D]."""
+
+
+def empty_vectors(config: Config, device: torch.device, *, has_tower: bool) -> Tensor:
+    """A row for each token of the largest step. Graphs read it, so text and images share them."""
+    num_tokens = max((config.max_step_tokens, *config.cuda_graph_bs_prefill, *config.cuda_graph_bs_tail))
+    dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
+    return torch.zeros(num_tokens if has_tower else 0, config.model.settings["hidden_size"], dtype=dtype, device=device)
 
 
 class ImageEncoder:
     """Each chunk brings its images' pixels, so the cache may drop anything at any time."""
 
-    def __init__(self, config: Config, tower: Tower, device: torch.device) -> None:
-        assert config.vision is not None
+    def __init__(self, vision: VisionConfig, tower: Tower, vectors: Tensor) -> None:
+        """Steps read their images' positions from `vectors` [T, D]."""
+        self._num_layers = vision.num_hidden_layers
         self._tower = tower
-        self._device = device
-        self._width = config.model.settings["hidden_size"]
-        self._dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
-        self._max_tokens = CACHED_IMAGES * config.vision.max_image_tokens
-        self._spans: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest, the least recently used first
+        self._vectors = vectors
+        self._spans: ImageCache[Tensor] = ImageCache(vision)
+        self._begun: bytes | None = None  # the digest of the image that is in the tower
+        self._passes: Iterator[Tensor | None] = iter(())
+        self._num_layers_done = 0
         self.num_encoded = 0
 
-    def vectors(self, images: tuple[ImageRows, ...], stage: StageLayout) -> Tensor:
-        """[T, D], with zeros for text."""
-        vectors = torch.zeros(stage.shape.num_tokens, self._width, dtype=self._dtype, device=self._device)
-        for rows in images:
-            first = int(stage.starts[rows.segment]) + rows.offset
-            vectors[first : first + rows.stop - rows.start] = self._span(rows.image)[rows.start : rows.stop]
-        return vectors
+    def prepare(self, plan: Plan, stage: StageLayout) -> None:
+        """Does a plan's work in the tower, and writes the rows of its images."""
+        for layers in plan.tower_layers:
+            self._advance(layers.image, layers.stop)
+        for rows in plan.images:
+            self._advance(rows.image, self._num_layers)
+            first, span = int(stage.starts[rows.segment]) + rows.offset, self._spans.use(rows.image.digest)
+            self._vectors[first : first + rows.stop - rows.start] = span[rows.start : rows.stop]
 
     def forget(self) -> None:
         """For when the weights change."""
         self._spans.clear()
+        self._begun, self._passes = None, iter(())
 
-    def _span(self, image: Image) -> Tensor:
-        if image.digest not in self._spans:
+    def _advance(self, image: Image, stop: int) -> None:
+        if image.digest in self._spans:
+            return
+        if image.digest != self._begun:
             canvas = np.frombuffer(image.pixels, np.uint8).reshape(image.height, image.width, 3).copy()
-            self._spans[image.digest] = self._tower.encode(upload(canvas, self._device))
-            self.num_encoded += 1
-            while sum(map(len, self._spans.values())) > self._max_tokens:
-                self._spans.popitem(last=False)
-        self._spans.move_to_end(image.digest)
-        return self._spans[image.digest]
+            self._passes = self._tower.passes(upload(canvas, self._vectors.device))
+            self._begun, self._num_layers_done = image.digest, 0
+        while self._num_layers_done < stop:
+            self._num_layers_done += 1
+            if (span := next(self._passes)) is not None:
+                self._spans.add(image.digest, len(span), span)
+                self._begun, self._passes = None, iter(())
+                self.num_encoded += 1

@@ -57,8 +57,9 @@ class ModelRunner:
         self.graphs: dict[StageShape, Replayable] = {}
         self.step_counts: Counter[str] = Counter()
         self.grammar_manager = GrammarManager(stages)
-        has_tower = stages.config.vision is not None and stages.ranks.pipeline.rank == 0
-        self.images = ImageEncoder(stages.config, cast(Any, stages.model).tower, self.device) if has_tower else None
+        self.images = None
+        if stages.config.vision and stages.image_vectors is not None and stages.ranks.pipeline.rank == 0:
+            self.images = ImageEncoder(stages.config.vision, cast(Any, stages.model).tower, stages.image_vectors)
         self._wants_logprobs: dict[int, Admit] = {}  # by `req_index`
 
     def launch(self, plan: Plan) -> AsyncOutput:
@@ -138,16 +139,15 @@ class ModelRunner:
         return started, Mark(self.device)
 
     def _run_model(self, plan: Plan, layout: StepLayout) -> StageOutput:
-        vectors = None
-        if plan.images:  # a later pipeline stage needs only their positions
-            vectors = self.images.vectors(plan.images, layout.first) if self.images else torch.empty(0)
-        output = self._run(layout.first, plan.max_context, (), vectors)
+        if self.images:
+            self.images.prepare(plan, layout.first)
+        output = self._run(layout.first, plan.max_context)
         if not isinstance(output, BodyOutput):
             return output
         if layout.tail is None:
             self.step_counts["tail_skipped"] += 1
             return None
-        return self._run(layout.tail, plan.max_context, output.carried, vectors)
+        return self._run(layout.tail, plan.max_context, output.carried)
 
     def _draft_ahead(self, draft: StageLayout, max_context: int, launched: AsyncOutput) -> AsyncOutput:
         """A pipeline drafts for its requests' next step. That comes last, since a graph ends the logits' life."""
@@ -165,9 +165,7 @@ class ModelRunner:
             else:
                 self._wants_logprobs[admit.req_index] = admit
 
-    def _run(
-        self, layout: StageLayout, max_context: int, carried: Any = (), image_vectors: Tensor | None = None
-    ) -> StageOutput:
+    def _run(self, layout: StageLayout, max_context: int, carried: Any = ()) -> StageOutput:
         shape = layout.shape
         graph = self.graphs.get(shape) if layout.bucketed else None
         self.step_counts[f"{shape.stage.value}_{'eager' if graph is None else 'graph'}"] += 1
@@ -176,8 +174,7 @@ class ModelRunner:
         sources = self.stages.tables.tail_sources[: shape.num_tokens]
         if graph is None:
             carried = map_tensors(lambda result: result.index_select(0, sources), carried)
-            return self.stages.run(shape, EagerHost(max_context), carried, image_vectors)
-        assert image_vectors is None, "no graph holds the work of images"
+            return self.stages.run(shape, EagerHost(max_context), carried)
         if shape.stage is Stage.TAIL:
             for result, buffer in zip(tensors_in(carried), tensors_in(graph.inputs), strict=True):
                 torch.index_select(result, 0, sources, out=buffer)

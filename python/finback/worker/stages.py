@@ -14,6 +14,7 @@ from finback.models.step import Host, Step, StepImages
 from finback.parallel.collectives import from_lead
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import ALONE, Ranks
+from finback.worker.images import empty_vectors
 from finback.worker.layout import Stage, StageShape
 from finback.worker.outputs import BodyOutput, ModelOutput, SamplerOutput, StageOutput, TokenInfo
 from finback.worker.pipeline import Pipe
@@ -34,6 +35,7 @@ class Stages:
     speculator: Speculator | None = None  # on the last pipeline stage
     pipe: Pipe | None = None
     choices: ChoiceLog | None = None
+    image_vectors: Tensor | None = None  # [T, D], with a vision model. Only the rows of a step's images count
 
     @classmethod
     def create(
@@ -50,23 +52,24 @@ class Stages:
         if config.speculation and samples:
             speculator = Speculator.create(config, model, tables, sampler, ranks.attention)
         pipe = Pipe.create(config, model, ranks.pipeline, device) if config.pp_size > 1 else None
-        return cls(config, model, cache, tables, sampler, ranks, speculator, pipe, choices)
+        vectors = empty_vectors(config, device, has_tower=ranks.pipeline.rank == 0) if config.vision else None
+        return cls(config, model, cache, tables, sampler, ranks, speculator, pipe, choices, vectors)
 
     @property
     def samples(self) -> bool:
         """False on a pipeline stage before the last."""
         return self.ranks.pipeline.is_last
 
-    def run(self, shape: StageShape, host: Host, carried: Any = (), image_vectors: Tensor | None = None) -> StageOutput:
-        """`carried` is for a tail: its tokens' part of the body's output. A step with images brings their vectors."""
+    def run(self, shape: StageShape, host: Host, carried: Any = ()) -> StageOutput:
+        """`carried` is for a tail: its tokens' part of the body's output."""
         if shape.stage is Stage.DRAFT:
             assert self.speculator is not None
             self.speculator.draft(shape, host, self.cache)
             return None
         is_body = shape.stage is Stage.PREFILL and self.config.enable_decoder_swa_bounded_replay
         step = self._begin(shape, host, self.tables.body_floors if is_body else self.tables.final_floors)
-        if image_vectors is not None:
-            images = StepImages((step.token_ids == IMAGE_MARK)[:, None], image_vectors)
+        if self.image_vectors is not None and shape.stage is not Stage.DECODE:
+            images = StepImages((step.token_ids == IMAGE_MARK)[:, None], self.image_vectors[: shape.num_tokens])
             step = replace(step, token_ids=self.unmarked(step.token_ids), images=images)
         if self.pipe is not None:
             step = replace(step, received=self.pipe.inlet.tensors(shape), outgoing=self.pipe.outlet.tensors(shape))
@@ -105,7 +108,7 @@ class Stages:
 
     def static_tensors(self) -> Any:
         """What outlives a step, as a tree."""
-        optional = self.speculator, self.pipe, self.choices
+        optional = self.speculator, self.pipe, self.choices, self.image_vectors
         return self.model, self.cache, self.tables.buffer, self.sampler.tables, self.ranks, optional
 
     def _tail(self, step: Step, carried: Any) -> ModelOutput:

@@ -50,8 +50,8 @@ def engram_gather(token_ids: Tensor, history: Tensor, hasher: Hasher, table: Rec
 
 
 @op
-def engram_update(values: Tensor, key_values: Tensor, gains: Tensor, eps: float) -> Tensor:
-    """Adds the gated value to the streams [T, n, D].
+def engram_update(values: Tensor, key_values: Tensor, gains: Tensor, eps: float, marks: Tensor | None = None) -> Tensor:
+    """Adds the gated value to the streams [T, n, D], except those of tokens with one of the bool `marks` [T, 1].
 
     `key_values` [T, (n + 1) D] holds a key for each stream and then the value. `gains` [n, D] is the float32 product
     of the query's and the key's norm weights.
@@ -60,4 +60,5 @@ def engram_update(values: Tensor, key_values: Tensor, gains: Tensor, eps: float)
     keys, value = key_values.float().unflatten(-1, (n + 1, width)).split([n, 1], 1)
     agreement = (rms(values, eps) * gains * rms(keys, eps)).sum(-1, keepdim=True) * width**-0.5
     gate = agreement.abs().clamp(min=1e-6).sqrt().copysign(agreement).sigmoid()
-    return (values.float() + gate * value).to(values.dtype)
+    updated = (values.float() + gate * value).to(values.dtype)
+    return updated if marks is None else torch.where(marks[..., None], values, updated)

@@ -94,6 +94,7 @@ def _update_kernel(
     values: tl.tensor,
     key_values: tl.tensor,
     gains: tl.tensor,
+    marks: tl.tensor,
     out: tl.tensor,
     eps: float,
     STREAMS: tl.constexpr,
@@ -115,10 +116,13 @@ def _update_kernel(
     agreement = tl.sum(x * gain * key) * inverse_rms * WIDTH**-0.5
     root = tl.sqrt(tl.maximum(tl.abs(agreement), 1e-6))
     gate = tl.sigmoid(tl.where(agreement.to(tl.int32, bitcast=True) < 0, -root, root))
-    tl.store(out + row * WIDTH + channel, (x + gate * value.to(tl.float32)).to(tl.bfloat16), inside)
+    updated = x + gate * value.to(tl.float32)
+    if marks is not None:
+        updated = tl.where(tl.load(marks + token), x, updated)
+    tl.store(out + row * WIDTH + channel, updated.to(tl.bfloat16), inside)
 
 
-def engram_update(values: Tensor, key_values: Tensor, gains: Tensor, eps: float) -> Tensor:
+def engram_update(values: Tensor, key_values: Tensor, gains: Tensor, eps: float, marks: Tensor | None = None) -> Tensor:
     assert values.is_contiguous() and key_values.is_contiguous()
     num_streams, width = gains.shape
     out = torch.empty_like(values)
@@ -126,6 +130,7 @@ def engram_update(values: Tensor, key_values: Tensor, gains: Tensor, eps: float)
         values,
         key_values,
         gains,
+        marks,
         out,
         eps,
         num_streams,

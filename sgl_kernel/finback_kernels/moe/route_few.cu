@@ -5,7 +5,7 @@
 // token, polls the scores themselves, which spares a fence and a flag. It empties the workspace and writes the routing.
 // Both kinds of block rehearse before their wait.
 //
-// Macros: E (experts, a multiple of 4), K (inputs, a multiple of 8), CHOSEN.
+// Macros: E (experts, a multiple of 4), K (inputs, a multiple of 8), CHOSEN, MARKS (marked tokens have another bias).
 #include "gemm/eight_rows.cuh"
 
 constexpr int SCORERS = (E + 7) / 8;                // the grid has one or more teams of them, which share the tokens
@@ -16,7 +16,8 @@ constexpr int BARRED = 0x80000000;                  // below every key
 struct Problem {
   const u32* x;         // [T, K]
   const uint4* weight;  // [E, K]
-  const float* bias;
+  const float *bias, *marked_bias;
+  const bool* marks;
   u32* workspace;  // [T, E]
   const int* num_live;
   u64* usage;
@@ -133,8 +134,11 @@ DEVICE void write_routing(const Problem& p) {
   __shared__ int counts[E];
   const int lane = threadIdx.x % 32;
   float biases[SLOTS];
+  auto load_biases = [&](const float* bias) {
 #pragma unroll
-  for (int slot = 0; slot < SLOTS; ++slot) biases[slot] = p.bias[min(lane * SLOTS + slot, E - 1)];
+    for (int slot = 0; slot < SLOTS; ++slot) biases[slot] = bias[min(lane * SLOTS + slot, E - 1)];
+  };
+  load_biases(p.bias);
   for (int expert = threadIdx.x; expert < E; expert += THREADS) counts[expert] = 0;
   __syncthreads();
   pdl_trigger();
@@ -144,8 +148,10 @@ DEVICE void write_routing(const Problem& p) {
     if (real) pdl_wait();
     const int num_live = real ? *p.num_live : 0;
 #pragma unroll 1
-    for (int token = threadIdx.x / 32; token < p.num_tokens; token += WARPS)
+    for (int token = threadIdx.x / 32; token < p.num_tokens; token += WARPS) {
+      if constexpr (MARKS) load_biases(real && p.marks[token] ? p.marked_bias : p.bias);
       route_token(p, token, token < num_live, biases, counts, lane, real);
+    }
     __syncthreads();
     int num_used = 0;
 #pragma unroll

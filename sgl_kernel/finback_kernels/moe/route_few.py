@@ -20,6 +20,8 @@ class Problem(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor
+    marked_bias: Pointer
+    marks: Pointer
     workspace: Pointer
     num_live: Tensor
     usage: Tensor
@@ -41,16 +43,20 @@ def fits(x: Tensor, gate: Gate) -> bool:
     return few and plain and aligned and small
 
 
-def launch(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, routing: Routing) -> None:
+def launch(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, routing: Routing, marks: Tensor | None) -> None:
     """Fills `routing`. An SM holds one block, and there are no more teams than can start at once."""
     num_experts, num_inputs = gate.weight.shape
     num_scorers = cdiv(num_experts, 8)
     num_teams = max(min(cdiv(len(x), 4), (nvrtc.num_sms(x.device) - 1) // num_scorers), 1)
-    kernel = nvrtc.load_kernel(SOURCE, "route_few", E=num_experts, K=num_inputs, CHOSEN=gate.num_chosen)
+    kernel = nvrtc.load_kernel(
+        SOURCE, "route_few", E=num_experts, K=num_inputs, CHOSEN=gate.num_chosen, MARKS=marks is not None
+    )
     problem = Problem(
         x=x,
         weight=gate.weight,
         bias=gate.bias,
+        marked_bias=gate.marked_bias,
+        marks=marks,
         workspace=gate.workspace,
         num_live=num_live,
         usage=usage,

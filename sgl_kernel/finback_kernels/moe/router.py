@@ -29,6 +29,7 @@ class Gate(NamedTuple):
     num_groups: int = 1  # equal runs of experts, each ranked by the sum of its two best
     num_kept_groups: int = 1  # the best groups, within which a token chooses
     workspace: Tensor | None = None  # from `empty_workspace`, to route a few tokens in one launch; one call at a time
+    marked_bias: Tensor | None = None  # takes the place of `bias` for marked tokens, which are those of images
 
 
 def empty_workspace(num_experts: int, device: torch.device) -> Tensor:
@@ -52,14 +53,17 @@ def _within_best_groups(ranked: Tensor, gate: Gate) -> Tensor:
 
 
 @op
-def route(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor) -> Routing:
+def route(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, marks: Tensor | None = None) -> Routing:
     """Chooses the k experts of highest score plus bias, lower ids first on a tie.
 
     The bias has no part in the weights. `usage` [2] int64 gains the number of experts chosen at all, and 1.
+    `marks` [T, 1] is bool.
     """
     logits = x.float() @ gate.weight.float().T
     scores = logits.sigmoid() if gate.sigmoid else torch.nn.functional.softplus(logits).sqrt()
     ranked = scores + gate.bias
+    if marks is not None and gate.marked_bias is not None:
+        ranked = torch.where(marks, scores + gate.marked_bias, ranked)
     if gate.num_kept_groups < gate.num_groups:
         ranked = _within_best_groups(ranked, gate)
     experts = ranked.argsort(dim=-1, descending=True, stable=True)[:, : gate.num_chosen]

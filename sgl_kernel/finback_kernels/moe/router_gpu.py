@@ -58,6 +58,8 @@ def _within_best_groups(
 def route_kernel(
     parts: tl.tensor,
     bias: tl.tensor,
+    marked_bias: tl.tensor,
+    marks: tl.tensor,
     num_live: tl.tensor,
     usage: tl.tensor,
     experts: tl.tensor,
@@ -78,6 +80,8 @@ def route_kernel(
     token, ids, places = tl.program_id(0), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_CHOSEN)
     biases = tl.load(bias + ids, ids < E, -float("inf"))
     pdl_wait_and_trigger()
+    if marks is not None:
+        biases = tl.where(tl.load(marks + token), tl.load(marked_bias + ids, ids < E, -float("inf")), biases)
     live, logits = token < tl.load(num_live), tl.zeros((BLOCK_E,), tl.float32)
     for part in tl.static_range(PARTS):
         logits += tl.load(parts + (token * PARTS + part) * E + ids, ids < E, 0.0)
@@ -104,7 +108,8 @@ def route_kernel(
     tl.atomic_add(usage + 1, 1, token == 0, sem="relaxed")
 
 
-def route(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor) -> Routing:
+def route(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, marks: Tensor | None = None) -> Routing:
+    marks = None if gate.marked_bias is None else marks
     num_tokens, num_experts, num_chosen = len(x), len(gate.bias), gate.num_chosen
     routing = Routing(
         experts=num_live.new_empty(num_tokens, num_chosen),
@@ -113,11 +118,12 @@ def route(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor) -> Routing:
         pairs=num_live.new_empty(num_experts, num_tokens),
     )
     if providers.choose("route", x.device, x, gate) == route_few.SOURCE:
-        route_few.launch(x, gate, num_live, usage, routing)
+        route_few.launch(x, gate, num_live, usage, routing, marks)
         return routing
     parts, _ = narrow_gemm(x, gate.weight, zeros=routing.counts)
     route_kernel[(num_tokens,)](
-        *(parts, gate.bias, num_live, usage, *routing, gate.scale, gate.normalize),
+        *(parts, gate.bias, None if marks is None else gate.marked_bias, marks),
+        *(num_live, usage, *routing, gate.scale, gate.normalize),
         *(gate.sigmoid, gate.num_groups, gate.num_kept_groups),
         *(parts.shape[1], num_experts, num_chosen, next_power_of_2(num_experts), next_power_of_2(num_chosen)),
         num_warps=1,

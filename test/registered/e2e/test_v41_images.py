@@ -1,6 +1,7 @@
 """The tiny V4.1 model with images through `Engine`, against its goldens."""
 
 import json
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
@@ -50,7 +51,7 @@ def num_encoded(engine):
 def test_the_goldens_among_graphs_under_replay(engine):
     assert_rule_a(engine, ["one", "last", "several", "strips", "no_image", "across"], True, scored={0, 2, 4})
     counts = scheduler_state(engine)["step_counts"]
-    assert counts["prefill_eager"] and counts["decode_graph"] and not counts["decode_eager"]
+    assert counts["prefill_graph"] and counts["decode_graph"] and not counts["prefill_eager"] + counts["decode_eager"]
 
 
 def test_text_keeps_its_goldens_and_its_graphs(engine):
@@ -122,6 +123,14 @@ def assert_golden_drafts(engine, name):
     assert events[-1]["output_ids"] == ids
     for before, after in pairwise(len(event["output_ids"]) for event in events):
         assert after == min(before + num_leading(case["dspark"][before - 1]["draft_ids"], ids[before:]) + 1, 12), name
+
+
+def test_an_image_beside_a_stream_goes_through_the_tower_ahead_of_its_chunks(model):
+    with start(model, True, step_time_budget=1, chunked_prefill_size=512) as engine:
+        with closing(engine.generate(None, GREEDY | {"max_new_tokens": 900}, [5, 6], stream=True)) as stream:
+            next(stream)
+            assert_rule_a(engine, ["several", "across"], True, max_new_tokens=2)
+        assert num_encoded(engine) == len({*CASES["several"]["images"], *CASES["across"]["images"]})
 
 
 def test_the_drafter_with_small_chunks(model):

@@ -91,6 +91,9 @@ def test_update(kernel_device, num_streams, width):
     arguments = (values, torch.randn(5, (num_streams + 1) * width).bfloat16(), torch.randn(num_streams, width), 1e-20)
     actual = engram_update.kernel(*to_device(arguments, kernel_device))
     assert_rows_close(actual, engram_update.twin(*arguments), 2e-3)
+    marks = torch.arange(5)[:, None] % 2 == 1
+    spared = engram_update.kernel(*to_device((*arguments, marks), kernel_device))
+    assert torch.equal(spared.cpu(), torch.where(marks[..., None], values, actual.cpu()))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The router against its twin."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -125,6 +127,19 @@ def test_ties_go_to_the_lower_id_and_nan_chooses_real_experts(kernel_device, lau
         routing, _ = run(route.kernel, x, gate, 3)
         assert routing.experts[0].tolist() == best
         assert all(len(set(row) & set(range(140))) == 3 for row in routing.experts.tolist())
+
+
+def test_marked_tokens_choose_by_the_other_bias(kernel_device, launches):
+    gate = launches(random_gate(20, 3, 64, kernel_device))
+    other = gate._replace(bias=gate.bias.flip(0))
+    x = torch.randn(11, 64, device=kernel_device).bfloat16()
+    marks = torch.arange(11, device=kernel_device)[:, None] % 3 == 0
+    plain, marked = (run(route.twin, x, each, 11)[0].experts for each in (gate, other))
+    expected = torch.where(marks, marked, plain)
+    for function in (route.kernel, route.twin):
+        routing, usage = run(partial(function, marks=marks), x, gate._replace(marked_bias=other.bias), 11)
+        assert torch.equal(routing.experts, expected) and not torch.equal(expected, plain)
+        assert_lists_match_choices(routing, usage)
 
 
 def test_very_negative_logits_keep_their_weights(kernel_device, launches):

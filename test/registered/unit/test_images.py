@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 from array import array
+from types import SimpleNamespace
 from urllib.parse import quote, quote_from_bytes
 
 import msgspec
@@ -22,7 +23,7 @@ from finback.config.memory import image_bytes, reserved_bytes, step_bytes
 from finback.config.vision import CACHED_IMAGES, Size
 from finback.errors import ContextOverflowError, RequestError, StartupError
 from finback.messages import requests
-from finback.messages.plans import ImageRows
+from finback.messages.plans import ImageRows, TowerLayers
 from finback.tokenizer.images import loader
 from finback.tokenizer.images.canvas import ImageError, draw
 from finback.tokenizer.images.download import is_public
@@ -312,14 +313,19 @@ def test_each_image_needs_one_placeholder(config, count):
 
 def test_the_cache_of_spans_drops_the_least_recently_used(config):
     class Tower:
-        def encode(self, canvas):
-            return torch.full((80, 128), float(canvas[0, 0, 0]))
+        def passes(self, canvas):
+            yield from [None] * (config.vision.num_hidden_layers - 1)
+            yield torch.full((80, 128), float(canvas[0, 0, 0]))
 
-    encoder = ImageEncoder(config, Tower(), torch.device("cpu"))
+    vectors = torch.zeros(1, 128)
+    encoder = ImageEncoder(config.vision, Tower(), vectors)
     stage = StageLayout(StageShape(Stage.PREFILL, 1, 1), False, np.ones(1), np.arange(2))
     for number in [*range(CACHED_IMAGES), 0, CACHED_IMAGES, 0, 1]:
         image = requests.Image(0, 80, bytes([number]), 1, 1, bytes([number] * 3))
-        assert encoder.vectors((ImageRows(0, 0, 5, 6, image),), stage)[0, 0] == number
+        other = msgspec.structs.replace(image, digest=b"other", pixels=bytes([99] * 3))
+        ahead = (TowerLayers(other if number % 2 else image, 1),)  # the work on another is dropped
+        encoder.prepare(SimpleNamespace(tower_layers=ahead, images=(ImageRows(0, 0, 5, 6, image),)), stage)
+        assert vectors[0, 0] == number
     assert encoder.num_encoded == CACHED_IMAGES + 2
 
 

@@ -126,7 +126,4 @@ class Engram:
         held = engram_gather(token_ids[:, 0], history, self.hasher, self.table, values.dtype)
         rows = all_reduce(reduce_rows(held, counts, dp), self.holders.attention)
         key_values = linear(quantize_rows(rows, self.quantize), self.key_values)
-        updated = engram_update(values, key_values, self.gains, self.eps)
-        if step.images is not None:
-            torch.where(step.images.marks[..., None], values, updated, out=updated)
-        return updated
+        return engram_update(values, key_values, self.gains, self.eps, step.images.marks if step.images else None)

@@ -17,6 +17,7 @@ from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.weights import Stored
 from finback_kernels.mhc.streams import Streams, advance_streams
+from finback_kernels.moe.router import Gate
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Layer:
         role, moe = hf_config.role(index), Moe.allocate(allocator.below("ffn"), hf_config, quantize)
         if sees_images:
             bias = allocator.float32("ffn.gate.bias_vl", hf_config.n_routed_experts, stored=Stored.BIAS)
-            moe = replace(moe, image_bias=bias)
+            assert isinstance(moe.gate, Gate)
+            moe = replace(moe, gate=moe.gate._replace(marked_bias=bias))
         connection = HyperConnection.allocate(allocator, "ffn", hf_config, quantize)
         return cls(
             engram=engram,

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from finback.models.allocator import Allocator
@@ -11,7 +10,6 @@ from finback.models.hyper.config import HyperConfig
 from finback.models.hyper.formats import routed_encoding
 from finback.models.step import Step
 from finback.models.weights import Stored
-from finback_kernels.exchange.choices import regroup
 from finback_kernels.moe.hash_router import HashGate, route_by_hash
 from finback_kernels.moe.router import Gate, Routing, empty_workspace, route
 
@@ -20,7 +18,6 @@ from finback_kernels.moe.router import Gate, Routing, empty_workspace, route
 class Moe:
     gate: Gate | HashGate
     experts: FusedMoe
-    image_bias: Tensor | None = None  # takes the place of the gate's at the positions of images
 
     @classmethod
     def allocate(cls, allocator: Allocator, hf_config: HyperConfig, quantize: bool, *, hashed: bool = False) -> "Moe":
@@ -41,11 +38,4 @@ class Moe:
     def route(self, x: Tensor, step: Step, usage: Tensor) -> Routing:
         if isinstance(self.gate, HashGate):
             return route_by_hash(x, step.token_ids, self.gate, step.num_live, usage)
-        text = route(x, self.gate, step.num_live, usage)
-        if step.images is None:
-            return text
-        assert self.image_bias is not None
-        image = route(x, self.gate._replace(bias=self.image_bias), step.num_live, torch.zeros_like(usage))
-        experts = torch.where(step.images.marks, image.experts, text.experts)
-        weights = torch.where(step.images.marks, image.weights, text.weights)
-        return regroup(experts, weights, 0, len(self.image_bias))
+        return route(x, self.gate, step.num_live, usage, step.images.marks if step.images else None)

@@ -170,7 +170,9 @@ def _is_tie(arguments: Arguments, row: int, chosen: Tensor, expected: Tensor) ->
     leaning[expected] = -TIE
     leaning[chosen] = TIE * torch.arange(len(chosen), 0, -1, device=chosen.device)
     x, usage = arguments["x"][row, None], torch.zeros_like(arguments["usage"])
-    again = route.twin(x, gate._replace(bias=gate.bias + leaning), chosen.new_ones(1), usage)
+    is_marked = gate.marked_bias is not None and (marks := arguments.get("marks")) is not None and marks[row]
+    bias = gate.marked_bias if is_marked else gate.bias
+    again = route.twin(x, gate._replace(bias=bias + leaning), chosen.new_ones(1), usage)
     return again.experts[0].equal(chosen)
 
 

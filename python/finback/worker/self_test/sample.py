@@ -23,7 +23,7 @@ def sample_config(config: Config) -> Config:
     return replace(
         in_one_stage(config),
         model=replace(config.model, settings=settings),
-        vision=None,
+        vision=config.vision and replace(config.vision, num_hidden_layers=1),
         load_format="dummy",
         random_seed=0,
         context_length=2**20,

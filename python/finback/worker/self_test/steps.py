@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from finback.config import Config
+from finback.config.vision import Size
 from finback.config.window import pages_for
 from finback.messages.plans import Capacity, Plan
-from finback.messages.requests import LogprobParams, Sampling
+from finback.messages.requests import Image, LogprobParams, Sampling
 from finback.scheduler.manual import GREEDY, ManualBatch, ManualRequest
 from finback.worker.runner import ModelRunner
 from finback.worker.sampler import GrammarBitmask
@@ -49,7 +50,9 @@ class Steps:
 
         def start(index: int, length: int) -> ManualRequest:
             prompt = random.integers(config.model.vocab_size // config.attn_tp_size, size=length)  # this rank's ids
-            return batch.add(prompt.tolist(), LogprobParams(), SAMPLINGS[index % len(SAMPLINGS)], exact=True)
+            images = _images(config, random) if index == 0 else ()
+            sampling = SAMPLINGS[index % len(SAMPLINGS)]
+            return batch.add(prompt.tolist(), LogprobParams(), sampling, exact=True, images=images)
 
         requests = [start(index, length) for index, length in enumerate((self._long, *self._short))]
         for index, size in enumerate(self._prefix):
@@ -69,6 +72,14 @@ class Steps:
             segments = [(request, config.verify_width) for request in requests]
             num_cut = -(-len(requests) * (config.verify_width - 1) // 2)
             yield "a step that drops drafts", batch.plan(segments, bucketed=False, num_cut_drafts=num_cut)
+
+
+def _images(config: Config, random: np.random.Generator) -> tuple[Image, ...]:
+    """One of the smallest, at the start of the prompt."""
+    if (vision := config.vision) is None:
+        return ()
+    canvas = vision.canvas_for(Size(1, 1))
+    return (Image(0, vision.num_tokens(canvas), b"", *canvas, random.bytes(3 * canvas.width * canvas.height)),)
 
 
 def _sizes(largest: int) -> list[int]:

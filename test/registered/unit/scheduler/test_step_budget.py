@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from finback.bench.presets import V41_VISION
 from finback.config import resolve_config
+from finback.config.vision import VisionConfig
 from finback.errors import StartupError
+from finback.messages.requests import Image
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
 from support.timed_traffic import Card, TimedTraffic, prompt_tokens
@@ -39,6 +42,25 @@ def test_prompts_are_spread_over_decode_steps_only_where_that_saves_time():
     many_experts = Card(stage=(1, 2.5, 6, 16, 18, 19, 50))  # a chunk reads far more of them than decoding does
     (budgeted, _), (full, _) = (TimedTraffic(many_experts, budget).steady(64) for budget in (55, 0))
     assert budgeted > 0.97 * full
+
+
+@pytest.mark.parametrize(("tower", "num_groups"), [(40, 1), (40, 2), (150, 1)])
+def test_streams_beside_images_wait_no_longer_than_the_budget(tower, num_groups):
+    vision = VisionConfig(image_token_id=3, **V41_VISION["vision_config"])
+
+    def beside_images(budget):
+        traffic = TimedTraffic(Card(tower=tower), budget, num_groups, vision=vision)
+        traffic.beside(4096, 8)
+        for name in (b"first", b"second"):  # the first teaches it what the tower takes
+            spans = [(1030 * n, 1030 * n + 1024, name + bytes([n])) for n in range(12)]
+            images = tuple(Image(*span, *vision.largest_canvas, b"") for span in spans)
+            start, prompt = traffic.now, traffic.submit(12 * 1030, 1, images=images)
+            traffic.run_until(lambda prompt=prompt: prompt.times)
+        return traffic.now - start, traffic.gaps(start)
+
+    (budgeted, gaps), (whole, stalls) = beside_images(55), beside_images(0)
+    assert gaps.max() < 62 and stalls.max() > 400
+    assert budgeted < 1.6 * whole
 
 
 def test_a_stalled_step_is_soon_forgotten():
