@@ -31,8 +31,8 @@ fi
 
 has() { .venv/bin/python -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$1'))"; }
 
-# The versions of torch that finback is tested with, on a GPU and without one.
-if ! has torch; then
+# The versions of torch that finback is tested with, on a GPU and without one. The blackwell extra has its own.
+if [ "$extra" != blackwell ] && ! has torch; then
     if nvidia-smi -L >/dev/null 2>&1; then torch=2.11.0; else torch=2.13.0; fi
     .venv/bin/pip install "torch==$torch"
 fi

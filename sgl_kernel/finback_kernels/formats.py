@@ -151,6 +151,7 @@ class Layout(Enum):
     VALUES = "dequantised: data [B, N, K]"
     BLOCKS = "as released: data [B, N, K or K / 2] uint8, scales [B, N, K / 32] E8M0 or float32, or as in Q4C"
     TILES = "in the order of Hopper's matrix fragments (`gemm.tiles`), with a float32 scale per output"
+    MEGA = "in the order of DeepGEMM's MegaMoE (`libraries.mega_layout`)"
 
 
 class Matrix(NamedTuple):
@@ -178,4 +179,8 @@ class Matrix(NamedTuple):
             from finback_kernels.gemm.tiles import from_tiles  # which imports this module
 
             return from_tiles(self, index)
+        if self.layout is Layout.MEGA:
+            from finback_kernels.libraries.mega_layout import read_rows  # likewise
+
+            return self.format.decode(read_rows(self, index))
         return self.format.decode(Records(self.data[index], self.scales[index]))

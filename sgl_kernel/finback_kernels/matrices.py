@@ -6,6 +6,7 @@ from torch import Tensor
 from finback_kernels.formats import SCALE_BLOCK, Format, Layout, Matrix, Records, from_e4m3
 from finback_kernels.gemm import tiles
 from finback_kernels.gpu import cards
+from finback_kernels.libraries import mega_layout
 
 _CHUNK_BYTES = 1 << 27  # of codes written at a time, to bound the temporaries
 
@@ -48,6 +49,8 @@ def empty_matrix(
     count, num_outputs, num_inputs = shape
     if layout is Layout.TILES:
         return tiles.empty_tiles(format, shape, device, gated=gated, wide_blocks=wide_blocks)
+    if layout is Layout.MEGA:
+        return mega_layout.empty_matrix(shape, device, gated)
     global_scales = torch.empty(shape[:2], dtype=torch.float32, device=device) if format is Format.Q4C else None
     if layout is Layout.VALUES:
         data = torch.empty(shape, dtype=dtype, device=device)
@@ -73,6 +76,8 @@ def write_rows(matrix: Matrix, rows: Tensor, blocks: Records) -> None:
                 raise UnfitScalesError("these scales are not powers of two, which bytes cannot hold")
             matrix.data.flatten(0, 1).view(torch.int64)[own] = codes.view(torch.int64)
             matrix.scales.flatten(0, 1)[own] = stored
+        elif matrix.layout is Layout.MEGA:
+            mega_layout.write_rows(matrix, own, Records(codes, scales))
         elif split := split_scales(scales):
             tiles.write_tiles(matrix, own, Records(codes, split[0]), split[1])
         else:

@@ -11,24 +11,39 @@ import torch
 
 from finback_kernels.attention import latent_attention_hopper as latent
 from finback_kernels.attention import sparse_attention_hopper as attention
-from finback_kernels.exchange import all_reduce_gpu
+from finback_kernels.exchange import all_reduce_gpu, dispatch
 from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts, scaled_gemm, tiled_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.cards import Feature
 from finback_kernels.indexer import indexer_hopper as indexer
+from finback_kernels.indexer import scaled_scores
+from finback_kernels.indexer.indexer_pass import IndexerConfig
+from finback_kernels.libraries import entries, flash_mla, hc_gemm, mxfp8
 from finback_kernels.mhc import advance_streams, wide_boundary
 from finback_kernels.moe import route_few
 from finback_kernels.vision import patch_attention_hopper as patches
 
 TRITON, NCCL, CUBLAS, BY_LAYOUT = "Triton", "NCCL", "cuBLAS", "the weight's layout"
-_CUDA, _WGMMA = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA
+_CUDA, _WGMMA, _TCGEN05 = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA, Feature.CUDA_CPP | Feature.TCGEN05
 
 
 class Provider(NamedTuple):
-    name: str  # of ours, the CUDA C++ file or the Triton kernel, under which the self-test withdraws it
+    name: str  # a CUDA C++ file, a Triton kernel or a library's entry, under which the self-test withdraws it
     needs: Feature = Feature.NONE
     fits: Callable[..., bool] = lambda *shape: True  # takes what the op passes to `choose`
     partners: tuple[str, ...] = ()  # the other files that it launches
+
+
+def _fits_indexer(config: IndexerConfig, decoding: bool) -> bool:
+    return indexer.fits(config)
+
+
+def _fits_prefill(config: IndexerConfig, decoding: bool) -> bool:
+    return indexer.fits(config) and not decoding
+
+
+def _fits_decoding(config: IndexerConfig, decoding: bool) -> bool:
+    return indexer.fits(config) and decoding
 
 
 # Fastest first. The last of each op serves every device and shape.
@@ -38,7 +53,8 @@ PROVIDERS = {
         Provider(TRITON),
     ),
     "linear_in_blocks": (  # of a weight that is not in tiles
-        Provider(scaled_gemm.NAME, fits=scaled_gemm.fits),
+        Provider(entries.MXFP8, _TCGEN05, mxfp8.fits),
+        Provider(scaled_gemm.NAME, fits=lambda weight, *call: scaled_gemm.fits(weight)),
         Provider(TRITON),
     ),
     "gemm": (  # each call of those
@@ -62,6 +78,7 @@ PROVIDERS = {
     ),
     "mix_coefficients": (
         Provider(advance_streams.SOURCE, _CUDA, advance_streams.projects),
+        Provider(entries.HC_GEMM, _TCGEN05, hc_gemm.fits),
         Provider(TRITON),
     ),
     "hc_post_pre": (
@@ -73,10 +90,12 @@ PROVIDERS = {
         Provider(attention.FEW_SOURCE, _CUDA, attention.fits_few),
         Provider(attention.WIDE_SOURCE, _WGMMA, attention.fits_wide),
         Provider(attention.SOURCE, _WGMMA, attention.fits),
+        Provider(entries.FLASH_MLA, _TCGEN05, flash_mla.fits),
         Provider(TRITON),
     ),
     "latent_attention": (
         Provider(latent.SOURCE, _WGMMA, latent.fits),
+        Provider(entries.FLASH_MLA, _TCGEN05, flash_mla.fits_latents),
         Provider(TRITON),
     ),
     "patch_attention": (
@@ -84,26 +103,35 @@ PROVIDERS = {
         Provider("PyTorch"),
     ),
     "select_entries": (
-        Provider(indexer.SCORES, _WGMMA, indexer.fits, partners=(indexer.SELECT,)),
-        Provider(indexer.SELECT, _CUDA, indexer.fits),  # after Triton's scores
+        Provider(indexer.SCORES, _WGMMA, _fits_indexer, partners=(indexer.SELECT,)),
+        Provider(entries.MQA_LOGITS, _TCGEN05, _fits_prefill, partners=(scaled_scores.NAME, indexer.SELECT)),
+        Provider(scaled_scores.NAME, _TCGEN05, _fits_decoding, partners=(indexer.SELECT,)),
+        Provider(indexer.SELECT, _CUDA, _fits_indexer),  # after Triton's scores
         Provider(TRITON),
     ),
-    # These two are asked at start-up, before their links are checked.
+    # These are asked at start-up, before their links are checked.
     "custom_all_reduce": (
         Provider(all_reduce_gpu.SOURCE, _CUDA),
         Provider(NCCL),
     ),
     "exchange_experts": (
         Provider(tiled_gemm.SOURCE, _WGMMA),
+        Provider(dispatch.SOURCE, _CUDA, partners=(scaled_gemm.NAME,)),
         Provider(NCCL),
+    ),
+    "mega_moe": (  # of FP4 experts; their layout then decides
+        Provider(entries.MEGA_MOE, _TCGEN05),
+        Provider(BY_LAYOUT),
     ),
 }
 
 
 def choose(op: str, device: torch.device, *shape: Any) -> str:
-    """The name of the op's first provider that the device can run and that fits."""
+    """The name of the op's first provider that the device can run, that is installed and that fits."""
     return next(
         name
         for name, needs, fits, partners in PROVIDERS[op]
-        if cards.can_run((name, *partners), needs, device) and fits(*shape)
+        if cards.can_run((name, *partners), needs, device)
+        and (name not in entries.ENTRIES or entries.is_installed(name))
+        and fits(*shape)
     )

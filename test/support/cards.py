@@ -20,6 +20,7 @@ CARDS = {
 WITHOUT_WGMMA = {
     "advance_streams.cu",
     "all_reduce.cu",
+    "dispatch.cu",
     "few_plain.cu",
     "indexer_select.cu",
     "route_few.cu",

@@ -1,8 +1,8 @@
 """Compiles our kernels as the four families launch them at their real widths, without a GPU.
 
 `python -m support.compilation [--card NUMBER]... [--every-variant] [PATTERN]` runs each family on the `meta` device, as
-each card does, compiles the launched kernels whose names match, and prints JSON. Hopper, the default, is run with and
-without its CUDA C++ kernels. As `dry_run` does, this patches Triton for good.
+each card does, compiles the launched kernels whose names match, and prints JSON. Hopper, the default, is run with its
+own features, with none and with Blackwell's. As `dry_run` does, this patches Triton for good.
 """
 
 import argparse
@@ -15,9 +15,7 @@ import pkgutil
 import re
 import tempfile
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -26,14 +24,13 @@ import triton
 
 import finback_kernels
 from finback.bench.presets import PRESETS, V41_VISION
-from finback.parallel import symmetric
-from finback.parallel.megamoe import SymmetricTransport
+from finback.planning.kernels import with_working_links
 from finback.worker.layout import Stage
 from finback.worker.precompile.tracing import META, meta_runner
 from finback.worker.warm_up import passes, run_padding
 from finback_kernels.formats import Format, Layout, empty_rows
 from finback_kernels.gpu import cards, nvrtc
-from finback_kernels.gpu.dry_run import simulate
+from finback_kernels.gpu.dry_run import assume_libraries, simulate
 from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
 from finback_kernels.matrices import empty_matrix
@@ -112,37 +109,20 @@ class Variant(NamedTuple):
         return alone | {(weights, name, self.constants.get(name)) for name in GEMM_ROLES}
 
 
-def with_peer_kernels(ranks, config, on_hopper):
-    """As where the links pass their checks."""
-
-    def peers(group):
-        return SimpleNamespace(rank=lambda: group.rank, size=lambda: group.size)
-
-    def transport(experts, num_chosen):
-        megamoe = symmetric.MegaMoe.create(peers(ranks.replica), experts, num_chosen, config.max_step_tokens, 1)
-        return SymmetricTransport(megamoe, experts)
-
-    custom = symmetric.CustomAllReduce.create(peers(ranks.attention), META, 1, config.max_decode_tokens)
-    attention = replace(ranks.attention, custom_all_reduce=custom if ranks.attention.size > 1 else None)
-    megamoe_pool = SimpleNamespace(transport=transport) if ranks.dispatches and on_hopper else None
-    return replace(ranks, attention=attention, megamoe_pool=megamoe_pool)
-
-
 def run_family(settings, flags, every_size):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
         sizes = {"max_running_requests": 64, "chunked_prefill_size": 8192, "max_total_tokens": None}
         config = tiny_config(model_path=folder, dtype="bfloat16", load_format="dummy", **sizes | flags)
-    ranks, features = dry_run.last_rank(config), cards.features(META)
-    on_hopper = cards.Feature.WGMMA in features
-    runner = meta_runner(config, with_peer_kernels(ranks, config, on_hopper) if features else ranks)
+    ranks, card_is_hopper = dry_run.last_rank(config), cards.capability(META) == cards.HOPPER and cards.features(META)
+    runner = meta_runner(config, with_working_links(ranks, config))
     if config.vision:
         runner.stages.model.tower.encode(torch.empty(42, 42, 3, dtype=torch.uint8, device=META))
     steps = passes(runner)
     for stage in Stage:
         own = [step for step in steps if step[0].stage is stage]
         longest = [step for step in own if step[1] == runner.context_limit]
-        for step in own if every_size else longest[:1] + longest[-1:] if on_hopper else longest:
+        for step in own if every_size else longest[:1] + longest[-1:] if card_is_hopper else longest:
             run_padding(runner, *step)
 
 
@@ -177,10 +157,8 @@ def record_launches(number, every_size):
         variants[file][str(constants)] = Variant({name: int(value) for name, value in constants.items()})
         return constants, ""
 
-    def map_buffer(num_bytes, group, device):
-        return torch.empty(num_bytes, dtype=torch.uint8, device=device), [0] * group.size()
-
     simulate(CARDS[number])
+    assume_libraries()
 
     class Kernel(nvrtc.Kernel):
         def __init__(self, constants, name):
@@ -191,12 +169,16 @@ def record_launches(number, every_size):
             layouts.setdefault((self.file, self.name, assertions(self.name, arguments)), self.constants)
 
     nvrtc.Kernel = Kernel
-    triton.JITFunction._do_compile, nvrtc.compile_cubin, symmetric.map_buffer = note_triton, note_cuda, map_buffer
+    triton.JITFunction._do_compile, nvrtc.compile_cubin = note_triton, note_cuda
     indexer.propose = lambda provider, scores, lengths, count: lengths.new_empty(len(lengths), count)
     if number == HOPPER:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(cards, "FEATURES", {})
             for settings, flags in launches():
+                run_family(settings, flags, every_size)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(cards.FEATURES, cards.HOPPER, cards.FEATURES[CARDS[100].capability])
+            for settings, flags in list(launches())[2:-1]:
                 run_family(settings, flags, every_size)
     for settings, flags in launches():
         if settings is not GQA or number != HOPPER:

@@ -58,13 +58,17 @@ def mend_interpreter():
             return plain_dot(self, a, b, total, *_)
         return interpreter.TensorHandle((widen(a) @ widen(b) + total.data).astype(total.data.dtype), total.dtype.scalar)
 
-    def dot_scaled(left, exponents, format, right, ones, right_format, total, fast_math):  # 3.6 lacks it
-        codes, scales = (torch.tensor(each.handle.data) for each in (left, exponents))
-        assert ones is None or (ones.handle.data == 127).all()
-        inputs = widen(right.to(tl.float8e4nv, bitcast=True).handle if right_format == "e4m3" else right.handle)
-        weights = (Format.Q8 if format == "e4m3" else Format.Q4I).decode(Records(codes, scales))
-        sums = weights.numpy() @ inputs + total.handle.data
-        return tl.tensor(interpreter.TensorHandle(sums, tl.float32), total.type)
+    def decode(codes, scales, format):
+        records = Records(torch.tensor(codes), torch.tensor(scales.handle.data))
+        return (Format.Q8 if format == "e4m3" else Format.Q4I).decode(records).numpy()
+
+    def dot_scaled(
+        left, scales, format, right, right_scales, right_format, total=None, fast_math=False
+    ):  # 3.6 lacks it
+        is_plain = right_scales is None
+        inputs = widen(right.handle) if is_plain else decode(right.handle.data.T, right_scales, right_format).T
+        sums = decode(left.handle.data, scales, format) @ inputs + (0 if total is None else total.handle.data)
+        return tl.tensor(interpreter.TensorHandle(sums, tl.float32), tl.block_type(tl.float32, list(sums.shape)))
 
     def binary(self, left, right, operation):
         if left.dtype.scalar != tl.bfloat16:

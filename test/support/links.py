@@ -23,11 +23,14 @@ from msgspec.structs import replace
 
 from finback.config.layout import RankInfo
 from finback.errors import StartupError
-from finback.parallel import collectives, link_checks, link_choice, mapping, rendezvous, symmetric
+from finback.parallel import collectives, fabric, link_checks, link_choice, mapping, megamoe, rendezvous, symmetric
 from finback.parallel.links import Links
 from finback.worker.device import open_device, settled_free_bytes
-from finback_kernels.formats import Layout
+from finback.worker.self_test.rules import with_kernel_rows
+from finback_kernels.formats import Layout, Matrix
 from finback_kernels.gpu import cards
+from finback_kernels.libraries import entries
+from support import libraries
 
 
 class Outcome(NamedTuple):
@@ -141,7 +144,15 @@ class Fault:
         """`layers` has a function for each, which changes its experts or plants a fault."""
         experts = link_checks.random_experts(0, device) if self.layers else None
         layers = (change(_laid_out(experts, Layout.TILES)) for change in self.layers)
-        return [ranks.megamoe_pool.transport(layer, 2) is not None for layer in layers]
+        return [_is_served(ranks.megamoe_pool, layer) for layer in layers]
+
+
+def _is_served(pool, experts):
+    down = experts.down
+    assert down.layout is not Layout.MEGA or pool.reserve_deep_gemm(
+        len(down.data), 2, down.num_outputs, down.num_inputs
+    )
+    return pool.transport(experts, 2) is not None
 
 
 def _laid_out(experts, layout):
@@ -168,11 +179,62 @@ def an_a100(fault):
 
 
 def a_b200(fault):
-    fault.plant(cards, "capability", lambda device: (10, 0))
+    fault.patch.setattr(cards, "capability", lambda device: (10, 0))
+    fault.patch.setattr(entries, "is_installed", lambda entry: False)
+    fault.layers = [lambda experts: _in_blocks(experts, torch.uint8)]
+
+
+def with_deep_gemm(fault):
+    a_b200(fault)
+    libraries.use_fakes(fault.patch)
+    if not torch.cuda.is_available():  # the adapter runs in Triton's interpreter
+        kernel = megamoe.mega_moe.kernel
+        fault.patch.setattr(megamoe, "mega_moe", lambda x, *rest: kernel(with_kernel_rows(x), *rest))
+    fault.patch.setattr(link_checks, "prepare_matrix", _as_released)
+    fault.patch.setattr(link_checks, "BURST", 4)
+    fault.flags["disable_custom_all_reduce"], fault.layers = True, [link_checks.for_deep_gemm]
+
+
+def one_rank_lacks_deep_gemm(fault):
+    with_deep_gemm(fault)
+    fault.plant(entries, "is_installed", lambda entry: False)
+    fault.layers = []
+
+
+def deep_gemm_loses_a_row(fault):
+    def lossy(*arguments):
+        return mega_moe(*arguments).index_fill_(0, torch.tensor([0]), 0)
+
+    with_deep_gemm(fault)
+    mega_moe, fault.layers = megamoe.mega_moe, []
+    fault.plant(megamoe, "mega_moe", lossy)
+
+
+def _as_released(blocks, format, dtype, gated):
+    return Matrix(*blocks, Layout.BLOCKS, format, blocks.codes.shape[1], 2 * blocks.codes.shape[2])
+
+
+def _in_blocks(experts, scale_type):
+    gate_up, down = (each._replace(layout=Layout.BLOCKS, scales=each.scales.to(scale_type)) for each in experts[:2])
+    return experts._replace(gate_up=gate_up, down=down)
 
 
 def replica_on_two_nodes(fault):
     fault.flags["nnodes"] = 2
+    fault.patch.setattr(fabric, "IMEX_CHANNELS", SimpleNamespace(glob=lambda pattern: []))
+
+
+def two_nodes_of_a_rack(fault):
+    healthy(fault)
+    fault.flags["nnodes"] = 2
+    fault.patch.setattr(fabric, "IMEX_CHANNELS", SimpleNamespace(glob=lambda pattern: ["channel0"]))
+    fault.patch.setattr(fabric, "clique_of", lambda gpu: (7, 8, 9, 10, 1))
+
+
+def two_partitions_of_a_rack(fault):
+    two_nodes_of_a_rack(fault)
+    fault.layers = []
+    fault.plant(fabric, "clique_of", lambda gpu: (7, 8, 9, 10, 2))
 
 
 def allocation_fails(fault):
@@ -233,12 +295,12 @@ def one_clock_runs_ahead(fault):
     fault.patch.setattr(link_checks, "MAX_SECONDS", -1 if fault.is_here else 600)
 
 
-def two_layers_are_not_in_tiles(fault):
-    def untiled(experts):
-        return _laid_out(experts, Layout.BLOCKS) if fault.is_here else experts
+def two_layers_have_float_scales(fault):
+    def unfit(experts):
+        return _in_blocks(experts, torch.float32) if fault.is_here else experts
 
     fault.flags["disable_custom_all_reduce"] = True
-    fault.layers = [untiled, lambda same: same, untiled]
+    fault.layers = [unfit, lambda same: same, unfit]
 
 
 def no_room_for_the_recv_buffers(fault):

@@ -12,6 +12,7 @@ from finback_kernels.exchange import all_reduce
 from finback_kernels.exchange.all_reduce import Mailboxes, custom_all_reduce
 from finback_kernels.exchange.peers import Peers, exchange_experts
 from finback_kernels.formats import Format
+from finback_kernels.gemm import scaled_gemm
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.gpu import cards
 from finback_kernels.mhc.streams import MixWeights, Streams, advance_streams, mix_coefficients, split_projection
@@ -26,7 +27,7 @@ CHOSEN, TIMEOUT = 6, 20.0
 class Rank:
     """Holds every expert too, so that the one-rank kernel can check its share of an exchange."""
 
-    def __init__(self, num_experts, hidden, width, max_tokens):
+    def __init__(self, num_experts, hidden, width, max_tokens, in_tiles):
         self.number, self.count, self.hidden = dist.get_rank(), dist.get_world_size(), hidden
         torch.manual_seed(0)
         gate_up = random_matrix(Format.Q4I, num_experts, 2 * width, hidden, "cuda", gain=3.0)
@@ -36,6 +37,8 @@ class Rank:
             Experts(to_tiles(self.share(gate_up), gated=True), to_tiles(self.share(down), gated=False), 10.0),
             Experts(self.share(gate_up), self.share(down), 10.0),
         )
+        if not in_tiles:
+            self.whole, self.own = Experts(gate_up, down, 10.0), self.own_blocks
         weight = (torch.randn(num_experts, hidden, device="cuda") * hidden**-0.5).bfloat16()
         self.gate = Gate(weight, torch.zeros(num_experts, device="cuda"), CHOSEN, True, 1.5)
         self.usage = torch.zeros(2, dtype=torch.int64, device="cuda")
@@ -66,8 +69,8 @@ class Rank:
         assert error == 0, f"rank {self.number}, {case}: a row is off by {error}"
 
 
-def check_megamoe(num_experts, hidden, width, many, num_replays):
-    rank = Rank(num_experts, hidden, width, many)
+def check_megamoe(num_experts, hidden, width, many, num_replays, in_tiles):
+    rank = Rank(num_experts, hidden, width, many, in_tiles)
     ranks = range(rank.count)
     rank.check("one token each", [1] * rank.count)
     rank.check("uneven loads", [(many, 3, 70, 1)[number % 4] for number in ranks])
@@ -116,14 +119,18 @@ def check_all_reduce():
             assert torch.equal(total, custom_all_reduce.twin(x, reduce.mailboxes))
 
 
-def run_rank(rank, num_ranks, store, num_replays=1000):
+def run_rank(rank, num_ranks, store, in_tiles, num_replays=1000):
     os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1", GLOO_SOCKET_IFNAME="lo")
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=num_ranks)
     cards.withdraw(["few_gemm.cu", "few_down.cu"], torch.device("cuda", torch.cuda.current_device()))  # other bits
+    scaled_gemm._MAX_SPLITS = 1  # likewise
     check_all_reduce()
-    check_megamoe(24, 5120, 2304, 1100, num_replays=10)  # two waves
-    check_megamoe(20, 128, 96, 4200, num_replays=num_replays)  # a wave for each expert or two
+    check_megamoe(24, 5120, 2304, 1100, 10, in_tiles)  # two waves
+    check_megamoe(20, 128, 96, 4200, num_replays, in_tiles)  # a wave for each expert or two
+    if not in_tiles:
+        scaled_gemm._MAX_SPLITS = 2  # which one rank and several both reach with so few rows
+        Rank(8, 512, 512, 1, in_tiles).check("K in two parts", [1] * num_ranks)
     dist.barrier()
 
 

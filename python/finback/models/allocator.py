@@ -37,6 +37,7 @@ class Allocator:
     encoding: Encoding = fp8(SCALE_BLOCK)  # noqa: RUF009 (it is immutable)
     num_redundant_experts: int | None = None  # None if experts stay where they are loaded
     agree: Callable[[bool], bool] = bool  # whether what this rank's scales allow may decide a matrix's layout
+    layout: Layout | None = None  # of quantised matrices, if not the device's own
 
     @property
     def layer(self) -> int | None:
@@ -200,7 +201,7 @@ class Allocator:
 
     def _layout(self) -> Layout:
         layout = matrices.choose_layout(self.dtype, self.device)
-        return layout if layout is Layout.VALUES else self.catalog.planned_layout or layout
+        return layout if layout is Layout.VALUES else self.layout or self.catalog.planned_layout or layout
 
     def _plain(self, part: Part, dtype: torch.dtype) -> Tensor:
         return self.place(self.empty(*part.own_shape, dtype=dtype), part)

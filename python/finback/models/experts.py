@@ -9,6 +9,7 @@ from torch import Tensor
 
 from finback.errors import StartupError
 from finback.models.allocator import Allocator
+from finback.models.quantized import MXFP4
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.weights import Encoding
@@ -16,7 +17,7 @@ from finback.parallel.exchange import Exchange, Inputs, Output, make_exchange, s
 from finback.parallel.groups import WHOLE, Group, Share
 from finback.parallel.movable import MovableExperts, holds_everywhere
 from finback.parallel.placement import home_placement
-from finback_kernels.formats import SCALE_BLOCK, Rows
+from finback_kernels.formats import SCALE_BLOCK, Layout, Rows
 from finback_kernels.moe.experts import Experts, routed_experts, shared_expert
 from finback_kernels.moe.router import Routing
 
@@ -86,12 +87,15 @@ class FusedMoe:
         if num_redundant is not None:
             allocator = replace(allocator, agree=partial(holds_everywhere, ranks.replica, allocator.device))
         names = [f"experts.{index}" for index in home[ranks.experts.number]]
-        held = routed.allocate(allocator, names, ranks.expert_width)._replace(num_shards=ranks.experts.size)
+        pool, sizes = ranks.megamoe_pool, (len(names), num_chosen, routed.hidden_size, routed.width)
+        layout = Layout.MEGA if pool and routed.encoding == MXFP4 and pool.reserve_deep_gemm(*sizes) else None
+        held = routed.allocate(replace(allocator, layout=layout), names, ranks.expert_width)
+        held = held._replace(num_shards=ranks.experts.size)
         movable = None
         if num_redundant is not None:
             movable = MovableExperts.create(allocator.prefix[:-1], allocator.layer, home, held, ranks)
             allocator.slots.movable.append(movable)
-        transport = ranks.megamoe_pool.transport(held, num_chosen) if ranks.megamoe_pool else None
+        transport = pool.transport(held, num_chosen) if pool else None
         exchange = make_exchange(ranks, _HeldExperts(held, quantize), home.size, transport)
         splits = ranks.attention.reduces and shared.width % (shared.block * ranks.attention.size) == 0
         own = shared.allocate(allocator, ["shared_experts"], ranks.attention.share if splits else WHOLE)

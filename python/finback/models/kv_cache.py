@@ -17,6 +17,7 @@ from finback.config.window import Pool
 from finback.messages.identity import Column
 from finback.models.choice_log import ChoiceLog
 from finback_kernels.formats import Format, Records
+from finback_kernels.libraries import joined_records
 from finback_kernels.op import tensors_in
 
 META = torch.device("meta")
@@ -57,6 +58,9 @@ class LayerPool:
     def records(self, format: Format, width: int, dtype: torch.dtype, *, ratio: int = 1) -> Records:
         """A record for every `ratio` tokens."""
         assert self.page_size % ratio == 0, f"a record of {ratio} tokens would straddle pages of {self.page_size}"
+        if joined_records.should_join(format, width, dtype, self._device):
+            row_bytes = sum(part.shape[1] for part in format.allocate(0, width, dtype, META))
+            return joined_records.split(self.tensor(self.page_size // ratio, row_bytes, dtype=torch.uint8), format)
         records = format.allocate(self._num_pages * self.page_size // ratio, width, dtype, self._device)
         return Records(*map(self._declare, records))
 

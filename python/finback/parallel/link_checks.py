@@ -16,12 +16,13 @@ from finback.parallel.collectives import all_reduce, share_integers
 from finback.parallel.exchange import AllToAll
 from finback.parallel.groups import Group, Ranks
 from finback.parallel.links import Link, LinkError
-from finback.parallel.megamoe import SymmetricTransport
-from finback.parallel.symmetric import CustomAllReduce, MegaMoe
+from finback.parallel.megamoe import DeepGemmTransport, SymmetricTransport
+from finback.parallel.symmetric import CustomAllReduce
 from finback_kernels.exchange.all_reduce import Mailboxes, one_shot_bytes, two_shot_bytes
 from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.formats import SCALE_BLOCK, Format, Matrix, Records, Rows
 from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.libraries.mega_layout import from_blocks
 from finback_kernels.matrices import prepare_matrix
 from finback_kernels.mhc.streams import Streams, advance_streams
 from finback_kernels.moe.experts import Experts, routed_experts
@@ -35,6 +36,8 @@ NUM_HELD, NUM_CHOSEN, NUM_TOKENS, HIDDEN_SIZE, WIDTH = 4, 4, 32, 1024, 256
 MAX_TOKENS = 1024  # every other call announces so many, which makes it travel in two waves
 # Of an output, over its row's RMS. The two round their sums differently, by up to 0.03; a stale value is off by 1.
 MAX_EXCHANGE_ERROR = 0.1
+# DeepGEMM quantises the hidden rows before they are rounded, so some codes differ: by the self-test's bound for a row.
+MAX_DEEP_GEMM_ERROR = 0.15
 _HOLD_CYCLES = 20_000_000  # about 10 ms
 
 Call = Callable[[], object]
@@ -63,7 +66,7 @@ def check_all_reduce(ours: CustomAllReduce, ranks: Ranks) -> Link:
         expected = [all_reduce(torch.cat(inputs), group), *(_update(total) for total in totals)]
         return int((torch.cat(actual) != torch.cat(expected)).sum())
 
-    count = _compare("all-reduce", count_wrong, BURST // 2 * len(sizes) + BURST, ranks.server)
+    count = _compare("our all-reduce", count_wrong, BURST // 2 * len(sizes) + BURST, ranks.server)
     x = draw(torch.bfloat16, ROW_BYTES // 2)
     return _timed(count, partial(ours, x), partial(all_reduce, x, group), device)
 
@@ -77,8 +80,8 @@ def _update(output: Tensor, terms: Tensor | None = None, mailboxes: Mailboxes | 
     return written.flatten()
 
 
-def check_exchange(megamoe: MegaMoe, experts: Experts, ranks: Ranks) -> Link:
-    """`experts` are from `random_experts`."""
+def check_exchange(transport: SymmetricTransport | DeepGemmTransport, experts: Experts, ranks: Ranks) -> Link:
+    """`experts` are from `random_experts`, and the transport has the same weights."""
     group, device = ranks.replica, experts.down.data.device
     random = torch.Generator(device).manual_seed(ranks.server.rank)
     num_experts, counts = NUM_HELD * group.size, (NUM_TOKENS,) * group.size
@@ -86,12 +89,13 @@ def check_exchange(megamoe: MegaMoe, experts: Experts, ranks: Ranks) -> Link:
     def run_held(inputs: tuple[Tensor, ...], routing: Routing) -> Tensor:
         return routed_experts(Rows(*inputs), routing, experts, True)
 
-    transport, nccl = SymmetricTransport(megamoe, experts), AllToAll(group, run_held, group.share.span(num_experts))
+    is_ours, nccl = isinstance(transport, SymmetricTransport), AllToAll(group, run_held, group.share.span(num_experts))
 
     announced = cycle([counts, (MAX_TOKENS,) * group.size])
 
     def ours(rows: Rows, routing: Routing) -> Tensor:
-        return sum_choices(transport(rows, routing, next(announced)), None, routing.experts, 0, num_experts)
+        terms = transport(rows, routing, next(announced))
+        return sum_choices(terms, None, routing.experts, 0, num_experts) if is_ours else terms[:, 0]
 
     def theirs(rows: Rows, routing: Routing) -> Tensor:
         return nccl(rows, routing, counts)[:, 0]
@@ -107,11 +111,21 @@ def check_exchange(megamoe: MegaMoe, experts: Experts, ranks: Ranks) -> Link:
         inputs = [draw(loads[(call + group.rank) % len(loads)]) for call in range(BURST)]
         _hold(device)
         actual, expected = (torch.cat([run(*each) for each in inputs]).float() for run in (ours, theirs))
-        close = (actual - expected).abs() <= MAX_EXCHANGE_ERROR * expected.square().mean(1, keepdim=True).sqrt()
-        return int((~close).sum())
+        gaps, sizes = (actual - expected).abs(), _row_rms(expected)
+        close = gaps <= MAX_EXCHANGE_ERROR * sizes if is_ours else _row_rms(gaps) <= MAX_DEEP_GEMM_ERROR * sizes
+        return int((~close).expand_as(gaps).sum())
 
-    count, full = _compare("exchange", count_wrong, BURST, ranks.server), draw(NUM_TOKENS)
+    name = "our exchange" if is_ours else "DeepGEMM's exchange"
+    count, full = _compare(name, count_wrong, BURST, ranks.server), draw(NUM_TOKENS)
     return _timed(count, partial(transport, *full, counts), partial(theirs, *full), device)
+
+
+def _row_rms(x: Tensor) -> Tensor:
+    return x.square().mean(1, keepdim=True).sqrt()
+
+
+def for_deep_gemm(experts: Experts) -> Experts:
+    return experts._replace(gate_up=from_blocks(experts.gate_up, True), down=from_blocks(experts.down, False))
 
 
 def random_experts(seed: int, device: torch.device) -> Experts:
@@ -135,7 +149,7 @@ def _compare(name: str, count_wrong: Callable[[], int], calls_per_burst: int, se
         wrong, late = zip(*share_integers([num_wrong, time.monotonic() > deadline], server), strict=True)
         if any(wrong):
             rank = wrong.index(max(wrong))
-            raise LinkError(f"our {name} differs from NCCL's in {wrong[rank]} values of {count} calls on rank {rank}")
+            raise LinkError(f"{name} differs from NCCL's in {wrong[rank]} values of {count} calls on rank {rank}")
         is_late = any(late)
     return count
 

@@ -14,14 +14,16 @@ import torch.distributed as dist
 from finback.config import Config
 from finback.config.layout import RankInfo
 from finback.errors import StartupError
-from finback.parallel import link_checks
+from finback.parallel import fabric, link_checks
 from finback.parallel.collectives import CollectiveError, share_integers
 from finback.parallel.groups import Group, Ranks
 from finback.parallel.links import Link, LinkError, Links
-from finback.parallel.megamoe import MegaMoePool
-from finback.parallel.symmetric import CustomAllReduce, MegaMoe
+from finback.parallel.megamoe import DeepGemmTransport, MegaMoePool, SymmetricTransport
+from finback.parallel.symmetric import CustomAllReduce, MegaMoe, map_mega_buffer
 from finback.parallel.votes import cause_of, first_problem
-from finback_kernels.gpu import cards
+from finback_kernels.libraries.entries import MEGA_MOE
+from finback_kernels.libraries.mega_moe import Geometry, MegaBuffer
+from finback_kernels.moe.experts import Experts
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ def choose_links(ranks: Ranks, config: Config, attention: Group, replica: Group,
         reduce = Link("NCCL", problem)
     if exchange is None and (problem := _unreachable(replica, ranks.server, config)):
         exchange = Link("NCCL", problem)
-    if exchange is None and (problem := _without_tiles(ranks.server, device)):
+    if exchange is None and (problem := _without_kernels(ranks.server, device)):
         exchange = Link("NCCL", problem)
     try:
         if reduce is None:
@@ -93,26 +95,23 @@ def _unreachable(group: Group, server: Group, config: Config) -> str:
 
     own = RankInfo.of(config, server.rank)
     nodes, gpus = zip(*share_integers([own.node, own.gpu], group), strict=True)
-    if len(set(nodes)) > 1:
-        problem = "the group spans several nodes"
+    beside = [gpu for node, gpu in zip(nodes, gpus, strict=True) if node == own.node and gpu != own.gpu]
+    if len(set(nodes)) > 1 and (gap := fabric.gap_in(group, own.gpu)):
+        problem = f"the group spans several nodes, and {gap}"
     elif not _has_our_all_reduce(torch.device("cuda", own.gpu)):
         problem = f"GPU {own.gpu} is neither Hopper nor Blackwell"
-    elif apart := [gpu for gpu in gpus if gpu != own.gpu and not nvrtc.has_native_atomics(own.gpu, gpu)]:
+    elif apart := [gpu for gpu in beside if not nvrtc.has_native_atomics(own.gpu, gpu)]:
         problem = f"GPU {own.gpu} has no NVLink with native atomics to GPU {apart[0]}"
     else:
         problem = ""
     return first_problem(problem, _process_group(server))
 
 
-def _without_tiles(server: Group, device: torch.device) -> str:
+def _without_kernels(server: Group, device: torch.device) -> str:
     from finback_kernels import providers  # needs CUDA's bindings
 
-    if cards.Feature.WGMMA not in cards.features(device):
-        problem = f"its GEMM needs Hopper, and rank {server.rank} has none"
-    elif providers.choose("exchange_experts", device) == providers.NCCL:
-        problem = f"its GEMM failed the self-test on rank {server.rank}"
-    else:
-        problem = ""
+    has_none = providers.choose("exchange_experts", device) == providers.NCCL
+    problem = f"its GEMM failed the self-test on rank {server.rank}" if has_none else ""
     return first_problem(problem, _process_group(server))
 
 
@@ -130,8 +129,34 @@ def _open_exchange(ranks: Ranks, config: Config, replica: Group, device: torch.d
     experts = link_checks.random_experts(ranks.server.rank, device)
     with _on_all_or_none(ranks.server):
         trial = MegaMoe.create(group, experts, link_checks.NUM_CHOSEN, link_checks.MAX_TOKENS, timeout)
-    link = link_checks.check_exchange(trial, experts, ranks)
-    return MegaMoePool(group, ranks.attention.share.block(config.max_step_tokens), timeout, trial), link
+    link = link_checks.check_exchange(SymmetricTransport(trial, experts), experts, ranks)
+    buffer, deep_gemm = _try_deep_gemm(ranks, group, experts, timeout)
+    max_tokens = ranks.attention.share.block(config.max_step_tokens)
+    return MegaMoePool(group, device, max_tokens, timeout, deep_gemm, trials=(trial, buffer)), link
+
+
+def _try_deep_gemm(
+    ranks: Ranks, group: dist.ProcessGroup, experts: Experts, timeout: float
+) -> tuple[MegaBuffer | None, Link | None]:
+    """The check's buffer if every rank has DeepGEMM's MegaMoE, and its link if it agrees with NCCL."""
+    from finback_kernels import providers  # needs CUDA's bindings
+    from finback_kernels.libraries.mega_moe_gpu import stop_helpers
+
+    device = experts.down.data.device
+    if not all(has for (has,) in share_integers([providers.choose("mega_moe", device) == MEGA_MOE], ranks.server)):
+        return None, None
+    sizes = link_checks.MAX_TOKENS, link_checks.NUM_CHOSEN, link_checks.HIDDEN_SIZE, link_checks.WIDTH
+    with _on_all_or_none(ranks.server):
+        buffer = map_mega_buffer(group, device, timeout, Geometry(link_checks.NUM_HELD * group.size(), *sizes))
+    try:
+        transport = DeepGemmTransport(buffer, link_checks.for_deep_gemm(experts))
+        return buffer, link_checks.check_exchange(transport, experts, ranks)
+    except LinkError as error:
+        if ranks.server.rank == 0:
+            logger.warning("Not using DeepGEMM's MegaMoE: %s; ours serves instead", error)
+        return buffer, None
+    finally:
+        stop_helpers()
 
 
 def _process_group(group: Group) -> dist.ProcessGroup:

@@ -1,12 +1,10 @@
 """What serves a rank's all-reduces and its expert exchange, and why."""
 
-from typing import Literal
-
 import msgspec
 
 
 class Link(msgspec.Struct, frozen=True):
-    served_by: Literal["finback", "finback and NCCL", "NCCL", "Gloo", "nothing"] = "nothing"
+    served_by: str = "nothing"  # or finback, DeepGEMM, NCCL or Gloo; several are joined by "and"
     reason: str = ""  # why our kernel does not serve it, or not all of it
     failed: bool = False  # it should have, but the rendezvous or the comparison with NCCL failed
     num_compared: int = 0  # calls that were compared with NCCL's at start-up

@@ -1,23 +1,26 @@
-"""MegaMoE as an exchange's transport, for the layers whose experts its kernels can run."""
+"""MegaMoE as an exchange's transport: DeepGEMM's or ours, for the layers whose experts their kernels can run."""
 
 import logging
 from collections import Counter
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor
 
 from finback.parallel.links import Link, LinkError
-from finback.parallel.symmetric import MegaMoe
+from finback.parallel.symmetric import MegaMoe, map_mega_buffer
 from finback.parallel.votes import first_problem
 from finback_kernels.formats import Layout, Rows
+from finback_kernels.libraries import mega_layout
+from finback_kernels.libraries.mega_moe import Geometry, MegaBuffer, mega_moe
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
 
 logger = logging.getLogger(__name__)
 
-NOT_IN_TILES = "the experts are not in tiles, because their scales do not allow it or the tiled GEMM is withdrawn"
+UNFIT_SCALES = "the experts' scales are not powers of two"
 
 
 @dataclass(frozen=True)
@@ -29,44 +32,94 @@ class SymmetricTransport:
         return self.megamoe(Rows(*inputs), routing, self.experts, max(counts))
 
 
-class MegaMoePool:
-    """A replica's symmetric buffers: one for all the layers of a geometry. `group` is for host tensors."""
+@dataclass(frozen=True)
+class DeepGemmTransport:
+    buffer: MegaBuffer
+    experts: Experts
 
-    def __init__(self, group: dist.ProcessGroup, max_tokens: int, timeout_seconds: float, trial: MegaMoe) -> None:
+    def __call__(self, inputs: tuple[Tensor, ...], routing: Routing, counts: tuple[int, ...]) -> Tensor:
+        return mega_moe(Rows(*inputs), routing, self.experts, self.buffer, sum(counts), True)[:, None]
+
+
+class MegaMoePool:
+    """A replica's symmetric buffers: one for all the layers of a geometry. Every rank must make each call."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        max_tokens: int,
+        timeout_seconds: float,
+        deep_gemm: Link | None = None,
+        trials: tuple[object, ...] = (),
+    ) -> None:
+        """`group` is for host tensors. `deep_gemm` is that library's check at start-up, if it passed one."""
         self._group = group
+        self._device = device
         self._max_tokens = max_tokens
         self._timeout_seconds = timeout_seconds
-        self._trial = trial  # the start-up check's, which peers still map
-        self._made: dict[tuple[int, ...], MegaMoe] = {}
+        self._deep_gemm = deep_gemm
+        self._trials = trials  # the start-up checks' buffers, which peers still map
+        self._made: dict[Geometry, MegaMoe] = {}
+        self._reserved: dict[Geometry, MegaBuffer] = {}
         self._failure = ""  # of a rendezvous, after which none is tried
         self._refusals: list[str] = []  # for each layer, why MegaMoE does not serve it, or ""
 
     @property
     def in_use(self) -> bool:
-        return bool(self._made)
+        return bool(self._made or self._reserved)
 
-    def transport(self, experts: Experts, num_chosen: int) -> SymmetricTransport | None:
-        """Every rank must call this for each layer. None if MegaMoE cannot serve it, which is logged once."""
-        tiled = experts.gate_up.layout is experts.down.layout is Layout.TILES
-        untiled = first_problem("" if tiled else NOT_IN_TILES, self._group)
-        key = (len(experts.down.data), experts.down.num_outputs, num_chosen)
-        if key not in self._made and not (untiled or self._failure):
+    def reserve_deep_gemm(self, num_held: int, num_chosen: int, hidden_size: int, width: int) -> bool:
+        """Whether DeepGEMM will serve a layer of such FP4 experts, which must then be in `Layout.MEGA`."""
+        if self._deep_gemm is None or not mega_layout.fits(hidden_size, width, num_held, self._group.size()):
+            return False
+        geometry = self._geometry(num_held, num_chosen, hidden_size, width)
+        if geometry not in self._reserved and not self._failure:
             try:
-                made = MegaMoe.create(self._group, experts, num_chosen, self._max_tokens, self._timeout_seconds)
-                self._made[key] = made
+                self._reserved[geometry] = map_mega_buffer(self._group, self._device, self._timeout_seconds, geometry)
             except LinkError as error:
                 self._failure = str(error)
-        refusal = untiled or ("" if key in self._made else self._failure)
+        return geometry in self._reserved
+
+    def transport(self, experts: Experts, num_chosen: int) -> SymmetricTransport | DeepGemmTransport | None:
+        """None if MegaMoE cannot serve the layer, which is logged once."""
+        down = experts.down
+        geometry = self._geometry(len(down.data), num_chosen, down.num_outputs, down.num_inputs)
+        if down.layout is Layout.MEGA:
+            self._refusals.append("")
+            return DeepGemmTransport(self._reserved[geometry], experts)
+        unfit = first_problem("" if _has_kernels(experts) else UNFIT_SCALES, self._group)
+        if geometry not in self._made and not (unfit or self._failure):
+            try:
+                made = MegaMoe.create(self._group, experts, num_chosen, self._max_tokens, self._timeout_seconds)
+                self._made[geometry] = made
+            except LinkError as error:
+                self._failure = str(error)
+        refusal = unfit or ("" if geometry in self._made else self._failure)
         if refusal and refusal not in self._refusals and self._group.rank() == 0:
             logger.warning("Not using MegaMoE in some layers: %s; NCCL serves instead", refusal)
         self._refusals.append(refusal)
-        return None if refusal else SymmetricTransport(self._made[key], experts)
+        return None if refusal else SymmetricTransport(self._made[geometry], experts)
 
     def amend(self, checked: Link) -> Link:
-        """The start-up check's verdict, with the layers that MegaMoE does not serve."""
+        """The verdict of our exchange's check, with the layers that it does not serve."""
         counts = Counter(filter(None, self._refusals))
-        if not counts:
+        if not (counts or self._reserved):
             return checked
         reasons = [f"in {count} of {len(self._refusals)} layers {refusal}" for refusal, count in counts.items()]
-        served_by = "finback and NCCL" if self.in_use else "NCCL"
+        layers = {"DeepGEMM": self._reserved, "finback": self._made, "NCCL": counts}
+        served_by = " and ".join(name for name, served in layers.items() if served)
+        checked = self._deep_gemm if self._deep_gemm and self._reserved else checked
         return replace(checked, served_by=served_by, reason="; ".join(reasons), failed=bool(self._failure))
+
+    def _geometry(self, num_held: int, num_chosen: int, hidden_size: int, width: int) -> Geometry:
+        return Geometry(num_held * self._group.size(), self._max_tokens, num_chosen, hidden_size, width)
+
+
+def _has_kernels(experts: Experts) -> bool:
+    """Both matrices are in tiles, or both in blocks that `scaled_gemm.py` takes."""
+    from finback_kernels.gemm import scaled_gemm  # imports Triton
+
+    matrices = experts.gate_up, experts.down
+    in_blocks = all(each.layout is Layout.BLOCKS and scaled_gemm.fits(each) for each in matrices)
+    return in_blocks or all(each.layout is Layout.TILES for each in matrices)

@@ -1,4 +1,4 @@
-"""Symmetric memory for the ranks of one node, and what runs on it: MegaMoE and the custom all-reduce."""
+"""Symmetric memory for the ranks that NVLink joins, and what runs on it: MegaMoE and the custom all-reduce."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from finback.parallel.mapping import map_buffer
 from finback_kernels.exchange.all_reduce import CHUNK_BYTES, Mailboxes, custom_all_reduce, mailbox_bytes
 from finback_kernels.exchange.peers import MAX_WAVES, Peers, RecvBuffers, exchange_experts
 from finback_kernels.formats import Rows
+from finback_kernels.libraries.mega_moe import Geometry, MegaBuffer
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
 
@@ -27,10 +28,22 @@ def _allocate(
     sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in parts]
     rooms = [size + -size % _ALIGNMENT for size in sizes]
     buffer, addresses = map_buffer(sum(rooms), group, device)
-    distances = torch.tensor([address - addresses[group.rank()] for address in addresses], device=device)
     pieces = zip(buffer.split(rooms), sizes, parts, strict=True)
     tensors = [room[:size].view(dtype).view(shape) for room, size, (dtype, shape) in pieces]
-    return Peers(distances, group.rank(), group.size(), float(timeout), group), tensors
+    return _peers(group, addresses, device, timeout), tensors
+
+
+def _peers(group: dist.ProcessGroup, addresses: list[int], device: torch.device, timeout: float) -> Peers:
+    distances = torch.tensor([address - addresses[group.rank()] for address in addresses], device=device)
+    return Peers(distances, group.rank(), group.size(), float(timeout), group)
+
+
+def map_mega_buffer(group: dist.ProcessGroup, device: torch.device, timeout: float, geometry: Geometry) -> MegaBuffer:
+    """For DeepGEMM's MegaMoE. Every rank of the group must call this."""
+    from finback_kernels.libraries.mega_moe_gpu import buffer_bytes  # imports Triton
+
+    memory, addresses = map_buffer(buffer_bytes(geometry, group.size()), group, device)
+    return MegaBuffer(_peers(group, addresses, device, timeout), memory, tuple(addresses), geometry)
 
 
 @dataclass(frozen=True)

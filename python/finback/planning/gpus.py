@@ -8,6 +8,11 @@ class Gpu(NamedTuple):
     capability: tuple[int, int]
     num_sms: int
     shared_bytes: int  # the most for one block
+    has_nvlink: bool = True
+
+    @property
+    def has_megamoe(self) -> bool:
+        return self.has_nvlink and self.capability >= (9, 0)
 
 
 KIB, MIB = 2**10, 2**20
@@ -21,5 +26,5 @@ GPUS = {
     "b300": Gpu(275_040 * MIB, (10, 3), 148, 227 * KIB),
     "gb300": Gpu(284_208 * MIB, (10, 3), 152, 227 * KIB),
     "a100": Gpu(81_920 * MIB, (8, 0), 108, 163 * KIB),
-    "rtx-pro-6000": Gpu(97_887 * MIB, (12, 0), 188, 99 * KIB),
+    "rtx-pro-6000": Gpu(97_887 * MIB, (12, 0), 188, 99 * KIB, has_nvlink=False),
 }

@@ -15,7 +15,6 @@ from finback.errors import StartupError
 from finback.planning.budget import Budget, draw_up, fit, fullest, has_room
 from finback.planning.gpus import Gpu
 from finback.planning.outline import Outline, outline_stages
-from finback_kernels.matrices import has_tiles
 
 Change = dict[str, Any]  # flags by name; `None` removes one
 
@@ -36,8 +35,8 @@ class Planner:
         default = settle_flags(self._flags)
         self.config = self._fit(self._flags, default)
         self.notes = [note] if (note := chunk_note(default, self.config)) else []
-        if default.moe_a2a_backend == "megamoe" and default.tp_size > 1 and not has_tiles(gpu.capability):
-            self.notes.append("MegaMoE's kernel needs Hopper, so NCCL will carry the experts' tokens")
+        if default.moe_a2a_backend == "megamoe" and default.tp_size > 1 and not gpu.has_megamoe:
+            self.notes.append("MegaMoE needs Hopper or Blackwell, with NVLink, so NCCL will carry the experts' tokens")
 
         if has_nvfp4_experts(default.model.settings):
             self.notes.append("NVFP4 is counted at its own size; experts that fold to MXFP4 take 6% less")

@@ -17,10 +17,18 @@ from finback_kernels.formats import Layout, Matrix
 from finback_kernels.gpu import cards
 from finback_kernels.indexer.entries import OWN_TOP_K
 from finback_kernels.indexer.top_k_providers import MAX_PROPOSED, PACKAGES, propose
+from finback_kernels.libraries import entries
 
 logger = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"\b\d+\b")
+_LIBRARY_JOBS = {
+    entries.FLASH_MLA: "DeepSeek's attention",
+    entries.HC_GEMM: "hyper-connection projections of many rows",
+    entries.MEGA_MOE: "MegaMoE of FP4 experts",
+    entries.MQA_LOGITS: "a prefill's indexer scores",
+    entries.MXFP8: "FP8 linear maps of many rows",
+}
 
 
 def with_working_providers(config: Config, device: torch.device) -> Config:
@@ -59,9 +67,9 @@ def _top_k(config: Config) -> int | None:
 
 
 def replaceable_providers() -> list[str]:
-    """The CUDA C++ files, the block-scaled GEMM and the libraries: each has a successor."""
+    """The CUDA C++ files, the block-scaled kernels and the libraries: each has a successor."""
     files = sorted(path.name for path in Path(finback_kernels.__file__).parent.glob("*/*.cu"))
-    return [*files, "scaled_gemm", *PACKAGES]
+    return [*files, "scaled_gemm", "scaled_scores", *PACKAGES, *entries.ENTRIES]
 
 
 def without_providers(config: Config, names: Collection[str], device: torch.device) -> Config:
@@ -79,16 +87,34 @@ def slow_matrices(model: Any) -> list[str]:
     return [pattern.replace("{}", f"{{{','.join(numbers)}}}") for pattern, numbers in layers.items()]
 
 
+def _release(entry: str) -> tuple[str, str]:
+    return entries.RELEASES[entries.module_of(entry)]
+
+
+def _libraries_in_use(device: torch.device) -> list[str]:
+    runnable = (entry for entry in entries.ENTRIES if cards.can_run([entry], cards.Feature.TCGEN05, device))
+    return list(filter(entries.is_installed, runnable))
+
+
+def _warn_of_absent_libraries(config: Config, device: torch.device) -> None:
+    absent = dict.fromkeys("==".join(_release(entry)) for entry in entries.ENTRIES if not entries.is_installed(entry))
+    is_served = config.model.traits.is_deepseek and config.dtype != "float32"
+    if absent and is_served and cards.Feature.TCGEN05 in cards.features(device):
+        logger.warning("Slower kernels serve this GPU for want of %s; install finback[blackwell]", ", ".join(absent))
+
+
 def providers_by_op(config: Config, device: torch.device) -> dict[str, str]:
     if device.type != "cuda":
         return {"every op": "PyTorch"}
     if config.dtype == "float32":
         return {"routing, sampling and step building": "finback (Triton)", "every other op": "PyTorch"}
+    _warn_of_absent_libraries(config, device)
     found = {}
     if package := PACKAGES.get(config.dsa_topk_backend):
         found["indexer top-k"] = f"{package} {metadata.version(package)}"
     elif _top_k(config):
         found["indexer top-k"] = OWN_TOP_K
+    found |= {_LIBRARY_JOBS[entry]: " ".join(_release(entry)) for entry in _libraries_in_use(device)}
     found["unquantised linear maps"] = "cuBLAS"
     if config.tp_size > 1:
         found["collectives, except through symmetric memory"] = "NCCL"

@@ -23,6 +23,8 @@ from finback_kernels.gpu.common import INTERPRETED, launch_options, pdl_wait_and
 from finback_kernels.gpu.e4m3 import from_e4m3
 from finback_kernels.gpu.pairs import from_e8m0
 from finback_kernels.kv_cache.latent_store_gpu import rotate_rows
+from finback_kernels.libraries import flash_mla
+from finback_kernels.libraries.entries import FLASH_MLA
 
 LOG2_E = 1.4426950408889634
 NO_LOGIT = tl.constexpr(-1e30)
@@ -210,7 +212,8 @@ def latent_attention(
     num_heads, plain, latent = up.keys.shape
     latents, heads = q.new_empty(len(q), num_heads, latent), q.new_empty(len(q), *up.values.shape[:2])
     torch.bmm(q[..., :plain].transpose(0, 1), up.keys, out=latents.transpose(0, 1))
-    on_hopper = providers.choose("latent_attention", q.device, q, cache, slots) == hopper.SOURCE
-    (hopper.attend if on_hopper else _attend)(latents, q, rope, cache, slots, scale * LOG2_E)
+    provider = providers.choose("latent_attention", q.device, q, cache, slots)
+    attend = {hopper.SOURCE: hopper.attend, FLASH_MLA: flash_mla.attend_latents}.get(provider, _attend)
+    attend(latents, q, rope, cache, slots, scale * LOG2_E)
     torch.bmm(latents.transpose(0, 1), up.values.mT, out=heads.transpose(0, 1))
     return quantize_rows(heads.flatten(1))

@@ -11,7 +11,7 @@
 // If `settled`, the entries are gathered and expanded while the kernel before still runs. The next launch follows the
 // wait, in all of the op's kernels, so whatever was written before the op's last call is complete by then.
 //
-// Macros: ALL_HEADS, GROUP_HEADS, NORMED, ROTATED, WINDOW, ENTRIES, Q8_ENTRIES, and a RATIO of 0.
+// Macros: ALL_HEADS, GROUP_HEADS, NORMED, ROTATED, WINDOW, ENTRIES, Q8_ENTRIES, JOINED, and a RATIO of 0.
 #include "attention/sparse_attention_arguments.cuh"
 
 constexpr int WINDOW_TILES = (WINDOW + 127) / 128, TILES = WINDOW_TILES + (ENTRIES + 127) / 128;
@@ -38,10 +38,12 @@ struct PackedTile {
   template <bool IS_Q8>
   DEVICE void load(Cache cache, const int (&slots)[2], u32 chunk) {
     UNROLL for (int row = 0; row < 2; ++row) {
-      const u64 at = (u64)(u32)slots[row] * 32 + chunk;
+      // A joined row's scales make it 33 or 36 chunks long.
+      const u64 slot = (u32)slots[row], at = slot * (!JOINED ? 32 : IS_Q8 ? 33 : 36) + chunk;
+      const u64 scale_at = JOINED ? slot * (IS_Q8 ? 528 : 288) + (chunk >> IS_Q8) : at >> IS_Q8;
       if (IS_Q8) load_global(codes[row], (const uint4*)cache.codes + at, slots[row] >= 0);
       else load_global(codes[row], (const uint2*)cache.codes + at, slots[row] >= 0);
-      load_global(&scales[row], (const u8*)cache.scales + (at >> IS_Q8), slots[row] >= 0);
+      load_global(&scales[row], (const u8*)cache.scales + scale_at, slots[row] >= 0);
     }
   }
 
@@ -94,8 +96,8 @@ struct Block {
     keep_order();
     UNROLL for (int i = 0; i < 2 * WINDOW_TILES; ++i) {
       const u64 slot = max(slots[i / 2][i % 2], 0);
-      prefetch_to_l2(in.window.codes + slot * DIM + 16 * chunk);
-      if (warp == 0) prefetch_to_l2(in.window.scales + slot * 4);
+      prefetch_to_l2(in.window.codes + slot * (JOINED ? 528 : DIM) + 16 * chunk);
+      if (warp == 0) prefetch_to_l2(in.window.scales + slot * (JOINED ? 528 / 4 : 4));
     }
     PackedTile packed[TILES];
     UNROLL for (int tile = WINDOW_TILES; tile < TILES; ++tile)

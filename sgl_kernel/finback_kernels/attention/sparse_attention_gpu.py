@@ -8,6 +8,9 @@ from finback_kernels.attention import sparse_attention_hopper as hopper
 from finback_kernels.attention import sparse_attention_portable as portable
 from finback_kernels.attention.sparse_attention import Entries, Keys
 from finback_kernels.formats import Rows
+from finback_kernels.libraries import flash_mla
+from finback_kernels.libraries.entries import FLASH_MLA
+from finback_kernels.libraries.joined_records import joined_stride
 
 
 def empty_output(q: Tensor, num_groups: int) -> Rows:
@@ -30,7 +33,7 @@ def sparse_attention(
     assert q.is_contiguous() and rope.is_contiguous() and sink.is_contiguous()
     for cache, slots, *paging in filter(None, (window, entries)):
         assert cache.codes.dtype == torch.uint8 and slots.dtype == torch.int32 and (paging or len(slots) == len(q))
-        assert cache.codes.is_contiguous() and cache.scales.is_contiguous() and slots.is_contiguous()
+        assert slots.is_contiguous() and bool(joined_stride(cache)) == bool(joined_stride(window.cache))
     out = empty_output(q, num_groups)
     if not len(q):
         return out
@@ -42,6 +45,8 @@ def sparse_attention(
         hopper.attend_wide(call, out)
     elif provider == hopper.SOURCE:
         hopper.attend(call, out)
+    elif provider == FLASH_MLA:
+        flash_mla.attend(call, out)
     else:
         portable.attend(call, out)
     return out

@@ -11,6 +11,7 @@ from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys,
 from finback_kernels.formats import Format, Records, Rows
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import Pointer
+from finback_kernels.libraries.joined_records import joined_stride
 
 SOURCE, FEW_SOURCE, WIDE_SOURCE = "sparse_attention.cu", "sparse_attention_few.cu", "sparse_attention_wide.cu"
 SHARED_BYTES_PER_SM = 228 * 1024
@@ -80,12 +81,14 @@ class AttentionConfig(NamedTuple):
     q8_entries: bool = False
     ratio: int = 0  # of paged entries
     page_entries: int = 0
+    joined: bool = False  # see `joined_records`. Only `attend_few` reads those
 
     @classmethod
     def of(cls, call: Call, num_groups: int) -> "AttentionConfig":
         (_, heads, dim), entries = call.q.shape, call.entries
         rotated, window = 2 * call.rope.shape[-1], call.window.slots.shape[1]
         config = cls(heads, heads // num_groups, dim, rotated, window, entries=0, normed=call.norm_eps is not None)
+        config = config._replace(joined=joined_stride(call.window.cache) > 0)
         if entries is None:
             return config
         config = config._replace(q8_entries=format_of(entries.cache, dim) is Format.Q8)
@@ -212,6 +215,6 @@ def attend_few(call: Call, out: Rows, settled: bool) -> None:
     """Fills `out`."""
     config = AttentionConfig.of(call, out.scales.shape[1])
     num_blocks = len(call.q) * config.heads
-    nvrtc.load_kernel(FEW_SOURCE, "sparse_attention_few", **config.constants()).launch(
+    nvrtc.load_kernel(FEW_SOURCE, "sparse_attention_few", JOINED=config.joined, **config.constants()).launch(
         (num_blocks,), 256, 0, Arguments.of(call, out, num_blocks // 8), settled, cluster=8
     )

@@ -15,6 +15,7 @@ from finback_kernels.attention.sparse_attention_hopper import AttentionConfig, C
 from finback_kernels.formats import Rows
 from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale, round_bf16
 from finback_kernels.gpu.e4m3 import from_e4m3, to_e4m3
+from finback_kernels.libraries.joined_records import joined_stride
 
 MAX_SPLITS = 10
 MAX_SPLIT_PROGRAMS = 64  # with more programs than this, the GPU is busy enough without splitting the keys
@@ -34,25 +35,34 @@ def _rotate(x: tl.tensor, rope: tl.tensor, sign: tl.constexpr, DIM: tl.constexpr
 
 
 @triton.jit
-def _load_bytes(table: tl.tensor, slots: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, PADDED)[None, :]
-    return tl.load(table + slots[:, None].to(tl.int64) * WIDTH + column, (slots[:, None] >= 0) & (column < WIDTH), 0)
+def _load_bytes(
+    table: tl.tensor, slots: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, JOINED: tl.constexpr
+) -> tl.tensor:
+    column, starts = tl.arange(0, PADDED)[None, :], slots[:, None].to(tl.int64) * (JOINED if JOINED else WIDTH)
+    return tl.load(table + starts + column, (slots[:, None] >= 0) & (column < WIDTH), 0)
 
 
 @triton.jit
 def _load_keys(
-    codes: tl.tensor, scales: tl.tensor, slots: tl.tensor, IS_Q8: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr
+    codes: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    IS_Q8: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    JOINED: tl.constexpr,
 ) -> tl.tensor:
-    """The BF16 rows at `slots`; zeros for slots of -1 and for padding channels."""
+    """The BF16 rows at `slots`; zeros for slots of -1 and for padding channels. JOINED is a `joined_stride`."""
     if IS_Q8:
-        values = from_e4m3(_load_bytes(codes, slots, DIM, PADDED))
-        factors = (_load_bytes(scales, slots, DIM // 32, PADDED // 32).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        values = from_e4m3(_load_bytes(codes, slots, DIM, PADDED, JOINED))
+        exponents = _load_bytes(scales, slots, DIM // 32, PADDED // 32, JOINED)
+        factors = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
-        pairs = _load_bytes(codes, slots, DIM // 2, PADDED // 2).to(tl.uint16)
+        pairs = _load_bytes(codes, slots, DIM // 2, PADDED // 2, JOINED).to(tl.uint16)
         nibbles = tl.join(pairs & 15, pairs >> 4)
         # An E2M1 code laid over the low exponent bits of an FP16 is its value times 2^-14.
         values = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32)
-        factors = from_e4m3(_load_bytes(scales, slots, DIM // 16, PADDED // 16))
+        factors = from_e4m3(_load_bytes(scales, slots, DIM // 16, PADDED // 16, JOINED))
         factors *= 16384.0
     blocks = tl.reshape(values, (slots.shape[0], factors.shape[1], PADDED // factors.shape[1]))
     return tl.reshape((blocks * factors[:, :, None]).to(tl.bfloat16), (slots.shape[0], PADDED))
@@ -74,6 +84,7 @@ def _attend_list(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    JOINED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds this split's tiles of one list of keys to a running softmax in base 2.
 
@@ -86,7 +97,7 @@ def _attend_list(
         else:
             tile = tl.load(slots + index, index < count, -1)
         if tl.max(tile) >= 0:
-            keys = _load_keys(codes, scales, tile, IS_Q8, DIM, q.shape[1])
+            keys = _load_keys(codes, scales, tile, IS_Q8, DIM, q.shape[1], JOINED)
             logits = tl.where(tile[None, :] >= 0, tl.dot(q, tl.trans(keys)) * (DIM**-0.5 * LOG2_E), -float("inf"))
             new_peak = tl.maximum(peak, tl.max(logits, 1))
             weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -120,6 +131,7 @@ def _attend_kernel(
     Q8_ENTRIES: tl.constexpr,
     RATIO: tl.constexpr,
     PAGE_ENTRIES: tl.constexpr,
+    JOINED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
@@ -136,9 +148,9 @@ def _attend_kernel(
     if norm_eps is not None:
         query = round_bf16(query * tl.rsqrt(tl.sum(query * query, 1, keep_dims=True) / DIM + norm_eps))
     query = _rotate(query, rope + token * ROTATED, 1.0, DIM, ROTATED).to(tl.bfloat16)
-    slots = window_slots + token * WINDOW
+    codes, scales, slots = window_codes, window_scales, window_slots + token * WINDOW
     out, peak, total = _attend_list(
-        query, out, peak, total, window_codes, window_scales, slots, split, WINDOW, 0, True, DIM, TILE, SPLITS
+        query, out, peak, total, codes, scales, slots, split, WINDOW, 0, True, DIM, TILE, SPLITS, JOINED[0]
     )
     if ENTRIES:  # counted from the last split, which has the least of the window
         first, codes, scales = SPLITS - 1 - split, entry_codes, entry_scales
@@ -148,7 +160,21 @@ def _attend_kernel(
         else:
             slots, count = entry_slots + token * ENTRIES, ENTRIES
         out, peak, total = _attend_list(
-            query, out, peak, total, codes, scales, slots, first, count, PAGE_ENTRIES, Q8_ENTRIES, DIM, TILE, SPLITS
+            query,
+            out,
+            peak,
+            total,
+            codes,
+            scales,
+            slots,
+            first,
+            count,
+            PAGE_ENTRIES,
+            Q8_ENTRIES,
+            DIM,
+            TILE,
+            SPLITS,
+            JOINED[1],
         )
     row = (token * SPLITS + split) * HEADS + head
     tl.store(parts + row[:, None] * DIM + channel, (out / total[:, None]).to(parts.dtype.element_ty), inside)
@@ -217,6 +243,7 @@ def attend(call: Call, out: Rows) -> None:
         Q8_ENTRIES=config.q8_entries,
         RATIO=config.ratio,
         PAGE_ENTRIES=config.page_entries,
+        JOINED=(joined_stride(window.cache), joined_stride(cache)),
         BLOCK_HEADS=block_heads,
         TILE=tile,
         num_warps=8 if padded > 256 else 4,

@@ -47,7 +47,14 @@ def exchange_experts(
 
     Rank r holds the r-th share of the experts. `max_tokens` is at least every rank's T, and the same on all.
     """
-    peers, num_local, device = recv.peers, len(recv.counts), x.values.device
+    recv.results[: len(x.values)] = exchanged_results(x, routing, experts, recv.peers, quantize)
+
+
+def exchanged_results(x: Rows, routing: Routing, experts: Experts, peers: Peers, quantize: bool) -> Tensor:
+    """Each choice's weighted output [T, k, D], through the process group."""
+    if peers.num_ranks == 1:
+        return routed_experts.twin(x, routing, experts, quantize)
+    num_local, device = len(experts.down.data), x.values.device
     sent: list[tuple[Tensor, ...]] = [()] * peers.num_ranks
     own = (x.dequantize()[:, 0].to(x.dtype), routing.experts, routing.weights)
     dist.all_gather_object(sent, tuple(part.cpu() for part in own), peers.group)
@@ -57,4 +64,4 @@ def exchange_experts(
         routed_experts.twin(Rows(values, weights.new_ones(len(values), 1)), local, experts, quantize).float().cpu()
     )
     dist.all_reduce(results, group=peers.group)
-    recv.results[: len(x.values)] = results.split([len(parts[0]) for parts in sent])[peers.rank]
+    return results.split([len(parts[0]) for parts in sent])[peers.rank].to(device, x.dtype)

@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback_kernels.exchange import dispatch
 from finback_kernels.exchange.peers import RecvBuffers
 from finback_kernels.formats import Layout, Rows, empty_rows
 from finback_kernels.gemm import tiled_gemm_structs as structs
 from finback_kernels.gemm.linear_gpu import quantize_row
+from finback_kernels.gemm.scaled_gemm import Sources, scaled_gemm
 from finback_kernels.gemm.tiled_gemm import tiled_gemm
 from finback_kernels.gemm.tilings import Lists, choose_tiling
 from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
@@ -35,7 +37,7 @@ def quantize_listed_kernel(
 
 def exchange_experts(x: Rows, routing: Routing, experts: Experts, recv: RecvBuffers, max_tokens: int) -> None:
     peers, num_local, width = recv.peers, len(recv.counts), experts.down.num_inputs
-    assert experts.gate_up.layout is experts.down.layout is Layout.TILES
+    assert experts.gate_up.layout is experts.down.layout in (Layout.TILES, Layout.BLOCKS)
     assert len(x.values) <= max_tokens <= len(recv.results) and len(routing.counts) == peers.num_ranks * num_local
     capacity = peers.num_ranks * max_tokens
     lists = Lists(recv.counts, recv.pairs, recv.factors[:capacity], peers.num_ranks)
@@ -55,6 +57,13 @@ def exchange_experts(x: Rows, routing: Routing, experts: Experts, recv: RecvBuff
     )
 
     hidden = recv.results.new_empty(lists.factors.numel(), width)
+    if experts.down.layout is Layout.BLOCKS:
+        dispatch.dispatch(exchange, recv)
+        scaled_gemm(recv.rows, experts.gate_up, hidden, lists, experts.limit)
+        sources = Sources(peers.distances, max_tokens * lists.factors.shape[1])
+        scaled_gemm(_quantize_listed(hidden, recv, capacity), experts.down, recv.results, lists, None, sources)
+        dispatch.finish(exchange, recv)
+        return
     up, down = (
         choose_tiling(weight, capacity, lists, gated, aside=False)._replace(split=1)
         for weight, gated in ((experts.gate_up, True), (experts.down, False))

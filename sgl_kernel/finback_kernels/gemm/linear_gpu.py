@@ -14,6 +14,8 @@ from finback_kernels.gemm.tiled_gemm import tiled_gemm
 from finback_kernels.gemm.tilings import Lists, choose_tiling
 from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale
 from finback_kernels.gpu.e4m3 import to_e4m3
+from finback_kernels.libraries import mxfp8
+from finback_kernels.libraries.entries import MXFP8
 
 
 @triton.jit
@@ -66,9 +68,10 @@ def gemm(
     elif weight.layout is Layout.TILES:
         tiling = choose_tiling(weight, len(values), lists, limit is not None, aside)
         tiled_gemm(x if tiling.quantizes(weight) else _as_rows(x, weight), weight, out, tiling, lists, limit)
+    elif (provider := providers.choose("linear_in_blocks", out.device, weight, len(values), lists, limit)) == MXFP8:
+        mxfp8.multiply(_as_rows(x, weight), weight, out)
     else:
-        is_scaled = providers.choose("linear_in_blocks", out.device, weight) != providers.TRITON
-        (scaled_gemm if is_scaled else block_gemm)(_as_rows(x, weight), weight, out, lists, limit)
+        (block_gemm if provider == providers.TRITON else scaled_gemm)(_as_rows(x, weight), weight, out, lists, limit)
     return out
 
 

@@ -40,6 +40,13 @@ _NATIVE_TILES = {_FEW_TOKENS: Tile(128, 16, 256, 4, 3), 64: Tile(128, 64, 128, 4
 _WIDENED_TILES = {_FEW_TOKENS: Tile(128, 16, 128, 4, 3), 2**31: Tile(128, 64, 64, 4, 3)}  # measured on an H100
 
 
+class Sources(NamedTuple):
+    """Under MegaMoE, the output's rows go to the ranks whose tokens they are: so many to each, in turn."""
+
+    distances: Tensor | None = None  # as in `Peers`
+    num_rows: int = 0
+
+
 class GemmConfig(NamedTuple):
     """What the kernels are compiled for."""
 
@@ -117,6 +124,8 @@ def _multiply(codes: tl.tensor, scales: tl.tensor, x: tl.tensor, G: tl.constexpr
 def _store(
     sums: tl.tensor,
     out: tl.tensor,
+    distances: tl.tensor,
+    source_rows: tl.tensor,
     x_scales: tl.tensor,
     factors: tl.tensor,
     out_rows: tl.tensor,
@@ -131,7 +140,10 @@ def _store(
         if factors is not None:
             sums *= tl.load(factors + out_rows)[:, None]
     outputs = tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1])
-    tl.store(out + out_rows[:, None] * G.width + outputs, sums, live[:, None] & (outputs < G.width))
+    starts = out_rows * G.width
+    if distances is not None:  # in bytes, between buffers that begin on pages
+        starts = tl.load(distances + out_rows // source_rows) // 256 * 128 + out_rows % source_rows * G.width
+    tl.store(out + starts[:, None] + outputs, sums, live[:, None] & (outputs < G.width))
 
 
 @triton.jit
@@ -140,13 +152,15 @@ def _part_cells(out_rows: tl.tensor, part: tl.tensor, num_parts: tl.tensor, G: t
     return starts[:, None] + tl.arange(0, G.rows)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "source_rows"])
 def scaled_gemm_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,
     out: tl.tensor,
+    distances: tl.tensor,
+    source_rows: tl.tensor,
     parts: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
@@ -167,14 +181,16 @@ def scaled_gemm_kernel(
         if tl.num_programs(2) > 1:
             tl.store(parts + _part_cells(out_rows, tl.program_id(2), tl.num_programs(2), G), sums, live[:, None])
         else:
-            _store(sums, out, x_scales, factors, out_rows, live, G)
+            _store(sums, out, distances, source_rows, x_scales, factors, out_rows, live, G)
         tile += tl.num_programs(0)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "num_parts"])
+@triton.jit(do_not_specialize=["num_tokens", "source_rows", "num_parts"])
 def add_parts_kernel(
     x_scales: tl.tensor,
     out: tl.tensor,
+    distances: tl.tensor,
+    source_rows: tl.tensor,
     parts: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
@@ -191,7 +207,7 @@ def add_parts_kernel(
         sums = tl.full([G.tokens, G.rows], 0.0, tl.float32)
         for part in tl.range(num_parts, loop_unroll_factor=4):
             sums += tl.load(parts + _part_cells(out_rows, part, num_parts, G), live[:, None], 0.0)
-        _store(sums, out, x_scales, factors, out_rows, live, G)
+        _store(sums, out, distances, source_rows, x_scales, factors, out_rows, live, G)
         tile += tl.num_programs(0)
 
 
@@ -204,7 +220,9 @@ def is_native(card: cards.Card) -> bool:
     return card.capability[0] == 10 and TRUSTS_TCGEN05
 
 
-def scaled_gemm(x: Rows, weight: Matrix, out: Tensor, lists: Lists | None, limit: float | None) -> None:
+def scaled_gemm(
+    x: Rows, weight: Matrix, out: Tensor, lists: Lists | None, limit: float | None, sources: Sources | None = None
+) -> None:
     """See `gemm.linear_gpu.gemm`."""
     card, batch, halves = cards.card_of(out.device), len(weight.data), 1 if limit is None else 2
     num_tokens = len(x.values) if lists is None else len(lists.factors)
@@ -234,7 +252,14 @@ def scaled_gemm(x: Rows, weight: Matrix, out: Tensor, lists: Lists | None, limit
     most_parts = min(cdiv(weight.num_inputs, tile.depth) // _MIN_STEPS, _MAX_SPLITS)
     num_parts = max(min(_PROGRAMS_PER_SM * card.num_sms // (num_tiles * num_columns), most_parts), 1)
     parts = x.scales.new_empty(num_rows * (num_parts > 1), num_parts, num_columns, tile.rows)
-    common = x.scales, out, parts, *((None, None, None) if lists is None else lists[:3]), num_tokens
+    common = (
+        x.scales,
+        out,
+        *(sources or Sources()),
+        parts,
+        *((None, None, None) if lists is None else lists[:3]),
+        num_tokens,
+    )
     scaled_gemm_kernel[(num_tiles, num_columns, num_parts)](
         *(weight.data, weight.scales, x.values.view(torch.uint8), *common, config),
         num_warps=tile.warps,

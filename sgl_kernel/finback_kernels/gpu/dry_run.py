@@ -5,6 +5,7 @@ This changes torch and Triton for good, so it is for a process that will never c
 
 from collections.abc import Hashable
 from concurrent.futures import Executor, Future
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.common import launch_options
 from finback_kernels.gpu.launches import Watcher, short_name
+from finback_kernels.libraries import entries
 
 _patch = setattr  # type checkers refuse to assign to a function
 
@@ -46,6 +48,35 @@ class _AbsentDriver:
         return 0
 
 
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _buffer_views(group: Any, *geometry: int, base: Any) -> SimpleNamespace:
+    dtypes = {"x": torch.float8_e4m3fn, "x_sf": torch.int32, "topk_idx": torch.int64, "topk_weights": torch.float32}
+    return SimpleNamespace(**{name: base.buffer.view(dtype) for name, dtype in dtypes.items()})
+
+
+# Every library's functions, with results of the right types and nothing computed.
+_IDLE_LIBRARY = SimpleNamespace(
+    get_mla_metadata=lambda: (None, None),
+    flash_mla_with_kvcache=lambda q, *args, **kwargs: (q.new_empty(*q.shape[:-1], 512), None),
+    tf32_hc_prenorm_gemm=_nothing,
+    fp8_fp4_mqa_logits=lambda q, kv, weights, starts, ends, width: weights.new_empty(len(weights), width),
+    mm_mxfp8=_nothing,
+    fp8_fp4_mega_moe=_nothing,
+    SymmBuffer=_buffer_views,
+    _C=SimpleNamespace(
+        get_token_alignment_for_mega_moe=lambda: 1, get_symm_buffer_size_for_mega_moe=lambda *sizes: 256
+    ),
+)
+
+
+def assume_libraries() -> None:
+    """After `stop_launching`, kernels are chosen as if the `blackwell` extra were installed."""
+    _patch(entries, "is_installed", lambda entry: True)
+
+
 def simulate(card: cards.Card) -> None:
     """After `stop_launching`, kernels are chosen and compiled for a card that this machine need not have."""
     triton.runtime.driver.set_active(_AbsentDriver(card))
@@ -63,6 +94,7 @@ def stop_launching(card: cards.Card) -> None:
 
     _patch(triton.JITFunction, "run", run)
     _patch(nvrtc, "Kernel", _Unloaded)
+    _patch(entries, "_import", lambda name: _IDLE_LIBRARY)
     _patch(cards, "card_of", lambda device: card)
     _patch(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta))
 
@@ -72,6 +104,7 @@ def only_name_kernels(watcher: Watcher) -> None:
     _patch(triton.JITFunction, "run", lambda self, *args, **kwargs: watcher(short_name(self.__name__), ()))
     _patch(nvrtc, "compile_cubin", lambda file, constants: (b"", ""))
     _patch(_Unloaded, "launch", lambda self, *args, **kwargs: watcher(self.file, ()))
+    _patch(entries, "load", lambda entry: watcher(entry, ()) or _IDLE_LIBRARY)
 
 
 def compile_in_background(threads: Executor) -> list[Future[Any]]:

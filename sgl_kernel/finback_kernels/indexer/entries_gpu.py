@@ -11,9 +11,12 @@ from finback_kernels import providers
 from finback_kernels.formats import Records
 from finback_kernels.indexer import indexer_hopper as hopper
 from finback_kernels.indexer import indexer_portable as portable
+from finback_kernels.indexer import scaled_scores
 from finback_kernels.indexer.entries import OWN_TOP_K, Candidates, Queries, Sequences
 from finback_kernels.indexer.indexer_pass import TILE, Pass, config_of
 from finback_kernels.indexer.top_k_providers import propose
+from finback_kernels.libraries import mqa_logits
+from finback_kernels.libraries.entries import MQA_LOGITS
 
 SCRATCH_BYTES = 336 * 2**20  # one pass for 64 rows at a context of 2^20, or for the first 8,192 of a prompt
 
@@ -46,8 +49,8 @@ def select_entries(
 ) -> None:
     assert out.is_contiguous() and queries.values.stride(1) == queries.head_weights.stride(1) == 1
     config = config_of(queries, sequences, candidates, out.shape[1])
-    chosen = providers.choose("select_entries", out.device, config)
-    scorer = hopper if chosen == hopper.SCORES else portable
+    chosen = providers.choose("select_entries", out.device, config, sequences.decoding)
+    scorer = {hopper.SCORES: hopper, scaled_scores.NAME: scaled_scores, MQA_LOGITS: mqa_logits}.get(chosen, portable)
     selector = portable if chosen == providers.TRITON else hopper
     max_columns = max(max_context // config.ratio, 1)
     if config.within:

@@ -14,6 +14,7 @@ from finback_kernels.gpu.common import INTERPRETED, launch_options, pdl_wait_and
 from finback_kernels.gpu.pairs import encode_q4i, encode_q8, split_pairs, turn
 from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling
 from finback_kernels.kv_cache.kv_store_gpu import entry_slot, load_padded, norm_rows, store_bytes
+from finback_kernels.libraries.joined_records import joined_stride
 
 NO_GATE = tl.constexpr(-1e30)  # finite, so that differences of it are not NaN
 TILE_TOKENS = 8
@@ -118,8 +119,8 @@ def _store_entry(
         store_bytes(codes, slot, row_codes, G.width // 2)
     else:
         row_codes, row_scales = encode_q8(even, odd)
-        store_bytes(codes, slot, row_codes, G.width)
-    store_bytes(scales, slot, row_scales, G.width // 32)
+        store_bytes(codes, slot, row_codes, G.width, G.joined)
+    store_bytes(scales, slot, row_scales, G.width // 32, G.joined)
 
 
 @triton.jit
@@ -233,13 +234,15 @@ class PoolingConfig(NamedTuple):
     page_size: int
     ring: int
     tile: int
+    joined: int  # see `joined_stride`
 
     @classmethod
     def of(cls, pooling: Pooling, blocks: Blocks, page_size: int) -> "PoolingConfig":
         (ratio, columns), width, ring = pooling.gate_bias.shape, len(pooling.norm), blocks.summaries.shape[1]
         assert page_size % ring == page_size % ratio == 0
         padded, num_angles, tile = triton.next_power_of_2(width), len(pooling.frequencies), min(ratio, TILE_TOKENS)
-        return cls(pooling.basis is not None, ratio, columns, width, padded, num_angles, page_size, ring, tile)
+        sizes = ratio, columns, width, padded, num_angles, page_size, ring, tile
+        return cls(pooling.basis is not None, *sizes, joined_stride(blocks.entries))
 
 
 def _tensors(pooling: Pooling, blocks: Blocks) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@ from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wai
 from finback_kernels.gpu.e4m3 import to_e4m3
 from finback_kernels.gpu.pairs import encode_q4c, encode_q4i, encode_q8, load_angles, split_pairs, turn
 from finback_kernels.kv_cache.kv_store import CompressedCache, CompressorWeights
+from finback_kernels.libraries.joined_records import joined_stride
 
 LANES = 256
 FEW_ROWS = 512  # beyond this, programs take several rows each
@@ -99,10 +100,13 @@ def norm_rows(x: tl.tensor, gain: tl.tensor, eps: float, WIDTH: tl.constexpr) ->
 
 
 @triton.jit
-def store_bytes(pool: tl.tensor, slots: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """Stores the rows of `values` whose slot is not negative."""
+def store_bytes(
+    pool: tl.tensor, slots: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr, JOINED: tl.constexpr = 0
+) -> None:
+    """Stores the rows of `values` whose slot is not negative. JOINED is a `joined_stride`."""
     column = tl.arange(0, values.shape[1])[None, :]
-    tl.store(pool + slots.to(tl.int64) * WIDTH + column, values, (slots >= 0) & (column < WIDTH))
+    starts = slots.to(tl.int64) * (JOINED if JOINED else WIDTH)
+    tl.store(pool + starts + column, values, (slots >= 0) & (column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["slots", "num_tokens"])
@@ -125,6 +129,7 @@ def _store_window_kernel(
     PADDED_RANK: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
+    JOINED: tl.constexpr,
 ) -> None:
     """ROWS tokens have two programs: one for their query latents and one for their window rows."""
     token = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], num_tokens - 1).to(tl.int64)
@@ -146,8 +151,8 @@ def _store_window_kernel(
         even, odd = split_pairs(norm_rows(load_padded(latents + RANK, channel, WIDTH), gain, eps, WIDTH))
         even, odd = turn(even, odd, cos, sin)
         row_codes, row_scales = encode_q8(even, odd)
-        store_bytes(codes, slot, row_codes, WIDTH)
-        store_bytes(scales, slot, row_scales, WIDTH // 32)
+        store_bytes(codes, slot, row_codes, WIDTH, JOINED)
+        store_bytes(scales, slot, row_scales, WIDTH // 32, JOINED)
 
 
 def store_window(
@@ -174,6 +179,7 @@ def store_window(
         PADDED_RANK=triton.next_power_of_2(rank),
         PADDED_WIDTH=triton.next_power_of_2(width),
         ROWS=rows,
+        JOINED=joined_stride(cache),
         **launch_options(),
     )
     return out
@@ -204,6 +210,7 @@ def _store_entries_kernel(
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     ANGLES: tl.constexpr,
+    JOINED: tl.constexpr,
 ) -> None:
     """A program serves a token. It leaves the plain entry and the group's angles for the keys' kernel."""
     token = tl.program_id(0).to(tl.int64)
@@ -240,8 +247,8 @@ def _store_entries_kernel(
     even, odd = split_pairs(entry)
     even, odd = turn(even, odd, cos, sin)
     entry_codes, entry_scales = encode_q4c(even, odd)
-    store_bytes(codes, slot, entry_codes, WIDTH // 2)
-    store_bytes(scales, slot, entry_scales, WIDTH // 16)
+    store_bytes(codes, slot, entry_codes, WIDTH // 2, JOINED)
+    store_bytes(scales, slot, entry_scales, WIDTH // 16, JOINED)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "num_tokens"])
@@ -317,6 +324,7 @@ def store_compressed(
         WIDTH=width,
         PADDED_WIDTH=padded_width,
         ANGLES=num_angles,
+        JOINED=joined_stride(cache.entries),
         **launch_options(),
     )
     key_weights = KEY_WEIGHTS if cards.card_of(rope.device).shared_bytes >= 160 * 1024 else KEY_WEIGHTS // 4

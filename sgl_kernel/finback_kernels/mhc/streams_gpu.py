@@ -14,6 +14,8 @@ from finback_kernels.formats import empty_rows
 from finback_kernels.gemm.narrow_gemm import narrow_gemm
 from finback_kernels.gpu.common import inverse_of_power, launch_options, pdl_wait_and_trigger, q8_scale, round_bf16
 from finback_kernels.gpu.e4m3 import to_e4m3
+from finback_kernels.libraries import hc_gemm
+from finback_kernels.libraries.entries import HC_GEMM
 from finback_kernels.mhc import advance_streams as few_tokens
 from finback_kernels.mhc import wide_boundary
 from finback_kernels.mhc.streams import Advanced, MixSums, MixWeights, Streams
@@ -173,10 +175,15 @@ def mix_coefficients_kernel(
 
 
 def mix_coefficients(values: Tensor, weights: MixWeights, norm_eps: float) -> Tensor | MixSums:
-    if providers.choose("mix_coefficients", values.device, values) == few_tokens.SOURCE:
+    provider = providers.choose("mix_coefficients", values.device, values)
+    if provider == few_tokens.SOURCE:
         return few_tokens.begin_mix(values, weights, norm_eps)
     num_tokens, n, width = values.shape
-    parts, squares = narrow_gemm(values.flatten(1), weights.projection.flatten(0, 1), with_squares=True)
+    squares: Tensor | None
+    if provider == HC_GEMM:
+        parts, squares = hc_gemm.project(values.flatten(1), weights.projection)
+    else:
+        parts, squares = narrow_gemm(values.flatten(1), weights.projection.flatten(0, 1), with_squares=True)
     mixes, num_parts = parts.new_empty(num_tokens, n * (n + 2)), parts.shape[1]
     mix_coefficients_kernel[(num_tokens,)](
         *(parts, squares, weights.base, weights.scale, mixes, norm_eps, weights.eps, weights.sinkhorn_steps),

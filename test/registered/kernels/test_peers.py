@@ -18,17 +18,18 @@ peers = pytest.importorskip("support.peers")
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_ranks", [2, 4])
-def test_ranks_match_the_one_rank_kernel(num_ranks, tmp_path):
-    if cards.capability(torch.device("cuda", 0)) != cards.HOPPER:
-        pytest.skip("needs a Hopper GPU")
-    torch.multiprocessing.spawn(peers.run_rank, (num_ranks, tmp_path / "store"), num_ranks)
+@pytest.mark.parametrize("in_tiles", [True, False], ids=["tiles", "blocks"])
+def test_ranks_match_the_one_rank_kernel(num_ranks, in_tiles, tmp_path):
+    if (cards.Feature.WGMMA if in_tiles else cards.Feature.CUDA_CPP) not in cards.features(torch.device("cuda", 0)):
+        pytest.skip("this GPU lacks the kernels")
+    torch.multiprocessing.spawn(peers.run_rank, (num_ranks, tmp_path / "store", in_tiles), num_ranks)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_ranks", [3, 8])
 def test_all_reduces_are_exact_while_ranks_race(num_ranks):
-    if cards.capability(torch.device("cuda", 0)) != cards.HOPPER:
-        pytest.skip("needs a Hopper GPU")
+    if cards.Feature.CUDA_CPP not in cards.features(torch.device("cuda", 0)):
+        pytest.skip("needs Hopper or Blackwell")
     torch.multiprocessing.spawn(peers.race_all_reduces, (num_ranks,))
 
 
@@ -46,6 +47,14 @@ def test_the_exchange_orders_its_flags_at_system_scope_with_one_fence(gated):
     ptx, on_this_gpu = exchange_ptx(gated), {"fence.acq_rel.gpu", "atom.relaxed.gpu"}
     assert ordered_accesses(ptx) == {"fence.acq_rel.sys", "st.relaxed.sys", "ld.acquire.sys"} | on_this_gpu
     assert ptx.count("fence.acq_rel.sys") == 1 and ptx.index("fence.acq_rel.sys") < ptx.index("st.relaxed.sys")
+
+
+def test_the_kernels_of_their_own_each_have_that_fence():
+    kernels = nvrtc.compile_ptx("dispatch.cu", {"THREADS": 256}).split(".entry")[1:]
+    assert len(kernels) == 2
+    for ptx in kernels:
+        assert ordered_accesses(ptx) >= {"fence.acq_rel.sys", "st.relaxed.sys", "ld.acquire.sys"} and "trap;" in ptx
+        assert ptx.index("griddepcontrol.wait") < ptx.index("fence.acq_rel.sys") < ptx.index("st.relaxed.sys")
 
 
 def test_results_leave_in_stores_of_16_bytes():

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from finback_kernels.attention.latent_attention import LatentCache
-from finback_kernels.formats import Format, Records, Rows
+from finback_kernels.formats import Format, Layout, Matrix, Records, Rows
 from finback_kernels.gemm.tiles import empty_tiles
 from finback_kernels.gpu import cards
+from finback_kernels.libraries import entries
+from finback_kernels.libraries.entries import ENTRIES
 from finback_kernels.mhc.streams import MixWeights, Streams
 from finback_kernels.moe.router import Gate, empty_workspace
 from support.cards import WITHOUT_WGMMA
@@ -46,8 +48,8 @@ def boundary(op, num_tokens, width):
     return op, Streams(empty(num_tokens, 4, width), empty(num_tokens, 24)), empty(width), weights
 
 
-def attention(num_queries, width=512, num_heads=8):
-    config = providers.attention.AttentionConfig(num_heads, 8, width, 64, 128, 512)
+def attention(num_queries, width=512, num_heads=8, joined=False):
+    config = providers.attention.AttentionConfig(num_heads, 8, width, 64, 128, 512, joined=joined)
     return "sparse_attention", config, empty(num_queries, num_heads, width), False
 
 
@@ -56,10 +58,10 @@ def latent(num_queries, num_heads=128, width=512):
     return "latent_attention", empty(num_queries, num_heads, 192), cache, empty(num_queries, 2048)
 
 
-def select_entries():
+def select_entries(decoding=True):
     sizes = {"width": 128, "num_heads": 32, "top_k": 512}
     config = providers.indexer.IndexerConfig(**dict.fromkeys(providers.indexer.IndexerConfig._fields, 0) | sizes)
-    return "select_entries", config
+    return "select_entries", config, decoding
 
 
 CASES = [
@@ -93,14 +95,16 @@ CASES = [
     (latent(8192, num_heads=16), "Triton", "Triton"),
     (latent(64, width=256), "Triton", "Triton"),
     (select_entries(), "indexer_scores.cu", "indexer_select.cu"),
+    (select_entries(decoding=False), "indexer_scores.cu", "indexer_select.cu"),
     (("custom_all_reduce",), "all_reduce.cu", "NCCL"),
-    (("exchange_experts",), "tiled_gemm.cu", "NCCL"),
+    (("exchange_experts",), "tiled_gemm.cu", "dispatch.cu"),
 ]
 
 
 @pytest.fixture(autouse=True)
 def h100(monkeypatch):
     monkeypatch.setattr(cards, "capability", lambda device: cards.HOPPER)
+    monkeypatch.setattr(entries, "is_installed", lambda entry: False)
     yield
     cards._withdrawn.cache_clear()
 
@@ -128,6 +132,35 @@ def test_blackwell_gets_the_kernels_that_need_no_wgmma(monkeypatch, capability):
     assert {name for call, *_ in CASES if (name := choose(*call)).endswith(".cu")} == WITHOUT_WGMMA
 
 
+FP8 = Matrix(empty(1, 1792, 5120), empty(1).byte(), Layout.BLOCKS, Format.Q8, 1792, 5120)
+
+
+@pytest.mark.parametrize(
+    ("call", "entry", "successor"),
+    [
+        (attention(64, num_heads=64, joined=True), entries.FLASH_MLA, "Triton"),
+        (latent(8), entries.FLASH_MLA, "Triton"),
+        (("mix_coefficients", empty(2048, 4, 5120)), entries.HC_GEMM, "Triton"),
+        (select_entries(decoding=False), entries.MQA_LOGITS, "indexer_select.cu"),
+        (("linear_in_blocks", FP8, 2048, None, None), entries.MXFP8, "scaled_gemm"),
+        (("mega_moe",), entries.MEGA_MOE, BY_LAYOUT),
+    ],
+)
+def test_a_library_serves_blackwell_if_it_is_installed_and_not_withdrawn(monkeypatch, call, entry, successor):
+    def choices():
+        found = []
+        for capability in ((10, 0), (10, 3), (12, 0)):
+            monkeypatch.setattr(cards, "capability", lambda device, own=capability: own)
+            found.append(choose(*call))
+        return found
+
+    assert choices() == [successor] * 3
+    monkeypatch.setattr(entries, "is_installed", lambda entry: True)
+    assert choices() == [entry, entry, successor]
+    cards.withdraw([entry], META)
+    assert choices() == [successor] * 3
+
+
 def test_the_indexers_scores_are_withdrawn_with_its_selection():
     cards.withdraw(["indexer_select.cu"], META)
     assert choose(*select_entries()) == "Triton"
@@ -135,7 +168,8 @@ def test_the_indexers_scores_are_withdrawn_with_its_selection():
 
 def test_the_table_lists_every_cuda_file_and_no_two_share_a_name():
     rows = [provider for choices in providers.PROVIDERS.values() for provider in choices]
-    listed = {name for row in rows for name in (row.name, *row.partners)} - OTHERS - {"scaled_gemm", "PyTorch"}
+    others = {*OTHERS, *ENTRIES, "scaled_gemm", "scaled_scores", "PyTorch"}
+    listed = {name for row in rows for name in (row.name, *row.partners)} - others
     assert sorted(listed) == sorted(path.name for path in Path(providers.__file__).parent.rglob("*.cu"))
 
 

@@ -1,4 +1,4 @@
-"""`scripts/test-gpu.sh`, with stand-ins for the programs that it starts."""
+"""`scripts/test-gpu.sh` and `serve.sh`, with stand-ins for the programs that they start."""
 
 import os
 import shutil
@@ -13,12 +13,16 @@ from support.suites import ROOT
 register_cpu_ci(est_time=4)
 
 
-def run_script(folder, python, doctor="true"):
-    programs = {"scripts/install.sh": "true", ".venv/bin/python": python, ".venv/bin/finback": f'echo "$*"; {doctor}'}
+def write_programs(folder, programs):
     for name, body in programs.items():
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"#!/bin/sh\n{body}\n")
         path.chmod(0o755)
+
+
+def run_script(folder, python, doctor="true"):
+    programs = {"scripts/install.sh": "true", ".venv/bin/python": python, ".venv/bin/finback": f'echo "$*"; {doctor}'}
+    write_programs(folder, programs)
     script = shutil.copy(ROOT.parent / "scripts/test-gpu.sh", folder / "scripts")
     done = subprocess.run([script, "--nightly"], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True)
     return done.returncode, (folder / "gpu-report.txt").read_text()
@@ -37,6 +41,25 @@ def test_both_parts_run_and_either_can_fail_it(tmp_path, count, ranks, doctor, s
 def test_it_fails_without_a_gpu(tmp_path):
     status, report = run_script(tmp_path, f'exec {sys.executable} "$@"')
     assert status == 1 and "torch finds no CUDA device: " in report and "doctor" not in report
+
+
+@pytest.mark.parametrize(
+    ("driver", "extra"),
+    [
+        ("echo 10.0", "blackwell"),
+        ("echo 9.0; echo 10.3", "blackwell"),
+        ("echo 12.0", ""),
+        ("echo 9.0", ""),
+        ("exit 9", ""),
+    ],
+)
+def test_serving_installs_the_extra_of_the_card(tmp_path, driver, extra):
+    programs = {"scripts/install.sh": 'echo "install $1"', ".venv/bin/finback": 'echo "$*"', "bin/nvidia-smi": driver}
+    write_programs(tmp_path, programs)
+    script = shutil.copy(ROOT.parent / "scripts/serve.sh", tmp_path / "scripts")
+    environment = os.environ | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    output = subprocess.check_output([script, "--tp", "4"], env=environment, text=True)
+    assert output == f"install {extra}\nserve --tp 4\n"
 
 
 if __name__ == "__main__":

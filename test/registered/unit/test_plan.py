@@ -9,6 +9,7 @@ import pytest
 
 from finback.bench.presets import PRESETS, V41_VISION
 from finback.planning.command import DOES_NOT_FIT, main
+from finback_kernels.libraries.entries import FLASH_MLA, HC_GEMM, MEGA_MOE, MQA_LOGITS, MXFP8
 from support.cards import WITHOUT_WGMMA
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
@@ -116,13 +117,43 @@ def test_a_gpus_memory_can_be_given(plan):
     assert plan(TINY_V41, "--gpu a100 --gpu-memory-gib 40")["gpu_bytes"] == 40 * 2**30
 
 
-def test_a_dry_run_names_the_kernels_of_a_gb300(preset, plan, monkeypatch):
+GRAPHS = "--cuda-graph-backend-prefill breakable"
+V41_LINE = f"--gpu gb300 --speculative-algorithm DSPARK {GRAPHS} --enable-decoder-swa-bounded-replay"
+# The Triton kernels that serve an op only because nothing better does.
+FALLBACKS = {"block_gemm", "attend", "latent_attention", "score_rows", "score_blocks", "select", "NCCL"}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "exchange"),
+    [
+        ("DeepSeek-V4.1-Flash", f"{V41_LINE} --tp 2 --attn-dp-size 2 --ep 2", MEGA_MOE),
+        slow("DeepSeek-V4.1-Flash", f"{V41_LINE} --tp 4 --attn-dp-size 4 --ep 4", MEGA_MOE),
+        slow("DeepSeek-V4-Flash", "--gpu b200 --speculative-algorithm EAGLE --tp 4 --attn-dp-size 4", MEGA_MOE),
+        slow("DeepSeek-V3.2", "--gpu b200 --speculative-algorithm EAGLE --tp 8", "dispatch.cu"),
+    ],
+    ids=["v41-2", "v41-4", "v4-4", "v32-8"],
+)
+def test_no_op_of_a_reference_launch_has_the_slow_fallback(tmp_path, plan, monkeypatch, name, line, exchange):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    kernels = plan(preset, "--gpu gb300 --tp 8 --ep 8 --moe-a2a-backend megamoe --kernels")["kernels"]
-    assert {name for names in kernels.values() for name in names if name.endswith(".cu")} == WITHOUT_WGMMA
-    assert "scaled_gemm" in kernels["routed_experts"] and kernels["exchange_experts"] == ["NCCL"]
+    (tmp_path / "config.json").write_text(json.dumps(RELEASES[name]))
+    kernels = plan(tmp_path, f"{line} --moe-a2a-backend megamoe --kernels")["kernels"]
+    names = {name for own in kernels.values() for name in own}
+    assert names >= {exchange, FLASH_MLA, MQA_LOGITS, MXFP8, "scaled_gemm", "scaled_scores"}, kernels
+    assert not names & FALLBACKS and {name for name in names if name.endswith(".cu")} <= WITHOUT_WGMMA, kernels
+    assert "mix_coefficients" not in kernels or HC_GEMM in kernels["mix_coefficients"]
+
+
+@pytest.mark.slow
+def test_a_dry_run_names_the_fallbacks_of_a_card_that_has_them(preset, plan, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    kernels = plan(preset, "--gpu a100 --tp 8 --moe-a2a-backend megamoe --kernels")["kernels"]
+    assert {name for own in kernels.values() for name in own} >= FALLBACKS - {"block_gemm", "latent_attention"}
 
 
 def test_a_dense_model_takes_two_bytes_a_value(tmp_path, plan):

@@ -17,6 +17,7 @@ from finback.worker.providers import with_working_providers, without_providers
 from finback.worker.runner import make_runner
 from finback.worker.self_test.comparison import Comparison, Stop, first_line
 from finback.worker.self_test.journal import Journal
+from finback.worker.self_test.mega_moe import run_deep_gemm_alone
 from finback.worker.self_test.sample import ECHOES, lone_rank
 from finback.worker.self_test.steps import Steps, sample_under_masks
 from finback.worker.self_test.supervision import JOURNAL, OPTIONS_FILE, Options
@@ -47,6 +48,9 @@ def run_sample(config: Config, options: Options, device: torch.device, journal: 
             runner.launch(plan)
         comparison.place = "a step under a grammar"
         sample_under_masks(runner)
+        if ranks.dispatches:
+            comparison.place = "MegaMoE on one rank"
+            run_deep_gemm_alone(model, config, device)
 
 
 @contextmanager

@@ -222,6 +222,7 @@ RULES: dict[str, Rule] = {
     "shared_expert": Rule(FLIPS),
     "routed_experts": Experts(FLIPS),
     "exchange_experts": Exchange(FLIPS),
+    "mega_moe": Rule(FLIPS),
     "plain_experts": Experts(ATTENTION),
     "sparse_attention": Rule(LINEAR),
     "latent_attention": Rule(Tolerance(0.03, 0.06)),

@@ -24,7 +24,7 @@ FIELDS = (
 )
 PACKAGES = (
     *("torch", "triton", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cublas", "nvidia-nccl-cu13"),
-    *("flashinfer-python", "sglang-kernel"),
+    *("flashinfer-python", "sglang-kernel", "sgl-flash-mla", "sgl-deep-gemm", "nvidia-cutlass-dsl", "nvidia-cuda-nvcc"),
 )
 
 
@@ -34,7 +34,9 @@ def versions() -> dict[str, str]:
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
-    steering = (name for name in os.environ if name.startswith(("TRITON_", "DISABLE_MMA", "DISABLE_PTXAS", "PTXAS_")))
+    steering = (
+        name for name in os.environ if name.startswith(("TRITON_", "DISABLE_MMA", "DISABLE_PTXAS", "PTXAS_", "DG_"))
+    )
     return found | {name: os.environ[name] for name in sorted(steering) if not name.endswith(("_DIR", "_HOME"))}
 
 

@@ -12,6 +12,7 @@ from finback.messages.processes import Processes
 from finback.worker.providers import replaceable_providers
 from finback.worker.self_test.journal import Journal
 from finback.worker.self_test.verdicts import Check, Run, Verdict
+from finback_kernels.libraries.entries import ENTRIES
 
 MODULE, OPTIONS_FILE, JOURNAL = "finback.worker.self_test", "options.json", "sample"
 STALL_SECONDS = 120.0  # in one call, which may have to compile. No kernel takes a tenth of this to compile
@@ -49,6 +50,7 @@ def find_verdict(run: Callable[[Options], Run], options: Options, top_k_library:
         runs.append(run(options))
         for failure in runs[-1].failures:
             providers = [name for name in failure.kernels if name in replaceable_providers()]
+            providers = [name for name in providers if name in ENTRIES] or providers  # ours get a run without it
             if failure.op == "select_entries" and top_k_library and top_k_library not in options.withdrawn:
                 providers = [top_k_library]
             if providers := [name for name in providers if name not in options.withdrawn]:

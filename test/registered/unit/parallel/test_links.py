@@ -33,12 +33,13 @@ UNFIT = {
     faults.only_pcie: "GPU 3 has no NVLink with native atomics to GPU ",
     faults.an_a100: "GPU 3 is neither Hopper nor Blackwell",
 }
-LAYER_CASES = [faults.two_layers_are_not_in_tiles, faults.no_room_for_the_recv_buffers]
+LAYER_CASES = [faults.two_layers_have_float_scales, faults.no_room_for_the_recv_buffers]
 
 
 @pytest.fixture(scope="module")
 def cases():
     others = [faults.flag_given, faults.replica_on_two_nodes, faults.one_clock_runs_ahead, faults.kernel_traps]
+    others += [faults.two_nodes_of_a_rack, faults.two_partitions_of_a_rack]
     config = tiny_config(tp_size=4, attn_dp_size=2, **MEGAMOE)
     return faults.run_cases(config, [faults.healthy, faults.a_b200, *others, *LAYER_CASES, *UNFIT, *FAILURES])
 
@@ -89,10 +90,25 @@ def test_gpus_without_native_atomics_or_our_kernels_use_nccl(cases, fault):
     assert len(outcome.warnings) == 1 and not outcome.links.exchange.failed
 
 
-def test_blackwell_has_our_all_reduce_and_nccls_exchange(cases):
-    outcome = agreed(cases[faults.a_b200])
-    assert outcome.has_all_reduce and not outcome.has_megamoe
-    assert outcome.warnings == ["Not using MegaMoE: its GEMM needs Hopper, and rank 3 has none; NCCL serves instead"]
+@pytest.mark.parametrize("case", [faults.a_b200, faults.two_nodes_of_a_rack])
+def test_both_are_ours_on_blackwell_and_across_an_nvlink_fabric(cases, case):
+    assert_healthy(cases[case])
+
+
+def test_two_partitions_of_a_fabric_cannot_reach_each_other(cases):
+    assert agreed(cases[faults.two_partitions_of_a_rack]).links.exchange.reason.endswith("not on one NVLink fabric")
+
+
+@pytest.mark.slow
+def test_deep_gemm_serves_if_every_rank_has_it_and_it_agrees_with_nccl():
+    cases = [faults.with_deep_gemm, faults.one_rank_lacks_deep_gemm, faults.deep_gemm_loses_a_row]
+    working, absent, lossy = map(agreed, faults.run_cases(tiny_config(tp_size=2, **MEGAMOE), cases).values())
+    assert working.transports == [True] and working.links.exchange.served_by == "DeepGEMM" and not working.warnings
+    assert absent.links.exchange.served_by == lossy.links.exchange.served_by == "finback" and not absent.warnings
+    (warning,) = lossy.warnings
+    assert re.fullmatch(
+        "Not using DeepGEMM's MegaMoE: .* differs from NCCL's .* on rank 1; ours serves instead", warning
+    )
 
 
 def test_the_flag_turns_off_the_all_reduce_alone_and_quietly(cases):
@@ -104,7 +120,8 @@ def test_the_flag_turns_off_the_all_reduce_alone_and_quietly(cases):
 def test_a_group_within_a_node_keeps_its_all_reduce(cases):
     outcome = agreed(cases[faults.replica_on_two_nodes])
     assert outcome.has_all_reduce and not outcome.has_megamoe
-    assert outcome.warnings == ["Not using MegaMoE: the group spans several nodes; NCCL serves instead"]
+    reason = "the group spans several nodes, and one has no IMEX channel to an NVLink fabric"
+    assert outcome.warnings == [f"Not using MegaMoE: {reason}; NCCL serves instead"]
 
 
 def test_one_rank_out_of_time_ends_the_comparison_for_all(cases):
@@ -116,11 +133,11 @@ def test_a_crash_ends_start_up_with_the_flag_that_avoids_it(cases):
         assert re.fullmatch("our all-reduce crashed .*launch failure.*; pass --disable-custom-all-reduce", message)
 
 
-def test_layers_that_are_not_in_tiles_are_counted_and_logged_once(cases):
-    outcome = agreed(cases[faults.two_layers_are_not_in_tiles])
+def test_layers_that_it_cannot_serve_are_counted_and_logged_once(cases):
+    outcome = agreed(cases[faults.two_layers_have_float_scales])
     assert outcome.transports == [False, True, False] and outcome.links.exchange.served_by == "finback and NCCL"
-    assert outcome.links.exchange.reason.startswith("in 2 of 3 layers the experts are not in tiles")
-    assert len(outcome.warnings) == 1 and "not in tiles" in outcome.warnings[0]
+    assert outcome.links.exchange.reason.startswith("in 2 of 3 layers the experts' scales are not powers of two")
+    assert len(outcome.warnings) == 1 and "powers of two" in outcome.warnings[0]
 
 
 def test_recv_buffers_that_cannot_be_mapped_leave_their_layers_to_nccl(cases):
@@ -166,8 +183,8 @@ def test_a_loopback_is_refused_where_outputs_matter(flags):
     + [pytest.param(count, 1, marks=pytest.mark.gpu(count), id=f"{count}-gpus") for count in (2, 8)],
 )
 def test_on_gpus(num_ranks, step):
-    if cards.capability(torch.device("cuda", 0)) != cards.HOPPER:
-        pytest.skip("needs Hopper")
+    if cards.Feature.CUDA_CPP not in cards.features(torch.device("cuda", 0)):
+        pytest.skip("needs Hopper or Blackwell")
     config = tiny_config("cuda", tp_size=num_ranks, gpu_id_step=step, watchdog_timeout=40, **MEGAMOE)
     cases = faults.run_cases(config, [faults.flag_given, faults.healthy, *FAILURES])
     for case, outcomes in cases.items():

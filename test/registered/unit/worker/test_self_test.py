@@ -31,6 +31,7 @@ from finback_kernels.formats import Format, Layout, Matrix
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.gemm.tiles import MAX_FOLDED_SHIFT
 from finback_kernels.gpu import cards
+from finback_kernels.libraries import entries
 from finback_kernels.moe.experts import Experts
 from support import faults
 from support.matrices import random_matrix, random_routing
@@ -245,6 +246,13 @@ def test_the_block_scaled_gemm_is_withdrawn_though_it_is_a_triton_kernel():
     wrong = Check(op="linear", kernels=("add_parts", "scaled_gemm"), measures=(Measure("result", 0.5, 0.01),))
     verdict = find_verdict(lambda asked: Run(checks=[wrong] * (not asked.withdrawn), is_complete=True), Options(), None)
     assert verdict.passed and list(verdict.withdrawn) == ["scaled_gemm"]
+
+
+def test_a_library_is_withdrawn_before_our_kernels_around_it():
+    kernels = (entries.MQA_LOGITS, "indexer_select.cu", "scaled_scores")
+    wrong = Check(op="select_entries", kernels=kernels, measures=(Measure("result", 0.5, 0.01),))
+    verdict = find_verdict(lambda asked: Run(checks=[wrong] * (not asked.withdrawn), is_complete=True), Options(), None)
+    assert verdict.passed and list(verdict.withdrawn) == [entries.MQA_LOGITS]
 
 
 def test_a_test_that_cannot_finish_warns_and_is_not_trusted_later(monkeypatch, tmp_path, caplog):

@@ -1,0 +1,1 @@
+"""Other projects' kernels, which serve some ops on Blackwell, and what adapts our tensors to them."""
