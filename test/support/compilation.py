@@ -29,10 +29,12 @@ from finback.worker.layout import Stage
 from finback.worker.precompile.tracing import META, meta_runner
 from finback.worker.warm_up import passes, run_padding
 from finback_kernels.formats import Format, Layout, empty_rows
+from finback_kernels.gemm.scaled_gemm import is_native
 from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.dry_run import assume_libraries, simulate
 from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
+from finback_kernels.libraries.entries import ENTRIES
 from finback_kernels.matrices import empty_matrix
 from finback_kernels.moe.experts import Experts, routed_experts
 from finback_kernels.moe.router import Routing
@@ -42,7 +44,7 @@ from finback_kernels.step.speculation import cut_drafts
 from support import dry_run
 from support.cards import CARDS
 from support.layouts import assertions, layout_fault
-from support.machine_code import native_gemm_fault
+from support.machine_code import native_gemm_fault, native_scores_fault
 from support.pipelines import lowering_fault
 from support.runner import tiny_config
 
@@ -184,8 +186,9 @@ def record_launches(number, every_size):
         if settings is not GQA or number != HOPPER:
             run_family(settings, flags, every_size)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cards, "_withdrawn", lambda device: {"tiled_gemm.cu", "scaled_gemm"})
-        run_family(*next(launches()), every_size)
+        patch.setattr(cards, "_withdrawn", lambda device: {"tiled_gemm.cu", "scaled_gemm", *ENTRIES})
+        for settings, flags in launches() if cards.Feature.TCGEN05 in cards.features(META) else [next(launches())]:
+            run_family(settings, flags, every_size)
     run_unwarmed_ops()
     run_nvfp4_experts()
     return {name: list(by_key.values()) for name, by_key in variants.items()}, layouts
@@ -209,6 +212,8 @@ def triton_fault(variant, number):
         return fault
     if kernel.name == "scaled_gemm_kernel" and (config := variant.constants["G"]).native:
         return native_gemm_fault(kernel, config)
+    if kernel.name == "scaled_scores_kernel" and is_native(CARDS[number]):
+        return native_scores_fault(kernel, variant.constants["G"])
     if not kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) == (number >= HOPPER):
         return "must be launched with `**launch_options()`, and call `pdl_wait_and_trigger`"
     if re.search(r"tt\.dot .*: tensor<\w+xf32> \*", kernel.asm["ttir"]):
@@ -235,7 +240,7 @@ def run_job(number):
 
 def representatives(name, variants, number):
     """The narrow GEMM's sizes decide whether it meets Triton's race, and whether it fits in shared memory."""
-    if name.startswith("narrow_gemm"):
+    if name.startswith("narrow_gemm") or (name.endswith("scaled_scores_kernel") and number != HOPPER):
         return variants
     if name.endswith("scaled_gemm_kernel") and number != HOPPER:
         configs = [variant.constants["G"] for variant in variants]

@@ -1,4 +1,4 @@
-"""Judges the native block-scaled GEMM by its machine code, for want of a card that runs it."""
+"""Judges the native block-scaled kernels by their machine code, for want of a card that runs them."""
 
 import re
 import subprocess
@@ -7,6 +7,7 @@ import triton
 
 # 80% of a B200's 7.7 TB/s, for each of its 148 SMs and each cycle at 1.8 GHz.
 BYTES_PER_CYCLE = 0.8 * 7.7e12 / 148 / 1.8e9
+SCORES_BYTES_PER_CYCLE = BYTES_PER_CYCLE / 2  # each head of each key also takes a ReLU and a sum
 ISSUES_PER_CYCLE = 2  # half of what an SM can
 
 
@@ -35,4 +36,17 @@ def native_gemm_fault(kernel, config):
     cycles = len(product_loop(kernel)) * kernel.metadata.num_warps / ISSUES_PER_CYCLE
     if config.tokens == 16 and (rate := config.rows * config.depth / config.packing / cycles) < BYTES_PER_CYCLE:
         return f"can issue loads of only {rate:.1f} bytes of weights a cycle"
+    return None
+
+
+def native_scores_fault(kernel, config):
+    instruction = r"tcgen05\.mma\S*f8f6f4" if config.fp8 else r"tcgen05\.mma\S*mxf4\.block_scale"
+    if not re.search(instruction, kernel.asm["ptx"]) or "mma.sync" in kernel.asm["ptx"]:
+        return "is widened, though the card multiplies its codes natively"
+    if "STACK:0 " not in output_of(triton.knobs.nvidia.cuobjdump, "-res-usage", kernel):
+        return "spills registers"
+    key_bytes = config.width + 1 if config.fp8 else config.width // 2 + config.width // 32
+    cycles = len(product_loop(kernel)) * kernel.metadata.num_warps / ISSUES_PER_CYCLE
+    if (rate := config.tile * key_bytes / cycles) < SCORES_BYTES_PER_CYCLE:
+        return f"can issue loads of only {rate:.1f} bytes of keys a cycle"
     return None

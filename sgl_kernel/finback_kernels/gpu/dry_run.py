@@ -104,7 +104,7 @@ def only_name_kernels(watcher: Watcher) -> None:
     _patch(triton.JITFunction, "run", lambda self, *args, **kwargs: watcher(short_name(self.__name__), ()))
     _patch(nvrtc, "compile_cubin", lambda file, constants: (b"", ""))
     _patch(_Unloaded, "launch", lambda self, *args, **kwargs: watcher(self.file, ()))
-    _patch(entries, "load", lambda entry: watcher(entry, ()) or _IDLE_LIBRARY)
+    nvrtc.watchers.append(watcher)  # which the libraries' entries tell
 
 
 def compile_in_background(threads: Executor) -> list[Future[Any]]:

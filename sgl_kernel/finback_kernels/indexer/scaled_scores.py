@@ -1,7 +1,7 @@
 """The indexer's scores for Blackwell, whose tensor cores multiply Q4I's codes and scales as they lie.
 
 A row has programs to itself. Keys are on M and heads on N, so a thread sums the heads of its own key, in float32 as the
-twin does. That streams the keys as fast as memory gives them, which is all that decoding needs.
+twin does.
 """
 
 from typing import NamedTuple

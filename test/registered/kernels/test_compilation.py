@@ -87,9 +87,9 @@ def test_every_variant_compiles_for_hopper_and_for_the_least_of_the_cards():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("card", "pattern"), [(89, "gemm|score"), (100, ""), (103, "gemm"), (121, r"gemm|\.cu")])
+@pytest.mark.parametrize(("card", "pattern"), [(89, "gemm|score"), (100, ""), (103, "gemm|score"), (121, r"gemm|\.cu")])
 def test_the_other_cards_kernels_compile_within_their_limits(card, pattern):
-    """From Triton 3.8 on, this also judges the machine code of the native GEMM."""
+    """From Triton 3.8 on, this also judges the machine code of the native GEMM and scores."""
     report = report_of("compilation", "--card", str(card), pattern)
     assert not faults(report), "\n".join(map(str, faults(report)))
     assert "scaled_gemm.scaled_gemm_kernel" in compiled_for(report, card)

@@ -17,9 +17,10 @@ from finback_kernels.formats import Format
 from finback_kernels.libraries import entries, mega_layout
 from support import libraries
 from support.matrices import random_matrix
-from support.register import register_cpu_ci, run_tests
+from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 register_cpu_ci(est_time=3)
+register_cuda_ci(est_time=10)
 
 SOURCES = {
     libraries.get_mla_metadata: "flash_mla/flash_mla_interface.py",
