@@ -20,7 +20,15 @@ if [[ $extra = test || $extra = fleet ]] && [ "$(uname)" = Linux ]; then
     fi
 fi
 
-stamp=.venv/installed-$extra
+# B200, B300, GB200 and GB300 get their libraries, and the torch that those need. The cuda extra needs another.
+capabilities=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true)
+if [[ $extra != *cuda* && $extra != *blackwell* ]] && grep -q '^10\.' <<<"$capabilities"; then
+    extras=blackwell${extra:+,$extra}
+else
+    extras=$extra
+fi
+
+stamp=.venv/installed-$extras
 if cmp -s pyproject.toml "$stamp"; then exit 0; fi
 
 if [ ! -x .venv/bin/pip ]; then
@@ -32,11 +40,11 @@ fi
 has() { .venv/bin/python -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$1'))"; }
 
 # The versions of torch that finback is tested with, on a GPU and without one. The blackwell extra has its own.
-if [ "$extra" != blackwell ] && ! has torch; then
+if [[ $extras != *blackwell* ]] && ! has torch; then
     if nvidia-smi -L >/dev/null 2>&1; then torch=2.11.0; else torch=2.13.0; fi
     .venv/bin/pip install "torch==$torch"
 fi
-.venv/bin/pip install --editable ".${extra:+[$extra]}"
+.venv/bin/pip install --editable ".${extras:+[$extras]}"
 
 # A CPU build of torch lacks the compilers with which the tests interpret and compile the GPU kernels.
 if [ "$extra" = test ] && [ "$(uname)" = Linux ] && ! has triton; then

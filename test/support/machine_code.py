@@ -33,6 +33,8 @@ def native_gemm_fault(kernel, config):
         return "is widened, though the card multiplies block scales natively"
     if "STACK:0 " not in output_of(triton.knobs.nvidia.cuobjdump, "-res-usage", kernel):
         return "spills registers"
+    if config.num_inputs % config.depth == 0 and any(re.search(r"\bLDG\.", each) for each in product_loop(kernel)):
+        return "waits for a load in every step"
     cycles = len(product_loop(kernel)) * kernel.metadata.num_warps / ISSUES_PER_CYCLE
     if config.tokens == 16 and (rate := config.rows * config.depth / config.packing / cycles) < BYTES_PER_CYCLE:
         return f"can issue loads of only {rate:.1f} bytes of weights a cycle"

@@ -35,8 +35,9 @@ class Tile(NamedTuple):
     stages: int
 
 
-# By the most tokens that a weight has on average. The native instruction needs 128 rows.
-_NATIVE_TILES = {_FEW_TOKENS: Tile(128, 16, 256, 4, 3), 64: Tile(128, 64, 128, 4, 4), 2**31: Tile(128, 128, 128, 8, 3)}
+# By the most tokens that a weight has on average. The native instruction needs 128 rows, and a thread must load
+# four scales or more, or the loop waits for them in every step.
+_NATIVE_TILES = {_FEW_TOKENS: Tile(128, 16, 256, 4, 3), 64: Tile(128, 64, 128, 4, 4), 2**31: Tile(128, 128, 256, 8, 3)}
 _WIDENED_TILES = {_FEW_TOKENS: Tile(128, 16, 128, 4, 3), 2**31: Tile(128, 64, 64, 4, 3)}  # measured on an H100
 
 

@@ -13,6 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from finback.bench.accuracy import evaluate
 from finback.bench.questions import GSM8K, MMLU, load_questions
+from finback_kernels.libraries.entries import FLASH_MLA, MQA_LOGITS, MXFP8
 from support.register import register_cuda_ci, run_tests
 from support.server import launch_server
 
@@ -43,7 +44,7 @@ RELEASES = [
     Release(
         "DeepSeek-V4-Flash",
         num_gpus=4,
-        gpu_gigabytes=80,
+        gpu_gigabytes=80,  # Hopper or B200
         flags=f"{MTP} --speculative-num-steps 3 --speculative-num-draft-tokens 4",
         accept_length=2.4,
         gsm8k=0.94,
@@ -66,6 +67,14 @@ def cached_folder(model_id):
     return Path(index).parent
 
 
+def assert_nothing_fell_back(state):
+    """A kernel that failed its check is replaced, and the figures would then be its successor's."""
+    assert state["self_test"]["outcome"] == "passed" and not state["self_test"]["withdrawn"], state["self_test"]
+    assert "NCCL" not in state["links"]["exchange"]["served_by"], state["links"]
+    if torch.cuda.get_device_capability()[0] == 10:
+        assert {name for own in state["kernels"].values() for name in own} >= {FLASH_MLA, MQA_LOGITS, MXFP8}
+
+
 def measure(release, folder):
     """The accept length is that of the GSM8K answers."""
     ranks = f"--tp {release.num_gpus} --attn-dp-size {release.num_gpus} --moe-a2a-backend megamoe"
@@ -77,6 +86,8 @@ def measure(release, folder):
         assert all(
             state["step_counts"][f"{stage}_graph"] for state in states for stage in ("prefill", "draft", "decode")
         )
+        for state in states:
+            assert_nothing_fell_back(state)
         if release.mmlu:
             figures["mmlu"] = evaluate(server.url, MMLU, load_questions(MMLU)[:500]).score
     return figures

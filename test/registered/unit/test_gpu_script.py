@@ -44,22 +44,23 @@ def test_it_fails_without_a_gpu(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("driver", "extra"),
+    ("driver", "installed"),
     [
-        ("echo 10.0", "blackwell"),
-        ("echo 9.0; echo 10.3", "blackwell"),
-        ("echo 12.0", ""),
-        ("echo 9.0", ""),
-        ("exit 9", ""),
+        ("echo 10.0", ["--editable .[blackwell]"]),
+        ("echo 9.0; echo 10.3", ["--editable .[blackwell]"]),
+        ("echo 12.0", ["torch==2.11.0", "--editable ."]),
+        ("exit 9", ["torch==2.13.0", "--editable ."]),
     ],
 )
-def test_serving_installs_the_extra_of_the_card(tmp_path, driver, extra):
-    programs = {"scripts/install.sh": 'echo "install $1"', ".venv/bin/finback": 'echo "$*"', "bin/nvidia-smi": driver}
+def test_serving_installs_the_extra_of_the_card(tmp_path, driver, installed):
+    echo = 'echo "$*"'
+    programs = {".venv/bin/pip": echo, ".venv/bin/python": "false", ".venv/bin/finback": echo, "bin/nvidia-smi": driver}
     write_programs(tmp_path, programs)
-    script = shutil.copy(ROOT.parent / "scripts/serve.sh", tmp_path / "scripts")
+    shutil.copytree(ROOT.parent / "scripts", tmp_path / "scripts")
+    (tmp_path / "pyproject.toml").touch()
     environment = os.environ | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
-    output = subprocess.check_output([script, "--tp", "4"], env=environment, text=True)
-    assert output == f"install {extra}\nserve --tp 4\n"
+    output = subprocess.check_output([tmp_path / "scripts/serve.sh", "--tp", "4"], env=environment, text=True)
+    assert output.splitlines() == [*(f"install {each}" for each in installed), "serve --tp 4"]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The goldens pass on a CPU when the libraries' fakes serve their ops, through our adapters in Triton's interpreter."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -59,6 +60,8 @@ def test_attention_by_flash_mla(serve, monkeypatch):
 
 
 def test_experts_streams_scores_and_linear_layers(serve, monkeypatch, tmp_path):
+    """For the interpreter's sake, one layer's scores and one mix in nine go through the library."""
+
     def map_buffer(num_bytes, group, device):
         memory = torch.zeros(num_bytes, dtype=torch.uint8)
         return memory, [memory.data_ptr()]
@@ -71,6 +74,11 @@ def test_experts_streams_scores_and_linear_layers(serve, monkeypatch, tmp_path):
         )
         return out
 
+    def select_entries(op, max_context, queries, keys, sequences, candidates, *rest):
+        is_due = not sequences.decoding and candidates and candidates.choose
+        return (op.kernel if is_due else op.twin)(max_context, queries, keys, sequences, candidates, *rest)
+
+    mixes = itertools.count()
     for module in (hc_gemm, mxfp8):
         monkeypatch.setattr(module, "_LEAST_TOKENS", 1)
     monkeypatch.setattr(matrices, "choose_layout", lambda dtype, device: Layout.BLOCKS)
@@ -82,8 +90,10 @@ def test_experts_streams_scores_and_linear_layers(serve, monkeypatch, tmp_path):
     called = serve(
         mega_moe=lambda op, x, *rest: op.kernel(with_kernel_rows(x), *rest),
         advance_streams=lambda op, streams, norm, eps, quantize, weights=None: op.twin(streams, norm, eps, quantize),
-        mix_coefficients=lambda op, values, *rest: (op.kernel if len(values) < 32 else op.twin)(values, *rest),
-        select_entries=lambda op, *args: (op.twin if args[3].decoding else op.kernel)(*args),
+        mix_coefficients=lambda op, values, *rest: (
+            op.kernel if next(mixes) % 9 == 0 and len(values) < 32 else op.twin
+        )(values, *rest),
+        select_entries=select_entries,
         quantized_linear=quantized_linear,
     )
     print(forced_decode_error("cpu", model_path=write_widened(tmp_path)))
