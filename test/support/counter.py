@@ -23,7 +23,7 @@ START_UP = {
     "allocation_seconds": 0.5,
     "warm_up_seconds": 2.0,
     "graph_stages": {"prefill": {"seconds": 4.0, "bytes": 2**29}, "tail": {"seconds": 1.0, "bytes": 2**28}},
-    "memory_usage": {"weight_bytes": 3 * 2**30, "kvcache_bytes": 2**30, "free_bytes_at_start": 2**31},
+    "memory_usage": {"weight_bytes": 3 * 2**30, "kvcache_bytes": 2**30, "graph_bytes": 0, "free_bytes_at_start": 2**31},
 }
 
 

@@ -67,8 +67,7 @@ _HARMLESS = (
     speculative_dfly_* speculative_domino_* otlp_* trace_modules= http2_* grpc_response_timeout_secs= sidecar_args=
     watermark_* return_aux_hidden_state_layer_ids= sampling_mask_max_tokens= weight_cache_* remote_instance_*
     engine_info_bootstrap_port= forward_pass_metrics_*
-    load_snapshot_publish_interval= tokenizer_metrics_custom_labels_header= export_metrics_to_file_dir= kv_canary_*
-    file_storage_path=""",
+    load_snapshot_publish_interval= tokenizer_metrics_custom_labels_header= export_metrics_to_file_dir= kv_canary_*""",
 )
 
 # What finback lacks, and the flags that ask for it. `name=value` gives the value that does not.
@@ -81,9 +80,9 @@ _LACKING = {
     "LoRA": "enable_lora lora_paths uno_lora_path",
     "way to change a server's role": "enable_pd_role_switch",
     "separate server for the drafter": "decoupled_spec_*",
-    "KV cache events": "kv_events_config load_publish_endpoint",
-    "cache outside the GPU but that of --enable-hierarchical-cache": """hicache_storage_backend enable_lmcache
-        enable_flexkv enable_hisparse enable_unified_cache_external_linker""",
+    "socket for loads, but /v1/loads": "load_publish_endpoint",
+    "cache outside the GPU but that of --enable-hierarchical-cache": """enable_lmcache enable_flexkv
+        enable_hisparse enable_unified_cache_external_linker""",
     "weight offloading": "cpu_offload_gb offload_group_size=-1 enable_paged_experts kt_weight_path enable_hi_engram",
     "elastic expert parallelism": "elastic_ep_backend elastic_ep_join_* ep_join_* enable_elastic_expert_backup",
     "context parallelism": """attn_cp_size=1 dcp_size=1 enable_prefill_cp enable_nsa_prefill_context_parallel

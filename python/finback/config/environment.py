@@ -71,6 +71,13 @@ ADVICE = {
     ),
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": _Advice("pass --disaggregation-timeout"),
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": _Advice("pass --disaggregation-timeout"),
+    "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": _Advice(
+        "pass --file-storage-path", lambda flags: flags.file_storage_path
+    ),
+    "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": _Advice(
+        """pass --hicache-storage-backend-extra-config '{"max_size": "SIZE"}'"""
+    ),
+    "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH": _Advice("pass --hicache-storage-backend-extra-config @FILE"),
     "SGLANG_USE_MODELSCOPE": _Advice("ids are fetched from Hugging Face; pass --model-path with a folder"),
     # finback has no flag for these.
     "SGLANG_MAX_THINK_TOKENS": _Advice("send max_thinking_tokens with each request", idle_values=_LIMIT_OFF),

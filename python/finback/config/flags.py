@@ -41,6 +41,19 @@ class GraphFlags(Struct, frozen=True, forbid_unknown_fields=True):
     prefill: GraphStageFlags = GraphStageFlags()
 
 
+class KvEventsFlags(Struct, frozen=True, forbid_unknown_fields=True):
+    publisher: Literal["null", "zmq"] = "null"
+    endpoint: str | None = None
+    bind: bool | None = None
+    replay_endpoint: str | None = None
+    buffer_steps: Annotated[int, Meta(ge=0, le=10**8)] = 10_000  # the batches that can be replayed
+    hwm: Index = 100_000
+    topic: str = ""
+    # SGLang's queue is not needed, and its two formats differ only in what finback has no use for.
+    max_queue_size: Index = 100_000
+    format: Literal["default", "dynamo"] = "default"
+
+
 class ServerArgs(Struct, frozen=True, kw_only=True):
     """The flags as given. `None` leaves the choice to `resolve_config`."""
 
@@ -206,6 +219,19 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     hicache_size: Annotated[
         float, Meta(ge=0, le=1e6), about("the host KV cache's GB for each rank, in place of the ratio")
     ] = 0.0
+    hicache_storage_backend: Annotated[
+        Literal["file", "mooncake"] | None, about("a store behind the host KV cache, which servers share")
+    ] = None
+    hicache_storage_backend_extra_config: Annotated[
+        str | dict[str, Any] | None, about("the store's settings: JSON, or @ and a JSON, TOML or YAML file")
+    ] = None
+    hicache_storage_prefetch_policy: Annotated[
+        Literal["best_effort", "timeout", "wait_complete"], about("how long a request may wait for the store")
+    ] = "timeout"
+    file_storage_path: Annotated[str | None, about("the file store's folder; default ~/.cache/finback")] = None
+    kv_events_config: Annotated[
+        KvEventsFlags | None, about('tell routers what is cached, such as {"publisher": "zmq"}')
+    ] = None
     disable_overlap_schedule: Annotated[bool, about("keep one step in flight, not two")] = False
     enable_decoder_swa_bounded_replay: Annotated[
         bool | None, about("late layers prefill only the prompt's last window; approximate; default on for V4.1")

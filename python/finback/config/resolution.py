@@ -16,6 +16,7 @@ from finback.config.files import SETTINGS_FILES, absent_shards, fetch_shards, lo
 from finback.config.flags import EngramFlags, ServerArgs
 from finback.config.graphs import with_graph_buckets
 from finback.config.keys import resolve_keys
+from finback.config.kv_events import resolve_kv_events
 from finback.config.machine import check_machine, gpu_bytes
 from finback.config.model import ModelConfig, read_model_config, read_vision_config
 from finback.config.parsing import parse_flags
@@ -23,6 +24,7 @@ from finback.config.pipeline import resolve_partition
 from finback.config.preflight import has_large_tables, may_overflow, preflight
 from finback.config.server import Config
 from finback.config.splits import resolve_sizes
+from finback.config.storage import check_storage, resolve_storage
 from finback.config.weight_formats import check_variant, check_weight_format, has_nvfp4_experts
 from finback.errors import StartupError
 
@@ -44,6 +46,7 @@ def resolve_flags(flags: ServerArgs) -> Config:
     report_environment(flags)
     config = settle_flags(flags)
     check_disaggregation(config)
+    check_storage(flags)
     check_machine(config, flags.device)
     shards = () if config.load_format == "dummy" else absent_shards(flags)
     places_engram = leaves_engram_open(flags, config) and has_cuda()
@@ -119,6 +122,8 @@ def settle_flags(flags: ServerArgs) -> Config:
         "step_time_budget": _step_time_budget(flags, on_cuda),
         "enable_decoder_swa_bounded_replay": _decoder_replay(flags, model),
         "enable_encoder_swa_bounded_replay": _encoder_replay(flags, model),
+        "storage": resolve_storage(flags),
+        "kv_events": resolve_kv_events(flags, sizes.dp_size * sizes.attn_dp_size),
         "speculation": speculation,
         "pp_layer_partition": resolve_partition(flags, model, speculation),
         "pp_async_batch_depth": flags.pp_async_batch_depth if flags.pp_size > 1 else 0,

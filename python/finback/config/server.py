@@ -4,9 +4,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from finback.config.flags import KvEventsFlags
 from finback.config.keys import Keys
 from finback.config.model import ModelConfig
 from finback.config.speculation import SpeculativeConfig
+from finback.config.storage import StorageConfig
 from finback.config.vision import VisionConfig
 
 
@@ -82,6 +84,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     enable_hierarchical_cache: bool = False
     hicache_ratio: float = 2.0
     hicache_size: float = 0.0  # GB of each rank; 0 leaves the size to the ratio
+    hicache_storage_backend: Literal["file", "mooncake"] | None = None
+    hicache_storage_prefetch_policy: str = "timeout"
+    storage: StorageConfig | None = None  # that backend's settings
+    kv_events: KvEventsFlags | None = None
     disable_overlap_schedule: bool = False
     enable_decoder_swa_bounded_replay: bool = False
     enable_encoder_swa_bounded_replay: bool = False
@@ -135,7 +141,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def shares_pages(self) -> bool:
         """Whether its pages meet another server's, so that it needs a `messages.identity.CacheIdentity`."""
-        return self.disaggregation_mode != "null"
+        return self.disaggregation_mode != "null" or self.storage is not None
 
     @property
     def verify_width(self) -> int:

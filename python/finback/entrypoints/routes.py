@@ -13,7 +13,7 @@ from starlette.routing import Route as PathRoute
 from starlette.types import ASGIApp
 
 from finback.config import Config
-from finback.entrypoints import anthropic_input, chat, tokens
+from finback.entrypoints import anthropic_input, chat, loads, tokens
 from finback.entrypoints.control_routes import CONTROL_ROUTES, endpoint_of
 from finback.entrypoints.cors import OriginMiddleware
 from finback.entrypoints.dispatcher import Dispatcher, Route
@@ -191,6 +191,8 @@ ROUTES = [
     Route(ready, ["GET"], ["/ready"], "open", has_body=False),
     Route(health, ["GET"], ["/health", "/health_generate"], "open", has_body=False),
     Route(server_info, ["GET"], ["/server_info", "/get_server_info"], has_body=False, is_work=False),
+    Route(loads.loads, ["GET"], ["/v1/loads"], has_body=False, is_work=False),
+    Route(loads.get_load, ["GET"], ["/get_load"], has_body=False, is_work=False),
     Route(model_info, ["GET"], ["/model_info", "/get_model_info"], has_body=False, is_work=False),
     Route(metrics, ["GET"], ["/metrics"], "open", has_body=False, is_work=False),
     Route(flush_cache, ["GET", "POST"], ["/flush_cache"], "control", has_body=False),

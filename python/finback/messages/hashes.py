@@ -28,7 +28,9 @@ class PageHashes:
         self._tokens = tokens
         self._extra_keys = extra_keys
         self._hashes = bytearray(known)
-        self._last = known[-HASH_BYTES:] or sha256(b"salt" + sha256(salt.encode()).digest()).digest()
+        # With no salt the chain starts from nothing, as that of routers which hash prompts for themselves does.
+        seed = sha256(b"salt" + sha256(salt.encode()).digest()).digest() if salt else b""
+        self._last = known[-HASH_BYTES:] or seed
 
     def of_page(self, index: int) -> bytes:
         """Empty until the page is complete."""

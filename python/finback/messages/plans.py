@@ -29,6 +29,7 @@ from finback.messages.requests import (
     StartProfile,
     StopProfile,
 )
+from finback.messages.storage import Found, ToStore
 
 FORBIDDEN_ID = -2  # stands for a sampled token if the request's grammar left none
 IMAGE_MARK = -1  # stands for the id at an image's positions in `Tokens`. N-grams take it for the sequence's start
@@ -121,6 +122,12 @@ class Copies(Struct, frozen=True, array_like=True):
 
     copies: list[Copy]
     wait_for: int  # this step starts only once the copy of this number is done; 0 for none
+
+
+class RunCopies(Struct, frozen=True, tag=True):
+    """Copies that cannot wait for a plan. They are launched at once, and so are all earlier ones."""
+
+    copies: list[Copy]
 
 
 class Calibration(NamedTuple):
@@ -224,5 +231,7 @@ class Compiled(Struct, frozen=True, tag=True):
     problem: str
 
 
-ToWorker = Plan | GetWorkerState | Compile | StartProfile | StopProfile | Control | Describe | ToCourier
-FromWorker = Capacity | Failed | StepResult | WorkerState | Compiled | Description | Moved
+ToWorker = (
+    Plan | RunCopies | GetWorkerState | Compile | StartProfile | StopProfile | Control | Describe | ToCourier | ToStore
+)
+FromWorker = Capacity | Failed | StepResult | WorkerState | Compiled | Description | Moved | Found

@@ -12,7 +12,7 @@ from finback.config.parsing import spelling
 LOCAL_SETTINGS = frozenset(
     (
         *("node_rank", "dist_init_addr", "dist_timeout", "host", "port", "log_level"),
-        *("model_path", "base_gpu_id", "gpu_id_step", "mem_fraction_static"),
+        *("model_path", "base_gpu_id", "gpu_id_step", "mem_fraction_static", "storage"),
         # Node 0 alone reads these.
         *("served_model_name", "tokenizer_path", "tokenizer_folder", "skip_tokenizer_init", "chat_template"),
         *("sampling_defaults", "request_seed", "stream_interval", "incremental_streaming_output"),
@@ -22,7 +22,7 @@ LOCAL_SETTINGS = frozenset(
         *("enable_dp_attention", "allowed_origins", "timeout_keep_alive", "heartbeat_interval", "shutdown_timeout"),
         *("log_requests", "log_requests_level", "log_requests_format"),
         *("allowed_media_domains", "allow_private_media_hosts", "media_url_max_file_size_mb", "media_url_timeout"),
-        *("disaggregation_bootstrap_port", "disaggregation_transfer_backend"),
+        *("disaggregation_bootstrap_port", "disaggregation_transfer_backend", "kv_events"),
         *("allowed_local_media_paths", "allow_local_media_files", "limit_mm_data_per_request"),
     )
 )

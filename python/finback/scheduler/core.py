@@ -26,7 +26,7 @@ class Scheduler:
 
     def __init__(self, config: Config, capacity: Capacity) -> None:
         self._config = config
-        self.identity: CacheIdentity | None = None  # of its pages, if the config `shares_pages`
+        self._identity: CacheIdentity | None = None
         self._outbox: list[Output | Decoded] = []
         max_num_reqs, num_tokens = usable_requests(config, capacity), capacity.num_pages * config.page_size
         self.ready = Ready(num_tokens, min(config.context_length, num_tokens), max_num_reqs)
@@ -35,6 +35,18 @@ class Scheduler:
         self._router = Router(self.groups)
         self._flushed: list[Iterator[None]] = []
         self._num_pins = self._highest_pin = 0
+
+    @property
+    def identity(self) -> CacheIdentity | None:
+        """Of its pages, if the config `shares_pages`."""
+        return self._identity
+
+    @identity.setter
+    def identity(self, identity: CacheIdentity) -> None:
+        self._identity = identity
+        for group in self.groups:
+            if group.storage:
+                group.storage.identity = identity.digest()
 
     @property
     def has_requests(self) -> bool:

@@ -14,6 +14,7 @@ from finback.config.window import STEPS_IN_FLIGHT, Pool, pages_for
 from finback.messages.histogram import Histogram
 from finback.messages.plans import Capacity, StepResult
 from finback.messages.requests import Decoded, Finish, Logprobs, Output, Ready
+from finback.messages.storage import Found
 from finback.scheduler.batch import RunningBatch
 from finback.scheduler.decoding import Decoding
 from finback.scheduler.free_list import Pages
@@ -21,6 +22,7 @@ from finback.scheduler.kv_cache import KVCacheManager, PrefixMatch, RunningReque
 from finback.scheduler.request import Request
 from finback.scheduler.scheduled_batch import ScheduledBatch
 from finback.scheduler.step_budget import Backlog, StepSize
+from finback.scheduler.storage import Storage
 
 ABORTED = Finish("abort", "Aborted")
 QUEUE_FULL = Finish("abort", "The request queue is full.", 503)
@@ -53,12 +55,15 @@ class GroupScheduler:
         self.num_steps = 0  # that have come back, and had tokens of this group
         self._kv_cache = KVCacheManager(config, capacity)
         self.host_cache = self._kv_cache.host
+        self.storage = Storage(config, self._kv_cache) if config.storage else None
+        self.events = self._kv_cache.events
         self._batch = RunningBatch(config, self._kv_cache, limits, decoding, decoding.rows_of(attn_dp_rank))
         self._waiting: dict[int, Request] = {}  # by key; retracted requests first, then in order of arrival
         self._outputs = outbox
         self._headroom_tokens = 1.0
         self._num_drafts = STEPS_IN_FLIGHT * (config.verify_width - 1)  # the most that a request has in flight
         self._may_admit = False  # false until something happens that could change admission's last answer
+        self._num_held_back = 0  # by the store, in the last admission
         self._num_retractions = 0
         self._num_prefilled = self._num_hit = 0  # tokens
         self._queue_times = Histogram()
@@ -114,8 +119,9 @@ class GroupScheduler:
         limit = self._config.max_queued_requests
         if limit is not None and len(self._waiting) > limit:
             self._admit()
-            # Requests that wait only for a shared prefix could have been running, so they do not fill the queue.
-            num_deferred = min(sum(map(len, self._batch.awaited.values())), len(self._batch.free_req_indices))
+            # Requests that wait only for a prefix could have been running, so they do not fill the queue.
+            num_deferred = sum(map(len, self._batch.awaited.values())) + self._num_held_back
+            num_deferred = min(num_deferred, len(self._batch.free_req_indices))
             if len(self._waiting) > limit + num_deferred and request.key in self._waiting:
                 self._outputs.append(self._waiting.pop(request.key).end(QUEUE_FULL))
 
@@ -175,6 +181,14 @@ class GroupScheduler:
         if batch.release_retired() or scheduled.chunks or batch.awaited:
             self._may_admit = True
 
+    def take_found(self, answer: Found) -> None:
+        assert self.storage is not None
+        self._may_admit |= self.storage.take(answer)
+
+    def expire_lookups(self) -> None:
+        assert self.storage is not None
+        self._may_admit |= self.storage.expire()
+
     def take_changed_halves(self) -> list[RunningRequest]:
         changed, self._changed_halves = self._changed_halves, []
         return changed
@@ -205,6 +219,9 @@ class GroupScheduler:
         """The cache's memory is freed as the result is iterated."""
         if self._batch.draft_counts:
             self._batch.draft_counts.restart_average()
+        if self.storage:
+            self.storage.abandon_all()
+            self._may_admit = True
         return self._kv_cache.flush()
 
     def state(self) -> dict[str, Any]:
@@ -214,6 +231,9 @@ class GroupScheduler:
             "pools": {"main": kv_cache.main.counts(), "window": kv_cache.window.counts()},
             "num_running_reqs": self._batch.num_running,
             "num_waiting_reqs": len(self._waiting),
+            "num_waiting_tokens": sum(len(request.tokens) for request in self._waiting.values()),
+            "num_unplanned_tokens": self.num_unplanned_tokens,
+            "num_retracted_reqs": sum(request.num_retractions > 0 for request in self._waiting.values()),
             "num_retractions": self._num_retractions,
             "num_evicted_tokens": kv_cache.main.num_evicted * kv_cache.page_size,
             "num_tokens": {
@@ -229,6 +249,7 @@ class GroupScheduler:
             "effective_max_running_requests_per_dp": self.max_num_reqs,
             "window_checkpoint_tokens": kv_cache.checkpoint_pages * kv_cache.page_size if kv_cache.shape.cached else 0,
             **({"host_pools": self.host_cache.state()} if self.host_cache else {}),
+            **({"storage": self.storage.state()} if self.storage else {}),
             **(self._batch.draft_counts.state() if self._batch.draft_counts else {}),
         }
 
@@ -236,9 +257,9 @@ class GroupScheduler:
         """Admits in order. A request that does not fit blocks those behind it, so that it cannot starve.
 
         One whose next page a running request is about to cache is passed over, and takes the hit later. It keeps
-        its place in the queue, but takes no `req_index`.
+        its place in the queue, but takes no `req_index`. So does one that waits for the store.
         """
-        self._may_admit = False
+        self._may_admit, self._num_held_back = False, 0
         batch, kv_cache = self._batch, self._kv_cache
         batch.awaited.clear()
         if not (self._waiting and batch.free_req_indices):
@@ -256,13 +277,17 @@ class GroupScheduler:
         admitted: list[int] = []
         passed: tuple[Request, PrefixMatch] | None = None  # the last one, if it was passed over
         for request in islice(self._waiting.values(), len(batch.free_req_indices) + MAX_PASSED_OVER):
-            if not (batch.free_req_indices and kv_cache.has_window_room()):
+            if len(batch.free_req_indices) <= self._num_held_back or not kv_cache.has_window_room():
                 break
             match = passed[1] if passed and kv_cache.matches_alike(request, *passed) else kv_cache.match(request)
             next_page = request.page_hash(match.num_pages)
             if next_page in coming and kv_cache.can_hit_further(request, match):
                 num_tokens = len(request.tokens) - match.num_pages * self._config.page_size
                 batch.awaited.setdefault(coming[next_page], []).append(num_tokens)
+                passed = request, match
+                continue
+            if self.storage and self.storage.holds_back(request, match):
+                self._num_held_back += 1
                 passed = request, match
                 continue
             num_pages = pages_for(len(request.tokens), self._config.page_size)

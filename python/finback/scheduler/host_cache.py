@@ -81,6 +81,10 @@ class HostPool:
             "num_loaded": self._num_loaded,
         }
 
+    def lend(self, count: int) -> Pages:
+        """At most this many free pages, for the store to fill."""
+        return self._free.take(min(count, self.num_free))
+
     def store(self, pages: Pages) -> Pages:
         """Copies device pages to free host pages, and returns those."""
         host_pages = self._free.take(len(pages))
@@ -106,7 +110,9 @@ class HostPool:
 class HostCache:
     """One attention group's. Each of its ranks has the same host pages."""
 
-    def __init__(self, capacity: Capacity, page_size: int) -> None:
+    def __init__(self, capacity: Capacity, page_size: int, *, has_store: bool = False) -> None:
+        self.has_store = has_store
+        self._unsaved: dict[Pool, tuple[bytearray, bytearray]] = {}
         self._queue = queue = CopyQueue()
         self.main = HostPool(Pool.MAIN, capacity.num_host_pages, capacity.num_pages, page_size, queue)
         self.window = HostPool(Pool.WINDOW, capacity.num_host_window_pages, capacity.num_window_pages, page_size, queue)
@@ -124,6 +130,20 @@ class HostCache:
             return None
         self._num_awaited = max(self._num_awaited, wait_for)
         return Copies(copies, wait_for)
+
+    def take_copies(self) -> list[Copy]:
+        """For those that go ahead of the next plan."""
+        return self._queue.take()
+
+    def note_unsaved(self, pool: Pool, hashes: bytes | bytearray, pages: Pages) -> None:
+        """Device pages that the store should have. Their steps are back, and no copy to them is under way."""
+        all_hashes, all_pages = self._unsaved.setdefault(pool, (bytearray(), bytearray()))
+        all_hashes += hashes
+        all_pages += pages
+
+    def take_unsaved(self) -> list[tuple[Pool, bytes, bytes]]:
+        unsaved, self._unsaved = self._unsaved, {}
+        return [(pool, bytes(hashes), bytes(pages)) for pool, (hashes, pages) in unsaved.items()]
 
     def report(self, num_done: int) -> None:
         self.num_done = max(self.num_done, num_done)

@@ -14,6 +14,7 @@ from finback.messages.hashes import HASH_BYTES, split_hashes
 from finback.messages.plans import Capacity
 from finback.scheduler.free_list import Pages
 from finback.scheduler.host_cache import HostCache
+from finback.scheduler.kv_events import EventLog
 from finback.scheduler.main_pool import MainPool
 from finback.scheduler.radix import Node
 from finback.scheduler.request import Request
@@ -76,9 +77,11 @@ class KVCacheManager:
     def __init__(self, config: Config, capacity: Capacity) -> None:
         self.page_size = config.page_size
         self.shape = WindowShape.of(config)
-        self.host = HostCache(capacity, config.page_size) if capacity.num_host_pages else None
+        has_store = config.storage is not None
+        self.host = HostCache(capacity, config.page_size, has_store=has_store) if capacity.num_host_pages else None
+        self.events = EventLog(config) if config.kv_events else None
         self.window = WindowPool(capacity.num_window_pages, self.host)
-        self.main = MainPool(capacity.num_pages, self.window, self.host.main if self.host else None)
+        self.main = MainPool(capacity.num_pages, self.window, self.host.main if self.host else None, self.events)
         self._caching = not config.disable_radix_cache
         self._lookahead = config.speculation.lookahead if config.speculation else 0
         self._rebuilt_tokens = config.model.window if config.enable_encoder_swa_bounded_replay else 0
@@ -237,6 +240,11 @@ class KVCacheManager:
         if stop <= start or not self._caching:
             return
         hashes = running.request.hashes.up_to(stop)
+        if self.events:
+            num_known = sum(count for _, count in running.leaf.walk(hashes, start, stop))
+            self.events.stored(running.request, start + num_known, stop)
+        if self.host is not None and self.host.has_store:
+            self.host.note_unsaved(Pool.MAIN, hashes[start * HASH_BYTES : stop * HASH_BYTES], running.pages[start:stop])
         running.leaf = self.main.insert(running.leaf, hashes, start, running.pages[start:stop], running.duplicates)
         running.num_cached = stop
         for index in range(max(start, running.window_start), stop) if self.shape.cached else ():

@@ -1,12 +1,13 @@
 """The main pool's pages: which are free, which the prefix cache has, and which of those go to the host tier."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import chain, islice
 
 from finback.messages.hashes import HASH_BYTES
 from finback.scheduler.free_list import FreeList, Pages
 from finback.scheduler.host_cache import HostPool
+from finback.scheduler.kv_events import EventLog
 from finback.scheduler.radix import Node, Queue, new_root
 from finback.scheduler.window_pool import WindowPool
 
@@ -21,11 +22,12 @@ class MainPool:
     each from its end. A node that is used again gives its host pages back.
     """
 
-    def __init__(self, size: int, window: WindowPool, host: HostPool | None) -> None:
+    def __init__(self, size: int, window: WindowPool, host: HostPool | None, events: EventLog | None) -> None:
         self.size = size
         self.num_evicted = 0  # pages, to make room
         self._window = window
         self._host = host
+        self._events = events
         self._start_empty()
 
     @property
@@ -123,6 +125,34 @@ class MainPool:
         leaf.users = 1
         return leaf
 
+    def lend_host_pages(self, prefix: bytearray, count: int) -> Pages:
+        """For at most `count` pages that follow those with these hashes, none of which is dropped to make room."""
+        assert self._host is not None
+        path = [node for node, _ in self.root.walk(prefix, 0, len(prefix) // HASH_BYTES)]
+        _touch(path)
+        self._make_host_room(count, self._host, spared=path)
+        return self._host.lend(count)
+
+    def adopt(self, hashes: bytearray, host_pages: Pages) -> int:
+        """Caches a sequence's last pages, which the store has filled. Returns how many of them the tree lacked.
+
+        The others are freed. So are all of them, if a page before them has left the tree meanwhile.
+        """
+        assert self._host is not None
+        num_pages = len(hashes) // HASH_BYTES
+        steps = self.root.walk(hashes, 0, num_pages)
+        num_new = num_pages - sum(count for _, count in steps)
+        if not 0 < num_new <= len(host_pages):
+            self._host.free(host_pages)
+            return 0
+        path = [self._split(node, count) for node, count in steps]
+        leaf = Node(path[-1] if path else self.root, hashes[-num_new * HASH_BYTES :], array("i"))
+        leaf.host_pages = host_pages[-num_new:]
+        self._host.free(host_pages[:-num_new])
+        self._on_host.add(leaf)
+        _touch(path)
+        return num_new
+
     def release(self, leaf: Node) -> None:
         """Gives up the path that ends there."""
         node = leaf
@@ -136,6 +166,8 @@ class MainPool:
         """Empties a pool that nobody uses, at once. The old tree is freed as the result is iterated."""
         queues = self._on_host, self._stored, self._unused
         self._start_empty()
+        if self._events:
+            self._events.cleared()
         return _dismantle(queues)
 
     def _start_empty(self) -> None:
@@ -145,14 +177,27 @@ class MainPool:
 
     def _acquire(self, node: Node, count: int) -> Node:
         """Returns the node of the first `count` pages."""
-        if count < node.num_pages:
-            rest, node = node, node.split(count)
-            if rest.queue is self._stored and not rest.pages:
-                self._on_host.add(rest)
-        elif node.queue is not None:
+        node = self._split(node, count)
+        if node.queue is not None:
             node.queue.remove(node)
         node.users += 1
         return node
+
+    def _split(self, node: Node, count: int) -> Node:
+        """Returns the node of the first `count` pages. A new one is the last to leave the old one's queue."""
+        if count == node.num_pages:
+            return node
+        head = node.split(count)
+        if node.queue is not None:
+            node.queue.add(head)
+        if node.queue is self._stored and not node.pages:
+            self._on_host.add(node)
+        return head
+
+    def _shorten(self, node: Node, count: int) -> None:
+        if self._events:
+            self._events.removed(node.hashes[-count * HASH_BYTES :])
+        node.shorten(count)
 
     def _evict(self, queue: Queue, limit: int) -> None:
         """Frees at most `limit` device pages of the queue's oldest node."""
@@ -166,7 +211,7 @@ class MainPool:
         queue.num_pages -= count
         self.num_evicted += count
         if node.host_pages is None:
-            node.shorten(count)
+            self._shorten(node, count)
         elif not node.pages:
             self._on_host.add(node)
 
@@ -184,18 +229,25 @@ class MainPool:
             self._stored.add(node)
             wanted -= count
 
-    def _make_host_room(self, count: int, host: HostPool) -> None:
-        while (missing := count - host.num_free) > 0 and (node := self._on_host.oldest):
+    def _make_host_room(self, count: int, host: HostPool, spared: Container[Node] = ()) -> None:
+        while (missing := count - host.num_free) > 0 and (node := self._on_host.oldest) and node not in spared:
             assert node.host_pages is not None
             dropped = node.host_pages[-missing:]
             del node.host_pages[-missing:]
             host.free(dropped)
-            node.shorten(len(dropped))
+            self._shorten(node, len(dropped))
 
     def _free_host_pages(self, node: Node) -> None:
         if self._host is not None and node.host_pages is not None:
             self._host.free(node.host_pages)
             node.host_pages = None
+
+
+def _touch(path: list[Node]) -> None:
+    """Makes a path's unused nodes the last of their queues."""
+    for node in reversed(path):
+        if node.queue is not None:
+            node.queue.add(node)
 
 
 def _dismantle(queues: tuple[Queue, ...]) -> Iterator[None]:

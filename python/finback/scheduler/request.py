@@ -21,6 +21,7 @@ class Request:
         self.sampling = message.sampling
         self.logprob_params = message.logprob_params
         self.routing_key = message.routing_key
+        self.cache_salt = message.cache_salt
         self.images = message.images
         self.tokens = array("i", message.input_ids)  # the prompt, then the confirmed output
         self.hashes = PageHashes(config, self.tokens, message.cache_salt, message.extra_keys, message.page_hashes)
@@ -32,6 +33,7 @@ class Request:
         self.num_retractions = 0
         self.dp_rank = 0
         self.ended = False
+        self.has_asked_store = False
         self.arrived = time.monotonic()
         # One half of a hand-over. The first ends when its pages are taken, and the second runs once they have come.
         self.sends_pages = message.room is not None and config.disaggregation_mode == "prefill"

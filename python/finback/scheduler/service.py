@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import zmq
 
 from finback.config import Config
-from finback.config.layout import group_ranks
+from finback.config.layout import RankInfo, group_ranks
 from finback.messages.control import Control, Status
 from finback.messages.frontends import Frontends
 from finback.messages.handover import Moved
@@ -31,11 +32,13 @@ from finback.messages.requests import (
     StopProfile,
     ToScheduler,
 )
+from finback.messages.storage import Found
 from finback.scheduler.control import Controller
 from finback.scheduler.core import Scheduler
 from finback.scheduler.handover.decode import DecodeSide
 from finback.scheduler.handover.network import Network
 from finback.scheduler.handover.prefill import PrefillSide
+from finback.scheduler.kv_events import Publisher
 from finback.scheduler.throughput import Throughput
 from finback.scheduler.workers import WorkerError, Workers
 
@@ -63,7 +66,11 @@ class Service:
         started = time.monotonic()
         self._config = config
         network = None if config.disaggregation_mode == "null" else Network(config)  # a busy port is found at once
+        self._start_time = time.time()
+        dp_ranks, events = range(config.num_groups), config.kv_events
+        self._publishers = [Publisher(events, dp_rank, zmq.Context.instance()) for dp_rank in dp_ranks if events]
         self._scheduler = Scheduler(config, workers.wait_for_capacity())
+        self._storages = [group.storage for group in self._scheduler.groups if group.storage]  # of all, or none
         self._controller = Controller(config, self._scheduler)
         self._handover: PrefillSide | DecodeSide | None = None
         if config.shares_pages:
@@ -101,9 +108,12 @@ class Service:
                 self._handover.receive()
             self._read_inbox()
             self._watch()
+            for group in self._scheduler.groups if self._storages else ():
+                group.expire_lookups()
             controls = self._controller.advance()
             if not self._controller.is_stopped:
                 self._send_plans()
+            self._send_to_stores()
             if self._handover:
                 self._handover.follow()
             if (outputs := self._scheduler.take_outputs()).items:
@@ -116,11 +126,15 @@ class Service:
                 else:
                     self._frontend.send(control)
             self._answer_queries()
+            for publisher, group in zip(self._publishers, self._scheduler.groups, strict=False):
+                assert group.events is not None
+                publisher.publish(group.events.take())
 
     def _awaited_ranks(self) -> Iterable[int]:
         """A poll takes 8 microseconds a socket, so while steps run, the other ranks are heard only now and then."""
         replicas, now = self._scheduler.replicas, time.monotonic()
         owes_more = self._pending or (self._handover and self._handover.awaits_ranks)
+        owes_more = owes_more or any(storage.awaits_ranks for storage in self._storages)
         if owes_more or not self._scheduler.has_steps_in_flight or now - self._polled_all > POLL_SECONDS:
             self._polled_all = now
             return range(self._config.num_ranks)
@@ -142,6 +156,9 @@ class Service:
             self._gather(rank, message.key, {"problem": message.problem})
         elif isinstance(message, Moved) and self._handover:
             self._handover.take(message)
+        elif isinstance(message, Found):
+            sender = RankInfo.of(self._config, rank)
+            self._scheduler.replicas[sender.replica].groups[sender.attn_dp_rank].take_found(message)
         return message is not None
 
     def _await_stragglers(self) -> None:
@@ -188,10 +205,16 @@ class Service:
     def _send_plans(self) -> None:
         for index, replica in enumerate(self._scheduler.replicas):
             while plans := replica.plan():
+                self._send_to_stores()
                 for group, plan in enumerate(plans, index * self._config.attn_dp_size):
                     self._workers.send(group, plan)
                 if self._handover:
                     self._handover.follow()
+
+    def _send_to_stores(self) -> None:
+        for dp_rank, storage in enumerate(self._storages):
+            for message in storage.take_messages():
+                self._workers.send(dp_rank, message)
 
     def _absorb(self, rank: int, result: StepResult) -> None:
         index, within = divmod(rank, self._config.ranks_per_replica)
@@ -255,6 +278,7 @@ class Service:
             entries.append(ranks[0] | group.state() | own)
         age = time.monotonic() - min(heard for heard, _ in self._known.values())
         process = {"start_up_seconds": self._start_up_seconds, "cpu_seconds": time.process_time()}
+        process["start_time"] = self._start_time
         state = {"internal_states": entries, "state_age_seconds": age, "scheduler": process}
         if identity := self._scheduler.identity:
             state["cache_identity"] = msgspec.structs.asdict(identity)

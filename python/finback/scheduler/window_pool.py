@@ -7,8 +7,9 @@ from enum import IntEnum
 from itertools import islice
 from typing import Any
 
+from finback.config.window import Pool
 from finback.messages.hashes import split_hashes
-from finback.scheduler.free_list import FreeList
+from finback.scheduler.free_list import FreeList, Pages
 from finback.scheduler.host_cache import HostCache
 
 # Tails may push checkpoints out until there are this many of them for each checkpoint.
@@ -110,9 +111,25 @@ class WindowPool:
             self.free(page)
             self._unused[cached.priority].pop(key, None)
         if priority > cached.priority:
+            if cached.priority is Priority.ORDINARY and self._host is not None and self._host.has_store:
+                self._host.note_unsaved(Pool.WINDOW, key, array("i", [cached.page]))
             cached.priority = priority
         if not cached.users:
             self._unused[cached.priority][key] = None
+
+    def lend_host_pages(self, count: int) -> Pages:
+        """As many as the host tier has or can make room for. Each must be adopted or freed."""
+        assert self._host is not None
+        while self._host.window.num_free < count and self._on_host:
+            self._host.window.free(array("i", [self._on_host.popitem(last=False)[1]]))
+        return self._host.window.lend(count)
+
+    def adopt(self, key: bytes, host_page: int) -> bool:
+        """Caches a page from the store. Returns False if either tier has got it meanwhile."""
+        if key in self._cached or key in self._on_host:
+            return False
+        self._on_host[key] = host_page
+        return True
 
     def store_with(self, hashes: bytearray) -> None:
         """For main pages that have gone to the host tier."""

@@ -14,6 +14,7 @@ import msgspec
 from finback import __version__
 from finback.config import Config
 from finback.config.drafting import speculation_flags
+from finback.config.kv_events import describe_kv_events
 from finback.errors import RequestError, ServingError, StartupError
 from finback.messages.requests import Compile, FlushCache, Ready
 from finback.tokenizer.chat import load_chat_encoder
@@ -38,7 +39,7 @@ POLL_SECONDS = 0.01
 WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still have steps in flight
 # SGLang's flags of which finback has one setting.
 FIXED = {"schedule_policy": "fcfs", "tokenizer_mode": "auto"}
-INTERNAL = ("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "vision", "keys")
+INTERNAL = ("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "vision", "keys", "storage")
 
 
 class Sender(NamedTuple):
@@ -199,6 +200,7 @@ class TokenizerManager:
         return msgspec.json.decode(msgspec.json.encode(flags)) | {
             **FIXED,
             **groups,
+            "kv_events": describe_kv_events(config.kv_events, config.page_size, config.num_groups),
             **speculation_flags(config.speculation, config.model_path),
             "enable_dp_attention": config.attn_dp_size > 1,
             "enable_mixed_chunk": True,

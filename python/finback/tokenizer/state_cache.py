@@ -25,9 +25,14 @@ class StateCache:
 
     async def last_known(self) -> dict[str, Any]:
         """Current if the workers answer soon. If not, the scheduler's own figures are, unless it is silent too."""
-        for waits, seconds in ((True, WORKER_SECONDS), (False, SCHEDULER_SECONDS)):
-            with suppress(TimeoutError):
-                return await asyncio.wait_for(self._ask(waits=waits), seconds)
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self._ask(waits=True), WORKER_SECONDS)
+        return await self.at_once()
+
+    async def at_once(self) -> dict[str, Any]:
+        """The scheduler's own figures, unless it is silent, with the workers' last known ones."""
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self._ask(waits=False), SCHEDULER_SECONDS)
         return self._last | {"state_age_seconds": self._last["state_age_seconds"] + time.monotonic() - self._heard}
 
     async def _ask(self, *, waits: bool) -> dict[str, Any]:

@@ -79,10 +79,7 @@ class HostCache:
         """Puts a plan's copies behind the steps so far, and its step behind the copies that it needs."""
         while self._unfinished and self._unfinished[0][1].query():
             self._unfinished.popleft()
-        if self._stream is not None and copies.copies:
-            self._stream.wait_stream(torch.cuda.current_stream())
-        for copy in copies.copies:
-            self._waiting += self._split(copy)
+        self._enqueue(copies.copies)
         while self._num_launched < copies.wait_for:
             self._launch(self._waiting.popleft())
         for number, event in self._unfinished:
@@ -95,6 +92,19 @@ class HostCache:
         while self._waiting and num_bytes < STEP_BYTES // 2:
             num_bytes += self._launch(self._waiting.popleft())
         return PendingCopies(self._num_launched, tuple(self._unfinished))
+
+    def launch_all(self, copies: list[Copy]) -> None:
+        """These, and all that wait. No step waits for them."""
+        self._enqueue(copies)
+        while self._waiting:
+            self._launch(self._waiting.popleft())
+
+    def end_of_copies(self) -> torch.cuda.Event | None:
+        """Of those that have been launched. None if they are done."""
+        return None if self._stream is None else self._stream.record_event()
+
+    def host_page(self, pool: Pool, page: int) -> np.ndarray:
+        return self._pools[pool].numpy()[page - 1]
 
     def reset(self) -> None:
         """Copies are numbered from 1 again."""
@@ -109,6 +119,12 @@ class HostCache:
         padding, first = np.int32(0).tobytes(), np.int32(1).tobytes()
         self.before_step(Copies([Copy(1, pool, way, padding, first) for pool in Pool for way in Direction], 1))
         self.reset()
+
+    def _enqueue(self, copies: list[Copy]) -> None:
+        if self._stream is not None and copies:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        for copy in copies:
+            self._waiting += self._split(copy)
 
     def _split(self, copy: Copy) -> Iterator[_Piece]:
         order = int32s(copy.host_pages).argsort()

@@ -7,6 +7,7 @@ import select
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import msgspec
@@ -17,8 +18,9 @@ from torch.distributed import DistError
 from finback.messages.control import Control
 from finback.messages.handover import Connect, Describe, Description, Disconnect, Fetch, Pack
 from finback.messages.links import Link
-from finback.messages.plans import Compiled, Plan, ToWorker, WorkerState
+from finback.messages.plans import Compiled, Plan, RunCopies, ToWorker, WorkerState
 from finback.messages.requests import Compile, Failed, StartProfile, StopProfile
+from finback.messages.storage import CancelRead, Find, Read, Save
 from finback.parallel.collectives import CollectiveError
 from finback.parallel.votes import cause_of
 from finback.worker.control.commands import Commands
@@ -28,6 +30,7 @@ from finback.worker.handover.fetcher import Fetcher
 from finback.worker.handover.packer import Packer
 from finback.worker.profiling import Profiler
 from finback.worker.results import AsyncOutput
+from finback.worker.storage.tier import StorageTier, open_store
 from finback.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -76,7 +79,7 @@ def serve(worker: Worker, link: SharedLink) -> None:
     prepare_grammar = worker.runner.grammar_manager.open() if is_lead and worker.runner.stages.samples else None
     commands = Commands(worker)
     profiler = Profiler(worker.device, worker.ranks.server.rank)
-    courier = _open_courier(worker, link)
+    courier, storage = _open_courier(worker, link), _open_storage(worker, link)
 
     def compile_grammar(message: Compile) -> None:
         if prepare_grammar is not None:
@@ -101,6 +104,9 @@ def serve(worker: Worker, link: SharedLink) -> None:
                 case Pack() | Connect() | Fetch() | Disconnect():
                     assert courier is not None
                     courier.take(message)
+                case Save() | Find() | RunCopies() | Read() | CancelRead():
+                    assert storage is not None
+                    storage.take(message)
                 case Describe():
                     columns = worker.runner.kv_cache.columns()
                     link.send(Description(columns, commands.weights_digest, courier.slots if courier else None))
@@ -113,7 +119,8 @@ def serve(worker: Worker, link: SharedLink) -> None:
                 case Control(key, command):
                     link.send(WorkerState(key, commands.run(command)))
                 case _:
-                    link.send(WorkerState(message.key, commands.state()))
+                    writes = {"storage_writes": storage.state()} if storage else {}
+                    link.send(WorkerState(message.key, commands.state() | writes))
 
     link.send(worker.capacity)
     threading.Thread(target=_repeat, args=(report, link, worker.device), name="reporter", daemon=True).start()
@@ -132,14 +139,23 @@ def describe_crash(error: Exception) -> str:
 
 
 def _open_courier(worker: Worker, link: SharedLink) -> Courier | None:
-    def spawn(task: Callable[[], None]) -> None:
-        threading.Thread(target=_guard, args=(task, link, worker.device), name="courier", daemon=True).start()
-
-    config = worker.runner.stages.config
+    config, spawn = worker.runner.stages.config, partial(_spawn, "courier", link, worker.device)
     arguments = config, worker.runner.kv_cache, worker.device, link.send, spawn
     if config.disaggregation_mode == "prefill":
         return Packer(*arguments)
     return Fetcher(*arguments, worker.ranks.server.rank) if config.disaggregation_mode == "decode" else None
+
+
+def _open_storage(worker: Worker, link: SharedLink) -> StorageTier | None:
+    runner, spawn = worker.runner, partial(_spawn, "storage", link, worker.device)
+    if runner.stages.config.storage is None or runner.host_cache is None:
+        return None
+    store, is_lead = open_store(runner.stages.config), worker.ranks.attention.rank == 0
+    return StorageTier(store, runner.kv_cache, runner.host_cache, worker.device, link.send, spawn, is_lead=is_lead)
+
+
+def _spawn(name: str, link: SharedLink, device: torch.device, task: Callable[[], None]) -> None:
+    threading.Thread(target=_guard, args=(task, link, device), name=name, daemon=True).start()
 
 
 def _repeat(task: Callable[[], None], link: SharedLink, device: torch.device) -> None:

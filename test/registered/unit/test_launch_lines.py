@@ -199,11 +199,11 @@ def test_the_cookbooks_lines(model, layout):
 @pytest.mark.parametrize(
     ("line", "feature"),
     [
-        ("--hicache-storage-backend mooncake --enable-hierarchical-cache --hicache-ratio 2", "cache outside the GPU"),
+        ("--enable-lmcache --enable-hierarchical-cache --hicache-ratio 2", "cache outside the GPU"),
         ("--enable-unified-cache-external-linker --unified-cache-external-linker-backend mooncake", "cache outside"),
         ("--enable-prefill-cp --cp-strategy interleave", "context parallelism"),
         ("--enable-hisparse --disable-radix-cache", "cache outside the GPU"),
-        ('--kv-events-config \'{"publisher": "zmq"}\'', "KV cache events"),
+        ("--load-publish-endpoint auto", "socket for loads"),
     ],
 )
 def test_the_cookbooks_other_lines_are_refused_for_a_feature(line, feature):

@@ -1,0 +1,1 @@
+"""The store behind the host tier, which servers share."""
