@@ -229,7 +229,8 @@ def test_a_gqa_models_experts_are_those_of_transformers(tmp_path):
 @pytest.mark.gpu
 def test_on_a_gpu_most_choices_are_the_references(reference):
     """Rounding flips close choices. A row from another layer or position would share about a third of them."""
-    with V41.start(**RECORDING, **GRAPHS, device="cuda", dtype="bfloat16", context_length=512) as engine:
+    small = {"context_length": 128, "max_running_requests": 1, "disable_self_test": True}
+    with V41.start(**RECORDING, **GRAPHS, **small, device="cuda", dtype="bfloat16") as engine:
         prompt = random_ids(1, 55)
         engine.generate(None, GREEDY | {"max_new_tokens": 1}, prompt[:50])
         reply = rollouts(engine, prompt, 12)
