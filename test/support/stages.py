@@ -1,6 +1,6 @@
 """A whole pipeline in this process: the real scheduler, and a worker for each stage, with queues between them."""
 
-from collections import defaultdict, deque
+from collections import deque
 from types import SimpleNamespace
 
 import msgspec
@@ -15,11 +15,10 @@ from finback.worker.worker import Worker
 
 class Pipeline:
     def __init__(self, config, monkeypatch):
-        self._queues = defaultdict(deque)  # by the stage that receives
-        monkeypatch.setattr(pipeline, "send_to_next", self._send)
-        monkeypatch.setattr(pipeline, "receive_from_previous", self._receive)
-        stages = (Group(pp_rank, config.pp_size) for pp_rank in range(config.pp_size))
-        self.workers = [Worker(config, ranks=Ranks(*[Group()] * 5, pipeline=stage)) for stage in stages]
+        self._queues = [deque() for _ in range(config.pp_size + 1)]  # by the stage that receives
+        monkeypatch.setattr(pipeline, "send_to_next", _send)
+        monkeypatch.setattr(pipeline, "receive_from_previous", _receive)
+        self.workers = [Worker(config, ranks=self._ranks(pp_rank)) for pp_rank in range(config.pp_size)]
         offers = (msgspec.structs.astuple(worker.capacity) for worker in self.workers)
         self.scheduler = Scheduler(config, Capacity(*map(min, zip(*offers, strict=True))))
         self.most_in_flight = self._num_requests = 0
@@ -48,14 +47,24 @@ class Pipeline:
                 reply.prompt_logprobs += [each.logprob for each in output.prompt_logprobs or ()]
                 reply.accepted += [] if output.num_accepted is None else [output.num_accepted]
                 reply.cached_tokens = output.cached_tokens
-        assert not any(self._queues.values()), "a stage sent what the next did not receive"
+        assert not any(self._queues), "a stage sent what the next did not receive"
         return list(replies.values())
 
-    def _send(self, x, group):
-        self._queues[group.rank + 1].append(x)
-        return lambda: None
+    def _ranks(self, pp_rank):
+        """A queue stands in for each pair's process group."""
+        pairs = {
+            "with_previous": Group(1, 2, self._queues[pp_rank]),
+            "with_next": Group(0, 2, self._queues[pp_rank + 1]),
+        }
+        return Ranks(*[Group()] * 5, pipeline=Group(pp_rank, len(self._queues) - 1), **pairs)
 
-    def _receive(self, out, group):
-        sent = self._queues[group.rank].popleft()
-        assert sent.shape == out.shape, "NCCL would hang"
-        out.copy_(sent)
+
+def _send(x, pair):
+    pair.process_group.append(x)
+    return lambda: None
+
+
+def _receive(out, pair):
+    sent = pair.process_group.popleft()
+    assert sent.shape == out.shape, "NCCL would hang"
+    out.copy_(sent)

@@ -107,22 +107,25 @@ def reduce_rows(x: Tensor, counts: Counts, group: Group) -> Tensor:
     return _reduce_scatter(x, group)
 
 
-def send_to_next(x: Tensor, group: Group) -> Callable[[], None]:
-    """Starts to send `x` beside later work. Returns a function that puts what follows it behind the transfer."""
-    with _naming("send"):
-        work = dist.isend(x, group=group.process_group, group_dst=group.rank + 1)
-    assert work is not None
+def send_to_next(x: Tensor, pair: Group) -> Callable[[], None]:
+    """The pair's first rank starts to send `x` beside its later work. Calling the result waits for the transfer."""
+    return _transfer(dist.P2POp(dist.isend, x, group=pair.process_group, group_peer=1))
+
+
+def receive_from_previous(out: Tensor, pair: Group) -> None:
+    _transfer(dist.P2POp(dist.irecv, out, group=pair.process_group, group_peer=0))()
+
+
+def _transfer(operation: dist.P2POp) -> Callable[[], None]:
+    """As a batch of one, for which torch uses the pair's own communicator and stream."""
+    with _naming(operation.op.__name__):
+        (work,) = dist.batch_isend_irecv([operation])
 
     def finish() -> None:
-        with _naming("send"):
+        with _naming(operation.op.__name__):
             work.wait()
 
     return finish
-
-
-def receive_from_previous(out: Tensor, group: Group) -> None:
-    with _naming("receive"):
-        dist.recv(out, group=group.process_group, group_src=group.rank - 1)
 
 
 def share_integers(values: Sequence[int], group: Group) -> list[list[int]]:

@@ -56,7 +56,7 @@ class Group:
 class Ranks:
     """One rank's view of the others. A replica is a grid: `attention` is this rank's row, and `dp` its column.
 
-    A pipeline has such a grid for each stage. Only `server` and `pipeline` then reach beyond this rank's stage.
+    A pipeline has such a grid for each stage, and `node` too stays within this rank's stage.
     """
 
     replica: Group
@@ -70,7 +70,9 @@ class Ranks:
     megamoe_pool: MegaMoePool | None = None  # for that, if the replica has symmetric memory
     per_device: int = 1  # the ranks that divide its GPU's memory, or the host's
     links_at_start: Links = field(default_factory=Links)
-    pipeline: Group = field(default_factory=Group)  # the ranks at its place in every stage, which only send and receive
+    pipeline: Group = field(default_factory=Group)  # the ranks at its place in every stage; it has no process group
+    with_previous: Group = field(default_factory=Group)  # of those, the pair that it receives in
+    with_next: Group = field(default_factory=Group)  # and the pair that it sends in
 
     @property
     def links(self) -> Links:

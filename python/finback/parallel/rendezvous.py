@@ -6,6 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Hashable
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -41,6 +42,7 @@ def join_ranks(config: Config, folder: str, place: RankInfo, device: torch.devic
     dist.init_process_group("gloo", store=store, rank=place.rank, world_size=config.num_ranks, timeout=timeout)
     server, groups = Group(place.rank, config.num_ranks, dist.group.WORLD), _Groups(config, place, timeout)
     per_device = _share_gpu(server, device) if device.type == "cuda" else config.ranks_per_node
+    pairs = [groups.by(partial(_pair_of, parity), device, _connect_pair) for parity in (0, 1)]
     ranks = Ranks(
         replica=groups.by(_replica_of, device),
         attention=groups.by(_attention_group_of, device),
@@ -51,7 +53,9 @@ def join_ranks(config: Config, folder: str, place: RankInfo, device: torch.devic
         expert_width=Share(place.moe_tp_rank, config.moe_tp_size),
         dispatches=config.moe_a2a_backend == "megamoe" and config.tp_size > 1,
         per_device=per_device,
-        pipeline=groups.by(lambda peer: (peer.replica, peer.tp_rank), device, _connect_neighbours),
+        pipeline=Group(place.pp_rank, config.pp_size),
+        with_previous=pairs[1 - place.pp_rank % 2],
+        with_next=pairs[place.pp_rank % 2],
     )
     return choose_links(ranks, config, groups.by(_attention_group_of, HOST), groups.by(_replica_of, HOST), device)
 
@@ -62,6 +66,11 @@ def _replica_of(place: RankInfo) -> Hashable:
 
 def _attention_group_of(place: RankInfo) -> Hashable:
     return place.replica, place.pp_rank, place.attn_dp_rank
+
+
+def _pair_of(parity: int, place: RankInfo) -> Hashable:
+    """Joins each even pipeline stage to the next, or each odd one."""
+    return place.replica, place.tp_rank, (place.pp_rank + parity) // 2
 
 
 class _Groups:
@@ -100,14 +109,16 @@ def _connect(group: Group, device: torch.device) -> None:
         collectives.gather_rows(collectives.reduce_rows(x, counts, group), counts, group)[0, 0].item()
 
 
-def _connect_neighbours(pipeline: Group, device: torch.device) -> None:
-    """Likewise for the stages of a pipeline, of which NCCL connects each pair by itself."""
+def _connect_pair(pair: Group, device: torch.device) -> None:
+    """Likewise for two neighbours in a pipeline."""
+    if pair.size == 1:
+        return
     for size in (1, LARGE_MESSAGE_BYTES) if device.type == "cuda" else (1,):
         message = torch.zeros(size, dtype=torch.uint8, device=device)
-        if pipeline.rank > 0:
-            collectives.receive_from_previous(message, pipeline)
-        if not pipeline.is_last:
-            collectives.send_to_next(message, pipeline)()
+        if pair.rank == 0:
+            collectives.send_to_next(message, pair)()
+        else:
+            collectives.receive_from_previous(message, pair)
         message[0].item()
 
 

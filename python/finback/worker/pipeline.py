@@ -16,7 +16,7 @@ from finback.config.layout import PipelineStage
 from finback.models.crossing import Crossing, Row
 from finback.models.model import Model
 from finback.parallel.collectives import receive_from_previous, send_to_next
-from finback.parallel.groups import Group
+from finback.parallel.groups import Group, Ranks
 from finback.worker.layout import Stage, StageShape, StepLayout
 
 ALIGNMENT = 256  # bytes; kernels are compiled for aligned pointers
@@ -86,22 +86,24 @@ class Cut:
 class Pipe:
     """Every rank talks to the one at its own place in the neighbouring stages, whose steps have the same shapes."""
 
-    group: Group
+    with_previous: Group
+    with_next: Group
     inlet: Cut
     outlet: Cut
     _sending: list[tuple[Tensor, Callable[[], None]]] = field(default_factory=list)
 
     @classmethod
-    def create(cls, config: Config, model: Model, group: Group, device: torch.device) -> "Pipe":
-        stage = PipelineStage.of(config, group.rank)
+    def create(cls, config: Config, model: Model, ranks: Ranks, device: torch.device) -> "Pipe":
+        stage = PipelineStage.of(config, ranks.pipeline.rank)
         incoming = NOTHING if stage.is_first else model.declare_crossing(stage.layers.start)
         outgoing = NOTHING if stage.is_last else model.declare_crossing(stage.layers.stop)
-        return cls(group, Cut.allocate(config, incoming, device), Cut.allocate(config, outgoing, device))
+        cuts = (Cut.allocate(config, crossing, device) for crossing in (incoming, outgoing))
+        return cls(ranks.with_previous, ranks.with_next, *cuts)
 
     def receive(self, layout: StepLayout) -> None:
         """It waits its turn behind the last step. NCCL's kernel would take multiprocessors from that if it did not."""
         for packed in self.inlet.packed(layout):
-            receive_from_previous(packed, self.group)
+            receive_from_previous(packed, self.with_previous)
 
     def send(self, layout: StepLayout) -> None:
         """Sends a copy, beside the next step. So a stage runs at most one step ahead of the one after it."""
@@ -109,4 +111,4 @@ class Pipe:
             _, finish = self._sending.pop(0)
             finish()
         for copy in map(Tensor.clone, self.outlet.packed(layout)):
-            self._sending.append((copy, send_to_next(copy, self.group)))
+            self._sending.append((copy, send_to_next(copy, self.with_next)))

@@ -51,7 +51,7 @@ class Stages:
         sampler, speculator = Sampler(len(tables.anchors) - 1 if samples else 0, config.model.vocab_size, device), None
         if config.speculation and samples:
             speculator = Speculator.create(config, model, tables, sampler, ranks.attention)
-        pipe = Pipe.create(config, model, ranks.pipeline, device) if config.pp_size > 1 else None
+        pipe = Pipe.create(config, model, ranks, device) if config.pp_size > 1 else None
         vectors = empty_vectors(config, device, has_tower=ranks.pipeline.rank == 0) if config.vision else None
         return cls(config, model, cache, tables, sampler, ranks, speculator, pipe, choices, vectors)
 
