@@ -31,6 +31,7 @@ from support.processes import children_of
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.server import LAUNCH, TINY_V41, launch_server
 from support.v4 import DATA
+from support.widened import write_widened
 
 register_cpu_ci(est_time=12)
 register_cuda_ci(est_time=150)
@@ -38,6 +39,8 @@ register_cuda_ci(est_time=120, stage="base-c", runner_config="4-gpu")
 
 SLOW = pytest.mark.slow
 GRAPHS = {"cuda_graph_bs_prefill": [64], "cuda_graph_bs_tail": [24], "cuda_graph_bs_decode": [2]}
+TWO_GROUPS = {"attn_dp_size": 2, "moe_a2a_backend": "megamoe"}
+BALANCING = {"enable_eplb": True, "eplb_rebalance_num_iterations": 2, "ep_num_redundant_experts": 2}
 WEATHER = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "strict": True, "parameters": WEATHER}}]
 
@@ -117,7 +120,7 @@ def test_v4_in_nvfp4_at_pp5_with_a_dspark_block_of_5(tmp_path):
 @pytest.mark.parametrize(
     ("model", "lengths", "layout"),
     [
-        pytest.param(V41, [46, 17, 11], {"attn_dp_size": 2, "moe_a2a_backend": "megamoe"}, id="v41-dp2-ep2"),
+        pytest.param(V41, [46, 17, 11], TWO_GROUPS | BALANCING, id="v41-dp2-ep2-eplb"),
         pytest.param(V32, [65, 1, 11], {}, id="v32-tp2"),
     ],
 )
@@ -128,6 +131,7 @@ def test_stages_of_two_ranks_with_graphs_and_drafters(model, lengths, layout):
         model.assert_runs(engine, [7])  # which leaves a second group idle
         assert_clean(engine)
         counts = [rank["step_counts"] for rank in rank_states(engine)]
+        assert not layout or all(rank["expert_balance"]["num_moved_experts"] for rank in rank_states(engine))
     assert all(each["decode_graph"] and each["prefill_graph"] for each in counts)
     assert sum(each["draft_graph"] > 0 for each in counts) == 2
 
@@ -173,19 +177,18 @@ def test_a_real_scheduler_keeps_sleeping_stages_busy():
             assert min(busy) >= 0.85, (what, busy)
 
 
-def assert_packed_kernels(**layout):
+def assert_packed_kernels(drafting=True, **layout):
     buckets = {"cuda_graph_bs_prefill": [128], "cuda_graph_bs_tail": [32], "cuda_graph_bs_decode": [4]}
     sizes = {"chunked_prefill_size": 128, "max_running_requests": 4, "context_length": 512, "watchdog_timeout": 120}
-    sizes["speculative_full_verify_rows"] = 0
-    with V41.start(device="cuda", dtype="bfloat16", **buckets, **sizes, **layout) as engine:
+    sizes |= {"speculative_full_verify_rows": 0} if drafting else {}
+    with V41.start(drafting, device="cuda", dtype="bfloat16", **buckets, **sizes, **layout) as engine:
         names = ["len203", "len17", "len46"]
         for name, reply in zip(names, generate(engine, names), strict=True):
             num_golden_steps(name, reply, replay=True)
         assert_rule_b(engine)
         states = rank_states(engine)
-        accept_length = scheduler_state(engine)["avg_spec_accept_length"]
-    print(f"accept length {accept_length:.2f} on {states[0]['device_name']}")
-    assert accept_length > 1.25 and states[-1]["step_counts"]["draft_graph"]
+        if drafting:
+            assert scheduler_state(engine)["avg_spec_accept_length"] > 1.25 and states[-1]["step_counts"]["draft_graph"]
     for state in states:
         counts = state["step_counts"]
         assert all(counts[kind] for kind in ("decode_graph", "prefill_graph", "tail_graph", "tail_eager")), counts
@@ -196,6 +199,11 @@ def assert_packed_kernels(**layout):
 def test_v41_on_a_shared_gpu():
     """Both cuts lie between layers that share a cache."""
     assert_packed_kernels(pp_size=3, pp_layer_partition="3,3,3", gpu_id_step=0)
+
+
+@pytest.mark.gpu
+def test_the_kernels_of_the_real_widths_hand_on_too(tmp_path):
+    assert_packed_kernels(False, model_path=write_widened(tmp_path), pp_size=2, pp_layer_partition="7,2", gpu_id_step=0)
 
 
 @pytest.mark.gpu
