@@ -97,8 +97,8 @@ class Pipe:
         stage = PipelineStage.of(config, ranks.pipeline.rank)
         incoming = NOTHING if stage.is_first else model.declare_crossing(stage.layers.start)
         outgoing = NOTHING if stage.is_last else model.declare_crossing(stage.layers.stop)
-        cuts = (Cut.allocate(config, crossing, device) for crossing in (incoming, outgoing))
-        return cls(ranks.with_previous, ranks.with_next, *cuts)
+        inlet, outlet = (Cut.allocate(config, crossing, device) for crossing in (incoming, outgoing))
+        return cls(ranks.with_previous, ranks.with_next, inlet, outlet)
 
     def receive(self, layout: StepLayout) -> None:
         """It waits its turn behind the last step. NCCL's kernel would take multiprocessors from that if it did not."""
