@@ -18,6 +18,12 @@ from finback.errors import StartupError
 
 IDLE_MICROSECONDS = 100_000  # that the serving thread sleeps, unless a read wakes it
 POLL_SECONDS = 5e-5
+UCX_DEFAULTS = {
+    "UCX_TCP_CONN_NB": "y",  # or a host that is down would block the caller
+    # Over loopback, 8 MiB take half the time of UCX's own segments.
+    "UCX_TCP_TX_SEG_SIZE": "512K",
+    "UCX_TCP_RX_SEG_SIZE": "512K",
+}
 
 
 class TransferError(Exception):
@@ -37,7 +43,8 @@ class Agent:
         if not has_secret():
             os.environ["UCX_NET_DEVICES"] = "lo"
             os.environ.setdefault("UCX_TLS", "^sm")  # TCP; a container may forbid reading another process's memory
-        os.environ.setdefault("UCX_TCP_CONN_NB", "y")  # or a host that is down would block the caller
+        for name, value in UCX_DEFAULTS.items():
+            os.environ.setdefault(name, value)
         nixl = self._nixl = importlib.import_module("nixl_cu13._bindings")
         settings = nixl.nixlAgentConfig()
         settings.useProgThread, settings.pthrDelay = serves_reads, IDLE_MICROSECONDS
