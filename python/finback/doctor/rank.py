@@ -16,7 +16,7 @@ from finback.parallel.collectives import wait_for_all
 from finback.parallel.rendezvous import join_ranks
 from finback.worker.device import describe_card, open_device
 from finback.worker.precompile.start_up import precompile
-from finback.worker.providers import slow_matrices, with_working_providers, without_providers
+from finback.worker.providers import agree_on_libraries, slow_matrices, with_working_providers, without_providers
 from finback.worker.runner import make_runner
 from finback.worker.self_test.examination import recording
 from finback.worker.self_test.journal import Journal
@@ -44,6 +44,7 @@ def examine_rank(config: Config, folder: str, rank: int) -> None:
 
         config = with_room_for_prompts(with_working_providers(config, device))
         ranks = join_ranks(config, folder, RankInfo.of(config, rank), device)
+        agree_on_libraries(ranks.server, device)
         config, found.links = agree_on_providers(config, found.verdict, ranks.server, device), ranks.links
         found.save(folder, rank)
 

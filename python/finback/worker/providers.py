@@ -12,6 +12,8 @@ import torch
 
 import finback_kernels
 from finback.config import Config
+from finback.parallel.collectives import share_integers
+from finback.parallel.groups import Group
 from finback.worker.trees import named
 from finback_kernels.formats import Layout, Matrix
 from finback_kernels.gpu import cards
@@ -76,6 +78,13 @@ def without_providers(config: Config, names: Collection[str], device: torch.devi
     """Takes them out of use on the device, and out of the config."""
     cards.withdraw([name for name in names if name not in PACKAGES], device)
     return msgspec.structs.replace(config, dsa_topk_backend=OWN_TOP_K) if config.dsa_topk_backend in names else config
+
+
+def agree_on_libraries(server: Group, device: torch.device) -> None:
+    """A library that one node lacks serves none, or the rows that every rank computes would part."""
+    if cards.Feature.TCGEN05 in cards.features(device):
+        votes = zip(*share_integers(list(map(entries.is_installed, entries.ENTRIES)), server), strict=True)
+        cards.withdraw([entry for entry, has in zip(entries.ENTRIES, votes, strict=True) if not all(has)], device)
 
 
 def slow_matrices(model: Any) -> list[str]:

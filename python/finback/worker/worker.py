@@ -39,7 +39,7 @@ from finback.worker.graphs.buckets import capture_buckets
 from finback.worker.layout import Stage
 from finback.worker.memory_saver import MemorySaver
 from finback.worker.precompile.start_up import precompiling
-from finback.worker.providers import providers_by_op, slow_matrices, with_working_providers
+from finback.worker.providers import agree_on_libraries, providers_by_op, slow_matrices, with_working_providers
 from finback.worker.runner import make_runner
 from finback.worker.self_test.start_up import agree_on_providers, pass_self_test, summarize
 from finback.worker.self_test.verdicts import Verdict
@@ -224,6 +224,7 @@ def start_rank(config: Config, folder: str, rank: int) -> Worker:
     with precompiling(config, device):
         verdict = pass_self_test(config, rank, device)
     ranks = join_ranks(config, folder, RankInfo.of(config, rank), device)
+    agree_on_libraries(ranks.server, device)
     return Worker(agree_on_providers(config, verdict, ranks.server, device), ranks=ranks, verdict=verdict)
 
 

@@ -2,12 +2,14 @@
 
 import logging
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from msgspec.structs import replace
 
 from finback.errors import StartupError
+from finback.parallel import fabric
 from finback.parallel.groups import ALONE, Group
 from finback.parallel.link_choice import choose_links
 from finback.parallel.symmetric import CustomAllReduce
@@ -39,7 +41,6 @@ LAYER_CASES = [faults.two_layers_have_float_scales, faults.no_room_for_the_recv_
 @pytest.fixture(scope="module")
 def cases():
     others = [faults.flag_given, faults.replica_on_two_nodes, faults.one_clock_runs_ahead, faults.kernel_traps]
-    others += [faults.two_nodes_of_a_rack, faults.two_partitions_of_a_rack]
     config = tiny_config(tp_size=4, attn_dp_size=2, **MEGAMOE)
     return faults.run_cases(config, [faults.healthy, faults.a_b200, *others, *LAYER_CASES, *UNFIT, *FAILURES])
 
@@ -90,13 +91,17 @@ def test_gpus_without_native_atomics_or_our_kernels_use_nccl(cases, fault):
     assert len(outcome.warnings) == 1 and not outcome.links.exchange.failed
 
 
-@pytest.mark.parametrize("case", [faults.a_b200, faults.two_nodes_of_a_rack])
-def test_both_are_ours_on_blackwell_and_across_an_nvlink_fabric(cases, case):
-    assert_healthy(cases[case])
+def test_both_are_ours_on_blackwell(cases):
+    assert_healthy(cases[faults.a_b200])
 
 
-def test_two_partitions_of_a_fabric_cannot_reach_each_other(cases):
-    assert agreed(cases[faults.two_partitions_of_a_rack]).links.exchange.reason.endswith("not on one NVLink fabric")
+@pytest.mark.slow
+def test_both_cross_the_nodes_of_an_nvlink_fabric_but_not_its_partitions():
+    cases = [faults.two_nodes_of_a_rack, faults.two_partitions_of_a_rack]
+    joined, parted = faults.run_cases(tiny_config(tp_size=2, **MEGAMOE), cases).values()
+    assert_healthy(joined)
+    for link in (agreed(parted).links.all_reduce, agreed(parted).links.exchange):
+        assert link.served_by == "NCCL" and link.reason.endswith("not on one NVLink fabric")
 
 
 @pytest.mark.slow
@@ -109,6 +114,22 @@ def test_deep_gemm_serves_if_every_rank_has_it_and_it_agrees_with_nccl():
     assert re.fullmatch(
         "Not using DeepGEMM's MegaMoE: .* differs from NCCL's .* on rank 1; ours serves instead", warning
     )
+
+
+@pytest.mark.parametrize(
+    ("state", "uuid", "expected"),
+    [(3, 1, (1, 0, 0, 0, 7)), (2, 1, (0,) * 5), (3, 0, (0,) * 5)],
+    ids=["rack", "joining", "hgx"],
+)
+def test_a_gpus_clique_is_read_from_nvmls_own_record(monkeypatch, state, uuid, expected):
+    nvml = pytest.importorskip("cuda.bindings.nvml")
+    info = nvml.GpuFabricInfo_v3()
+    info.state, info.status, info.clique_id, info.cluster_uuid = state, 0, 7, [uuid] + [0] * 15
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid="ab"))
+    monkeypatch.setattr(nvml, "init_v2", lambda: None)
+    monkeypatch.setattr(nvml, "device_get_handle_by_uuid", {"GPU-ab": 5}.__getitem__)
+    monkeypatch.setattr(nvml, "device_get_gpu_fabric_info_v", {5: info}.__getitem__)
+    assert fabric.clique_of(0) == expected
 
 
 def test_the_flag_turns_off_the_all_reduce_alone_and_quietly(cases):

@@ -7,8 +7,11 @@ import pytest
 import torch
 
 from finback.messages.requests import LogprobParams
+from finback.parallel.groups import Group
 from finback.worker import providers
 from finback_kernels.indexer.top_k_providers import PACKAGES, propose
+from finback_kernels.libraries import entries
+from support.libraries import choose_as_blackwell
 from support.providers import PROVIDERS
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import TINY, Driver, tiny_config
@@ -27,6 +30,18 @@ def test_a_launch_that_names_a_provider_starts_on_the_cpu_and_says_who_serves(ca
     assert warnings_in(caplog) == ["--dsa-topk-backend sgl-kernel is not used: it needs a GPU and --dtype bfloat16"]
     assert "Kernels: every op by PyTorch" in caplog.messages
     assert driver.runner.stages.config.dsa_topk_backend == "finback"
+
+
+def test_a_library_that_one_node_lacks_serves_none_and_blackwell_warns_of_it(monkeypatch, caplog):
+    cpu, others = torch.device("cpu"), [entry != entries.MXFP8 for entry in entries.ENTRIES]
+    choose_as_blackwell(monkeypatch, cpu)
+    monkeypatch.setattr(entries, "is_installed", lambda entry: entry != entries.FLASH_MLA)
+    monkeypatch.setattr(providers, "share_integers", lambda own, group: [own, others])
+    providers.agree_on_libraries(Group(), cpu)
+    assert providers._libraries_in_use(cpu) == [entries.HC_GEMM, entries.MEGA_MOE, entries.MQA_LOGITS]
+    providers._warn_of_absent_libraries(tiny_config(dtype="bfloat16"), cpu)
+    (warning,) = warnings_in(caplog)
+    assert warning == "Slower kernels serve this GPU for want of sgl-flash-mla==1.0.0; install finback[blackwell]"
 
 
 def absent(package):
