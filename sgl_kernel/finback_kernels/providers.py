@@ -20,7 +20,7 @@ from finback_kernels.indexer import scaled_scores
 from finback_kernels.indexer.indexer_pass import IndexerConfig
 from finback_kernels.libraries import entries, flash_mla, hc_gemm, mxfp8
 from finback_kernels.mhc import advance_streams, wide_boundary
-from finback_kernels.moe import route_few
+from finback_kernels.moe import narrow_experts, route_few
 from finback_kernels.vision import patch_attention_hopper as patches
 
 TRITON, NCCL, CUBLAS, BY_LAYOUT = "Triton", "NCCL", "cuBLAS", "the weight's layout"
@@ -62,6 +62,10 @@ PROVIDERS = {
         Provider(few_gemm.SOURCE, _WGMMA, few_gemm.fits),
         Provider(nvfp4_experts.SOURCE, _CUDA, nvfp4_experts.fits),
         Provider(BY_LAYOUT),
+    ),
+    "routed_experts": (
+        Provider(narrow_experts.SOURCE, _WGMMA, narrow_experts.fits),
+        Provider(BY_LAYOUT),  # as two calls of the above
     ),
     "plain_linear": (
         Provider(few_plain.SOURCE, _CUDA, few_plain.fits),

@@ -18,7 +18,7 @@ from finback.parallel.groups import WHOLE, Group, Share
 from finback.parallel.movable import MovableExperts, holds_everywhere
 from finback.parallel.placement import home_placement
 from finback_kernels.formats import SCALE_BLOCK, Layout, Rows
-from finback_kernels.moe.experts import Experts, routed_experts, shared_expert
+from finback_kernels.moe.experts import Experts, empty_counters, routed_experts, shared_expert
 from finback_kernels.moe.router import Routing
 
 
@@ -96,7 +96,8 @@ class FusedMoe:
             movable = MovableExperts.create(allocator.prefix[:-1], allocator.layer, home, held, ranks)
             allocator.slots.movable.append(movable)
         transport = pool.transport(held, num_chosen) if pool else None
-        exchange = make_exchange(ranks, _HeldExperts(held, quantize), home.size, transport)
+        local = _HeldExperts(held._replace(workspace=empty_counters(len(names), allocator.device)), quantize)
+        exchange = make_exchange(ranks, local, home.size, transport)
         splits = ranks.attention.reduces and shared.width % (shared.block * ranks.attention.size) == 0
         own = shared.allocate(allocator, ["shared_experts"], ranks.attention.share if splits else WHOLE)
         return cls(exchange, own, splits, ranks.attention, quantize, movable, allocator.layer)

@@ -6,10 +6,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from finback_kernels.formats import Format, Layout, Matrix, Rows
-from finback_kernels.gemm.tiled_gemm_structs import Window
+from finback_kernels.gemm.tiled_gemm_structs import Problem, Window
 from finback_kernels.gemm.tilings import Lists
 from finback_kernels.gpu import nvrtc
-from finback_kernels.gpu.arguments import Pointer, absent
+from finback_kernels.gpu.arguments import absent
 
 SOURCE, DOWN_SOURCE = "few_gemm.cu", "few_down.cu"
 _MAX_TOKENS = 8
@@ -18,28 +18,6 @@ _MAX_HELD_PIECES = 20  # of 16 bytes, in a lane's registers
 _MAX_QUANTIZED_STEPS = 8  # a lane has one chunk of a BF16 row
 _DOWN_UNITS = 2  # of a block
 _MAX_DOWN_INPUTS = 288  # all that registers hold, once widened
-
-
-class Problem(NamedTuple):
-    """In `few_problem.cuh`."""
-
-    weights: Tensor
-    weight_scales: Tensor
-    shifts: Pointer
-    x: Tensor
-    x_scales: Pointer
-    out: Tensor
-    counts: Pointer
-    pairs: Pointer
-    factors: Pointer
-    num_tokens: int
-    batch: int
-    num_units: int
-    width: int
-    num_chosen: int
-    shift_span: int
-    settled: bool
-    limit: float
 
 
 class Call(NamedTuple):
@@ -69,27 +47,7 @@ class Call(NamedTuple):
         return batch if self.lists is None else min(batch, self.lists.factors.numel())
 
     def problem(self, out: Tensor) -> Problem:
-        x, weight, lists, limit = self
-        batch, num_units, num_records, _ = weight.data.shape
-        return Problem(
-            weights=weight.data,
-            weight_scales=weight.scales,
-            shifts=weight.shifts,
-            x=self.values,
-            x_scales=None if isinstance(x, Tensor) else x.scales,
-            out=out,
-            counts=lists.counts if lists else None,
-            pairs=lists.pairs if lists else None,
-            factors=lists.factors if lists else None,
-            num_tokens=self.num_tokens,
-            batch=batch,
-            num_units=num_units,
-            width=out.shape[-1] // (batch if lists is None else 1),
-            num_chosen=1 if lists is None else lists.factors.shape[1],
-            shift_span=0 if weight.shifts is None else (num_records // weight.shifts.shape[2]).bit_length() - 1,
-            settled=lists is not None and lists.settled,
-            limit=limit or 0.0,
-        )
+        return Problem.of(self.x, self.weight, out, self.lists, self.limit)
 
 
 class Slabs(NamedTuple):

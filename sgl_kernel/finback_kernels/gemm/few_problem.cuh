@@ -1,25 +1,14 @@
-// What a launch of `few_gemm.cu` or `few_down.cu` computes, and which weight of it a block takes.
+// Which weight a block of `few_gemm.cu` or `few_down.cu` takes, and which tokens.
 //
 // Macro: LANE_EXPERTS (the routed experts over 32, or 0).
 #pragma once
 #include "gemm/fragments.cuh"
 #include "gemm/gemm_inputs.cuh"
+#include "gemm/gemm_problem.cuh"
 
 constexpr bool ROUTED = LANE_EXPERTS > 0;
 
-// The fields are those of `gemm_schedule.cuh`.
-struct Problem {
-  const u8* weights;
-  const float* weight_scales;
-  const u32* shifts;
-  const u8* x;
-  const float* x_scales;
-  unsigned short* out;
-  const int *counts, *pairs;
-  const float* factors;
-  int num_tokens, batch, num_units, width, num_chosen, shift_span, settled;
-  float limit;
-};
+using Problem = ProblemFields;
 
 // A weight of the batch, and its tokens.
 struct Share {

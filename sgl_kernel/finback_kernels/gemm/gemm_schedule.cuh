@@ -1,28 +1,13 @@
 // What a launch of `tiled_gemm.cu` computes. Tokens are cut into rows of tiles, for each weight of the batch in turn.
 #pragma once
 #include "exchange/exchange.cuh"
+#include "gemm/gemm_problem.cuh"
 
 constexpr bool ROUTED = LANE_EXPERTS > 0, WIDE = CONSUMERS > 1;
 constexpr int PRODUCTS = 2 * UNITS / CONSUMERS;  // of 64 outputs, for each warpgroup
 constexpr bool DISPATCH = EXCHANGE && GATED, COMBINE = EXCHANGE && !GATED;
 
-struct Problem {
-  const u8* weights;           // [batch, units, K / 32, RECORD_BYTES]
-  const float* weight_scales;  // [batch, units * 128]
-  const u32* shifts;           // FP8: [batch, units, K / 32 >> shift_span, 32], of four outputs each
-  u8* x;                       // dense: [T, batch, K]; routed: [rows, K]
-  float* x_scales;             // dense: [T, batch]; routed: [rows]
-  unsigned short* out;         // dense: [T, batch, width]; routed: [pairs, width]
-  int* counts;                 // routed: [batch]
-  int* pairs;                  // routed: [batch, T]
-  float* factors;              // routed and gated: [pairs]
-  int num_tokens, batch, num_units, num_inputs, width;
-  int num_chosen;  // routed and gated: pair p reads row p / num_chosen of x
-  int shift_span;  // log2 of the records that have the same shifts
-  int stages, once, holds, ahead;  // see `Tiling`
-  int settled;                     // routed: the lists may be read before the predecessor has ended
-  float limit;
-
+struct Problem : ProblemFields {
   DEVICE RecvBuffers recv() const { return {x, x_scales, counts, pairs, factors, batch, num_inputs, num_chosen}; }
   DEVICE u32 x_row(u32 out_row) const { return ROUTED && GATED ? out_row / num_chosen : out_row; }
   DEVICE int records_in(int block) const { return RAGGED ? min(4, num_inputs / 32 - 4 * block) : 4; }

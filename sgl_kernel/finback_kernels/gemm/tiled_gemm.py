@@ -30,8 +30,7 @@ def tiled_gemm(
     quantizes, split, dispatches = isinstance(x, Tensor), tiling.split, exchange is not None and limit is not None
     assert not quantizes or tiling.quantizes(weight)
     assert split == 1 or not (exchange or window)
-    num_tokens, num_chosen = (len(out), 1) if lists is None else lists.factors.shape
-    batch, num_units, num_records, _ = weight.data.shape
+    batch, num_units = weight.data.shape[:2]
     is_dense = tiling.consumers > 1 and lists is None
     load_kernel = partial(
         nvrtc.load_kernel,
@@ -50,31 +49,8 @@ def tiled_gemm(
         load_kernel(TOKENS=each.tokens, CONSUMERS=each.consumers, UNITS=each.units)
         for each in (tiling, *companions(weight, tiling, routed=lists is not None))
     )
-    problem = Problem(
-        weights=weight.data,
-        weight_scales=weight.scales,
-        shifts=weight.shifts,
-        x=x if isinstance(x, Tensor) else x.values,
-        x_scales=None if isinstance(x, Tensor) else x.scales,
-        out=out,
-        counts=lists.counts if lists else None,
-        pairs=lists.pairs if lists else None,
-        factors=lists.factors if lists else None,
-        num_tokens=num_tokens,
-        batch=batch,
-        num_units=num_units,
-        num_inputs=weight.num_inputs,
-        width=out.shape[-1] // (batch if lists is None else 1),
-        num_chosen=num_chosen,
-        shift_span=0 if weight.shifts is None else (num_records // weight.shifts.shape[2]).bit_length() - 1,
-        stages=tiling.stages,
-        once=tiling.once,
-        holds=tiling.holds,
-        ahead=tiling.ahead,
-        settled=lists is not None and lists.settled,
-        limit=limit or 0.0,
-    )
-    num_tiles = tiling.num_tiles(weight, num_tokens, lists)
+    problem = Problem.of(x, weight, out, lists, limit).tiled(tiling)
+    num_tiles = tiling.num_tiles(weight, problem.num_tokens, lists)
     shared_bytes = tiling.shared_bytes(weight, quantizes=quantizes, routed=lists is not None)
     structs = problem, exchange or absent(Exchange)
     if tiling.consumers == 1:

@@ -15,6 +15,12 @@ class Experts(NamedTuple):
     down: Matrix
     limit: float  # the gate is clamped from above, the up projection from both sides
     num_shards: int = 1  # tokens choose among this many times as many experts; it only sizes the kernels' tiles
+    workspace: Tensor | None = None  # from `empty_counters`, to run narrow experts in one launch; one call at a time
+
+
+def empty_counters(num_experts: int, device: torch.device) -> Tensor:
+    """Where the kernel's blocks meet. Every call leaves them at zero again."""
+    return torch.zeros(2 * num_experts, dtype=torch.int32, device=device)
 
 
 def swiglu(x: Tensor, factors: Tensor | float, experts: Experts, index: int, dtype: torch.dtype) -> Tensor:

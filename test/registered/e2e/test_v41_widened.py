@@ -28,8 +28,9 @@ def test_it_reaches_the_kernels_of_the_real_widths(widened):
     pytest.importorskip("cuda.bindings")
     real = cuda_sources()
     assert "wide_boundary.cu" in real and "indexer_scores.cu" in real
-    # Its narrow experts also take the down projection of a rank of TP8.
-    assert cuda_sources(model_path=widened, json_model_override_args={}) == sorted([*real, "few_down.cu"])
+    # Its narrow experts also take the kernels of a rank of TP8.
+    under_tp = ["few_down.cu", "narrow_experts.cu"]
+    assert cuda_sources(model_path=widened, json_model_override_args={}) == sorted([*real, *under_tp])
 
 
 def test_rule_a(widened):

@@ -5,7 +5,7 @@ import torch
 
 from finback_kernels.formats import Format, Layout
 from finback_kernels.gemm.linear import linear, plain_linear, quantize_rows, quantized_linear
-from finback_kernels.moe.experts import Experts, project_down, routed_experts, shared_expert, swiglu
+from finback_kernels.moe.experts import Experts, empty_counters, project_down, routed_experts, shared_expert, swiglu
 from finback_kernels.moe.router import Gate, group_by_expert, route
 from support.kernels import assert_rows_close, relative_errors
 from support.matrices import random_matrix, random_routing, to_tiles
@@ -18,6 +18,7 @@ tiles = pytest.importorskip("finback_kernels.gemm.tiles")
 gemm = pytest.importorskip("finback_kernels.gemm.linear_gpu").gemm
 tilings = pytest.importorskip("finback_kernels.gemm.tilings")
 tiled_gemm = pytest.importorskip("finback_kernels.gemm.tiled_gemm").tiled_gemm
+narrow_experts = pytest.importorskip("finback_kernels.moe.narrow_experts")
 Lists = tilings.Lists
 
 gpu = pytest.mark.gpu
@@ -61,9 +62,9 @@ def assert_like_twin_and_clamped(actual, twin, experts):
     assert relative_errors(actual, twin(experts._replace(limit=1e9))).median() > 0.06
 
 
-def check_routed(x, routing, experts, packed):
-    actual = routed_experts.kernel(x, routing, packed, True)
-    hidden, values = gemm(x, packed.gate_up, Lists.of(routing), packed.limit), x.dequantize()[:, 0]
+def check_routed(x, routing, experts, packed, hidden=None):
+    actual, values = routed_experts.kernel(x, routing, packed, True), x.dequantize()[:, 0]
+    hidden = gemm(x, packed.gate_up, Lists.of(routing), packed.limit) if hidden is None else hidden
     for index in routing.counts.nonzero().flatten().tolist():
         pairs = routing.pairs[index, : routing.counts[index]]
         inputs, factors = values[pairs // routing.experts.shape[1]], routing.weights.flatten()[pairs, None]
@@ -178,6 +179,29 @@ def test_routed_experts(kernel_device, layout, format, num_experts, num_chosen, 
         x.scales[-1] = torch.nan  # a padding row
         routing = random_routing(num_tokens, num_experts, num_chosen, kernel_device, num_padding=1)
         check_routed(x, routing, experts, packed)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("num_experts", "hidden", "width", "token_counts"),
+    [(384, 5120, 288, [3, 6, 16, 64, 200]), (256, 4096, 256, [6, 33]), (96, 2176, 512, [9, 50]), (32, 128, 32, [9])],
+)
+def test_narrow_experts_in_one_launch(num_experts, hidden, width, token_counts):
+    device = torch.device("cuda")
+    experts = random_experts(Format.Q4I, num_experts, hidden, width, device)
+    packed = experts_laid_out(experts, Layout.TILES)._replace(workspace=empty_counters(num_experts, device))
+    for num_tokens in token_counts:
+        x = random_rows(num_tokens, hidden, device)
+        x.scales[-1] = torch.nan
+        chosen, weights, *_ = random_routing(num_tokens, num_experts - 1, 6, device, num_padding=1)
+        chosen[:-1, 0] = num_experts - 1  # several tiles of one expert
+        routing = group_by_expert(chosen, weights, num_experts)
+        lists, rows = Lists.of(routing), torch.empty(6 * num_tokens, width, dtype=torch.bfloat16, device=device)
+        assert narrow_experts.fits(x, lists, packed)
+        tiled_gemm(x, packed.gate_up, rows, narrow_experts.choose_tiling(lists, packed), lists, packed.limit)
+        check_routed(x, routing, experts, packed, rows)
+        repeats = [routed_experts.kernel(x, routing, packed, True)[:-1] for _ in range(50)]
+        assert all(map(repeats[0].equal, repeats)) and not packed.workspace.any()
 
 
 @gpu

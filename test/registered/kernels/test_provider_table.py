@@ -12,6 +12,7 @@ from finback_kernels.gpu import cards
 from finback_kernels.libraries import entries
 from finback_kernels.libraries.entries import ENTRIES
 from finback_kernels.mhc.streams import MixWeights, Streams
+from finback_kernels.moe.experts import Experts, empty_counters
 from finback_kernels.moe.router import Gate, empty_workspace
 from support.cards import WITHOUT_WGMMA
 from support.register import register_cpu_ci, run_tests
@@ -41,6 +42,13 @@ def gemm(format, batch, num_outputs, num_inputs, num_tokens, limit=None):
     lists = providers.few_gemm.Lists(None, None, empty(num_tokens, 6), 1) if batch > 1 else None
     x = empty(num_tokens, num_inputs)
     return "gemm", providers.few_gemm.Call(x if lists and not limit else Rows(x, x), weight, lists, limit)
+
+
+def experts(num_tokens, width=288):
+    _, gate_up = gemm(Format.Q4I, 384, 2 * width, 5120, num_tokens, limit=10.0)
+    _, down = gemm(Format.Q4I, 384, 5120, width, num_tokens)
+    weights = Experts(gate_up.weight, down.weight, 10.0, workspace=empty_counters(384, META))
+    return "routed_experts", gate_up.x, gate_up.lists, weights
 
 
 def boundary(op, num_tokens, width):
@@ -73,6 +81,11 @@ CASES = [
     (gemm(Format.Q4I, 384, 576, 5120, 6, limit=10.0), BY_LAYOUT, BY_LAYOUT),
     (gemm(Format.Q4I, 384, 5120, 288, 6), "few_down.cu", BY_LAYOUT),
     (gemm(Format.Q4I, 48, 5120, 2304, 1), BY_LAYOUT, BY_LAYOUT),
+    (experts(2), BY_LAYOUT, BY_LAYOUT),
+    (experts(3), "narrow_experts.cu", BY_LAYOUT),
+    (experts(217), "narrow_experts.cu", BY_LAYOUT),
+    (experts(218), BY_LAYOUT, BY_LAYOUT),
+    (experts(8, width=2304), BY_LAYOUT, BY_LAYOUT),
     (("plain_linear", empty(8, 5120), empty(32, 5120)), "few_plain.cu", "cuBLAS"),
     (("plain_linear", empty(1, 5120), empty(16160, 5120)), "cuBLAS", "cuBLAS"),
     (boundary("hc_post_pre", 64, 4096), "advance_streams.cu", "Triton"),
