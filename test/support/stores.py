@@ -111,7 +111,7 @@ def is_isolated(request):
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("this user may not make a network namespace")
     test = f"{request.node.path}::{request.node.name}"
-    command = [*unshare, sys.executable, "-X", "finback_isolated", "-m", "pytest", "-q", "-m", "", test]
+    command = [*unshare, sys.executable, "-X", "finback_isolated", "-m", "pytest", "-q", "-m", "slow or not slow", test]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0 and "1 passed" in run.stdout, run.stdout[-8000:] + run.stderr[-2000:]
     return False

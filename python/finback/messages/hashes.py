@@ -57,6 +57,12 @@ class PageHashes:
         self._last = last
 
 
+def join_salts(cache_salt: str, extra_key: str) -> str:
+    """One for each pair. A plain `cache_salt` alone stays as it is, since routers look for it in KV cache events."""
+    is_plain = not extra_key and cache_salt.isprintable() and not cache_salt.startswith("(")
+    return cache_salt if is_plain else repr((cache_salt, extra_key))
+
+
 def hash_pages(config: Config, tokens: "array[int]", salt: str, extra_keys: Sequence[ExtraKey]) -> bytes:
     """The hashes of a prompt's complete pages."""
     return bytes(PageHashes(config, tokens, salt, extra_keys).up_to(len(tokens) // config.page_size))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from finback.config import Config
 from finback.errors import ContextOverflowError, RequestError
 from finback.messages.frontends import sequence_keys
-from finback.messages.hashes import hash_pages
+from finback.messages.hashes import hash_pages, join_salts
 from finback.messages.requests import Generate, Image, LogprobParams, Sampling
 from finback.tokenizer import limits
 from finback.tokenizer.codec import Codec
@@ -267,8 +267,7 @@ class InputProcessor:
             len(prompt),
             length,
         )
-        salts = own("cache_salt", request.cache_salt), own("extra_key", request.extra_key)
-        salt = repr(salts) if any(salts) else ""
+        salt = join_salts(own("cache_salt", request.cache_salt), own("extra_key", request.extra_key))
         kept = tuple(replace(each, digest=salted(each.digest, salt)) for each in images if each.stop <= len(prompt))
         keys = tuple(image.key for image in kept)
         rid = own("rid", request.rid)

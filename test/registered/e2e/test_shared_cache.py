@@ -122,7 +122,10 @@ def test_a_hit_from_the_store_gives_the_reply_of_a_device_hit(name, flags, tmp_p
 @SLOW
 def test_a_prefill_server_hands_over_what_it_read(tmp_path):
     with engine_pair(with_store() | {"file_storage_path": tmp_path}, {}, **TINY) as pair:
-        _, from_device = ask(pair), ask(pair)
+        ask(pair)
+        pair.assert_at_rest()
+        assert pair.decode.flush_cache()  # so that every page is handed over each time
+        from_device = ask(pair)
         pair.assert_at_rest()
         settle(pair.prefill)
         assert pair.decode.flush_cache()
