@@ -91,8 +91,11 @@ def resolve_storage(flags: ServerArgs) -> StorageConfig | None:
 
 
 def check_storage(flags: ServerArgs) -> None:
-    if flags.hicache_storage_backend == "mooncake" and not importlib.util.find_spec("mooncake"):
+    if flags.hicache_storage_backend != "mooncake":
+        return
+    if not importlib.util.find_spec("mooncake"):
         raise StartupError("--hicache-storage-backend mooncake needs Mooncake; install finback's `fleet` extra")
+    logger.warning("Mooncake's client listens on every interface and asks for no key; use it on a trusted network")
 
 
 def _read_settings(given: str | dict[str, Any]) -> dict[str, Any]:

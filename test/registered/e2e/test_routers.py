@@ -12,7 +12,7 @@ import pytest
 import zmq
 
 from support import counter, parrot
-from support.fleet import free_port, free_port_pair, launch_router
+from support.fleet import free_port_pair, launch_router
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41, launch, launch_server, wait_until
 from support.simulation import prompt
@@ -217,21 +217,21 @@ def test_a_rolling_restart_under_long_streams_loses_no_request(package, leaves_f
         return any(load["num_used_tokens"] > 200 for load in loads(server))
 
     with ExitStack() as stack:
-        ports = free_port(), free_port()
-        servers = [stack.enter_context(serving("--port", port)) for port in ports]
+        servers = [stack.enter_context(serving()) for _ in range(2)]
         checks = "--health-check-interval-secs", 1, "--cb-timeout-duration-secs", 1
         router = stack.enter_context(
             routing(package, servers, "--policy", "cache_aware" if leaves_first else "round_robin", *checks)
         )
         with streaming(router):
-            for old, port in zip(servers, ports, strict=True):
-                wait_until(lambda old=old: is_streaming(old), 60)
+            while servers:
+                wait_until(lambda: any(map(is_streaming, servers)), 60)
+                servers.remove(old := max(servers, key=is_streaming))
                 if leaves_first:
                     router.http.delete(f"/workers/{workers()[old.url]['id']}").raise_for_status()
                     wait_until(lambda old=old: old.url not in workers(), 60)
                 old.process.send_signal(signal.SIGTERM)
                 assert old.process.wait(60) == 0
-                new = stack.enter_context(serving("--port", port))
+                new = stack.enter_context(serving("--port", old.url.rpartition(":")[2]))
                 if leaves_first:
                     router.http.post("/workers", json={"url": new.url}).raise_for_status()
                 wait_until(lambda new=new: workers().get(new.url, {}).get("is_healthy"), 60)
