@@ -36,7 +36,7 @@ from finback_kernels.gpu.nvrtc import compile_cubin
 from finback_kernels.indexer import entries_gpu as indexer
 from finback_kernels.libraries.entries import ENTRIES
 from finback_kernels.matrices import empty_matrix
-from finback_kernels.moe.experts import Experts, routed_experts
+from finback_kernels.moe.experts import Experts, empty_counters, routed_experts
 from finback_kernels.moe.router import Routing
 from finback_kernels.sampling.logprobs import Queries, score_tokens
 from finback_kernels.sampling.masking import WORD_BITS, mask_logits
@@ -146,6 +146,15 @@ def run_nvfp4_experts():
         routed_experts.kernel(empty_rows(x), Routing(ids[:6].T, x[:, :6], ids[:, 0], ids), experts, True)
 
 
+def run_narrow_experts():
+    """They serve the sizes between the smallest and the largest."""
+    shapes = (384, 576, 5120), (384, 5120, 288)
+    matrices = (empty_matrix(Layout.TILES, Format.Q4I, each, torch.bfloat16, META) for each in shapes)
+    experts = Experts(*matrices, 10.0, workspace=empty_counters(384, META))
+    x, ids = torch.empty(16, 5120, device=META), torch.empty(384, 16, dtype=torch.int32, device=META)
+    routed_experts.kernel(empty_rows(x), Routing(ids[:6].T, x[:, :6], ids[:, 0], ids), experts, True)
+
+
 def record_launches(number, every_size):
     """Returns the variants of each kernel that a card launches, and the argument layouts."""
     variants, layouts = defaultdict(dict), {}
@@ -174,6 +183,7 @@ def record_launches(number, every_size):
     triton.JITFunction._do_compile, nvrtc.compile_cubin = note_triton, note_cuda
     indexer.propose = lambda provider, scores, lengths, count: lengths.new_empty(len(lengths), count)
     if number == HOPPER:
+        run_narrow_experts()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(cards, "FEATURES", {})
             for settings, flags in launches():
