@@ -28,6 +28,7 @@ from finback.planning.kernels import with_working_links
 from finback.worker.layout import Stage
 from finback.worker.precompile.tracing import META, meta_runner
 from finback.worker.warm_up import passes, run_padding
+from finback_kernels.exchange.choices import ExpertMap, place_choices
 from finback_kernels.formats import Format, Layout, empty_rows
 from finback_kernels.gemm.scaled_gemm import is_native
 from finback_kernels.gpu import cards, nvrtc
@@ -135,6 +136,7 @@ def run_unwarmed_ops():
     ids = words.new_empty(2)
     score_tokens(logits, ids, Queries(ids[:1], logits.new_empty(1), ids, ids), 5)
     cut_drafts(logits.new_empty(256, 5), ids, (ids,) * 3, 1, 1, 6, (1, 0, 0))
+    place_choices(words.new_empty(2, 6), logits.new_empty(2, 6), ExpertMap(ids, ids, ids.long()), 0)
 
 
 def run_nvfp4_experts():
@@ -197,7 +199,8 @@ def record_launches(number, every_size):
             run_family(settings, flags, every_size)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cards, "_withdrawn", lambda device: {"tiled_gemm.cu", "scaled_gemm", *ENTRIES})
-        for settings, flags in launches() if cards.Feature.TCGEN05 in cards.features(META) else [next(launches())]:
+        v41, *_, v32, _ = launches()  # only V3.2 has latent attention, which a library otherwise serves
+        for settings, flags in (v41, v32) if cards.Feature.TCGEN05 in cards.features(META) else (v41,):
             run_family(settings, flags, every_size)
     run_unwarmed_ops()
     run_nvfp4_experts()
