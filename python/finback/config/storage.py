@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +31,7 @@ MOONCAKE_VARIABLES = {
     "tenant_id": "MOONCAKE_TENANT_ID",
 }
 MASTER = re.compile(r"[^\s/]+:\d{1,5}|\w+://\S+")
+READERS: dict[str, Callable[[str], Any]] = {".json": parse_json, ".toml": tomllib.loads}
 SIZES = ("max_size", "min_free_space", "global_segment_size")
 SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?b?))?", re.IGNORECASE)
 
@@ -104,8 +106,7 @@ def _read_settings(given: str | dict[str, Any]) -> dict[str, Any]:
     try:
         if isinstance(given, str) and given.startswith("@"):
             path = Path(given[1:]).expanduser()
-            read = {".json": parse_json, ".toml": tomllib.loads}.get(path.suffix.lower(), yaml.safe_load)
-            settings = read(decode_text(path.read_bytes()))
+            settings = READERS.get(path.suffix.lower(), yaml.safe_load)(decode_text(path.read_bytes()))
         elif isinstance(given, str):
             settings = parse_json(given)
     except OSError as error:

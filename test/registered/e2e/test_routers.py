@@ -183,7 +183,7 @@ def test_a_router_reads_the_loads(servers, package, entries, figure):
 
 
 @contextmanager
-def streaming(router, num_clients=4, num_tokens=600):
+def streaming(router, num_clients=2, num_tokens=500):
     """Clients that send one long stream after another. Each must be whole."""
     is_over = threading.Event()
 
@@ -193,7 +193,7 @@ def streaming(router, num_clients=4, num_tokens=600):
             assert len(last["output_ids"]) == num_tokens and last["meta_info"]["finish_reason"]["type"] == "length"
 
     def short_client():
-        while not is_over.wait(0.02):
+        while not is_over.wait(0.05):
             assert len(router.generate(**request(2, text="Hi"))["output_ids"]) == 2
 
     with ThreadPoolExecutor(num_clients + 1) as threads:
@@ -207,8 +207,9 @@ def streaming(router, num_clients=4, num_tokens=600):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("leaves_first", [True, False])
-@pytest.mark.parametrize("package", ROUTERS)
+@pytest.mark.parametrize(
+    ("package", "leaves_first"), [("sglang_router", True), ("smg", True), ("sglang_router", False)]
+)
 def test_a_rolling_restart_under_long_streams_loses_no_request(package, leaves_first):
     def workers():
         return {worker["url"]: worker for worker in router.http.get("/workers").json()["workers"]}

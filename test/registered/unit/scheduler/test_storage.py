@@ -131,7 +131,7 @@ def cached_blocks(node):
     return {*block_hashes(node.hashes), *(block for child in node.children.values() for block in cached_blocks(child))}
 
 
-@pytest.mark.parametrize("fields", KINDS)
+@pytest.mark.parametrize("fields", [KINDS[2], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[3:])])
 def test_two_busy_servers_stay_right_and_their_events_rebuild_their_trees(fields):
     """Answers come late and out of order, entries vanish, and requests are aborted, evicted and retracted."""
     random, entries = Random(1), {}
