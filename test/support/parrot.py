@@ -23,6 +23,15 @@ CACHE_TOKENS = 3000
 MAX_REQUESTS = 64
 LONG_MODEL = '{"max_position_embeddings": 1048576, "vocab_size": 1024}'
 LONG_CONTEXT = ("--json-model-override-args", LONG_MODEL, "--max-total-tokens", 1048576)
+# What `/v1/loads` reads of an attention group.
+NO_LOAD = {
+    **dict.fromkeys(("dp_rank", "num_running_reqs", "num_waiting_reqs", "num_retracted_reqs"), 0),
+    **dict.fromkeys(("num_waiting_tokens", "num_unplanned_tokens"), 0),
+    "effective_max_running_requests_per_dp": MAX_REQUESTS,
+    "num_tokens": {"prefill_cache": 0, "prefill_compute": 0},
+    "pools": {name: {"size": 1, "free": 1, "evictable": 0} for name in ("main", "window")},
+    "memory_usage": dict.fromkeys(("weight_bytes", "kvcache_bytes", "graph_bytes"), 0),
+}
 
 
 def logprob(position):
@@ -106,7 +115,8 @@ def _schedule():
                 case requests.GetState(key):
                     shown = last and msgspec.to_builtins(last) | {"input_ids": last.prompt_ids()}
                     state = {"running": len(running), "last": shown, "tokens": num_tokens, "arrivals": arrivals}
-                    link.send(requests.Reply(key, {"internal_states": [state], "state_age_seconds": 0.0}))
+                    process = {"state_age_seconds": 0.0, "scheduler": {"start_time": 0.0}}
+                    link.send(requests.Reply(key, {"internal_states": [NO_LOAD | state], **process}))
         num_tokens += len(running)
         outputs += [next(steps) for steps in running.values()]
         for output in outputs:
