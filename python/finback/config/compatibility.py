@@ -29,7 +29,7 @@ _HARMLESS = (
     # They choose how SGLang balances experts.
     """eplb_algorithm= ep_dispatch_algorithm= expert_distribution_recorder_buffer_size=""",
     # They tune SGLang's scheduler and the layout of its cache.
-    """schedule_policy= schedule_conservativeness= load_balance_method= max_prefill_tokens= prefill_max_requests=
+    """schedule_policy= schedule_conservativeness= max_prefill_tokens= prefill_max_requests=
     prefill_decode_interval* enable_prefill_delayer prefill_delayer_* min_free_slots_delay= enable_dynamic_chunking
     shortest_prefill_aging_factor= uniboost_gamma= enable_uniboost_gamma_ada retraction_policy= scheduler_recv_interval=
     num_continuous_decode_steps= radix_eviction_policy* radix_cache_backend= strip_thinking_cache c128_page_size=

@@ -309,6 +309,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     enable_return_routed_experts: Annotated[bool, about("record each token's experts, for requests that ask")] = False
     enable_return_indexer_topk: Annotated[bool, about("likewise the entries that its indexers select")] = False
     open_training_routes: Annotated[bool, about("serve the training routes beyond loopback with no admin key")] = False
+    load_balance_method: Annotated[str | None, about("changes nothing but /server_info, which trainers check")] = None
 
 
 SECRETS = ("api_key", "admin_api_key")  # no message or reply may show their values

@@ -37,6 +37,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     enable_return_routed_experts: bool = False
     enable_return_indexer_topk: bool = False
     open_training_routes: bool = False
+    load_balance_method: str | None = None  # only shown
 
     tp_size: int = 1  # the ranks of one replica, or of each of its pipeline stages
     attn_dp_size: int = 1  # its attention groups

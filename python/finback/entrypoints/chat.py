@@ -150,6 +150,7 @@ class ReplyFields(Struct, frozen=True, kw_only=True):
     return_prompt_token_ids: bool = False
     return_meta_info: bool = False
     return_sampling_mask: bool = False
+    return_indexer_topk: bool = False
 
 
 async def read_chat(
@@ -166,9 +167,11 @@ async def read_chat(
         body = body | {"max_tokens": fields.max_completion_tokens}
     defaults = manager.config.model.sampling_defaults if manager.config.sampling_defaults == "model" else {}
     own = {"input_ids": prompt.input_ids, "return_logprob": fields.logprobs, "top_logprobs_num": fields.top_logprobs}
-    if fields.return_sampling_mask and not fields.return_meta_info:
-        raise RequestError("return_sampling_mask", "comes back in meta_info; set return_meta_info too")
-    own |= {"image_data": list(prompt.images), "return_sampling_mask": fields.return_sampling_mask}
+    extras = {"return_sampling_mask": fields.return_sampling_mask, "return_indexer_topk": fields.return_indexer_topk}
+    for name, is_asked in extras.items():
+        if is_asked and not fields.return_meta_info:
+            raise RequestError(name, "comes back in meta_info; set return_meta_info too")
+    own |= {"image_data": list(prompt.images), **extras}
     own |= {"return_text_in_logprobs": fields.return_meta_info} | thinking_budget(body, prompt.parser_config)
     return fields, generate_fields(body, defaults | {"max_new_tokens": None}) | own, prompt.parser_config, constraint
 

@@ -49,11 +49,11 @@ class EngineControl:
         world_size: int,
         group_name: str = DEFAULT_GROUP,
         backend: str = "nccl",
+        pp_rank: int | None = None,
     ) -> Outcome:
         place = {"master_address": master_address, "master_port": master_port, "rank_offset": rank_offset}
-        return self._try(
-            "init_weights_update_group", **place, world_size=world_size, group_name=group_name, backend=backend
-        )
+        group = {"world_size": world_size, "group_name": group_name, "backend": backend}
+        return self._try("init_weights_update_group", **place, **group, pp_rank=pp_rank)
 
     def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> Outcome:
         return self._try("destroy_weights_update_group", group_name=group_name)

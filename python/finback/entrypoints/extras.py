@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
+from finback.config import Config
+from finback.config.choices import ChoiceShape
 from finback.messages.requests import ID_BYTES, Logprobs, pack_ids
 from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
 
@@ -17,8 +19,8 @@ def _encoded(parts: Iterable[bytes]) -> str:
 class ExtraFields:
     """For the sequences of one request."""
 
-    def __init__(self, reqs: list[TokenizedRequest]) -> None:
-        self._reqs = reqs
+    def __init__(self, config: Config, reqs: list[TokenizedRequest]) -> None:
+        self._config, self._reqs = config, reqs
         self._so_far: dict[int, list[Logprobs]] = {}  # of the open sequences that ask for any
 
     def add(self, update: RequestOutput) -> None:
@@ -45,6 +47,7 @@ class ExtraFields:
             if asked.routed_experts and (start := asked.routed_experts_start_len):
                 last = self._reqs[update.index].message.num_prompt_tokens - 1
                 fields["routed_experts_start_len"] = last if start < 0 else start
-            if asked.indexer_topk:
+            if asked.indexer_topk and (shape := ChoiceShape.of(self._config)):
                 fields["indexer_topk"] = _encoded(entry.entries for entry in so_far)
+                fields["indexer_topk_num_layers"] = len(shape.indexed_layers)
         return fields

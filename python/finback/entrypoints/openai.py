@@ -94,7 +94,7 @@ class OpenAiRenderer:
         self._reqs = reqs
         self._wording = wording
         self._finals: list[RequestOutput] = []
-        self._extras = ExtraFields(reqs)
+        self._extras = ExtraFields(manager.config, reqs)
         self._streamed_version = ""  # the last that a chunk has named
         self._head = {
             "id": (*reqs[0].parent_rids, reqs[0].rid)[0],

@@ -98,7 +98,7 @@ class GenerateRenderer:
         self._ignored_stops: dict[int, int] = {}  # the position of each sequence's first EOS
         self._thought_lengths: dict[int, int] = {}  # of the thoughts that have ended
         self._begun: set[int] = set()
-        self._extras = ExtraFields(reqs)
+        self._extras = ExtraFields(manager.config, reqs)
 
     def reply(self, finals: list[RequestOutput]) -> Json | list[Json]:
         replies = [self._render(update) | self._prompt(update) for update in finals]
@@ -197,6 +197,9 @@ class GenerateRenderer:
             "spec_num_correct_drafts": num_correct,
             "spec_accept_rate": num_correct / (num_steps * speculation.num_drafts),
             "spec_correct_drafts_histogram": histogram,
+            # The names that slime and Miles read.
+            "spec_draft_token_num": num_steps * speculation.num_drafts,
+            "spec_accept_token_num": num_correct,
         }
 
     def _logprobs(self, req: TokenizedRequest, update: RequestOutput) -> Json:

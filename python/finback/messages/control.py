@@ -57,6 +57,7 @@ class JoinGroup(_Command, frozen=True, kw_only=True):
     world_size: Size
     group_name: Name = DEFAULT_GROUP
     backend: Literal["nccl", "gloo"] = "nccl"
+    pp_rank: Size | None = None  # only this pipeline stage's ranks join
 
 
 class LeaveGroup(_Command, frozen=True, kw_only=True):

@@ -20,7 +20,7 @@ LOCAL_SETTINGS = frozenset(
         *("default_chat_template_kwargs", "reasoning_parser", "tool_call_parser", "keys"),
         *("tokenizer_worker_num", "weight_version", "open_training_routes", "json_model_override_args"),
         *("enable_dp_attention", "allowed_origins", "timeout_keep_alive", "heartbeat_interval", "shutdown_timeout"),
-        *("log_requests", "log_requests_level", "log_requests_format"),
+        *("load_balance_method", "log_requests", "log_requests_level", "log_requests_format"),
         *("allowed_media_domains", "allow_private_media_hosts", "media_url_max_file_size_mb", "media_url_timeout"),
         *("disaggregation_bootstrap_port", "disaggregation_transfer_backend", "kv_events"),
         *("allowed_local_media_paths", "allow_local_media_files", "limit_mm_data_per_request"),

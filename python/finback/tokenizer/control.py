@@ -34,13 +34,14 @@ COMMANDS: dict[str, type[Command]] = {
     "update_weights_from_tensor": control.UpdateFromTensors,
 }
 UNSUPPORTED = {
-    control.CheckWeights: {"allow_quant_error": "an inexact comparison", "names": "checking chosen names alone"},
+    control.CheckWeights: {"names": "checking chosen names alone"},
     control.UpdateFromDisk: {
         "keep_pause": "pausing through an update; call /pause_generation first",
         "manifest": "manifests",
     },
 }
 PAYLOADS = "serialized_named_tensors"
+CHECKSUM_FIELDS = ("checksums", "per_gpu_checksum", "parallelism_info")  # of each rank
 UPDATES = tuple(name for name, kind in COMMANDS.items() if issubclass(kind, control.Update))
 
 
@@ -50,6 +51,8 @@ def read_command(name: str, given: Json) -> Command:
     command = read_fields(given | {"payloads": None}, COMMANDS[name])
     if isinstance(command, control.UpdateFromTensors):
         return replace(command, payloads=_read_payloads(given.get(PAYLOADS)))
+    if isinstance(command, control.JoinGroup):
+        return replace(command, master_address=command.master_address.strip("[]"))  # of IPv6, as in a URL
     if isinstance(command, control.UpdateFromDisk):
         if "\0" in command.model_path:
             raise RequestError("model_path", "must not hold a null character")
@@ -68,7 +71,7 @@ async def run_command(client: SchedulerClient, command: Command) -> Json:
         case control.UpdateFromDisk():
             reply["num_paused_requests"] = answer["num_paused_requests"]
         case control.CheckWeights(action="checksum") if not answer["problem"]:
-            reply["ranks"] = [{key: rank[key] for key in ("checksums", "per_gpu_checksum")} for rank in answer["ranks"]]
+            reply["ranks"] = [{key: rank[key] for key in CHECKSUM_FIELDS} for rank in answer["ranks"]]
             reply["per_engine_checksum"] = digest(rank["per_gpu_checksum"] for rank in answer["ranks"])
     return reply
 

@@ -200,6 +200,7 @@ class TokenizerManager:
         return msgspec.json.decode(msgspec.json.encode(flags)) | {
             **FIXED,
             **groups,
+            "num_gpus": config.num_ranks,  # slime numbers a group's ranks by it, and would count one replica
             "kv_events": describe_kv_events(config.kv_events, config.page_size, config.num_groups),
             **speculation_flags(config.speculation, config.model_path),
             "enable_dp_attention": config.attn_dp_size > 1,

@@ -23,8 +23,7 @@ SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class WeightsDigest:
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, config: Config) -> None:
         self._updated: dict[str, str] = {}  # by tensor
         if config.load_format == "dummy":
             self._base = f"dummy {config.random_seed}"
@@ -40,10 +39,14 @@ class WeightsDigest:
             self._base = short_digest(sorted(threads.map(file_digest, shard_paths(folder))))
         self._updated.clear()
 
-    def note_tensors(self, tensors: NamedTensors) -> None:
-        """Neither their order nor how they are dealt into calls matters."""
-        factors = make_factors(self._device)
-        self._updated |= {name: f"{tensor.dtype} {checksum([tensor], factors)}" for name, tensor in tensors}
+    def note_tensors(self, digests: dict[str, str]) -> None:
+        """Neither their order nor how they are dealt into calls and among ranks matters."""
+        self._updated |= digests
+
+
+def tensor_digests(tensors: NamedTensors, device: torch.device) -> dict[str, str]:
+    factors = make_factors(device)
+    return {name: f"{tensor.dtype} {checksum([tensor], factors)}" for name, tensor in tensors}
 
 
 def file_digest(path: Path) -> str:

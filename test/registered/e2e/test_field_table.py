@@ -85,7 +85,7 @@ def examples(api):
         "return_text_in_logprobs": (True, SCORED),
         "return_routed_experts": (True, {}),
         "routed_experts_start_len": (1, {"return_routed_experts": True}),
-        "return_indexer_topk": (True, {}),
+        "return_indexer_topk": (True, META),
         "return_sampling_mask": (True, {"sampling_params": GENERATE["sampling_params"] | NARROW, **NARROW, **META}),
         "top_logprobs": (2, {"logprobs": True}),
         "tool_choice": ({"type": "none"} if api is Api.MESSAGES else "none", {"tools": tools}),

@@ -73,6 +73,7 @@ def assert_chosen(reference, prompt, reply, floor=0):
     entries[:floor, sum(layer < late for layer in reference.config.index_source_layer_ids) :] = -1
     np.testing.assert_array_equal(ints(reply, "routed_experts").reshape(experts.shape), experts)
     np.testing.assert_array_equal(ints(reply, "indexer_topk").reshape(entries.shape), entries)
+    assert reply["meta_info"]["indexer_topk_num_layers"] == entries.shape[1]
 
 
 def test_choices_under_a_drafter_and_hits_on_pages_that_others_computed(engine, reference):

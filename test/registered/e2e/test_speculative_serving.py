@@ -80,6 +80,8 @@ def test_the_figures_of_a_request_and_of_the_server(engine, plain):
         "spec_num_correct_drafts": 10,
         "spec_accept_rate": 1.0,
         "spec_correct_drafts_histogram": [0, 0, 0, 0, 0, 2],
+        "spec_draft_token_num": 10,
+        "spec_accept_token_num": 10,
     }
     info = engine.get_server_info()
     assert info["internal_states"][0]["avg_spec_accept_length"] == 6

@@ -19,7 +19,7 @@ from finback.models.kv_cache import KVCache
 from finback.scheduler.handover.network import Network
 from finback.tokenizer.input_processor import InputProcessor, read_request
 from finback.worker.handover.routes import find_route
-from finback.worker.weights_digest import WeightsDigest, file_digest
+from finback.worker.weights_digest import WeightsDigest, file_digest, tensor_digests
 from support.fleet import LOOPBACK, free_port
 from support.processes import strange_messages
 from support.register import register_cpu_ci, run_tests
@@ -116,13 +116,13 @@ def test_a_file_that_changes_under_its_old_time_gets_a_new_digest(tmp_path, monk
 
 
 def test_updates_count_by_their_values_and_not_their_order():
-    first, second, third = (WeightsDigest(config_of(load_format="dummy"), CPU) for _ in range(3))
-    first.note_tensors([("a", torch.ones(3)), ("b", torch.zeros(3))])
+    first, second, third = (WeightsDigest(config_of(load_format="dummy")) for _ in range(3))
+    first.note_tensors(tensor_digests([("a", torch.ones(3)), ("b", torch.zeros(3))], CPU))
     for tensors in ([("b", torch.ones(3))], [("b", torch.zeros(3))], [("a", torch.ones(3))]):
         assert second.value != first.value
-        second.note_tensors(tensors)
+        second.note_tensors(tensor_digests(tensors, CPU))
     assert second.value == first.value != third.value
-    assert third.value != WeightsDigest(config_of(load_format="dummy", random_seed=1), CPU).value
+    assert third.value != WeightsDigest(config_of(load_format="dummy", random_seed=1)).value
 
 
 @pytest.mark.parametrize(

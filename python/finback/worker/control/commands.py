@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from finback.config.layout import RankInfo
 from finback.messages import control
 from finback.messages.control import TAGS, Command, Tag
 from finback.messages.tensors import NamedTensors, unpack
+from finback.parallel.votes import merged
 from finback.worker.control.arrivals import ControlError
 from finback.worker.control.checker import WeightChecker
 from finback.worker.control.trainer_groups import TrainerGroups, read_dtypes
 from finback.worker.control.updates import WeightUpdater
-from finback.worker.weights_digest import WeightsDigest
+from finback.worker.weights_digest import WeightsDigest, tensor_digests
 from finback.worker.worker import Worker
 from finback_kernels.op import tensors_in
 
@@ -24,9 +26,9 @@ class Commands:
         self._worker, self._config = worker, worker.runner.stages.config
         self._updater = WeightUpdater(self._config, worker.slots, worker.device, worker.ranks.server)
         self._checker = WeightChecker(worker.slots, self._updater, worker.device)
-        self._groups = TrainerGroups(worker.ranks.server, worker.device, self._config.watchdog_timeout)
+        self._groups = TrainerGroups(self._config, worker.ranks.server.rank, worker.device)
         is_digested = self._config.shares_pages and worker.ranks.server.rank == 0
-        self._digest = WeightsDigest(self._config, worker.device) if is_digested else None
+        self._digest = WeightsDigest(self._config) if is_digested else None
         self._released: set[Tag] = set()
         self._last_state: dict[str, Any] = {}
 
@@ -61,7 +63,7 @@ class Commands:
                 updater.together(lambda: self._resume(tags or TAGS))
             case control.CheckWeights():
                 updater.together(self._require_weights)
-                return updater.together(lambda: self._checker.run(command))
+                return updater.together(lambda: self._checker.run(command)) | {"parallelism_info": [self._place()]}
             case control.JoinGroup():
                 self._join(command)
             case control.LeaveGroup():
@@ -88,6 +90,14 @@ class Commands:
         if isinstance(command, control.Update) and self._worker.device.type == "cuda":
             torch.cuda.empty_cache()  # a trainer may share the GPU
         return None
+
+    def _place(self) -> dict[str, Any]:
+        """In SGLang's words, by which Miles tells the ranks' checksums apart."""
+        config, place = self._config, RankInfo.of(self._config, self._worker.ranks.server.rank)
+        group = place.replica * config.attn_dp_size + place.attn_dp_rank
+        ranks = {"rank": place.rank, "tp_rank": place.tp_rank, "dp_rank": group, "pp_rank": place.pp_rank}
+        sizes = {"tp_size": config.tp_size, "dp_size": config.num_groups, "pp_size": config.pp_size}
+        return {"role": "target", **ranks, "size": config.num_ranks, **sizes}
 
     def _require_weights(self) -> None:
         if "weights" in self._released:
@@ -124,10 +134,20 @@ class Commands:
         self._update(lambda: tensors, command.selector)
 
     def _update(self, receive: Callable[[], NamedTensors], selector: control.Selector) -> None:
-        """What a failed update wrote must come again before the model serves, so the digest can pass over it."""
+        """Ranks may be sent different tensors: slime sends each the experts that it takes it to hold.
+
+        What a failed update wrote must come again before the model serves, so the digest can pass over it.
+        """
         self._updater.from_tensors(receive, selector)
+        tensors = [each for each in receive() if self._updater.is_selected(each[0], selector)]
+        sent = own = {name: "" for name, _ in tensors}
+        if self._config.shares_pages:
+            sent = own = tensor_digests(tensors, self._worker.device)
+        if (server := self._worker.ranks.server.process_group) is not None:
+            sent = merged(own, server)
+        self._updater.await_tensors(sent.keys() - own.keys())
         if self._digest:
-            self._digest.note_tensors([each for each in receive() if self._updater.is_selected(each[0], selector)])
+            self._digest.note_tensors(sent)
 
     def _release(self, tags: tuple[Tag, ...]) -> None:
         self.state()

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from finback.config import Config
+from finback.config.layout import RankInfo
 from finback.messages.control import JoinGroup, UpdateFromGroup
 from finback.messages.tensors import NamedTensors, view_as
 from finback.parallel.environment import LOOPBACK
-from finback.parallel.groups import Group
 from finback.parallel.votes import cause_of
 from finback.worker.control.arrivals import ControlError
 
@@ -22,15 +23,19 @@ _ERROR_HANDLING, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
 
 
 class TrainerGroups:
-    def __init__(self, server: Group, device: torch.device, timeout_seconds: float) -> None:
-        self._server, self._device, self._timeout = server, device, timedelta(seconds=timeout_seconds)
+    def __init__(self, config: Config, rank: int, device: torch.device) -> None:
+        self._config, self._rank, self._device = config, rank, device
+        self._timeout = timedelta(seconds=config.watchdog_timeout)
         self._groups: dict[str, tuple[dist.ProcessGroup, torch.device]] = {}  # with the device that it delivers to
+        self._of_other_stages: set[str] = set()  # the groups that another pipeline stage has joined alone
 
     def check_new(self, command: JoinGroup) -> None:
-        if command.group_name in self._groups:
+        if self._is_known(command.group_name):
             raise ControlError(f"the group {command.group_name} exists already; destroy it first")
-        if command.rank_offset + self._server.size > command.world_size:
-            raise ControlError(f"world_size has no room for the server's {self._server.size} ranks from rank_offset")
+        if not (num_members := len(self._members(command))):
+            raise ControlError(f"pp_rank must be below the server's --pp-size, {self._config.pp_size}")
+        if command.rank_offset + num_members > command.world_size:
+            raise ControlError(f"world_size has no room for the server's {num_members} ranks from rank_offset")
         if command.backend == "nccl" and self._device.type != "cuda":
             raise ControlError("a server on the CPU needs the backend gloo")
         variable = f"{command.backend.upper()}_SOCKET_IFNAME"
@@ -42,7 +47,10 @@ class TrainerGroups:
     def join(self, command: JoinGroup) -> None:
         """Trainers make theirs by this private function, whose keys in the store both sides must share."""
         name: Any = command.group_name  # later releases of torch have a type for it
-        rank, size = command.rank_offset + self._server.rank, command.world_size
+        if self._rank not in (members := self._members(command)):
+            self._of_other_stages.add(name)
+            return
+        rank, size = command.rank_offset + members.index(self._rank), command.world_size
         store = dist.TCPStore(command.master_address, command.master_port, size, timeout=self._timeout)
         os.environ.setdefault(_ERROR_HANDLING, _CLEAN_UP_ONLY)  # or a trainer's death would end this process
         group, _ = distributed_c10d._new_process_group_helper(
@@ -53,6 +61,7 @@ class TrainerGroups:
 
     def leave(self, name: str) -> None:
         """Passes over a group that is not there."""
+        self._of_other_stages.discard(name)
         if name in self._groups:
             group, _ = self._groups.pop(name)
             group.abort()  # which, unlike an orderly end, waits for no transfer and no peer
@@ -60,15 +69,17 @@ class TrainerGroups:
                 dist.destroy_process_group(group)
 
     def leave_all(self) -> None:
-        for name in list(self._groups):
+        for name in [*self._groups, *self._of_other_stages]:
             self.leave(name)
 
     def check_known(self, name: str) -> None:
-        if name not in self._groups:
+        if not self._is_known(name):
             raise ControlError(f"there is no group {name}; make it with /init_weights_update_group")
 
     def receive(self, command: UpdateFromGroup, dtypes: list[torch.dtype]) -> NamedTensors:
         """Takes all that the trainer sends, even if it is to be refused, so that the group stays in step."""
+        if command.group_name in self._of_other_stages:
+            return []
         group, device = self._groups[command.group_name]
         forms = list(zip(dtypes, command.shapes, strict=True))
         sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in forms]
@@ -83,6 +94,13 @@ class TrainerGroups:
             raise ControlError(f"the transfer has failed ({cause_of(error)}); make the group again") from None
         runs = buffers[0].split(sizes) if command.load_format else buffers
         return [(name, view_as(run, *form)) for name, run, form in zip(command.names, runs, forms, strict=True)]
+
+    def _is_known(self, name: str) -> bool:
+        return name in self._groups or name in self._of_other_stages
+
+    def _members(self, command: JoinGroup) -> list[int]:
+        places = (RankInfo.of(self._config, rank) for rank in range(self._config.num_ranks))
+        return [place.rank for place in places if command.pp_rank in (None, place.pp_rank)]
 
 
 def read_dtypes(command: UpdateFromGroup) -> list[torch.dtype]:

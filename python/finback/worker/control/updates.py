@@ -97,6 +97,10 @@ class WeightUpdater:
         self._waiting.clear()
         self._sent_head = None
 
+    def await_tensors(self, names: Iterable[str]) -> None:
+        """Only other ranks were sent these. This rank's parts of them must come in the same update."""
+        self._stale |= {key for name in names for key in self._keys.get(name, ())} - self._written
+
     def begin_again(self) -> None:
         self.abandon()
         self._refused.clear()
