@@ -43,8 +43,8 @@ def say(token_ids):
 
 
 def _script(request):
-    salt = ast.literal_eval(request.cache_salt)[0] if request.cache_salt.startswith("('say ") else None
-    return ast.literal_eval(salt.removeprefix("say ")) if salt else request.prompt_ids()
+    salt = ast.literal_eval(request.cache_salt)[0] if request.cache_salt.startswith("(") else request.cache_salt
+    return ast.literal_eval(salt.removeprefix("say ")) if salt.startswith("say ") else request.prompt_ids()
 
 
 def _compute_block(position, token_id, logprob_params):
