@@ -65,6 +65,7 @@ class RunningRequest:
     duplicates: Pages = field(default_factory=lambda: array("i"))  # its own, where the path has an equal page
     last_copy: int = 0  # the last that touches the pages of its hit
     num_pins: int = 0  # copies to or from another server that are under way. Until they end, it keeps its pages
+    num_filled: int = 0  # the last of its window pages, which another server fills. They count once all have come
 
 
 class KVCacheManager:
@@ -209,6 +210,7 @@ class KVCacheManager:
             running.window_start = start
         pages = array("i", (self.window.allocate() for _ in range(start, stop)))
         running.window_pages += pages
+        running.num_filled += len(pages)
         return pages
 
     def confirm(self, running: RunningRequest, length: int) -> None:
@@ -228,6 +230,8 @@ class KVCacheManager:
     def release(self, running: RunningRequest) -> None:
         """Ends a request with no step in flight. The window pages that it still has are the sequence's tail."""
         self._cache(running)
+        for _ in range(running.num_filled if running.request.awaits_pages else 0):
+            self.window.free(running.window_pages.pop())
         while running.window_pages:
             self._release_window_page(running, Priority.TAIL)
         self.main.free(running.duplicates + running.pages[running.num_cached :])

@@ -11,10 +11,11 @@ import zmq
 
 from finback.config import resolve_config
 from finback.config.secret import SECRET_VARIABLE
-from finback.config.window import Pool
+from finback.config.window import Pool, WindowShape
 from finback.errors import RequestError, StartupError
 from finback.messages.handover import Hello
 from finback.messages.identity import CacheIdentity
+from finback.messages.requests import Room
 from finback.models.kv_cache import KVCache
 from finback.scheduler.handover.network import Network
 from finback.tokenizer.input_processor import InputProcessor, read_request
@@ -24,6 +25,7 @@ from support.fleet import LOOPBACK, free_port
 from support.processes import strange_messages
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41, wait_until
+from support.simulation import Simulation, prompt
 
 pytest.importorskip("nixl_cu13")
 
@@ -174,6 +176,22 @@ def test_the_bootstrap_port_hears_only_those_with_the_secret_and_runs_nothing(mo
     assert heard == [Hello("friend")] and not (tmp_path / "marker").exists()
     friend.close()
     prefill.listener.close()
+
+
+@pytest.mark.parametrize("decoder_replay", [False, True])
+def test_window_pages_that_were_never_confirmed_are_not_cached(decoder_replay):
+    """The hit reaches past the start of the prompt's last window, so pages that the tree knows are to be filled."""
+    simulation = Simulation(window=32, window_pages=8, decoder_replay=decoder_replay, disaggregation_mode="decode")
+    (group,), ids = simulation.scheduler.groups, prompt(0, 165)
+    for each in (ids, prompt(1, 200), prompt(2, 200), prompt(3, 200)):  # the later ones take the first's window pages
+        simulation.run(each, 1)
+    half = simulation.submit(ids, room=Room(LOOPBACK, 1, 1, 0))
+    simulation.send()
+    (running,) = group.take_changed_halves()
+    assert running.hit == 160 and not running.window_pages
+    group.pages_to_fill(running, Pool.WINDOW, WindowShape.of(simulation.config).first_needed(len(ids)), 11)
+    simulation.abort(half)
+    assert simulation.run(ids).last.cached_tokens < 128
 
 
 def test_a_busy_bootstrap_port_is_named():
