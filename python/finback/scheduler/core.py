@@ -99,8 +99,11 @@ class Scheduler:
         self._outbox.append(Request(message, self._config).end(finish))
 
     def retract_all(self) -> None:
+        """Also gives up asking the store, whose answer would start copies while the pools may be released."""
         for group in self.groups:
             group.retract_all()
+            if group.storage:
+                group.storage.abandon_all()
 
     def flush_cache(self, *, may_wait: bool = False) -> bool:
         """Empties every group's cache, or none. Requests that only wait hold no page."""

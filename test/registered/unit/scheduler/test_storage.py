@@ -11,7 +11,7 @@ from finback.config.window import Pool
 from finback.messages.hashes import join_salts
 from finback.messages.identity import CacheIdentity
 from finback.messages.requests import ExtraKey
-from finback.messages.storage import Found, Read
+from finback.messages.storage import CancelRead, Found, Read
 from finback.scheduler import storage
 from finback.scheduler.kv_events import block_hashes
 from support.register import register_cpu_ci, run_tests
@@ -53,6 +53,17 @@ def test_a_second_server_hits_as_far_as_the_first(fields):
     assert hit(StoreSimulation(entries, **fields), IDS, salt="other") == 0
     assert hit(StoreSimulation(entries, **fields), IDS, extra_keys=(ExtraKey(3, 9, b"an image"),)) == 0
     assert hit(StoreSimulation(entries, "other weights", **fields), IDS) == 0
+
+
+def test_an_answer_that_comes_once_the_steps_have_stopped_starts_no_copy():
+    """The pools' memory may be released by then."""
+    simulation = StoreSimulation(filled())
+    simulation.submit(IDS, 1)
+    simulation.step(answers=False)
+    simulation.scheduler.retract_all()
+    simulation.answer()
+    assert [type(message) for message in simulation.group.storage.take_messages()] == [CancelRead]
+    simulation.drain()
 
 
 def test_the_place_where_prompts_part_becomes_a_hit_for_all():
