@@ -2,6 +2,7 @@
 
 import importlib.util
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from finback.messages.tensors import pack
 from finback.tokenizer.control import read_command
 from support.checkpoints import read_tensors, unquantized, write_changed
 from support.families import FAMILIES
+from support.fleet import engine_pair
 from support.gqa import random_model
 from support.register import register_cpu_ci, run_tests
 from support.server import launch_server, wait_until
@@ -163,6 +165,35 @@ def test_each_rank_may_get_its_own_experts_but_none_may_be_left_out(tmp_path):
         with pytest.raises(RuntimeError, match=f"until an update brings {names[0]}"):
             engine.generate(**ASKING)
         assert send(*ends)[0] != after[0] and engine.generate(**ASKING)["output_ids"]
+
+
+@pytest.mark.slow
+def test_a_handed_over_request_outlasts_a_release_and_an_update_of_both_servers():
+    first = FAMILIES["v4"]["model_path"]
+    flags = {"device": "cpu", "dtype": "float32", "max_total_tokens": 2048, "skip_tokenizer_init": True}
+    asking = {"input_ids": list(range(5, 45)), "sampling_params": {"temperature": 0, "max_new_tokens": 30}}
+    with (
+        engine_pair({}, {}, model_path=first, **flags, disable_self_test=True, enable_memory_saver=True) as pair,
+        ThreadPoolExecutor() as threads,
+    ):
+
+        def step_counts():
+            return sum(pair.decode.get_server_info()["internal_states"][0]["step_counts"].values())
+
+        expected, before = pair.generate(**asking)["output_ids"], step_counts()
+        interrupted = threads.submit(pair.generate, **asking)
+        wait_until(lambda: step_counts() > before + 4)
+        for engine in (pair.decode, pair.prefill):
+            engine.pause_generation("retract")
+            engine.release_memory_occupation()
+            engine.resume_memory_occupation()
+            assert engine.update_weights_from_tensor(unquantized(read_tensors(first)), weight_version="2")[0]
+        for engine in (pair.decode, pair.prefill):
+            engine.continue_generation()
+        reply = interrupted.result()
+        assert reply["output_ids"] == pair.generate(**asking)["output_ids"] == expected
+        assert (reply["meta_info"]["weight_version"], reply["meta_info"]["num_retractions"]) == ("2", 1)
+        pair.assert_at_rest()
 
 
 def pack_nothing():
