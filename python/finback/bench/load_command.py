@@ -59,7 +59,8 @@ def run_server(command: list[str], log_path: Path) -> Iterator[str]:
                     cause = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
                     raise ServerError(f"the server did not start: {cause.removeprefix('finback: error: ')}")
                 time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
+            scheme = "https" if b"https://127.0.0.1:%d" % port in log_path.read_bytes() else "http"
+            yield f"{scheme}://127.0.0.1:{port}"
         finally:
             server.terminate()
 

@@ -47,7 +47,8 @@ _HARMLESS = (
     """model_loader_extra_config= weight_loader_* startup_weight_load_mode= checkpoint_prepare_on_startup warmups=
     detokenizer_worker_num= tokenizer_backend= enable_dynamic_batch_tokenizer dynamic_batch_*
     disable_tokenizer_batch_decode batch_notify_size= enable_http_worker_reuseport numa_node= gc_* log_level_http=
-    soft_watchdog_timeout= decode_log_interval= uvicorn_access_log_* show_time_cost disable_outlines_disk_cache""",
+    soft_watchdog_timeout= decode_log_interval= uvicorn_access_log_* show_time_cost disable_outlines_disk_cache
+    trace_modules=""",
     # They are for other kinds of model.
     """mamba_* enable_mamba_* max_mamba_* enable_int8_mamba_checkpoint int8_mamba_* linear_* enable_linear_* ple_*
     hybrid_cache_* inkling2_* enable_scattered_sconv qsa_* asr_* disable_normalize_embedding moe_ascend_* dllm_fdfo
@@ -62,9 +63,8 @@ _HARMLESS = (
     max_ep_size= offload_* kt_* paged_experts_* cp_strategy=
     cp_kv_layout= dcp_comm_backend= dcp_replicate_q_proj mm_* image_processor_backend=
     enable_mm_* enable_prefix_mm_cache enable_broadcast_mm_*
-    enable_token_space_processor trust_mm_* disable_fast_image_processor priority_scheduling_* default_priority_value=
-    disable_priority_preemption schedule_low_priority_values_first speculative_ngram_* speculative_dflash_*
-    speculative_dfly_* speculative_domino_* otlp_* trace_modules= http2_* grpc_response_timeout_secs= sidecar_args=
+    enable_token_space_processor trust_mm_* disable_fast_image_processor speculative_ngram_* speculative_dflash_*
+    speculative_dfly_* speculative_domino_* http2_* grpc_response_timeout_secs= sidecar_args=
     watermark_* return_aux_hidden_state_layer_ids= sampling_mask_max_tokens= weight_cache_* remote_instance_*
     engine_info_bootstrap_port= forward_pass_metrics_*
     load_snapshot_publish_interval= tokenizer_metrics_custom_labels_header= export_metrics_to_file_dir= kv_canary_*""",
@@ -72,7 +72,6 @@ _HARMLESS = (
 
 # What finback lacks, and the flags that ask for it. `name=value` gives the value that does not.
 _LACKING = {
-    "TLS": "ssl_* enable_ssl_refresh",
     "HTTP/2 or gRPC": "enable_http2 grpc_mode grpc_port sidecar",
     "path prefix": "fastapi_root_path",
     "separate server for the image tower": """encoder_only language_only encoder_urls encoder_register_urls
@@ -90,7 +89,6 @@ _LACKING = {
         enable_kv_cache_sharding""",
     "data parallelism for weights": "moe_dp_size=1 dwdp_size=1 dense_dwdp_size=1 shared_experts_dwdp_size=1",
     "results that are the same in every batch": "enable_deterministic_inference rl_on_policy_target",
-    "priorities": "enable_priority_scheduling abort_on_priority_when_disabled",
     "second limit on running requests": "max_running_requests_cap",
     "sessions or stored responses": "enable_streaming_session enable_session_radix_cache enable_response_store",
     "tools of its own": "tool_server",
@@ -112,7 +110,7 @@ _LACKING = {
     "record of each token's weight version": "enable_prefill_weight_versions",
     "other kinds of decoding": "dllm_algorithm* enable_multi_layer_eagle training_free_loop",
     "other launcher or platform": "use_ray gated_launch_port custom_sigquit_handler mlx_enable_sampling",
-    "tracing": "enable_trace spec_trace_dir",
+    "record of each draft": "spec_trace_dir",
     "log but standard error": "log_requests_target crash_dump_folder",
     "metrics but those of docs/metrics.md": """enable_mfu_metrics enable_forward_pass_metrics extra_metric_labels
         tokenizer_metrics_allowed_custom_labels bucket_* prompt_tokens_buckets generation_tokens_buckets

@@ -140,6 +140,11 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     shutdown_timeout: Annotated[Seconds, about("seconds that SIGTERM gives open requests to finish")] = 600.0
     api_key: Annotated[str | None, about("the bearer key of every route but those for health and metrics")] = None
     admin_api_key: Annotated[str | None, about("the bearer key for aborting, flushing, profiling and training")] = None
+    ssl_certfile: Annotated[str | None, about("serve HTTPS with this PEM certificate and its chain")] = None
+    ssl_keyfile: Annotated[str | None, about("its private key, unless that is in the same file")] = None
+    ssl_keyfile_password: Annotated[str | None, about("the password of an encrypted key")] = None
+    ssl_ca_certs: Annotated[str | None, about("certificates that complete the chain; clients are not checked")] = None
+    enable_ssl_refresh: Annotated[bool, about("load those files again when they change")] = False
     served_model_name: Annotated[str | None, about("the model's name in the API, if not --model-path")] = None
     chat_template: Annotated[str | None, about("a Jinja file to use in place of the model's template")] = None
     default_chat_template_kwargs: Annotated[
@@ -164,6 +169,9 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     allow_auto_truncate: Annotated[bool, about("cut an over-long request down instead of refusing it")] = False
     enable_cache_report: Annotated[bool, about("report cached tokens in OpenAI usage")] = False
     enable_metrics: Annotated[bool, about("serve Prometheus metrics at /metrics")] = False
+    enable_trace: Annotated[bool, about("send OpenTelemetry spans of each request")] = False
+    otlp_traces_endpoint: Annotated[str, Meta(min_length=1), about("the collector's address")] = "localhost:4317"
+    otlp_service_name: Annotated[str | None, about("the spans' service; default OTEL_SERVICE_NAME or finback")] = None
     random_seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, about("seeds dummy weights and requests without a seed")
     ] = None
@@ -203,6 +211,17 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     swa_prefix_tails: Annotated[Index | None, about("cached window tails to keep room for")] = None
     max_running_requests: Annotated[Count | None, about("for a replica; default 256 on CUDA, 32 on CPU")] = None
     max_queued_requests: Annotated[Count | None, about("waiting requests beyond this get 503")] = None
+    enable_priority_scheduling: Annotated[bool, about("admit and preempt by each request's priority")] = False
+    schedule_low_priority_values_first: Annotated[bool, about("the lowest value is the most urgent")] = False
+    default_priority_value: Annotated[
+        Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None,
+        about("of requests with none, which otherwise come last"),
+    ] = None
+    priority_scheduling_preemption_threshold: Annotated[
+        Annotated[int, Meta(ge=0, le=2**63 - 1)], about("a request preempts those that it outranks by more than this")
+    ] = 10
+    disable_priority_preemption: Annotated[bool, about("priorities only order the queue")] = False
+    abort_on_priority_when_disabled: Annotated[bool, about("refuse a priority that would be ignored")] = False
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1, lt=2**31)] | None,
         about("tokens per step of a replica; -1 fits any prompt; default 8192 on CUDA or less to fit, 2048 on CPU"),
@@ -312,4 +331,4 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     load_balance_method: Annotated[str | None, about("changes nothing but /server_info, which trainers check")] = None
 
 
-SECRETS = ("api_key", "admin_api_key")  # no message or reply may show their values
+SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")  # no message or reply may show their values

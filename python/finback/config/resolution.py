@@ -25,6 +25,8 @@ from finback.config.preflight import has_large_tables, may_overflow, preflight
 from finback.config.server import Config
 from finback.config.splits import resolve_sizes
 from finback.config.storage import check_storage, resolve_storage
+from finback.config.tls import check_tls, resolve_tls
+from finback.config.tracing import check_tracing, resolve_tracing
 from finback.config.weight_formats import check_variant, check_weight_format, has_nvfp4_experts
 from finback.errors import StartupError
 
@@ -47,6 +49,8 @@ def resolve_flags(flags: ServerArgs) -> Config:
     config = settle_flags(flags)
     check_disaggregation(config)
     check_storage(flags)
+    check_tls(config.tls)
+    check_tracing(config.tracing)
     check_machine(config, flags.device)
     shards = () if config.load_format == "dummy" else absent_shards(flags)
     places_engram = leaves_engram_open(flags, config) and has_cuda()
@@ -109,6 +113,8 @@ def settle_flags(flags: ServerArgs) -> Config:
         **sizes._asdict(),
         "model": model,
         "keys": keys,
+        "tls": resolve_tls(flags),
+        "tracing": resolve_tracing(flags),
         "device": "cuda" if on_cuda else "cpu",
         "dtype": "float32" if flags.dtype in ("float32", "float") else "bfloat16",
         "load_format": "dummy" if flags.load_format == "dummy" else "auto",

@@ -9,6 +9,8 @@ from finback.config.keys import Keys
 from finback.config.model import ModelConfig
 from finback.config.speculation import SpeculativeConfig
 from finback.config.storage import StorageConfig
+from finback.config.tls import TlsConfig
+from finback.config.tracing import TraceConfig
 from finback.config.vision import VisionConfig
 
 
@@ -79,6 +81,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     swa_prefix_tails: int | None = None
     max_running_requests: int = 32
     max_queued_requests: int | None = None
+    enable_priority_scheduling: bool = False
+    schedule_low_priority_values_first: bool = False
+    priority_scheduling_preemption_threshold: int = 10
+    disable_priority_preemption: bool = False
     chunked_prefill_size: int = 2048  # the most tokens in one step, decode tokens included
     step_time_budget: float = 0.0  # milliseconds, for a step that decoding requests wait for; 0 for none
     disable_radix_cache: bool = False
@@ -137,7 +143,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     allowed_local_media_paths: list[str] | None = None
     allow_local_media_files: bool = True
     limit_mm_data_per_request: dict[str, int] | None = None
+    default_priority_value: int | None = None
+    abort_on_priority_when_disabled: bool = False
     keys: Keys = Keys()
+    tls: TlsConfig | None = None  # other nodes' health checks use it too
+    tracing: TraceConfig | None = None
 
     @property
     def shares_pages(self) -> bool:

@@ -1,6 +1,8 @@
 """Lets a stream write to its connection directly. Through ASGI and h11, a token would take twice the CPU time."""
 
 import asyncio
+import socket
+from contextlib import suppress
 
 from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -14,6 +16,14 @@ class HttpProtocol(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = {STATE_KEY: transport}
+        self._socket = transport.get_extra_info("socket")
+
+    def shutdown(self) -> None:
+        """TLS would wait 30 s for a farewell that a client's idle pool never sends. Unsent bytes still go out."""
+        super().shutdown()
+        if self.scheme == "https" and self.transport.is_closing():
+            with suppress(OSError), self._socket.dup() as connection:
+                connection.shutdown(socket.SHUT_RD)
 
 
 class ChunkWriter:

@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 
 from finback.config import Config
+from finback.config.tls import server_context
 from finback.entrypoints.connection import HttpProtocol
 from finback.entrypoints.dispatcher import Dispatcher
 from finback.entrypoints.routes import make_app
@@ -17,7 +18,7 @@ from finback.entrypoints.tally import take_tally
 from finback.entrypoints.tracking import HttpCounts
 from finback.messages.peers import AbortRid, Close, GetTally, IsBusy, Retire, ToPeer
 from finback.tokenizer.client import SchedulerClient
-from finback.tokenizer.manager import TokenizerManager
+from finback.tokenizer.manager import TokenizerManager, start_tracing
 from finback.tokenizer.peers import Peers
 
 # Above what one step's events hold at a time. With Python's default, collections take a sixth of streaming's CPU time.
@@ -37,6 +38,7 @@ class Frontend:
         self._config = config
         self._client = client
         self._is_bulk = peers.lane > 0
+        self._tracing = start_tracing(config)
         self._server = QuietServer(self._settings())
         self._serving: list[asyncio.Task[None]] = []
 
@@ -45,7 +47,7 @@ class Frontend:
 
     async def load(self) -> None:
         """Every route answers 503 until this has returned."""
-        self.dispatcher.manager = await TokenizerManager.start(self._config, self._client)
+        self.dispatcher.manager = await TokenizerManager.start(self._config, self._client, self._tracing)
         gc.set_threshold(YOUNG_OBJECTS)
         gc.freeze()  # or each full collection would pause the streams to walk every module
 
@@ -63,6 +65,8 @@ class Frontend:
                 self._client.close(failure)
                 self.dispatcher.manager = None
                 await self._stop()
+                if self._tracing:
+                    await asyncio.to_thread(self._tracing.close)
         return None
 
     async def _serve(self, listener: socket.socket) -> None:
@@ -79,8 +83,8 @@ class Frontend:
 
     def _settings(self) -> uvicorn.Config:
         """Leaves nothing to "auto", which would go by the packages that happen to be installed."""
-        return uvicorn.Config(
-            make_app(self._config, self.dispatcher),
+        settings = uvicorn.Config(
+            make_app(self._config, self.dispatcher, self._tracing),
             http=HttpProtocol,
             ws="none",
             lifespan="off",
@@ -91,3 +95,7 @@ class Frontend:
             timeout_keep_alive=self._config.timeout_keep_alive,
             forwarded_allow_ips="*" if self._is_bulk else None,  # only this server can reach a bulk process
         )
+        if self._config.tls and not self._is_bulk:
+            settings.load()
+            settings.ssl = server_context(self._config.tls)
+        return settings

@@ -12,7 +12,7 @@ from finback.errors import ServingError
 from finback.tokenizer.children import ChildProcesses
 from finback.tokenizer.client import Job, SchedulerClient
 from finback.tokenizer.grammar_sandbox import GrammarSandbox
-from finback.tokenizer.manager import TokenizerManager
+from finback.tokenizer.manager import TokenizerManager, start_tracing
 
 Result = TypeVar("Result")
 
@@ -24,6 +24,7 @@ class ManagerThread:
         self._stopping = asyncio.Event()
         self._lock = threading.RLock()  # the garbage collector may call `stop` from inside `run`
         self._is_stopped = False
+        self._tracing = start_tracing(config)
         self._client: SchedulerClient | None = None
         self._trials: GrammarSandbox | None = None
         self._thread = threading.Thread(target=self._main, name="finback", daemon=True)
@@ -59,7 +60,7 @@ class ManagerThread:
 
     async def _start(self, config: Config) -> TokenizerManager:
         self._client = SchedulerClient(ChildProcesses(config), config.watchdog_timeout)
-        manager = await TokenizerManager.start(config, self._client)
+        manager = await TokenizerManager.start(config, self._client, self._tracing)
         self._trials = manager.grammar_sandbox
         return manager
 
@@ -71,3 +72,5 @@ class ManagerThread:
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
         if self._trials:
             self._trials.close()
+        if self._tracing:
+            self._tracing.close()

@@ -22,6 +22,7 @@ SHARED_WITH_GENERATE = (
     "rid",
     "cache_salt",
     "extra_key",
+    "priority",
     "routed_dp_rank",
     "data_parallel_rank",
     "max_thinking_tokens",

@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 import time
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from starlette.applications import Starlette
@@ -33,6 +34,9 @@ from finback.tokenizer.field_table import Api, check_fields
 from finback.tokenizer.fields import read_fields
 from finback.tokenizer.health import do_all_answer
 from finback.tokenizer.input_processor import read_request
+
+if TYPE_CHECKING:
+    from finback.tokenizer.tracing import Tracing
 
 RANK_HEADER = "X-Data-Parallel-Rank"
 
@@ -203,7 +207,7 @@ ROUTES = [
 ]
 
 
-def make_app(config: Config, dispatcher: Dispatcher) -> ASGIApp:
+def make_app(config: Config, dispatcher: Dispatcher, tracing: "Tracing | None" = None) -> ASGIApp:
     routes = [
         PathRoute(path, endpoint_of(dispatcher, route), methods=route.methods)
         for route in ROUTES
@@ -216,4 +220,9 @@ def make_app(config: Config, dispatcher: Dispatcher) -> ASGIApp:
     def name_endpoint(path: str) -> str:
         return next((route.path for route in routes if route.path_regex.match(path)), OTHER)
 
-    return TrackingMiddleware(OriginMiddleware(app, config.allowed_origins or []), dispatcher.counts, name_endpoint)
+    inner: ASGIApp = OriginMiddleware(app, config.allowed_origins or [])
+    if tracing:
+        from finback.entrypoints.tracing import TracingMiddleware
+
+        inner = TracingMiddleware(inner, tracing, name_endpoint)
+    return TrackingMiddleware(inner, dispatcher.counts, name_endpoint)

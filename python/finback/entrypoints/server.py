@@ -65,7 +65,7 @@ async def _serve(config: Config, listener: socket.socket, children: ChildProcess
 
     loop.add_signal_handler(signal.SIGTERM, terminate)
     loop.add_signal_handler(signal.SIGINT, client.close)
-    url, draining = _url(listener), asyncio.create_task(drain())
+    url, draining = _url(config, listener), asyncio.create_task(drain())
     frontend.listen(listener)
     try:
         await frontend.load()
@@ -85,6 +85,7 @@ async def _serve(config: Config, listener: socket.socket, children: ChildProcess
     return client.failure
 
 
-def _url(listener: socket.socket) -> str:
+def _url(config: Config, listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+    scheme = "https" if config.tls else "http"
+    return f"{scheme}://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"{scheme}://{host}:{port}"

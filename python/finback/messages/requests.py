@@ -111,6 +111,7 @@ class Generate(Struct, frozen=True, tag=True):
     page_hashes: bytes = b""  # from `hash_pages`. The scheduler computes those that are missing
     images: tuple[Image, ...] = ()  # in order of position. `extra_keys` has the key of each
     room: Room | None = None  # if this server runs only one half of it
+    priority: int | None = None  # only with `--enable-priority-scheduling`
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -213,6 +214,7 @@ class Output(Struct, frozen=True, array_like=True, tag=0):
     finish: Finish | None = None
     dp_rank: int = 0
     num_accepted: int | None = None  # if a verify step gave `token_ids`: how many of them, from the first, were drafts
+    queue_seconds: float | None = None  # until its first admission, if it has had one
 
 
 class Decoded(Struct, frozen=True, array_like=True, tag=1):

@@ -12,7 +12,7 @@ from finback.config.parsing import spelling
 LOCAL_SETTINGS = frozenset(
     (
         *("node_rank", "dist_init_addr", "dist_timeout", "host", "port", "log_level"),
-        *("model_path", "base_gpu_id", "gpu_id_step", "mem_fraction_static", "storage"),
+        *("model_path", "base_gpu_id", "gpu_id_step", "mem_fraction_static", "storage", "tls"),
         # Node 0 alone reads these.
         *("served_model_name", "tokenizer_path", "tokenizer_folder", "skip_tokenizer_init", "chat_template"),
         *("sampling_defaults", "request_seed", "stream_interval", "incremental_streaming_output"),
@@ -20,6 +20,7 @@ LOCAL_SETTINGS = frozenset(
         *("default_chat_template_kwargs", "reasoning_parser", "tool_call_parser", "keys"),
         *("tokenizer_worker_num", "weight_version", "open_training_routes", "json_model_override_args"),
         *("enable_dp_attention", "allowed_origins", "timeout_keep_alive", "heartbeat_interval", "shutdown_timeout"),
+        *("default_priority_value", "abort_on_priority_when_disabled", "tracing"),
         *("load_balance_method", "log_requests", "log_requests_level", "log_requests_format"),
         *("allowed_media_domains", "allow_private_media_hosts", "media_url_max_file_size_mb", "media_url_timeout"),
         *("disaggregation_bootstrap_port", "disaggregation_transfer_backend", "kv_events"),

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from finback.config import Config
+from finback.config.tls import server_context
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,9 @@ def serve_health(config: Config, ready: threading.Event) -> Iterator[None]:
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
 
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            logger.debug("A health check from %s broke off", client_address[0], exc_info=True)
+
     try:
         server = Server((config.host.strip("[]"), config.port), Handler)
     except OSError as error:
@@ -42,6 +46,9 @@ def serve_health(config: Config, ready: threading.Event) -> Iterator[None]:
     if server is None:
         yield
         return
+    if config.tls:  # each handshake is left to its connection's thread
+        context = server_context(config.tls)
+        server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
     logger.info("Serving /health on %s port %d", *server.server_address[:2])
     threading.Thread(target=server.serve_forever, args=(POLL_SECONDS,), daemon=True).start()
     with server:

@@ -234,7 +234,7 @@ class RunningBatch:
         return list(self._tower.due(upcoming))
 
     def _add_chunks(self, scheduled: ScheduledBatch, budget: int, awaits_tower: bool) -> None:
-        """Half of the budget is the oldest prefill's, so that it ends; the rest goes to the shortest first."""
+        """Half of the budget is the oldest prefill's, so that it ends; the rest goes to the shortest or most urgent."""
         ready = [running for running in self.prefilling if not self._kv_cache.is_loading(running)]
         if not ready:
             return
@@ -244,7 +244,10 @@ class RunningBatch:
         oldest = ready[0]
         reserved = min(remaining[oldest], (budget + self._num_steps % 2) // 2)
         budget -= reserved
-        for running in sorted(remaining, key=lambda running: min([remaining[running], *self.awaited.get(running, ())])):
+        order = sorted(remaining, key=lambda running: min([remaining[running], *self.awaited.get(running, ())]))
+        if self._config.enable_priority_scheduling:
+            order.sort(key=lambda running: running.request.rank)
+        for running in order:
             if running is oldest:
                 budget += reserved
             count, start = min(budget, remaining[running]), self._lengths.planned.item(running.req_index)

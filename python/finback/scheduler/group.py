@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,13 @@ HEADROOM_AFTER_RETRACTION = 64
 HEADROOM_DECAY = 0.8  # slower decay retracts a little less, and leaves much more of the pool idle
 MAX_PASSED_OVER = 1024  # by one admission, which takes a few microseconds for each
 MAX_SIBLINGS = 64  # the waiting requests that routing compares a new one with
+
+
+class Blocked(NamedTuple):
+    """The request at which an admission stopped, for want of a `req_index` or of main pages."""
+
+    request: Request
+    num_missing_pages: int = 0
 
 
 def _count_by_routing_key(requests: list[Request]) -> list[int]:
@@ -122,8 +129,7 @@ class GroupScheduler:
             # Requests that wait only for a prefix could have been running, so they do not fill the queue.
             num_deferred = sum(map(len, self._batch.awaited.values())) + self._num_held_back
             num_deferred = min(num_deferred, len(self._batch.free_req_indices))
-            if len(self._waiting) > limit + num_deferred and request.key in self._waiting:
-                self._outputs.append(self._waiting.pop(request.key).end(QUEUE_FULL))
+            self._limit_queue(request, limit + num_deferred)
 
     def abort(self, keys: list[int], finish: Finish = ABORTED) -> None:
         by_key = {running.request.key: running for running in self._batch.running.values()}
@@ -142,7 +148,7 @@ class GroupScheduler:
     def retract_all(self) -> None:
         """No step may be in flight."""
         while self._batch.running:
-            self._retract_youngest()
+            self._requeue(self._next_to_retract())
         self._may_admit = True
 
     def backlog(self) -> Backlog:
@@ -253,7 +259,14 @@ class GroupScheduler:
             **(self._batch.draft_counts.state() if self._batch.draft_counts else {}),
         }
 
-    def _admit(self, *, gradually: bool = False) -> None:
+    def _limit_queue(self, newest: Request, limit: int) -> None:
+        if len(self._waiting) > limit and newest.key in self._waiting:
+            self._outputs.append(self._waiting.pop(newest.key).end(QUEUE_FULL))
+
+    def _candidates(self) -> Iterable[Request]:
+        return self._waiting.values()
+
+    def _admit(self, *, gradually: bool = False) -> Blocked | None:
         """Admits in order. A request that does not fit blocks those behind it, so that it cannot starve.
 
         One whose next page a running request is about to cache is passed over, and takes the hit later. It keeps
@@ -263,7 +276,7 @@ class GroupScheduler:
         batch, kv_cache = self._batch, self._kv_cache
         batch.awaited.clear()
         if not (self._waiting and batch.free_req_indices):
-            return
+            return Blocked(next(iter(self._waiting.values()))) if self._waiting else None
         earlier, promised = list(batch.running.values()), 0  # pages that those admitted now may grow by
         # Counting the growth of the earlier ones is slow, and matters only when the pool is nearly full.
         most_growth = len(earlier) * pages_for(
@@ -276,8 +289,12 @@ class GroupScheduler:
         coming = {running.request.page_hash(running.num_cached): running for running in caching}
         admitted: list[int] = []
         passed: tuple[Request, PrefixMatch] | None = None  # the last one, if it was passed over
-        for request in islice(self._waiting.values(), len(batch.free_req_indices) + MAX_PASSED_OVER):
-            if len(batch.free_req_indices) <= self._num_held_back or not kv_cache.has_window_room():
+        blocked = None
+        for request in islice(self._candidates(), len(batch.free_req_indices) + MAX_PASSED_OVER):
+            if len(batch.free_req_indices) <= self._num_held_back:
+                blocked = Blocked(request)
+                break
+            if not kv_cache.has_window_room():  # until chunks give back what they have borrowed
                 break
             match = passed[1] if passed and kv_cache.matches_alike(request, *passed) else kv_cache.match(request)
             next_page = request.page_hash(match.num_pages)
@@ -294,13 +311,15 @@ class GroupScheduler:
             promised += self._growth(request, len(request.tokens), num_pages)
             spare = kv_cache.main.available - (num_pages - match.num_in_use + promised)
             if spare < most_growth and spare < earlier_growth():
+                blocked = Blocked(request, earlier_growth() - spare)
                 break
             hashes = request.hashes.up_to(match.num_pages)
             if gradually and not kv_cache.main.make_room_gradually(num_pages, hashes, match.num_pages):
                 self._may_admit = True
                 break
             if not request.num_retractions:
-                self._queue_times.add(time.monotonic() - request.arrived)
+                request.queue_seconds = time.monotonic() - request.arrived
+                self._queue_times.add(request.queue_seconds)
             coming[next_page], passed = batch.admit(request, match), None
             if request.sends_pages or request.awaits_pages:
                 self._changed_halves.append(coming[next_page])
@@ -308,6 +327,7 @@ class GroupScheduler:
             admitted.append(request.key)
         for key in admitted:
             del self._waiting[key]
+        return blocked
 
     def _growth(self, request: Request, num_tokens: int, num_pages: int) -> int:
         """The further pages to leave room for. The last token of a request is never run, so it takes no slot."""
@@ -317,8 +337,11 @@ class GroupScheduler:
         length = min(length + self._num_drafts, self._max_request_tokens)
         return max(0, pages_for(length, self._config.page_size) - num_pages)
 
-    def _retract_youngest(self) -> None:
-        running = next(reversed(self._batch.running.values()))
+    def _next_to_retract(self) -> RunningRequest:
+        """The youngest."""
+        return next(reversed(self._batch.running.values()))
+
+    def _requeue(self, running: RunningRequest) -> None:
         self._batch.retire(running)
         self._batch.release_retired()
         running.request.num_retractions += 1
@@ -329,9 +352,9 @@ class GroupScheduler:
         self._waiting = {running.request.key: running.request, **self._waiting}
 
     def _retract(self) -> None:
-        """Puts the youngest requests back in the queue until the others can decode. No step may be in flight."""
+        """Puts requests back in the queue until the others can decode. No step may be in flight."""
         while not self._batch.can_decode():
-            self._retract_youngest()
+            self._requeue(self._next_to_retract())
         doubled = max(HEADROOM_AFTER_RETRACTION, 2 * self._headroom_tokens)
         self._headroom_tokens = min(doubled, self._max_request_tokens)
         self._may_admit = True

@@ -13,6 +13,7 @@ from finback.scheduler.decoding import Decodes, Decoding
 from finback.scheduler.draft_policy import DraftChoice, DraftPolicy
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.micro_batches import MicroBatches, for_pipeline
+from finback.scheduler.priorities import PriorityScheduler
 from finback.scheduler.scheduled_batch import ScheduledBatch
 from finback.scheduler.step_budget import StepBudget, StepSize
 from finback.scheduler.step_times import StepTimes
@@ -32,8 +33,9 @@ class Replica:
         self._config = config
         self._outbox = outbox
         self._decoding = Decoding(config, limits)
+        kind = PriorityScheduler if config.enable_priority_scheduling else GroupScheduler
         self.groups = [
-            GroupScheduler(config, capacity, limits, outbox, self._decoding, attn_dp_rank)
+            kind(config, capacity, limits, outbox, self._decoding, attn_dp_rank)
             for attn_dp_rank in range(config.attn_dp_size)
         ]
         self._host_caches = [group.host_cache for group in self.groups if group.host_cache]  # of all, or none

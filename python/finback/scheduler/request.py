@@ -11,6 +11,13 @@ from finback.messages.requests import Finish, Generate, Logprobs, Output
 NOT_FINITE = Finish("abort", "the model produced logits that are not finite", 500)
 DEAD_END = Finish("abort", "the grammar allows no further token, or became too complex to follow; simplify it", 400)
 FAILED_SAMPLES = {-1: NOT_FINITE, FORBIDDEN_ID: DEAD_END}  # by the id that stands for the token
+FIRST_RANK, LAST_RANK = -(2**64), 2**64  # beyond those of all priorities
+
+
+def _rank(priority: int | None, config: Config) -> int:
+    if priority is None:
+        return LAST_RANK
+    return priority if config.schedule_low_priority_values_first else -priority
 
 
 class Request:
@@ -35,6 +42,9 @@ class Request:
         self.ended = False
         self.has_asked_store = False
         self.arrived = time.monotonic()
+        self.queue_seconds: float | None = None  # until its first admission
+        self.rank = _rank(message.priority, config)  # the lowest is the most urgent
+        self.num_overtaken = 0
         # One half of a hand-over. The first ends when its pages are taken, and the second runs once they have come.
         self.sends_pages = message.room is not None and config.disaggregation_mode == "prefill"
         self.awaits_pages = message.room is not None and config.disaggregation_mode == "decode"
@@ -95,4 +105,14 @@ class Request:
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         self.ended = finish is not None
         counts = self.cached_tokens or 0, self.num_retractions
-        return Output(self.key, token_ids, *counts, logprobs, prompt_logprobs, finish, self.dp_rank, num_accepted)
+        return Output(
+            self.key,
+            token_ids,
+            *counts,
+            logprobs,
+            prompt_logprobs,
+            finish,
+            self.dp_rank,
+            num_accepted,
+            self.queue_seconds,
+        )

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import zmq
 
@@ -28,6 +28,9 @@ from finback.tokenizer.metrics_collector import MetricsCollector
 from finback.tokenizer.request_log import RequestLog
 from finback.tokenizer.sequence import RequestOutput, Sequence, TokenizedRequest
 
+if TYPE_CHECKING:
+    from finback.tokenizer.tracing import RequestTrace
+
 TICK_SECONDS = 0.1
 LAST_WORDS_SECONDS = 1.0  # a failing worker exits before its message has come through the scheduler
 DUPLICATE_RID = "must differ from that of every other open request"
@@ -39,10 +42,18 @@ Shortcut = Callable[[list[RequestOutput]], Write | None]
 class Job:
     """The sequences of one request. Whoever submits it must `cancel` it when done with it."""
 
-    def __init__(self, reqs: list[TokenizedRequest], log: RequestLog | None = None, *, is_probe: bool = False) -> None:
+    def __init__(
+        self,
+        reqs: list[TokenizedRequest],
+        log: RequestLog | None = None,
+        trace: "RequestTrace | None" = None,
+        *,
+        is_probe: bool = False,
+    ) -> None:
         self.reqs = reqs
         self.is_probe = is_probe  # a health check's, which no client is to notice
-        self._log = log
+        self.trace = trace
+        self.observers = tuple(observer for observer in (log, trace) if observer)
         self.num_open = len(reqs)
         self._updates: list[RequestOutput] = []
         self._shortcut: Shortcut | None = None
@@ -56,8 +67,8 @@ class Job:
     def add(self, update: RequestOutput) -> None:
         self.num_open -= update.finish_reason is not None
         self._updates.append(update)
-        if self._log:
-            self._log.observe(update)
+        for observer in self.observers:
+            observer.observe(update)
 
     def announce(self) -> Write | None:
         """Hands what has been added to the reader. If its shortcut took that, the caller must make the write."""
@@ -75,8 +86,8 @@ class Job:
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
-        if self._log:
-            self._log.fail(self._error)
+        for observer in self.observers:
+            observer.fail(self._error)
         self._changed.set()
 
     def wake(self) -> None:
@@ -147,6 +158,7 @@ class SchedulerClient:
         reqs: list[TokenizedRequest],
         codec: Codec | None,
         log: RequestLog | None = None,
+        trace: "RequestTrace | None" = None,
         *,
         is_probe: bool = False,
     ) -> Job:
@@ -155,9 +167,9 @@ class SchedulerClient:
         if len(rids) < len(reqs) or not self._rids.isdisjoint(rids):
             raise RequestError("rid", DUPLICATE_RID)
         self._rids |= rids
-        job = Job(reqs, log, is_probe=is_probe)
-        if log:
-            log.begin()
+        job = Job(reqs, log, trace, is_probe=is_probe)
+        for observer in job.observers:
+            observer.begin()
         for index, req in enumerate(reqs):
             self._open[req.message.key] = Sequence(req, index, codec), job
             if not is_probe:
@@ -249,6 +261,8 @@ class SchedulerClient:
 
     def _deliver_item(self, item: Output | Decoded) -> None:
         if isinstance(item, Output):
+            if item.key in self._open and (trace := self._open[item.key][1].trace):
+                trace.note(item)
             self._deliver(item)
             return
         stop = 0  # the keys are those of every tokenizer process

@@ -81,10 +81,11 @@ def _includes_no_logprobs(body: Json) -> bool:
 
 TABLE: tuple[Row, ...] = (
     Works(ALL, "stream rid cache_salt extra_key routing_key routed_dp_rank data_parallel_rank max_thinking_tokens"),
-    Works(ALL, "bootstrap_host bootstrap_port bootstrap_room"),
+    Works(ALL, "bootstrap_host bootstrap_port bootstrap_room priority"),
     Works(Api.GENERATE, "text input_ids sampling_params require_reasoning return_prompt_token_ids return_logprob"),
     Works(Api.GENERATE, "logprob_start_len top_logprobs_num token_ids_logprob return_text_in_logprobs image_data"),
     Works(Api.GENERATE | OPENAI, "return_routed_experts routed_experts_start_len"),
+    Works(Api.GENERATE, "external_trace_header"),
     Works(Api.GENERATE | Api.CHAT, "return_indexer_topk return_sampling_mask"),
     Works(Api.SAMPLING, "max_new_tokens min_new_tokens sampling_seed"),
     Works(SAMPLED, "temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logit_bias"),
@@ -115,8 +116,8 @@ TABLE: tuple[Row, ...] = (
     Inert(ALL, "request_id session_id conversation_id user safety_identifier custom_labels", "a label"),
     Inert(Api.CHAT | Api.MESSAGES, "metadata", "a label"),
     Inert(Api.TOKENIZE | Api.DETOKENIZE, "model", "a label"),
-    Inert(Api.GENERATE, "external_trace_header received_time http_worker_ipc", "a label"),
-    Inert(ALL, "priority kv_hints service_tier speed prediction", "a hint on speed"),
+    Inert(Api.GENERATE, "received_time http_worker_ipc", "a label"),
+    Inert(ALL, "kv_hints service_tier speed prediction", "a hint on speed"),
     Inert(ALL, "bootstrap_pair_key decode_tp_size disagg_prefill_dp_rank", "the two servers tell each other"),
     Inert(CHATS, "prompt_cache_key prompt_cache_retention cache_control diagnostics", "every prefix is cached"),
     Inert(CHATS, "prompt_cache_options.mode prompt_cache_options.ttl", "every prefix is cached"),

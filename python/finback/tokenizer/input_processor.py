@@ -70,6 +70,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     bootstrap_host: Host | list[Host | None] | None = None
     bootstrap_port: Port | list[Port | None] | None = None
     bootstrap_room: Number | list[Number | None] | None = None
+    priority: Any = None  # these two are checked only by a server that uses them
+    external_trace_header: Any = None
     image_data: Any = None  # under `Engine` it need not be JSON
 
     @property

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -31,15 +31,22 @@ from finback.tokenizer.images.sources import Source, is_remote
 from finback.tokenizer.input_processor import GenerateRequest, InputProcessor
 from finback.tokenizer.limits import PIXEL_BYTES, SERVER_IMAGE_BYTES, SERVER_SEQUENCES, SERVER_TOKENS, Quota
 from finback.tokenizer.peers import Peers
+from finback.tokenizer.priorities import with_priorities
 from finback.tokenizer.request_log import RequestLog
 from finback.tokenizer.reservation import Reservation
 from finback.tokenizer.state_cache import StateCache
+
+if TYPE_CHECKING:
+    from finback.tokenizer.tracing import Tracing
 
 POLL_SECONDS = 0.01
 WIND_DOWN_SECONDS = 5.0  # for which sequences that have ended here may still have steps in flight
 # SGLang's flags of which finback has one setting.
 FIXED = {"schedule_policy": "fcfs", "tokenizer_mode": "auto"}
-INTERNAL = ("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "vision", "keys", "storage")
+INTERNAL = (
+    *("model", "tokenizer_folder", "request_seed", "engram_placement", "speculation", "vision"),
+    *("keys", "storage", "tls", "tracing"),
+)
 
 
 class Sender(NamedTuple):
@@ -56,6 +63,15 @@ class Sender(NamedTuple):
         return Quota(is_limited=True, defers_bulk=self.defers_bulk)
 
 
+def start_tracing(config: Config) -> "Tracing | None":
+    """Whoever gets one must close it, after the last request has ended."""
+    if config.tracing is None:
+        return None
+    from finback.tokenizer.tracing import Tracing
+
+    return Tracing(config)
+
+
 @dataclass(frozen=True)
 class TokenizerManager:
     config: Config
@@ -67,11 +83,14 @@ class TokenizerManager:
     image_loader: ImageLoader
     state_cache: StateCache
     start_up_seconds: float
+    tracing: "Tracing | None"
     grammar_sandbox: GrammarSandbox = field(default_factory=GrammarSandbox)
     _flushing: asyncio.Lock = field(default_factory=asyncio.Lock)  # holds back health probes
 
     @classmethod
-    async def start(cls, config: Config, client: SchedulerClient) -> "TokenizerManager":
+    async def start(
+        cls, config: Config, client: SchedulerClient, tracing: "Tracing | None" = None
+    ) -> "TokenizerManager":
         """Loads the tokenizer while the worker loads the model."""
         started = time.monotonic()
         codec = None if config.skip_tokenizer_init else await asyncio.to_thread(Codec, Path(config.tokenizer_folder))
@@ -84,7 +103,7 @@ class TokenizerManager:
         except ServingError as error:
             raise StartupError(client.failure or str(error)) from None
         image_loader, seconds = ImageLoader(config, limits.max_request_tokens), time.monotonic() - started
-        return cls(config, client, limits, codec, chat_encoder, processor, image_loader, state_cache, seconds)
+        return cls(config, client, limits, codec, chat_encoder, processor, image_loader, state_cache, seconds, tracing)
 
     async def submit(
         self,
@@ -104,6 +123,7 @@ class TokenizerManager:
         canvases = await self.load_images(sources, quota, sender, is_batch=request.is_batch) if any(sources) else []
         check = partial(self.processor.process, request, constraint, quota, canvases, is_cumulative=is_cumulative)
         reqs = check() if request.is_small and not (constraint or canvases) else await asyncio.to_thread(check)
+        reqs = with_priorities(self.config, request, reqs)
         if sender:
             sender.reservation.take(SERVER_SEQUENCES, len(reqs))
             sender.reservation.take(SERVER_TOKENS, sum(req.message.num_prompt_tokens for req in reqs))
@@ -123,7 +143,8 @@ class TokenizerManager:
         log = None
         if self.config.log_requests:
             log = await asyncio.to_thread(RequestLog, self.config, self.codec, reqs, sender and sender.request_id)
-        return self.client.submit(reqs, self.codec, log)
+        trace = self.tracing.follow(reqs, request.external_trace_header) if self.tracing else None
+        return self.client.submit(reqs, self.codec, log, trace)
 
     async def _foresee_bulk(self, request: GenerateRequest, sources: list[list[Source]], sender: Sender) -> None:
         """Finds out before any download whether the request is for the last lane, which would download again."""
@@ -205,6 +226,7 @@ class TokenizerManager:
             **speculation_flags(config.speculation, config.model_path),
             "enable_dp_attention": config.attn_dp_size > 1,
             "enable_mixed_chunk": True,
+            "enable_trace": config.tracing is not None,
             "engram_config": {"placement": config.engram_placement},
             "cuda_graph_backend_decode": "full" if config.cuda_graph_bs_decode else "disabled",
             "cuda_graph_backend_prefill": "breakable" if config.cuda_graph_bs_prefill else "disabled",

@@ -56,7 +56,7 @@ def examples(api):
     values |= dict.fromkeys(("stream", "ignore_eos", "echo", "return_logprob", "require_reasoning", "logprobs"), True)
     values |= dict.fromkeys(("return_token_ids", "return_prompt_token_ids", "return_meta_info"), True)
     values |= dict.fromkeys(("reasoning_effort", "reasoning.effort", "output_config.effort"), "max")
-    values["routing_key"] = "a"
+    values |= {"routing_key": "a", "priority": 2}
     values |= {"routed_dp_rank": 0, "data_parallel_rank": 0, "repetition_penalty": 0.5, "logit_bias": {"5": 1}}
     values |= {"input_ids": [70], "tokens": [70], "input": "b", "messages": [{"role": "user", "content": "b"}]}
     values |= {"sampling_params": {"max_new_tokens": 1, "sampling_seed": 1}, "stop_token_ids": [9], "stop_regex": "."}
@@ -105,7 +105,9 @@ def server(tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     shutil.copy(f"{TINY_V41}/tokenizer_config.json", folder)
     flags = "--tokenizer-path", folder, "--enable-return-routed-experts", "--enable-return-indexer-topk"
-    with launch_server(TINY_V41, *flags, command=parrot.COMMAND, env=parrot.ENV) as server:
+    with launch_server(
+        TINY_V41, *flags, "--enable-priority-scheduling", command=parrot.COMMAND, env=parrot.ENV
+    ) as server:
         yield server
         assert "Traceback" not in server.log()
 
@@ -148,6 +150,8 @@ def test_a_field_that_works_has_an_effect(server, api):
         if name == "image_data":  # needs a model with a tower, as in test_image_routes.py
             continue
         if name.startswith("bootstrap_"):  # needs two servers, as in test_disaggregation.py
+            continue
+        if name == "external_trace_header":  # needs a collector, as in test_tracing.py
             continue
         value, needs = cases[name]
         before = outcome(server, api, needs)

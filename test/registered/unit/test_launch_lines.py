@@ -74,7 +74,7 @@ def test_other_ways_to_ask_for_expert_parallelism(older, backend):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--a=hush", "--a could be --admin-api-key, "),
+        ("--a=hush", "--a could be .*--admin-api-key, "),
         ("--encoder-urls a b", "--encoder-urls; it has no separate server for the image tower"),
         ("--enable-deterministic-inference", "--enable-deterministic-inference; it has no"),
         ("--kv-cache-dtype bf16", "--kv-cache-dtype bf16 for DeepseekV41"),
@@ -90,7 +90,7 @@ def test_other_ways_to_ask_for_expert_parallelism(older, backend):
         ("--enable-pd-role-switch", "it has no way to change a server's role"),
         ("--lora-path a", "it has no LoRA"),
         ("--disaggregation-transfer-backend mori", "use mooncake, nixl"),
-        ("--ssl-keyfile-password hush", "it has no TLS"),
+        ("--ssl-keyfile-password hush", "--ssl-keyfile-password needs --ssl-certfile"),
         ("--api-kye hush", "did you mean --api-key"),
         ("-tp 2", "did you mean --tp"),
         ("--allowed-origins example.com", "--allowed-origins cannot be"),

@@ -193,6 +193,25 @@ class TieredTraffic(Traffic):
         self.abort(random.randint(0, 5))
 
 
+class RankedTraffic(Traffic):
+    """With priorities, on one pipeline stage or several."""
+
+    def __init__(self, seen, pp_size):
+        super().__init__(seen)
+        self.pp_size = pp_size
+
+    def simulate(self, pages, window_pages, fields):
+        simulation = Simulation(3, pages, window_pages, enable_priority_scheduling=True, pp_size=self.pp_size, **fields)
+        submit, random = simulation.submit, Random(pages)
+        simulation.submit = lambda *given: submit(*given, priority=random.choice([None, 0, 5, 20, 40]))
+        return simulation
+
+    def teardown(self):
+        super().teardown()
+        for group in self.simulation.scheduler.groups if self.simulation else ():
+            self.note(preemptions=group.state()["num_preemptions"])
+
+
 SETTINGS = settings(
     max_examples=100,
     stateful_step_count=30,
@@ -218,6 +237,12 @@ def explore(machines, num_examples, wanted):
 def test_traffic():
     events = ("aborts_before_a_token", "aborts_after_a_token", "hits", "retractions", "evictions")
     explore([Traffic], 100, list(product((None, "dspark", "mtp"), events)))
+
+
+@pytest.mark.slow
+def test_traffic_with_priorities():
+    machines = [partial(RankedTraffic, pp_size=pp_size) for pp_size in (1, 3)]
+    explore(machines, 30, list(product((None, "dspark", "mtp"), ["preemptions"])))
 
 
 @pytest.mark.parametrize("num_examples", [4, pytest.param(60, marks=pytest.mark.slow)])
