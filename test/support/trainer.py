@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import torch.distributed as dist
@@ -21,8 +22,12 @@ GROUP = "trainer"
 class Trainer:
     def __init__(self, process, backend, world_size, folder):
         self.process, self.tensors = process, unquantized(read_tensors(folder))
-        place = {"master_address": "127.0.0.1", "master_port": int(process.stdout.readline()), "rank_offset": 1}
-        self.group = place | {"world_size": world_size, "group_name": GROUP, "backend": backend}
+        self._fields = {"rank_offset": 1, "world_size": world_size, "group_name": GROUP, "backend": backend}
+
+    @cached_property
+    def group(self):
+        """Waits until the process has started."""
+        return self._fields | {"master_address": "127.0.0.1", "master_port": int(self.process.stdout.readline())}
 
     def send(self, names, *, num_sent=None):
         """Starts the broadcasts, or only the first of them, and returns the fields that announce them all."""

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
@@ -231,44 +231,46 @@ def test_a_trainers_group_updates_every_rank_and_may_die(backend, flags, tmp_pat
         monkeypatch.setenv(name, value)
     first = FAMILIES["v41"]["model_path"]
     trainers = partial(start_trainer, first, flags.get("tp_size", 1), backend, os.environ | {"NCCL_HOSTID": "trainer"})
-    with Engine(**FAMILIES["v41-dspark"] | SMALL | flags, enable_memory_saver=True) as engine:
+    with ExitStack() as stack:
+        waiting = [stack.enter_context(trainers()) for _ in range(3)]  # they start beside the server
+        engine = stack.enter_context(Engine(**FAMILIES["v41-dspark"] | SMALL | flags, enable_memory_saver=True))
         expected = bits(engine.generate(**asking(1)))
         assert engine.update_weights_from_disk(write_changed(first, tmp_path))[0]
         assert bits(engine.generate(**asking(1))) != expected
 
-        with trainers() as trainer:
-            names = sorted(trainer.tensors)
-            assert engine.init_weights_update_group(**trainer.group)[0]
-            wrong = trainer.send(names[:2]) | {"names": ["unknown", names[1]]}
-            assert "no tensor unknown" in engine.update_weights_from_distributed(**wrong)[1]
-            engine.pause_generation()
-            assert engine.update_weights_from_distributed(**trainer.send(names[:50]))[0]
-            threading.Timer(1, trainer.process.kill).start()
-            assert "has failed" in engine.update_weights_from_distributed(**trainer.send(names[50:], num_sent=9))[1]
-            engine.continue_generation()
+        trainer = waiting.pop()
+        names = sorted(trainer.tensors)
+        assert engine.init_weights_update_group(**trainer.group)[0]
+        wrong = trainer.send(names[:2]) | {"names": ["unknown", names[1]]}
+        assert "no tensor unknown" in engine.update_weights_from_distributed(**wrong)[1]
+        engine.pause_generation()
+        assert engine.update_weights_from_distributed(**trainer.send(names[:50]))[0]
+        threading.Timer(1, trainer.process.kill).start()
+        assert "has failed" in engine.update_weights_from_distributed(**trainer.send(names[50:], num_sent=9))[1]
+        engine.continue_generation()
         with pytest.raises(RuntimeError, match="incomplete until an update brings"):
             engine.generate(**asking())
 
-        with trainers() as trainer:
-            assert engine.init_weights_update_group(**trainer.group)[0]
-            engine.release_memory_occupation(["weights"])
-            # Unless that is received, its broadcasts hold up the trainer, and are taken for those of the next call.
-            assert "resume it first" in engine.update_weights_from_distributed(**trainer.send(names[-3:]))[1]
-            engine.resume_memory_occupation()
-            assert engine.begin_weight_update()[0]
-            for bucket in (names[:50], names[50:]):
-                assert engine.update_weights_from_distributed(**trainer.send(bucket), weight_version="7")[0]
-            assert engine.end_weight_update()[0] and engine.destroy_weights_update_group("trainer")[0]
+        trainer = waiting.pop()
+        assert engine.init_weights_update_group(**trainer.group)[0]
+        engine.release_memory_occupation(["weights"])
+        # Unless that is received, its broadcasts hold up the trainer, and are taken for those of the next call.
+        assert "resume it first" in engine.update_weights_from_distributed(**trainer.send(names[-3:]))[1]
+        engine.resume_memory_occupation()
+        assert engine.begin_weight_update()[0]
+        for bucket in (names[:50], names[50:]):
+            assert engine.update_weights_from_distributed(**trainer.send(bucket), weight_version="7")[0]
+        assert engine.end_weight_update()[0] and engine.destroy_weights_update_group("trainer")[0]
         reply = engine.generate(**asking(1))
         assert bits(reply) == expected and reply["meta_info"]["weight_version"] == engine.get_weight_version() == "7"
 
-        with trainers() as trainer:
-            assert engine.init_weights_update_group(**trainer.group)[0] and engine.begin_weight_update()[0]
-            assert engine.update_weights_from_distributed(**trainer.send(["norm.weight"]))[0]
-            with pytest.raises(RequestError, match="selector"):
-                engine.update_weights_from_distributed(**trainer.send(names[:2]), selector="none")
-            assert "there is no group" in engine.destroy_weights_update_group("trainer")[1]
-            assert "brings norm.weight" in engine.end_weight_update()[1]
+        trainer = waiting.pop()
+        assert engine.init_weights_update_group(**trainer.group)[0] and engine.begin_weight_update()[0]
+        assert engine.update_weights_from_distributed(**trainer.send(["norm.weight"]))[0]
+        with pytest.raises(RequestError, match="selector"):
+            engine.update_weights_from_distributed(**trainer.send(names[:2]), selector="none")
+        assert "there is no group" in engine.destroy_weights_update_group("trainer")[1]
+        assert "brings norm.weight" in engine.end_weight_update()[1]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ from finback.parallel.environment import LOOPBACK
 from finback.parallel.votes import cause_of
 from finback.worker.control.arrivals import ControlError
 
-_ERROR_HANDLING, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+# Such a group has no watchdog thread. At a trainer's death, that would end this process or hold it for minutes.
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
+_MAX_IN_FLIGHT = 16  # broadcasts. Each must be aborted if the trainer dies, and a full queue would block for good
 
 
 class TrainerGroups:
@@ -52,7 +54,7 @@ class TrainerGroups:
             return
         rank, size = command.rank_offset + members.index(self._rank), command.world_size
         store = dist.TCPStore(command.master_address, command.master_port, size, timeout=self._timeout)
-        os.environ.setdefault(_ERROR_HANDLING, _CLEAN_UP_ONLY)  # or a trainer's death would end this process
+        os.environ[_BLOCKING_WAIT] = "1"  # the ranks' own groups are all made by now
         group, _ = distributed_c10d._new_process_group_helper(
             size, rank, [], command.backend, dist.PrefixStore(name, store), group_name=name, timeout=self._timeout
         )
@@ -88,8 +90,9 @@ class TrainerGroups:
                 torch.empty(size, dtype=torch.uint8, device=device)
                 for size in ([sum(sizes)] if command.load_format else sizes)
             ]
-            for work in [group.broadcast(buffer, 0) for buffer in buffers]:
-                work.wait(self._timeout)
+            for first in range(0, len(buffers), _MAX_IN_FLIGHT):
+                for work in [group.broadcast(buffer, 0) for buffer in buffers[first : first + _MAX_IN_FLIGHT]]:
+                    work.wait(self._timeout)
         except (RuntimeError, TypeError) as error:  # the latter for a size beyond 64 bits
             raise ControlError(f"the transfer has failed ({cause_of(error)}); make the group again") from None
         runs = buffers[0].split(sizes) if command.load_format else buffers
