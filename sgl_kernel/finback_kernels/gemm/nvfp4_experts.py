@@ -11,6 +11,7 @@ from finback_kernels.gemm.tilings import Lists
 from finback_kernels.gpu import nvrtc
 
 SOURCE = "nvfp4_experts.cu"
+_SHORT_INPUTS, _FEW_OUTPUTS = 512, 1024  # of the down projection under TP, and of its gate and up
 
 
 class Problem(NamedTuple):
@@ -36,7 +37,6 @@ class Cut(NamedTuple):
     """How a launch is cut into blocks. The fields are the kernel's macros."""
 
     groups: int
-    products: int
     warps: int
     split: int
     ahead: int
@@ -44,7 +44,10 @@ class Cut(NamedTuple):
 
 
 def fits(call: Call) -> bool:
-    return call.weight.format is Format.Q4C and call.lists is not None and call.weight.num_outputs % 16 == 0
+    """The kernel counts pieces of 16 bytes in 32 bits."""
+    weight = call.weight
+    is_served = weight.format is Format.Q4C and call.lists is not None
+    return is_served and weight.num_outputs % 16 == 0 and weight.data.nbytes < 2**36
 
 
 def _mean_tokens(weight: Matrix, lists: Lists) -> float:
@@ -52,10 +55,19 @@ def _mean_tokens(weight: Matrix, lists: Lists) -> float:
 
 
 def choose_cut(weight: Matrix, lists: Lists) -> Cut:
-    mean, is_short = _mean_tokens(weight, lists), weight.num_inputs <= 512
-    if mean <= 2:
-        return Cut(1, 2, 4, 1, 3, 4) if is_short else Cut(1, 2, 4, 4, 2, 4)
-    return Cut(2, 2, 4, 2, 1, 4) if mean <= 12 else Cut(6, 2, 4, 1, 1, 3)
+    """A tile holds nearly every expert's tokens, since a second tile would widen the weights again."""
+    mean = _mean_tokens(weight, lists)
+    if mean > 12:
+        return Cut(groups=6, warps=4, split=1, ahead=2, blocks=3)
+    groups = 1 if mean <= 2 else 2
+    if weight.num_inputs <= _SHORT_INPUTS:
+        return Cut(groups, warps=4, split=1, ahead=2, blocks=6 - groups)
+    if weight.num_outputs <= _FEW_OUTPUTS and groups == 1:
+        is_one_wave = len(lists.factors) == 1
+        return (
+            Cut(1, warps=8, split=8, ahead=2, blocks=2) if is_one_wave else Cut(1, warps=4, split=4, ahead=2, blocks=4)
+        )
+    return Cut(groups, warps=4, split=2, ahead=2, blocks=4)
 
 
 def nvfp4_experts(x: Rows, weight: Matrix, out: Tensor, lists: Lists, limit: float | None) -> None:
@@ -83,6 +95,6 @@ def nvfp4_experts(x: Rows, weight: Matrix, out: Tensor, lists: Lists, limit: flo
         limit=limit or 0.0,
     )
     num_tiles = max(round(_mean_tokens(weight, lists) / (8 * cut.groups)), 1)
-    num_rows = 16 * cut.products * cut.warps // cut.split
+    num_rows = 32 * cut.warps // cut.split
     grid = num_tiles, cdiv(weight.num_outputs, num_rows), min(batch, lists.factors.numel())
     kernel.launch(grid, 32 * cut.warps, 0, problem)
