@@ -57,10 +57,10 @@ class DeepseekV41:
         writers = [self.borrowed] if self.borrowed else []
         writers += [layer.compressor.writer for layer in self.layers if layer.compressor]
         numbered = enumerate(heads, self.stage.layers.start)
-        return Cache(
-            windows={index: each.declare_window(pools.window(index)) for index, each in numbered},
-            compressed={writer.source: writer.declare_cache(pools) for writer in writers},
-        )
+        # Other servers know a layer's tensors by their order. A stage may borrow these alone, so they come first.
+        compressed = {writer.source: writer.declare_cache(pools) for writer in writers}
+        windows = {index: each.declare_window(pools.window(index)) for index, each in numbered}
+        return Cache(windows=windows, compressed=compressed)
 
     def declare_crossing(self, cut: int) -> Crossing:
         hf_config, shared = self.common.hf_config, {}

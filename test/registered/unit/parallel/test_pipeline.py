@@ -69,6 +69,10 @@ def test_v41_with_a_stage_for_each_layer(start):
 
     assert layers_in(Pool.MAIN) == [[], [], [2], [2], [4], [5], [5], [5], [5]]
     assert layers_in(Pool.WINDOW) == [[0], [1], [2], [2, 3], [4], [5], [6], [7], [8, 9, 10, 11]]
+    by_form = {}  # which names a tensor to other servers, so a copy must have its source's
+    for cache in (worker.runner.kv_cache for worker in pipeline.workers):
+        for column, paged in zip(cache.columns(), cache.declared, strict=True):
+            assert by_form.setdefault(column.form, paged.pages)[1:].equal(paged.pages[1:]), column
     for layer, worker in enumerate(pipeline.workers[1:-1], 1):
         others = {part.name for part in worker.slots.parts() if not part.name.startswith(f"layers.{layer}.")}
         assert len(others) == (3 if layer in (3, 6, 7) else 0), others  # a borrowed cache's norms and key projection
