@@ -177,7 +177,7 @@ def record_launches(number, every_size):
         def __init__(self, constants, name):
             self.constants, self.name = constants, name
 
-        def launch(self, grid, threads, shared_bytes, *arguments, cluster=1):
+        def launch(self, grid, threads, shared_bytes, *arguments, cluster=1, most_shared=False):
             assert shared_bytes <= CARDS[number].shared_bytes, f"{self.file} takes too much shared memory"
             layouts.setdefault((self.file, self.name, assertions(self.name, arguments)), self.constants)
 

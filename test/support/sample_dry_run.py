@@ -38,7 +38,7 @@ def report_launches(listen):
         def __init__(self, cubin, name):
             self.constants = cubin
 
-        def launch(self, grid, threads, shared_bytes, *arguments, cluster=1):
+        def launch(self, grid, threads, shared_bytes, *arguments, cluster=1, most_shared=False):
             listen(self.file, (f"{self.file} {self.constants}", threads, shared_bytes, cluster))
 
     nvrtc.Kernel, nvrtc.compile_cubin = Kernel, lambda file, constants: (constants, "")

@@ -56,7 +56,7 @@ def tiled_gemm(
     if tiling.consumers == 1:
         threads = 192 + 32 * (dispatches - (quantizes and window is None))
         grid = split, num_units, num_tiles // num_units
-        kernel.launch(grid, threads, shared_bytes, *structs, window or absent(Window), cluster=split)
+        kernel.launch(grid, threads, shared_bytes, *structs, window or absent(Window), cluster=split, most_shared=True)
     else:
         boxes = [nvrtc.TensorMap(problem.x.view(torch.bfloat16), tiling.tokens)] if is_dense else []
         num_blocks = min(num_tiles, nvrtc.num_sms(out.device))

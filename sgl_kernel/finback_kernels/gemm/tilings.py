@@ -166,7 +166,7 @@ def _experts_tiling(weight: Matrix, mean: float) -> Tiling | None:
 def _routed_stages(weight: Matrix, num_waves: float, tokens: int, gated: bool) -> int:
     if num_waves <= 1:
         return 5
-    if weight.format is not Format.Q4I or weight.num_inputs <= _SHORT_INPUTS or (num_waves <= 1.5 and not gated):
+    if weight.format is not Format.Q4I or weight.num_inputs <= _SHORT_INPUTS:
         return 4
     return 8 if gated and num_waves > 4 and tokens < 64 else 6  # two blocks must fit an SM
 
@@ -188,4 +188,5 @@ def _dense_split(weight: Matrix, num_tiles: int, tokens: int) -> int:
 def _dense_stages(weight: Matrix, num_waves: float, tokens: int) -> int:
     if num_waves > 1:
         return 5 if tokens == 8 else 4
-    return 8 if tokens == 8 and len(weight.data) > 1 else 5  # the output groups fill their rings during attention
+    # The output groups fill their rings during attention. With more stages, the output projection could not start.
+    return 6 if tokens == 8 and len(weight.data) > 1 else 5

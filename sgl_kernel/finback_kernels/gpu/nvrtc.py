@@ -136,7 +136,7 @@ class Kernel:
     def __init__(self, cubin: bytes, name: str) -> None:
         self._module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))
-        self._allowed_shared_bytes = 0
+        self._allowed_shared_bytes, self._has_most_shared = 0, False
         self._dependent = driver.CUlaunchAttribute()
         self._dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._dependent.value.programmaticStreamSerializationAllowed = 1
@@ -165,8 +165,17 @@ class Kernel:
         shared_bytes: int,
         *args: Argument | TensorMap,
         cluster: int = 1,
+        most_shared: bool = False,
     ) -> None:
-        """See `gpu.arguments` for the types. Clusters lie along x."""
+        """See `gpu.arguments` for the types. Clusters lie along x.
+
+        An SM divides its memory between L1 and shared memory only while it is idle. With `most_shared`, this kernel
+        leaves it divided so that the blocks of the next have room to start beside its own.
+        """
+        if most_shared and not self._has_most_shared:
+            carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            _checked(driver.cuFuncSetAttribute(self._function, carveout, 100))
+            self._has_most_shared = True
         for watcher in watchers:
             watcher(self.file, (self, threads, shared_bytes, cluster))
         config = self._configure(grid, threads, shared_bytes)

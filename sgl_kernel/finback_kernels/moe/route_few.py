@@ -65,4 +65,4 @@ def launch(x: Tensor, gate: Gate, num_live: Tensor, usage: Tensor, routing: Rout
         normalize=gate.normalize,
         scale=gate.scale,
     )
-    kernel.launch((num_teams * num_scorers + 1,), _THREADS, 0, problem)
+    kernel.launch((num_teams * num_scorers + 1,), _THREADS, 0, problem, most_shared=True)
