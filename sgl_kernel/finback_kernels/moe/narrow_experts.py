@@ -37,11 +37,14 @@ def fits(x: Rows, lists: Lists, experts: Experts) -> bool:
 
 
 def choose_tiling(lists: Lists, experts: Experts) -> Tiling:
-    """Of the gate and up projection."""
+    """Of the gate and up projection. Few tiles are split as far as one wave holds, of three blocks on each SM."""
     gate_up = experts.gate_up
     num_tiles, num_sms = _num_teams(lists, experts) * gate_up.data.shape[1], nvrtc.num_sms(gate_up.data.device)
-    split, stages = (2, 6) if 2 * num_tiles <= 3 * num_sms else (2, 5) if num_tiles <= 4 * num_sms else (1, 4)
-    return Tiling(_TOKENS, 1, stages, split if gate_up.num_inputs >= 1280 else 1, once=True, holds=True)
+    if (most := 3 * num_sms // num_tiles) > 1:
+        split, stages = min(most, 3), 6
+    else:
+        split, stages = 2 if num_tiles <= 4 * num_sms else 1, 5
+    return Tiling(_TOKENS, 1, stages, max(min(split, gate_up.num_inputs // 640), 1), once=True, holds=True)
 
 
 def launch(x: Rows, lists: Lists, experts: Experts) -> Tensor:
