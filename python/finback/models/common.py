@@ -16,6 +16,7 @@ HfConfig = TypeVar("HfConfig")
 class Common(Generic[HfConfig]):
     hf_config: HfConfig
     side: SideStream
+    second_side: SideStream  # forked from the first
     expert_usage: Tensor  # what the routers count in
     quantize: bool
 
@@ -29,4 +30,4 @@ class Common(Generic[HfConfig]):
 
 def make_common(hf_config: HfConfig, root: Allocator) -> Common[HfConfig]:
     usage = torch.zeros(2, dtype=torch.int64, device=root.device)
-    return Common(hf_config, SideStream(root.device), usage, root.quantize)
+    return Common(hf_config, SideStream(root.device), SideStream(root.device), usage, root.quantize)

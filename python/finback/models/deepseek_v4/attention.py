@@ -114,8 +114,8 @@ class Attention:
         if self.index_query is None:
             q, index_q = self.heads.queries(start.quantized, metadata, cache.window), None
         else:
-            latent, q = self.heads.project(start.quantized, metadata, cache.window)
-            index_q = linear(latent, self.index_query)
+            latent = self.heads.latent(start.quantized, metadata, cache.window)
+            q, index_q = self.heads.expand(latent), linear(latent, self.index_query)
         entries = cache.blocks[0].entries
         with side.join():
             head_weights = self.compressors.store(start.x, step, cache)

@@ -60,7 +60,7 @@ class Layer:
         return cls(
             attention_connection=OwnConnection.allocate(allocator, "attn", hf_config, quantize),
             attention=Attention.allocate(allocator.below("attn"), hf_config, role.ratio, quantize),
-            feed_forward=FeedForward(connection, moe, common.side, common.expert_usage),
+            feed_forward=FeedForward(connection, moe, common.side, common.second_side, common.expert_usage),
             side=common.side,
         )
 

@@ -1,6 +1,7 @@
 """V4.1's attention: a window of its own, and entries that an indexer selects from a source layer's compressed cache."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from finback.models.allocator import Allocator
 from finback.models.deepseek_v41.config import DeepseekV41Config, Role
+from finback.models.hyper.connections import Input
 from finback.models.hyper.heads import AttentionMetadata, Heads
 from finback.models.kv_cache import Pools
+from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.parallel.exchange import Output
 from finback_kernels.attention.sparse_attention import Keys
-from finback_kernels.formats import Format, Matrix, Records, Rows
+from finback_kernels.formats import Format, Matrix, Records
 from finback_kernels.gemm.linear import linear, plain_linear
 from finback_kernels.indexer.entries import Candidates, Queries, select_entries
 from finback_kernels.kv_cache.kv_store import CompressedCache, CompressorWeights, store_compressed
@@ -107,17 +110,14 @@ class Indexer:
             query, allocator.values("weights_proj.weight", num_heads, hf_config.hidden_size), hf_config, layer, quantize
         )
 
-    def select(
-        self, x: Tensor, latent: Rows, metadata: AttentionMetadata, keys: Records, blocks: Tensor | None
-    ) -> Selection:
+    def select(self, queries: Queries, metadata: AttentionMetadata, keys: Records, blocks: Tensor | None) -> Selection:
         hf_config, step = self.hf_config, metadata.step
-        queries = Queries(linear(latent, self.query), plain_linear(x, self.head_weights), metadata.compressed_rope)
         sequences = metadata.sequences(hf_config.compress_ratios[self.layer])
         chooses = self.layer == hf_config.candidate_source_layer_id
         if chooses:
-            blocks = step.positions.new_empty(len(x), hf_config.candidate_topk_blocks)
+            blocks = step.positions.new_empty(len(step.positions), hf_config.candidate_topk_blocks)
         candidates = None if blocks is None else Candidates(blocks, hf_config.candidate_block_size, chooses)
-        slots = step.positions.new_empty(len(x), hf_config.index_topk)
+        slots = step.positions.new_empty(len(step.positions), hf_config.index_topk)
         step.host.eagerly(
             select_entries, queries, keys, sequences, candidates, self.quantize, slots, step.top_k_provider
         )
@@ -141,20 +141,26 @@ class Attention:
         indexer = Indexer.allocate(allocator.below("indexer"), hf_config, layer, quantize) if role.indexes else None
         return cls(Heads.allocate(allocator, hf_config, role.ratio > 0, quantize), indexer, layer, role)
 
-    def project(self, x: Rows, metadata: AttentionMetadata, cache: Cache) -> tuple[Rows | None, Tensor]:
-        """Returns the query latent if the indexer needs it, and the queries."""
-        if self.indexer is None:
-            return None, self.heads.queries(x, metadata, cache.windows[self.layer])
-        return self.heads.project(x, metadata, cache.windows[self.layer])
-
-    def select(
-        self, x: Tensor, latent: Rows | None, metadata: AttentionMetadata, cache: Cache, selection: Selection
-    ) -> Selection:
-        """The selection in force from this layer on."""
-        if self.indexer is None or latent is None or self.role.source is None:
-            return selection
+    def prepare(
+        self, start: Input, metadata: AttentionMetadata, cache: Cache, selection: Selection, side: SideStream
+    ) -> tuple[Tensor, Selection]:
+        """Stores the window's KV. Returns the queries, and the selection in force from this layer on."""
+        heads, indexer, window = self.heads, self.indexer, cache.windows[self.layer]
+        if indexer is None or self.role.source is None:
+            return heads.queries(start.quantized, metadata, window), selection
+        side.fork()
+        latent = heads.latent(start.quantized, metadata, window)
+        index_q = linear(latent, indexer.query)
+        with side.join():
+            queries = Queries(index_q, plain_linear(start.x, indexer.head_weights), metadata.compressed_rope)
         keys = cache.compressed[self.role.source].keys
-        return self.indexer.select(x, latent, metadata, keys, selection.candidate_blocks)
+        select = partial(indexer.select, queries, metadata, keys, selection.candidate_blocks)
+        if not metadata.step.decoding:  # its graph breaks at the selection
+            return heads.expand(latent), select()
+        side.fork()
+        selection = select()
+        with side.join():
+            return heads.expand(latent), selection
 
     def attend(self, q: Tensor, metadata: AttentionMetadata, cache: Cache, selection: Selection) -> Output:
         entries = None

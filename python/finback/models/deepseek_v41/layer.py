@@ -69,7 +69,7 @@ class Layer:
             compressor=Compressor.allocate(own, hf_config, index, quantize) if role.source == index else None,
             attention_connection=HyperConnection.allocate(allocator, "attn", hf_config, quantize),
             attention=Attention.allocate(own, hf_config, index, quantize),
-            feed_forward=FeedForward(connection, moe, common.side, common.expert_usage),
+            feed_forward=FeedForward(connection, moe, common.side, common.second_side, common.expert_usage),
             side=common.side,
         )
 
@@ -87,7 +87,6 @@ class Layer:
     def attend(
         self, start: Input, metadata: AttentionMetadata, cache: Cache, selection: Selection
     ) -> tuple[Streams, Selection]:
-        latent, q = self.attention.project(start.quantized, metadata, cache)
-        selection = self.attention.select(start.x, latent, metadata, cache, selection)
+        q, selection = self.attention.prepare(start, metadata, cache, selection, self.side)
         attend = partial(self.attention.attend, q, metadata, cache, selection)
         return self.attention_connection.around(start, self.side, attend), selection

@@ -90,11 +90,12 @@ class HyperConnection:
 
 @dataclass(frozen=True)
 class FeedForward:
-    """The experts inside their hyper-connection. The shared one runs on the side stream, as does a missing mix."""
+    """The experts inside their hyper-connection. The shared one runs beside them, as does a missing mix."""
 
     connection: HyperConnection
     moe: Moe
     side: SideStream
+    second_side: SideStream
     expert_usage: Tensor
 
     def __call__(self, streams: Streams, step: Step) -> Streams:
@@ -102,6 +103,15 @@ class FeedForward:
         self.side.fork()
         routed = experts.run_routed(start.quantized, self.moe.route(start.x, step, self.expert_usage), step, self.side)
         with self.side.join():
-            mix = self.connection.mix(start)  # later it would find the multiprocessors full: 12 us a layer in V4
-            shared = experts.run_shared(start.quantized)
+            mix, shared = self._run_aside(start)
         return Streams(start.streams.values, mix, *experts.combine(shared, routed))
+
+    def _run_aside(self, start: Input) -> tuple[Tensor | MixSums, Tensor]:
+        """The mix and the shared expert. Whichever starts after the routed experts finds the multiprocessors full."""
+        experts = self.moe.experts
+        if start.mix is not None or experts.shared_is_split:  # a slice is short, and would only slow the router
+            return self.connection.mix(start), experts.run_shared(start.quantized)
+        self.second_side.fork()
+        shared = experts.run_shared(start.quantized)
+        with self.second_side.join():
+            return self.connection.mix(start), shared

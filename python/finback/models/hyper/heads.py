@@ -114,13 +114,16 @@ class Heads:
         latents, eps = linear(x, self.latents), self.hf_config.rms_norm_eps
         return store_window(latents, self.q_norm, self.kv_norm, rope, window, step.window_slots, eps, self.quantize)
 
-    def project(self, x: Rows, metadata: AttentionMetadata, window: Records) -> tuple[Rows, Tensor]:
-        """Stores the window's KV. Returns the query latent, and the queries [T, H, Dh] before RoPE."""
-        latent = self.store(x, metadata.step, self._rope(metadata), window)
-        return latent, linear(latent, self.query).unflatten(1, (len(self.sink), -1))
+    def latent(self, x: Rows, metadata: AttentionMetadata, window: Records) -> Rows:
+        """`store` for the step's own tokens."""
+        return self.store(x, metadata.step, self._rope(metadata), window)
+
+    def expand(self, latent: Rows) -> Tensor:
+        """The queries [T, H, Dh] before RoPE."""
+        return linear(latent, self.query).unflatten(1, (len(self.sink), -1))
 
     def queries(self, x: Rows, metadata: AttentionMetadata, window: Records) -> Tensor:
-        """`project` for a layer without an indexer, which needs no latent."""
+        """`latent` and `expand`, for a layer without an indexer, which needs no latent."""
         weights = QueryWeights(self.q_norm, self.kv_norm, self.hf_config.rms_norm_eps, self.query)
         latents, slots = linear(x, self.latents), metadata.step.window_slots
         q = project_queries(latents, weights, self._rope(metadata), window, slots, self.quantize)
