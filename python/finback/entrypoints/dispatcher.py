@@ -2,11 +2,11 @@
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import Awaitable, Callable
-from contextlib import closing, nullcontext
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -16,20 +16,24 @@ from starlette.types import Receive, Scope, Send
 from finback.entrypoints.access import Access, check_access, training_access
 from finback.entrypoints.body import parse_body, receive_body
 from finback.entrypoints.forwarding import ForwardedResponse
+from finback.entrypoints.replies import Json
 from finback.entrypoints.serving_base import (
     ANTHROPIC_PATH,
     RequestContext,
+    describe_error,
     error_response,
     run_by_size,
     until_disconnect,
 )
 from finback.entrypoints.tracking import HttpCounts, metadata_of
 from finback.errors import RequestError, ServingError
+from finback.messages.requests import Finish, Refused
 from finback.tokenizer.ledger import DRAINING, WORKING
 from finback.tokenizer.limits import LANE_BYTES, BulkRequestError
 from finback.tokenizer.manager import Sender, TokenizerManager
 from finback.tokenizer.peers import Peers
 from finback.tokenizer.reservation import Reservation
+from finback.tokenizer.rooms import rooms_in
 
 # Large bodies take turns, which bounds the tokenizer's memory and leaves threads for the small ones.
 NUM_LARGE_AT_ONCE = 4
@@ -84,7 +88,7 @@ class Dispatcher:
         try:
             manager = self._admit(http, route.access)
             if is_late:
-                raise ServingError("the server is stopping, and takes no new requests")
+                await _refuse_late(manager, http, reservation)
             pieces = await receive_body(http, None if self._peers.lane else reservation) if route.has_body else []
             if (lane := bisect_left(LANE_BYTES, sum(map(len, pieces)))) <= self._peers.lane:
                 try:
@@ -110,7 +114,8 @@ class Dispatcher:
             routing_key = metadata.routing_key or body.get("routing_key")
             routing_key = ascii(routing_key[:MAX_ROUTING_KEY]) if routing_key and isinstance(routing_key, str) else ""
             sender = Sender(reservation, metadata.request_id, routing_key, defers_bulk, until_gone)
-            return await route.handler(RequestContext(manager, http, body, len(data), sender, self._peers))
+            with _telling_other_half(manager, body):
+                return await route.handler(RequestContext(manager, http, body, len(data), sender, self._peers))
 
     async def answer_stray(self, http: Request, miss: Exception) -> Response:
         """For an unknown path or method, which only the holder of the key learns of."""
@@ -134,6 +139,30 @@ class Dispatcher:
         access = training_access(self.manager.config, http.headers) if access == "training" else access
         check_access(self.manager.config.keys, access, http.headers, takes_x_api_key=is_anthropic)
         return self.manager
+
+
+async def _refuse_late(manager: TokenizerManager, http: Request, reservation: Reservation) -> NoReturn:
+    """Only a prefill or a decode server reads the body, for its rooms."""
+    body: Json = {}
+    if manager.config.disaggregation_mode != "null":
+        with suppress(RequestError, ServingError, BulkRequestError):
+            data = b"".join(await receive_body(http, reservation))
+            body = await run_by_size(len(data), parse_body, data, True) if len(data) <= LANE_BYTES[1] else {}
+    with _telling_other_half(manager, body):
+        raise ServingError("the server is stopping, and takes no new requests")
+
+
+@contextmanager
+def _telling_other_half(manager: TokenizerManager, body: Json) -> Iterator[None]:
+    """If this half of a request is refused, the other would wait out its timeout, and a router for that."""
+    try:
+        yield
+    except (RequestError, ServingError) as error:
+        if (mode := manager.config.disaggregation_mode) != "null" and (rooms := rooms_in(manager.config, body)):
+            details = describe_error(error)
+            reason = f"The {mode} server has refused the request: {details['message']}"
+            manager.client.pass_on(Refused(rooms, Finish("abort", reason, details["code"])))
+        raise
 
 
 @dataclass(frozen=True)

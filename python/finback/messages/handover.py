@@ -162,7 +162,14 @@ class Leave(Struct, frozen=True, tag=True):
     finish: Finish
 
 
-ToPrefill = Hello | Beat | Open | Want | Taken | Leave
+class Absent(Struct, frozen=True, tag=True):
+    """In place of `Open`: the decode server has refused the request with this room number."""
+
+    number: int
+    finish: Finish
+
+
+ToPrefill = Hello | Beat | Open | Want | Taken | Leave | Absent
 ToDecode = Welcome | Beat | Bye | Met | Parcel | Done | Leave
 
 

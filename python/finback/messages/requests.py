@@ -233,6 +233,13 @@ class Decoded(Struct, frozen=True, array_like=True, tag=1):
         )
 
 
+class Refused(Struct, frozen=True, tag=True):
+    """One half of a request was refused before it was queued. The other ends with `finish`, and need not wait."""
+
+    rooms: list[Room]  # each stands for all the sequences with its number
+    finish: Finish
+
+
 class Outputs(Struct, frozen=True, tag=True):
     items: list[Output | Decoded]
 
@@ -243,5 +250,5 @@ class Reply(Struct, frozen=True, tag=True):
 
 
 Query = FlushCache | GetState | StartProfile | StopProfile
-ToScheduler = Generate | Abort | GetProgress | Compile | Control | Query
+ToScheduler = Generate | Abort | Refused | GetProgress | Compile | Control | Query
 ToTokenizer = Ready | Failed | Outputs | Reply | Status

@@ -26,6 +26,7 @@ from finback.messages.requests import (
     GetProgress,
     GetState,
     Query,
+    Refused,
     Reply,
     Room,
     StartProfile,
@@ -191,6 +192,9 @@ class Service:
                 if self._handover:
                     self._handover.abort(keys)
                 self._controller.abort(keys)
+            case Refused():
+                assert self._handover is not None
+                self._handover.pass_on(message)
             case Control():
                 self._controller.accept(message)
             case GetProgress(key):

@@ -20,6 +20,7 @@ from finback.messages.requests import (
     Outputs,
     Query,
     Ready,
+    Refused,
     Reply,
 )
 from finback.tokenizer.children import SchedulerLink
@@ -191,6 +192,10 @@ class SchedulerClient:
         reqs = [sequence.req for sequence, job in self._open.values() if not job.is_probe]
         if keys := [req.message.key for req in reqs if rid in (None, req.rid, *req.parent_rids)]:
             self._send(Abort(keys))
+
+    def pass_on(self, refused: Refused) -> None:
+        if not self.closed.is_set():
+            self._send(refused)
 
     def attach(self, index: int) -> None:
         """Has the scheduler serve that tokenizer process too."""

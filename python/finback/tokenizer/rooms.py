@@ -1,8 +1,9 @@
 """Gives each sequence of a request its room, in which its prefill half and its decode half meet."""
 
-from typing import Annotated, TypeVar
+from itertools import islice
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta
+from msgspec import Meta, ValidationError, convert
 from msgspec.structs import replace
 
 from finback.config import Config
@@ -19,6 +20,8 @@ Host = Annotated[
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Value = TypeVar("Value")
+
+MAX_REFUSED_ROOMS = 1024  # of one request. Once one of its sequences ends with an error, all do
 
 
 def assign_rooms(
@@ -48,9 +51,29 @@ def assign_rooms(
             _check_host(host)
         else:
             req = replace(req, logprob_start=None)  # the decode side's reply has the prompt's logprobs
-        room = Room((host or "").strip("[]"), port or DEFAULT_BOOTSTRAP_PORT, number, sequence)
+        room = _room(host, port, number, sequence)
         placed.append(replace(req, message=replace(req.message, room=room)))
     return placed
+
+
+def rooms_in(config: Config, body: dict[str, Any]) -> list[Room]:
+    """Of a request that may be at fault anywhere, so that its sequences are unknown. None if its rooms are."""
+    given = [body.get(field) for field in ("bootstrap_host", "bootstrap_port", "bootstrap_room")]
+    columns = [value if isinstance(value, list) else [value] * MAX_REFUSED_ROOMS for value in given]
+    rooms: dict[int, Room] = {}
+    try:
+        for row in islice(zip(*columns, strict=False), MAX_REFUSED_ROOMS if list in map(type, given) else 1):
+            host, port, number = convert(row, tuple[Host | None, Port | None, Number])
+            if config.disaggregation_mode == "decode":
+                _check_host(host)
+            rooms[number] = _room(host, port, number, 0)
+    except (ValidationError, UnicodeError, RequestError):
+        return []
+    return list(rooms.values())
+
+
+def _room(host: str | None, port: int | None, number: int, sequence: int) -> Room:
+    return Room((host or "").strip("[]"), port or DEFAULT_BOOTSTRAP_PORT, number, sequence)
 
 
 def _is_given(value: object) -> bool:

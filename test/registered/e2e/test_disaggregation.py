@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
+from finback.scheduler.handover.side import TICK_SECONDS
 from support import oracle
 from support.fleet import free_port, is_at_rest, launch_router, new_room
 from support.processes import children_of, frozen
@@ -188,6 +189,21 @@ def test_bad_halves_are_named(pair):
         assert_fails(pair.decode.http.post("/generate", json=request | room | fields), status, cause)
 
 
+@pytest.mark.parametrize("names", [("prefill", "decode"), ("decode", "prefill")])
+def test_a_half_that_is_refused_ends_the_other_with_its_cause(pair, names):
+    refusing, other = (getattr(pair, name) for name in names)
+    body = short_request([[5, 6], [7]]) | new_room(pair.port)
+    bad = body | {"sampling_params": {"top_k": 0}}
+    assert_fails(refusing.http.post("/generate", json=bad), 400, "top_k")
+    assert_fails(other.http.post("/generate", json=body), 400, f"{names[0]} server has refused the request: top_k")
+    for server in (pair.decode, pair.prefill):  # which leaves the room free, as the first refusal has
+        assert_fails(server.http.post("/generate", json=bad), 400, "top_k")
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(other.http.post, "/generate", json=body)
+        time.sleep(2 * TICK_SECONDS)
+        assert refusing.http.post("/generate", json=body).is_success and first.result().is_success
+
+
 def test_a_half_that_is_alone_ends_and_holds_nothing(pair):
     bodies = [short_request(random_ids(40)) | new_room(pair.port) for _ in range(2)]
     with ThreadPoolExecutor(2) as threads:
@@ -265,6 +281,18 @@ def test_a_killed_server_costs_its_peer_one_request(pair, index):
                 process.kill()
             assert futures[1 - index].result(4 * TIMEOUT).status_code == 503
     pair.assert_serves()
+
+
+@pytest.mark.slow
+def test_a_server_that_is_stopping_lets_no_half_wait(pair):
+    with start_decode() as started, started.when_ready() as stopping:
+        doomed = Pair(pair.prefill, stopping, pair.port)
+        with in_mid_transfer(doomed) as futures, frozen(worker_of(stopping)):
+            stopping.process.terminate()
+            wait_until(lambda: stopping.http.post("/generate", json={}).status_code == 503)
+            for response in doomed.post("/generate", short_request([5, 6])):
+                assert_fails(response, 503, "the server is stopping")
+        assert all(future.result().is_success for future in futures)
 
 
 def test_a_retracted_half_is_prefilled_where_it_decodes(pair):

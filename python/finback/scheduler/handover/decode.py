@@ -13,7 +13,7 @@ from finback.config import Config
 from finback.config.window import Pool, WindowShape
 from finback.messages import handover
 from finback.messages.handover import Description, Parcel
-from finback.messages.requests import Finish, Generate
+from finback.messages.requests import Finish, Generate, Refused, Room
 from finback.scheduler.control import Controller
 from finback.scheduler.core import Scheduler
 from finback.scheduler.handover.network import Connection, Network
@@ -60,14 +60,17 @@ class DecodeSide(Side[_Receiving]):
 
     def submit(self, message: Generate) -> None:
         assert message.room is not None
-        address = message.room.host, message.room.port
-        if address not in self._links and len(self._links) == MAX_LINKS:
+        if not (link := self._link_to(message.room)):
             refusal = unavailable(f"The decode server has links to {MAX_LINKS} prefill servers, and takes no more.")
             self._scheduler.refuse(message, refusal)
             return
-        link = self._links.get(address) or self._connect(address)
         self._halves[message.key] = _Receiving(message=message, link=link)
         link.send(handover.Open(message.key, room_of(message), self._identity, handover.prompt_digest(message)))
+
+    def pass_on(self, message: Refused) -> None:
+        for room in message.rooms:
+            if link := self._link_to(room):
+                link.send(handover.Absent(room.number, message.finish))
 
     def state(self) -> dict[str, Any]:
         return {
@@ -75,6 +78,10 @@ class DecodeSide(Side[_Receiving]):
             "num_peers": len(self._links),
             "num_pages": {pool.name.lower(): count for pool, count in self._num_received.items()},
         }
+
+    def _link_to(self, room: Room) -> _Link | None:
+        address = room.host, room.port
+        return self._links.get(address) or (self._connect(address) if len(self._links) < MAX_LINKS else None)
 
     def _connect(self, address: tuple[str, int]) -> _Link:
         link = _Link(next(self._numbers), address, self._network.connect(*address), time.monotonic())

@@ -17,7 +17,7 @@ from finback.config.window import Pool, WindowShape, pages_for
 from finback.messages import handover
 from finback.messages.handover import NUM_SLOTS, Description, Parcel, RoomId
 from finback.messages.identity import page_bytes
-from finback.messages.requests import Finish, Generate, Sampling
+from finback.messages.requests import Finish, Generate, Refused, Sampling
 from finback.scheduler.control import Controller
 from finback.scheduler.core import Scheduler
 from finback.scheduler.handover.network import Listener
@@ -63,6 +63,15 @@ class _Early:
     arrived: float
 
 
+@dataclass(frozen=True)
+class _Refusal:
+    """Of a half that will never come. It is kept until the other has, and at most for the timeout."""
+
+    finish: Finish
+    is_own: bool
+    arrived: float
+
+
 class PrefillSide(Side[_Sending]):
     def __init__(
         self,
@@ -82,6 +91,7 @@ class PrefillSide(Side[_Sending]):
         self._peers: dict[bytes, _Peer] = {}
         self._rooms: dict[RoomId, _Sending] = {}
         self._early: dict[RoomId, _Early] = {}
+        self._refusals: dict[int, _Refusal] = {}  # by room number
         self._running: dict[int, _Sending] = {}  # by key, in order of admission
         self._num_sent = dict.fromkeys(Pool, 0)  # pages
         workers.poller.register(listener.socket, zmq.POLLIN)
@@ -93,6 +103,10 @@ class PrefillSide(Side[_Sending]):
         half = self._rooms[room] = self._halves[message.key] = _Sending(message=message, arrived=time.monotonic())
         if early := self._early.pop(room, None):
             self._meet(half, early.peer, early.message)
+
+    def pass_on(self, message: Refused) -> None:
+        for room in message.rooms:
+            self._note_refusal(room.number, message.finish, is_own=True)
 
     def follow(self) -> None:
         """A `Pack` goes right behind the plan that completes its pages, so the next step does not hold it up."""
@@ -141,6 +155,14 @@ class PrefillSide(Side[_Sending]):
                     self._rooms[peer.rooms[parcel.key]].num_parcels -= 1
             case handover.Leave(key, finish) if key in peer.rooms:
                 self._part(peer, key, finish)
+            case handover.Absent(number, finish):
+                self._note_refusal(number, finish, is_own=False)
+
+    def _note_refusal(self, number: int, finish: Finish, *, is_own: bool) -> None:
+        """If both servers have refused a request, nothing waits."""
+        earlier = self._refusals.pop(number, None)
+        if earlier is None or earlier.is_own == is_own:
+            self._refusals[number] = _Refusal(finish, is_own, time.monotonic())
 
     def _open(self, peer: _Peer, message: handover.Open) -> None:
         half = self._rooms.get(message.room)
@@ -247,12 +269,29 @@ class PrefillSide(Side[_Sending]):
                 self._drop(peer, f"The decode server was silent for {limit}.")
             elif any(sent < overdue for _, sent in peer.untaken.values()):
                 self._drop(peer, f"The decode server did not take its pages within {limit}.")
+        self._end_refused(overdue)
         for half in [half for half in self._halves.values() if not half.peer and half.arrived < overdue]:
             self._end(half, unavailable(f"No decode server asked for the request within {limit}."))
         for early in [early for early in self._early.values() if early.arrived < overdue]:
-            lost = unavailable(f"The request did not reach the prefill server within {limit}.")
-            self._listener.send(early.peer.name, handover.Leave(early.message.key, lost))
-            self._part(early.peer, early.message.key, lost)
+            self._end_early(early, unavailable(f"The request did not reach the prefill server within {limit}."))
+
+    def _end_refused(self, overdue: float) -> None:
+        """Ends the halves that wait for one which has been refused."""
+        spent = {number for number, refusal in self._refusals.items() if refusal.arrived < overdue}
+        for (number, _), half in list(self._rooms.items()):
+            if not half.peer and (refusal := self._refusals.get(number)) and not refusal.is_own:
+                self._end(half, refusal.finish)
+                spent.add(number)
+        for (number, _), early in list(self._early.items()):
+            if (refusal := self._refusals.get(number)) and refusal.is_own:
+                self._end_early(early, refusal.finish)
+                spent.add(number)
+        for number in spent:
+            del self._refusals[number]
+
+    def _end_early(self, early: _Early, finish: Finish) -> None:
+        self._listener.send(early.peer.name, handover.Leave(early.message.key, finish))
+        self._part(early.peer, early.message.key, finish)
 
     def _drop(self, peer: _Peer, reason: str) -> None:
         """The peer may still read the slots that this frees. It gets no `Done`, so it never uses what it finds."""

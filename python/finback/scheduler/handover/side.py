@@ -15,7 +15,7 @@ from finback.config import Config
 from finback.config.layout import group_ranks
 from finback.messages.handover import Fetch, Moved, Pack, RoomId
 from finback.messages.identity import CacheIdentity
-from finback.messages.requests import Finish, Generate, Output, Outputs
+from finback.messages.requests import Finish, Generate, Output, Outputs, Refused
 from finback.scheduler.control import Controller
 from finback.scheduler.core import Scheduler
 from finback.scheduler.group import ABORTED, GroupScheduler
@@ -80,6 +80,10 @@ class Side(ABC, Generic[OwnHalf]):
     @abstractmethod
     def submit(self, message: Generate) -> None:
         """Takes a request that has a `room`."""
+
+    @abstractmethod
+    def pass_on(self, message: Refused) -> None:
+        """Ends the other half of a request that this server has refused."""
 
     def abort(self, keys: list[int]) -> None:
         """The scheduler aborts those that it has been given."""
