@@ -60,13 +60,19 @@ class Request:
     @property
     def hit_limit(self) -> int:
         """The most tokens that the prefix cache may supply."""
-        if self.awaits_pages:
+        # Above the floor, a cached page may lack the late layers' choices: its prompt may have been longer.
+        if self.awaits_pages and not (self._replayed and self._reads_choices):
             return self.prompt_length - 1
         limit = self.floor if self._replayed else self.logprobs_due.start if self.logprobs_due else len(self.tokens) - 1
         if self._rebuilds_window and self.cached_tokens is not None:
             # Under encoder replay the output depends on the hit, so a retracted request takes no longer one.
             return min(limit, self.cached_tokens)
         return limit
+
+    @property
+    def _reads_choices(self) -> bool:
+        extras = self.logprob_params.extras if self.logprob_params else None
+        return extras is not None and (extras.experts_from is not None or extras.entries)
 
     def add_prompt_logprobs(self, logprobs: list[Logprobs]) -> None:
         assert self.prompt_logprobs is not None

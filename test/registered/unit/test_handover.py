@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import zmq
+from msgspec.structs import replace
 
 from finback.config import resolve_config
 from finback.config.secret import SECRET_VARIABLE
@@ -15,7 +16,7 @@ from finback.config.window import Pool, WindowShape
 from finback.errors import RequestError, StartupError
 from finback.messages.handover import Hello
 from finback.messages.identity import CacheIdentity
-from finback.messages.requests import Room
+from finback.messages.requests import Extras, LogprobParams, Room, pack_ids
 from finback.models.kv_cache import KVCache
 from finback.scheduler.handover.network import Network
 from finback.tokenizer.input_processor import InputProcessor, read_request
@@ -192,6 +193,19 @@ def test_window_pages_that_were_never_confirmed_are_not_cached(decoder_replay):
     group.pages_to_fill(running, Pool.WINDOW, WindowShape.of(simulation.config).first_needed(len(ids)), 11)
     simulation.abort(half)
     assert simulation.run(ids).last.cached_tokens < 128
+
+
+@pytest.mark.parametrize(
+    ("decoder_replay", "extras", "hit"),
+    [(True, None, 96), (False, Extras(experts_from=0), 96), (True, Extras(experts_from=0), 64)],
+)
+def test_choices_that_a_longer_prompt_has_skipped_come_from_the_prefill_server(decoder_replay, extras, hit):
+    simulation = Simulation(window=32, decoder_replay=decoder_replay, disaggregation_mode="decode")
+    longer = simulation.run(prompt(0, 200), 1).message
+    fields = {"input_ids": pack_ids(longer.prompt_ids()[:100]), "logprob_params": LogprobParams(extras=extras)}
+    simulation.scheduler.submit(replace(longer, key=1, room=Room(LOOPBACK, 1, 1, 0), **fields))
+    simulation.send()
+    assert [running.hit for running in simulation.scheduler.groups[0].take_changed_halves()] == [hit]
 
 
 def test_a_busy_bootstrap_port_is_named():
