@@ -1,5 +1,6 @@
 """What a rank needs on its GPU beside the weights and the KV cache, estimated without torch."""
 
+from finback.config.mega_buffer import deep_gemm_bytes, suits_deep_gemm
 from finback.config.server import Config
 from finback.config.vision import CACHED_IMAGES
 
@@ -29,9 +30,10 @@ def reserved_bytes(config: Config, total_bytes: int) -> int:
     return reserve + cells * (LOGIT_BYTES * config.verify_width + SAMPLER_BYTES)
 
 
-def system_bytes(config: Config) -> int:
-    """The driver's, and the buffers for communication."""
-    return DRIVER_BYTES + NCCL_BYTES * (config.ranks_per_replica > 1) + _recv_buffer_bytes(config)
+def system_bytes(config: Config, *, has_deep_gemm: bool) -> int:
+    """The driver's, and the buffers for communication. `has_deep_gemm` says that the card runs that library."""
+    exchange_bytes = deep_gemm_bytes if has_deep_gemm and suits_deep_gemm(config) else _recv_buffer_bytes
+    return DRIVER_BYTES + NCCL_BYTES * (config.ranks_per_replica > 1) + exchange_bytes(config)
 
 
 def activation_bytes(config: Config) -> int:

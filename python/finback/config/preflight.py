@@ -18,6 +18,7 @@ MIN_TABLE_BYTES = 2 * 2**30  # of a rank; smaller Engram tables are never what k
 REPLICATED_SHARE, MAX_REPLICATED_BYTES = 0.06, 32 * GIB  # of a checkpoint: what every attention group holds
 STAGE_EXTRA_LAYERS = 4  # what a pipeline stage may hold beside its own
 WEIGHT_GROWTH = 1.04  # by loading
+MAX_HOPPER_BYTES = 150 * GIB  # a larger GPU is taken for a Blackwell
 TABLES_BYTES = GIB // 2  # the device's page tables
 SLACK_BYTES = 3 * GIB  # the smallest cache, and the weights that no rank splits
 
@@ -69,7 +70,8 @@ def may_overflow(config: Config, gpu_bytes: int) -> bool:
     if config.pp_size > 1:  # a stage may have all the tables, and the drafter
         share = (max(config.pp_layer_partition) + STAGE_EXTRA_LAYERS) / sum(config.pp_layer_partition)
         held = min(held, held * share + engram / config.tp_size)
-    return held * WEIGHT_GROWTH + SLACK_BYTES + system_bytes(config) + reserved > gpu_bytes
+    system = system_bytes(config, has_deep_gemm=gpu_bytes > MAX_HOPPER_BYTES)
+    return held * WEIGHT_GROWTH + SLACK_BYTES + system + reserved > gpu_bytes
 
 
 def preflight(choices: list[Config], *, places_engram: bool) -> Config:

@@ -73,7 +73,7 @@ def _without_cache(config: Config, outline: Outline, gpu_bytes: int) -> Budget:
         weight_bytes=outline.weight_bytes,
         engram_bytes=0 if on_host else outline.engram_bytes,
         host_engram_bytes=outline.engram_bytes if on_host else 0,
-        system_bytes=system_bytes(config),
+        system_bytes=system_bytes(config, has_deep_gemm=outline.has_deep_gemm),
         graph_bytes=graph_bytes,
         working_bytes=working_bytes,
     )

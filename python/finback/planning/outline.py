@@ -13,6 +13,7 @@ from finback.parallel.groups import Group, Ranks, Share
 from finback.worker.device import measure_pages, storage_bytes
 from finback.worker.sizing import PageBytes
 from finback_kernels.formats import Layout
+from finback_kernels.gpu import cards
 from finback_kernels.matrices import has_tiles
 
 META = torch.device("meta")
@@ -23,6 +24,7 @@ class Outline:
     weight_bytes: int  # without Engram's tables
     engram_bytes: int  # this rank's share on the GPU, or the node's one copy in host memory
     page_bytes: PageBytes
+    has_deep_gemm: bool  # whether the card can run it; its extra is taken to be installed
 
 
 class _Outlined(Catalog):
@@ -45,4 +47,6 @@ def outline_rank(
     model, slots = allocate(config, catalog, META, replace(ranks, pipeline=Group(pp_rank, config.pp_size)))
     engram_bytes = storage_bytes([slot.target for slot in slots.declared if slot.is_table], META.type)
     weight_bytes = storage_bytes(model, META.type) - engram_bytes
-    return Outline(weight_bytes, engram_bytes, measure_pages(model, config.page_size, ChoiceShape.of(config)))
+    page_bytes = measure_pages(model, config.page_size, ChoiceShape.of(config))
+    features = cards.FEATURES.get(capability, cards.Feature.NONE)
+    return Outline(weight_bytes, engram_bytes, page_bytes, cards.Feature.TCGEN05 in features)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from finback.bench.presets import PRESETS, V41_VISION
+from finback.config.mega_buffer import buffer_bytes
 from finback.planning.command import DOES_NOT_FIT, main
 from finback_kernels.libraries.entries import FLASH_MLA, HC_GEMM, MEGA_MOE, MQA_LOGITS, MXFP8
 from support.cards import WITHOUT_WGMMA
@@ -92,6 +93,34 @@ def test_weights_are_counted_in_each_cards_layout(tmp_path, plan):
         weights.append({gpu: plan(tmp_path, f"--gpu {gpu}")["weight_bytes"] for gpu in ("h20", "b200", "a100")})
     hopper, blackwell, ampere = ((weights[1][gpu] - weights[0][gpu]) / (8 * 3 * 7168 * 2048) for gpu in weights[0])
     assert blackwell == ampere == pytest.approx(1 + 1 / 32, abs=0.001) and hopper < 1.01
+
+
+@pytest.mark.parametrize(
+    ("sizes", "num_bytes"),
+    [
+        ((2, 384, 9600, 6, 5120, 2304), 2_476_598_144),
+        ((8, 384, 16_384, 6, 5120, 2304), 10_584_082_304),
+        ((8, 384, 8192, 6, 7168, 3072), 8_197_844_864),
+        ((4, 384, 2048, 6, 5120, 2304), 456_182_144),
+        ((4, 256, 5760, 6, 4096, 2048), 372_324_224),
+        ((4, 128, 3840, 3, 5120, 2304), 269_174_144),
+    ],
+)
+def test_deep_gemms_buffer_is_as_large_as_the_library_says(sizes, num_bytes):
+    """The figures are `get_symm_buffer_size_for_mega_moe`'s in sgl-deep-gemm 0.2.5, for 146 SMs."""
+    assert 0 <= buffer_bytes(*sizes) - num_bytes < 64 * 2**20
+
+
+def test_deep_gemms_buffer_is_counted_where_it_serves(tmp_path, plan):
+    def system_bytes(gpu, **changes):
+        settings = RELEASES["DeepSeek-V4-Flash"] | {"num_hidden_layers": 1, "n_routed_experts": 16} | changes
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        line = "--tp 2 --attn-dp-size 2 --moe-a2a-backend megamoe --chunked-prefill-size 16384"
+        return plan(tmp_path, f"--gpu {gpu} {line}")["system_bytes"]
+
+    ours, own_buffer = system_bytes("h200"), 8192 * 4096 * (2 + 2 * 6)
+    assert system_bytes("b200") == ours - own_buffer + buffer_bytes(2, 16, 8192, 6, 4096, 2048)
+    assert system_bytes("b200", expert_dtype="fp8") == ours
 
 
 def test_pipeline_stages_divide_the_weights_and_share_one_capacity(plan, capsys):
