@@ -14,7 +14,7 @@ from finback_kernels.formats import Format, from_e2m1, from_e4m3, from_e8m0
 from finback_kernels.gpu import cards
 from finback_kernels.libraries import entries
 
-E4M3, TOKEN_ALIGNMENT = torch.float8_e4m3fn, 384
+E4M3, TOKEN_ALIGNMENT = torch.float8_e4m3fn, 1920
 LOGIT_TYPE = torch.bfloat16
 
 

@@ -31,6 +31,8 @@ from finback_kernels.formats import Layout, Matrix
 from finback_kernels.gpu import cards
 from finback_kernels.libraries import entries
 from support import libraries
+from support.families import FAMILIES
+from support.runner import tiny_config
 
 
 class Outcome(NamedTuple):
@@ -198,6 +200,19 @@ def with_deep_gemm(fault):
 def one_rank_lacks_deep_gemm(fault):
     with_deep_gemm(fault)
     fault.plant(entries, "is_installed", lambda entry: False)
+    fault.layers = []
+
+
+def deep_gemm_is_broken_and_of_no_use(fault):
+    """The self-test has not tried it, since the model has no experts for it."""
+    with_deep_gemm(fault)
+    fault.patch.setattr(entries, "_import", lambda name: __import__("no_such_library"))
+    fault.flags["model"], fault.layers = tiny_config(**FAMILIES["v32"]).model, []
+
+
+def one_gpu_has_more_sms(fault):
+    with_deep_gemm(fault)
+    fault.plant(link_choice, "cards", SimpleNamespace(card_of=lambda device: SimpleNamespace(num_sms=160)))
     fault.layers = []
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from finback.config import Config
 from finback.config.layout import RankInfo
+from finback.config.mega_buffer import suits_deep_gemm
 from finback.errors import StartupError
 from finback.parallel import fabric, link_checks
 from finback.parallel.collectives import CollectiveError, share_integers
@@ -21,6 +22,7 @@ from finback.parallel.links import Link, LinkError, Links
 from finback.parallel.megamoe import DeepGemmTransport, MegaMoePool, SymmetricTransport
 from finback.parallel.symmetric import CustomAllReduce, MegaMoe, map_mega_buffer
 from finback.parallel.votes import cause_of, first_problem
+from finback_kernels.gpu import cards
 from finback_kernels.libraries.entries import MEGA_MOE
 from finback_kernels.libraries.mega_moe import Geometry, MegaBuffer
 from finback_kernels.moe.experts import Experts
@@ -130,7 +132,7 @@ def _open_exchange(ranks: Ranks, config: Config, replica: Group, device: torch.d
     with _on_all_or_none(ranks.server):
         trial = MegaMoe.create(group, experts, link_checks.NUM_CHOSEN, link_checks.MAX_TOKENS, timeout)
     link = link_checks.check_exchange(SymmetricTransport(trial, experts), experts, ranks)
-    buffer, deep_gemm = _try_deep_gemm(ranks, group, experts, timeout)
+    buffer, deep_gemm = _try_deep_gemm(ranks, group, experts, timeout) if suits_deep_gemm(config) else (None, None)
     max_tokens = ranks.attention.share.block(config.max_step_tokens)
     return MegaMoePool(group, device, max_tokens, timeout, deep_gemm, trials=(trial, buffer)), link
 
@@ -144,6 +146,10 @@ def _try_deep_gemm(
 
     device = experts.down.data.device
     if not all(has for (has,) in share_integers([providers.choose("mega_moe", device) == MEGA_MOE], ranks.server)):
+        return None, None
+    if len({count for (count,) in share_integers([cards.card_of(device).num_sms], ranks.server)}) > 1:
+        if ranks.server.rank == 0:  # each rank would wait for as many of a peer's SMs as it has itself
+            logger.warning("Not using DeepGEMM's MegaMoE: the GPUs differ in their number of SMs; ours serves instead")
         return None, None
     sizes = link_checks.MAX_TOKENS, link_checks.NUM_CHOSEN, link_checks.HIDDEN_SIZE, link_checks.WIDTH
     with _on_all_or_none(ranks.server):

@@ -12,6 +12,7 @@ from torch import Tensor
 from finback.parallel.links import Link, LinkError
 from finback.parallel.symmetric import MegaMoe, map_mega_buffer
 from finback.parallel.votes import first_problem
+from finback_kernels.exchange.choices import regroup
 from finback_kernels.formats import Layout, Rows
 from finback_kernels.libraries import mega_layout
 from finback_kernels.libraries.mega_moe import Geometry, MegaBuffer, mega_moe
@@ -21,6 +22,7 @@ from finback_kernels.moe.router import Routing
 logger = logging.getLogger(__name__)
 
 UNFIT_SCALES = "the experts' scales are not powers of two"
+_SWEEP_STEPS = 64  # each size that DeepGEMM is warmed up for is one part in so many above the last
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,20 @@ class DeepGemmTransport:
 
     def __call__(self, inputs: tuple[Tensor, ...], routing: Routing, counts: tuple[int, ...]) -> Tensor:
         return mega_moe(Rows(*inputs), routing, self.experts, self.buffer, sum(counts), True)[:, None]
+
+    def warm_up(self) -> None:
+        """The library compiles a kernel for each tile, with nvcc, and some tiles serve only a narrow range of sizes.
+
+        It chooses by the number of tokens that it is told of, so one row without experts reaches them all.
+        """
+        geometry, device = self.buffer.geometry, self.buffer.memory.device
+        codes = torch.zeros(1, geometry.hidden_size, dtype=torch.float8_e4m3fn, device=device)
+        x, weights = Rows(codes, torch.ones(1, 1, device=device)), torch.zeros(1, geometry.num_chosen, device=device)
+        routing = regroup(torch.full_like(weights, -1, dtype=torch.int32), weights, 0, geometry.num_experts)
+        all_tokens = self.buffer.peers.num_ranks * geometry.max_tokens
+        while all_tokens:
+            mega_moe(x, routing, self.experts, self.buffer, all_tokens, True)
+            all_tokens -= max(all_tokens // _SWEEP_STEPS, 1)
 
 
 class MegaMoePool:
@@ -62,6 +78,7 @@ class MegaMoePool:
         self._trials = trials  # the start-up checks' buffers, which peers still map
         self._made: dict[Geometry, MegaMoe] = {}
         self._reserved: dict[Geometry, MegaBuffer] = {}
+        self._compiled_apart: dict[tuple[Geometry, float], DeepGemmTransport] = {}  # a layer of each, by its limit
         self._failure = ""  # of a rendezvous, after which none is tried
         self._refusals: list[str] = []  # for each layer, why MegaMoE does not serve it, or ""
 
@@ -87,7 +104,9 @@ class MegaMoePool:
         geometry = self._geometry(len(down.data), num_chosen, down.num_outputs, down.num_inputs)
         if down.layout is Layout.MEGA:
             self._refusals.append("")
-            return DeepGemmTransport(self._reserved[geometry], experts)
+            served = DeepGemmTransport(self._reserved[geometry], experts)
+            self._compiled_apart[geometry, experts.limit] = served
+            return served
         unfit = first_problem("" if _has_kernels(experts) else UNFIT_SCALES, self._group)
         if geometry not in self._made and not (unfit or self._failure):
             try:
@@ -100,6 +119,10 @@ class MegaMoePool:
             logger.warning("Not using MegaMoE in some layers: %s; NCCL serves instead", refusal)
         self._refusals.append(refusal)
         return None if refusal else SymmetricTransport(self._made[geometry], experts)
+
+    def warm_up(self) -> None:
+        for transport in self._compiled_apart.values():
+            transport.warm_up()
 
     def amend(self, checked: Link) -> Link:
         """The verdict of our exchange's check, with the layers that it does not serve."""

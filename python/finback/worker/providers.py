@@ -12,6 +12,7 @@ import torch
 
 import finback_kernels
 from finback.config import Config
+from finback.config.mega_buffer import suits_deep_gemm
 from finback.parallel.collectives import share_integers
 from finback.parallel.groups import Group
 from finback.worker.trees import named
@@ -88,12 +89,22 @@ def agree_on_libraries(server: Group, device: torch.device) -> None:
 
 
 def slow_matrices(model: Any) -> list[str]:
-    """Those that the tiled GEMM does not serve, as in `layers.{0,3}.attention.heads.query`."""
+    """Those that the card's fastest GEMM does not serve, as in `layers.{0,3}.attention.heads.query`."""
     layers: dict[str, list[str]] = {}
     for path, matrix in named(Matrix, model):
-        if matrix.layout is Layout.BLOCKS:
+        if matrix.layout is Layout.BLOCKS and not _has_best_kernel_in_blocks(matrix):
             layers.setdefault(_NUMBER.sub("{}", path, 1), []).extend(_NUMBER.findall(path)[:1])
     return [pattern.replace("{}", f"{{{','.join(numbers)}}}") for pattern, numbers in layers.items()]
+
+
+def _has_best_kernel_in_blocks(matrix: Matrix) -> bool:
+    """Only Hopper has tiles."""
+    device = matrix.data.device
+    if cards.capability(device) in (cards.HOPPER, cards.NO_CARD):
+        return False
+    from finback_kernels import providers  # needs CUDA's bindings
+
+    return providers.choose("linear_in_blocks", device, matrix, 1, None, None) != providers.TRITON
 
 
 def _release(entry: str) -> tuple[str, str]:
@@ -123,7 +134,8 @@ def providers_by_op(config: Config, device: torch.device) -> dict[str, str]:
         found["indexer top-k"] = f"{package} {metadata.version(package)}"
     elif _top_k(config):
         found["indexer top-k"] = OWN_TOP_K
-    found |= {_LIBRARY_JOBS[entry]: " ".join(_release(entry)) for entry in _libraries_in_use(device)}
+    libraries = [entry for entry in _libraries_in_use(device) if entry != entries.MEGA_MOE or suits_deep_gemm(config)]
+    found |= {_LIBRARY_JOBS[entry]: " ".join(_release(entry)) for entry in libraries}
     found["unquantised linear maps"] = "cuBLAS"
     if config.tp_size > 1:
         found["collectives, except through symmetric memory"] = "NCCL"

@@ -98,6 +98,8 @@ class Worker:
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
             with _explaining_out_of_memory("warming up", remedy):
+                if ranks.megamoe_pool is not None:
+                    ranks.megamoe_pool.warm_up()
                 self._kernels = warm_up(self.runner, quiet=quiet)
         self._warm_up_seconds = time.perf_counter() - started
         self._eager_peak_bytes = self._peak_bytes()
@@ -203,7 +205,7 @@ class Worker:
             logger.info("Host KV cache: %.2f GiB for %d tokens", usage["host_kvcache_bytes"] / GIB, num_tokens)
         if self._slow_matrices:
             names = "; ".join(self._slow_matrices)
-            logger.warning("These matrices are not in tiles, so a slower GEMM serves them: %s", names)
+            logger.warning("These matrices miss the fastest layout, so a slower GEMM serves them: %s", names)
         logger.info(
             "%s: weights %.2f GiB in %.1f s; cache %.2f GiB for %d tokens; %d graphs, %.2f GiB in %.1f s",
             device_name(self.device),

@@ -1,6 +1,8 @@
 """What adapts our tensors to the libraries, against each op's twin: through the fakes, and on a GPU the real ones."""
 
+from bisect import bisect
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from finback_kernels.libraries import entries, joined_records, mega_layout
 from finback_kernels.libraries.mega_moe import Geometry, MegaBuffer, mega_moe
 from finback_kernels.matrices import empty_matrix, write_rows
 from finback_kernels.mhc.streams import MixWeights, mix_coefficients, split_projection
+from finback_kernels.moe.experts import Experts
 from support import libraries
 from support.kernels import assert_rows_close, relative_errors, to_device
 from support.matrices import random_matrix, random_routing
@@ -24,7 +27,9 @@ from support.register import register_cpu_ci, register_cuda_ci, run_tests
 
 flash_mla = pytest.importorskip("finback_kernels.libraries.flash_mla")
 
+from finback.parallel import megamoe, symmetric  # noqa: E402
 from finback.parallel.link_checks import for_deep_gemm  # noqa: E402
+from finback.parallel.links import Link  # noqa: E402
 from finback_kernels.libraries import hc_gemm, mega_moe_gpu, mxfp8  # noqa: E402
 from registered.kernels import test_block_pooling as pooling  # noqa: E402
 from registered.kernels import test_gemm as gemms  # noqa: E402
@@ -207,6 +212,27 @@ def test_deep_gemms_mega_moe_as_one_rank(library, kernel_device, sizes):
     assert not actual[-1].any()
     idle = type(x)(*(part[:0] for part in x)), routing._replace(experts=routing.experts[:0])
     assert mega_moe.kernel(*idle, experts, buffer, 0, True).shape == (0, hidden)
+
+
+def test_warm_up_reaches_every_tile_of_mega_moe(monkeypatch):
+    """The ranges are `get_block_m_for_mega_moe`'s in sgl-deep-gemm 0.2.5. No power of two is in the last but one."""
+
+    def record(x, routing, experts, buffer, all_tokens, quantize):
+        assert (routing.experts == -1).all()
+        sizes.append(all_tokens)
+        return x.values
+
+    sizes, firsts, cpu = [], [0, 641, 1537, 3616, 7500, 11_433, 14_401], torch.device("cpu")
+    libraries.use_fakes(monkeypatch)
+    monkeypatch.setattr(symmetric, "map_buffer", lambda *_: (torch.empty(0), [0] * 4))
+    monkeypatch.setattr(megamoe, "mega_moe", record)
+    monkeypatch.setattr(megamoe, "regroup", megamoe.regroup.twin)
+    pool = megamoe.MegaMoePool(SimpleNamespace(rank=lambda: 0, size=lambda: 4), cpu, 3840, 1.0, Link())
+    assert pool.reserve_deep_gemm(1, 2, 512, 128)
+    gate_up, down = (mega_layout.empty_matrix(shape, cpu, False) for shape in ((1, 256, 512), (1, 512, 128)))
+    pool.transport(Experts(gate_up, down, 10.0), 2)
+    pool.warm_up()
+    assert {bisect(firsts, size) for size in sizes} == set(range(1, 8)) and max(sizes) == 4 * 3840
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from finback.config import Config
+from finback.config.mega_buffer import suits_deep_gemm
+from finback.parallel.link_checks import random_experts
 from finback.worker.trees import named
 from finback_kernels.exchange.choices import regroup
 from finback_kernels.exchange.peers import Peers
@@ -23,14 +25,14 @@ BYTES_PER_PAIR_AND_CHANNEL, LEAST_BYTES = 16, 2**30
 
 
 def run_deep_gemm_alone(model: Any, config: Config, device: torch.device) -> None:
-    """On the first routed experts that it would serve, at their real widths."""
-    if device.type != "cuda":
+    """On the first routed experts that it would serve, at their real widths, or else on those of the links' check."""
+    if device.type != "cuda" or not suits_deep_gemm(config):
         return
     from finback_kernels import providers  # needs CUDA's bindings
 
     served = [experts for _, experts in named(Experts, model) if _is_served(experts)]
-    if served and providers.choose("mega_moe", device) == MEGA_MOE:
-        run_alone(served[0], config.model.settings["num_experts_per_tok"])
+    if providers.choose("mega_moe", device) == MEGA_MOE:
+        run_alone(served[0] if served else random_experts(0, device), config.model.settings["num_experts_per_tok"])
 
 
 def _is_served(experts: Experts) -> bool:

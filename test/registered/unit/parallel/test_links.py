@@ -107,7 +107,11 @@ def test_both_cross_the_nodes_of_an_nvlink_fabric_but_not_its_partitions():
 @pytest.mark.slow
 def test_deep_gemm_serves_if_every_rank_has_it_and_it_agrees_with_nccl():
     cases = [faults.with_deep_gemm, faults.one_rank_lacks_deep_gemm, faults.deep_gemm_loses_a_row]
-    working, absent, lossy = map(agreed, faults.run_cases(tiny_config(tp_size=2, **MEGAMOE), cases).values())
+    cases += [faults.deep_gemm_is_broken_and_of_no_use, faults.one_gpu_has_more_sms]
+    outcomes = faults.run_cases(tiny_config(tp_size=2, **MEGAMOE), cases)
+    working, absent, lossy, needless, unequal = map(agreed, outcomes.values())
+    assert needless.links.exchange.served_by == "finback" and not needless.warnings
+    assert unequal.links.exchange.served_by == "finback" and "number of SMs" in unequal.warnings[0]
     assert working.transports == [True] and working.links.exchange.served_by == "DeepGEMM" and not working.warnings
     assert absent.links.exchange.served_by == lossy.links.exchange.served_by == "finback" and not absent.warnings
     (warning,) = lossy.warnings

@@ -9,6 +9,8 @@ import torch
 from finback.messages.requests import LogprobParams
 from finback.parallel.groups import Group
 from finback.worker import providers
+from finback_kernels.formats import Format, Layout, Matrix
+from finback_kernels.gpu import cards
 from finback_kernels.indexer.top_k_providers import PACKAGES, propose
 from finback_kernels.libraries import entries
 from support.libraries import choose_as_blackwell
@@ -42,6 +44,16 @@ def test_a_library_that_one_node_lacks_serves_none_and_blackwell_warns_of_it(mon
     providers._warn_of_absent_libraries(tiny_config(dtype="bfloat16"), cpu)
     (warning,) = warnings_in(caplog)
     assert warning == "Slower kernels serve this GPU for want of sgl-flash-mla==1.0.0; install finback[blackwell]"
+
+
+def test_blackwell_calls_only_those_matrices_slow_that_its_own_gemm_does_not_serve(monkeypatch):
+    monkeypatch.setattr(cards, "capability", lambda device: (10, 0))
+    choose_as_blackwell(monkeypatch, cpu := torch.device("cpu"))
+    released = Matrix(torch.empty(1, 0), torch.empty(0, dtype=torch.uint8), Layout.BLOCKS, Format.Q8, 32, 32)
+    model = {"released": released, "requantised": released._replace(scales=torch.empty(0))}
+    assert providers.slow_matrices(model) == ["requantised"]
+    cards.withdraw(["scaled_gemm"], cpu)
+    assert providers.slow_matrices(model) == ["released", "requantised"]
 
 
 def absent(package):
