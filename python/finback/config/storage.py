@@ -30,7 +30,8 @@ MOONCAKE_VARIABLES = {
     "device_name": "MOONCAKE_DEVICE",
     "tenant_id": "MOONCAKE_TENANT_ID",
 }
-MASTER = re.compile(r"[^\s/]+:\d{1,5}|\w+://\S+")
+HOST = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[?[0-9a-fA-F]*:[\w:.%]*\]?"  # a name or an IPv4 address, or an IPv6 one
+MASTER = re.compile(rf"(?:{HOST}):(\d{{1,5}})|\w+://\S+", re.ASCII)
 READERS: dict[str, Callable[[str], Any]] = {".json": parse_json, ".toml": tomllib.loads}
 SIZES = ("max_size", "min_free_space", "global_segment_size")
 SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?b?))?", re.IGNORECASE)
@@ -84,7 +85,8 @@ def resolve_storage(flags: ServerArgs) -> StorageConfig | None:
         storage = msgspec.convert(given, StorageConfig, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{explain(error)[0]} in {FLAG} is wrong: {explain(error)[1]}") from None
-    if backend == "mooncake" and not MASTER.fullmatch(storage.master_server_address):
+    master = MASTER.fullmatch(storage.master_server_address)
+    if backend == "mooncake" and not (master and 0 < int(master[1] or 1) < 2**16):
         raise StartupError(
             "--hicache-storage-backend mooncake needs the address of a mooncake_master; pass "
             f"""{FLAG} '{{"master_server_address": "HOST:PORT"}}', or set MOONCAKE_MASTER"""

@@ -80,6 +80,8 @@ def test_mooncakes_variables_yield_to_the_settings_but_for_the_nodes_name(monkey
         ({"enable_hierarchical_cache": False}, "add --enable-hierarchical-cache"),
         ({"backend": "hf3fs"}, "hf3fs; use file, mooncake"),
         ({"backend": "mooncake", "settings": {"master_server_address": "no-port"}}, "address of a mooncake_master"),
+        ({"backend": "mooncake", "settings": {"master_server_address": "a..b:1"}}, "address of a mooncake_master"),
+        ({"backend": "mooncake", "settings": {"master_server_address": "a:99999"}}, "address of a mooncake_master"),
         ({"settings": "{"}, "cannot parse"),
         ({"settings": "[]"}, "one mapping"),
         ({"settings": "@absent.json"}, "cannot read"),
