@@ -1,6 +1,8 @@
 """`python -m finback.worker <folder of the sockets> <rank>`"""
 
 import gc
+from contextlib import nullcontext
+from pathlib import Path
 
 import zmq
 
@@ -14,13 +16,16 @@ def main() -> None:
     config, folder, rank = start_worker()
     # torch takes seconds to import, and by now this process ends with its parent.
     from finback.worker.service import SharedLink, describe_crash, serve
+    from finback.worker.weights_digest import WeightsDigest
     from finback.worker.worker import start_rank
 
     link = SharedLink(Link(zmq.Context(), worker_address(folder, rank), ToWorker, bind=False))
     try:
-        worker = start_rank(config, folder, rank)
+        digest = WeightsDigest(config) if config.shares_pages and rank == 0 else None
+        with digest.loading(Path(config.model.folder)) if digest and config.load_format != "dummy" else nullcontext():
+            worker = start_rank(config, folder, rank)
         gc.freeze()  # a full collection over the model and its graphs would stall a step
-        serve(worker, link)
+        serve(worker, digest, link)
     except StartupError as error:
         link.fail(str(error))
     except Exception as error:

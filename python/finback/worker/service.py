@@ -31,6 +31,7 @@ from finback.worker.handover.packer import Packer
 from finback.worker.profiling import Profiler
 from finback.worker.results import AsyncOutput
 from finback.worker.storage.tier import StorageTier, open_store
+from finback.worker.weights_digest import WeightsDigest
 from finback.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -73,11 +74,11 @@ class SharedLink:
             os._exit(1)
 
 
-def serve(worker: Worker, link: SharedLink) -> None:
+def serve(worker: Worker, digest: WeightsDigest | None, link: SharedLink) -> None:
     in_flight: queue.SimpleQueue[AsyncOutput] = queue.SimpleQueue()
     is_lead = worker.ranks.attention.rank == 0
     prepare_grammar = worker.runner.grammar_manager.open() if is_lead and worker.runner.stages.samples else None
-    commands = Commands(worker)
+    commands = Commands(worker, digest)
     profiler = Profiler(worker.device, worker.ranks.server.rank)
     courier, storage = _open_courier(worker, link), _open_storage(worker, link)
 

@@ -118,6 +118,21 @@ def test_a_file_that_changes_under_its_old_time_gets_a_new_digest(tmp_path, monk
         assert file_digest(path) == file_digest(path) == hashlib.sha256(content).hexdigest()
 
 
+def test_weights_that_are_replaced_while_they_load_pass_for_neither_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    shard = tmp_path / "model.safetensors"
+
+    def loaded(meanwhile=lambda: None):
+        digest = WeightsDigest(config_of())
+        with digest.loading(tmp_path):
+            meanwhile()
+        return digest.value
+
+    shard.write_bytes(b"old")
+    assert (old := loaded()) == loaded()
+    assert len({old, loaded(lambda: shard.write_bytes(b"newer")), loaded(), loaded(shard.unlink)}) == 4
+
+
 def test_updates_count_by_their_values_and_not_their_order():
     first, second, third = (WeightsDigest(config_of(load_format="dummy")) for _ in range(3))
     first.note_tensors(tensor_digests([("a", torch.ones(3)), ("b", torch.zeros(3))], CPU))

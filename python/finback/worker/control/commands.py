@@ -1,6 +1,7 @@
 """Carries out a `Control` between two steps."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,12 @@ from finback_kernels.op import tensors_in
 
 
 class Commands:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, digest: WeightsDigest | None) -> None:
         self._worker, self._config = worker, worker.runner.stages.config
         self._updater = WeightUpdater(self._config, worker.slots, worker.device, worker.ranks.server)
         self._checker = WeightChecker(worker.slots, self._updater, worker.device)
         self._groups = TrainerGroups(self._config, worker.ranks.server.rank, worker.device)
-        is_digested = self._config.shares_pages and worker.ranks.server.rank == 0
-        self._digest = WeightsDigest(self._config) if is_digested else None
+        self._digest = digest
         self._released: set[Tag] = set()
         self._last_state: dict[str, Any] = {}
 
@@ -79,9 +79,8 @@ class Commands:
                     self._groups.leave_all()
             case control.UpdateFromDisk():
                 updater.require(self._require_weights)
-                updater.from_disk(Path(command.model_path))
-                if self._digest:
-                    self._digest.note_checkpoint(Path(command.model_path))
+                with self._digest.loading(Path(command.model_path)) if self._digest else nullcontext():
+                    updater.from_disk(Path(command.model_path))
             case control.UpdateFromTensors():
                 updater.require(self._require_weights)
                 self._update(cache(lambda: self._unpack(command)), command.selector)
