@@ -21,7 +21,12 @@ from finback.worker.graphs.capture import Capture
 from finback.worker.layout import Stage, StageShape
 from finback_kernels.exchange.choices import regroup
 
-NUM_LAYERS, NUM_ROWS, HIDDEN, NUM_EXPERTS, NUM_CHOSEN, NUM_REPLAYS = 40, 128, 7168, 256, 8, 10
+NUM_LAYERS = 40
+NUM_ROWS = 128
+HIDDEN = 7168
+NUM_EXPERTS = 256
+NUM_CHOSEN = 8
+NUM_REPLAYS = 10
 
 
 def main() -> None:

@@ -55,14 +55,14 @@ def times() -> Table:
 def print_errors(format: Format, cosine: float) -> None:
     """With V4-Pro's 7,168 inputs. Each token has about this cosine with one row of the weight."""
     blocks = random_matrix(format, 4, 2304, 7168, DEVICE)
-    weight, routing = blocks.dequantize(0).double(), random_routing(2048, 4, 1, DEVICE)
+    weight = blocks.dequantize(0).double()
+    routing = random_routing(2048, 4, 1, DEVICE)
     x = normal(2048, 7168) + cosine * weight[:2048] / weight[:2048].std(1, keepdim=True)
     rows, own = quantize_rows(x.bfloat16()), routing.experts[:, 0] == 0
-    exact, out = (
-        rows.dequantize()[:, 0].double() @ weight.T,
-        gemm(rows, to_tiles(blocks, gated=False), Lists.of(routing)),
-    )
-    summing, rounding = relative_errors(out[own], exact[own]), relative_errors(exact, x @ weight.T)
+    exact = rows.dequantize()[:, 0].double() @ weight.T
+    out = gemm(rows, to_tiles(blocks, gated=False), Lists.of(routing))
+    summing = relative_errors(out[own], exact[own])
+    rounding = relative_errors(exact, x @ weight.T)
     print(f"{format.name}, cosine {cosine}: the GEMM {summing.median():.2%}, FP8 inputs {rounding.median():.2%}")
 
 

@@ -31,7 +31,10 @@ WARM_UP_SAMPLES = 2  # the first hand-over also connects the servers
 
 class Measurer:
     def __init__(self, prefill: Engine, decode: Engine, port: int, vocab_size: int) -> None:
-        self._prefill, self._decode, self._port, self._vocab_size = prefill, decode, port, vocab_size
+        self._prefill = prefill
+        self._decode = decode
+        self._port = port
+        self._vocab_size = vocab_size
         self._random = np.random.default_rng(0)
         self._rooms = itertools.count()
 

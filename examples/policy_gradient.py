@@ -92,7 +92,8 @@ def send_weights(url: str, policy: PreTrainedModel, version: int) -> None:
 
 def train(url: str, policy: PreTrainedModel, num_steps: int, learning_rate: float, seed: int) -> Iterator[Report]:
     """REINFORCE, with the mean reward of a rollout's group as its baseline."""
-    optimizer, rng = torch.optim.Adam(policy.parameters(), learning_rate, fused=True), random.Random(seed)
+    optimizer = torch.optim.Adam(policy.parameters(), learning_rate, fused=True)
+    rng = random.Random(seed)
     for step in range(num_steps):
         send_weights(url, policy, step)
         rollouts = roll_out(url, rng)

@@ -24,10 +24,10 @@ def resolve_partition(flags: ServerArgs, model: ModelConfig, speculation: Specul
     even = _even_partition(num_layers, flags.pp_size, _drafter_layers(model, speculation))
     source = "--pp-layer-partition" if flags.pp_layer_partition else PARTITION_VARIABLE
     given = flags.pp_layer_partition
-    if not (
-        text := (",".join(map(str, given)) if isinstance(given, list) else given)
-        or os.environ.get(PARTITION_VARIABLE, "").strip()
-    ):
+    if isinstance(given, list):
+        given = ",".join(map(str, given))
+    text = given or os.environ.get(PARTITION_VARIABLE, "").strip()
+    if not text:
         return even
     counts = tuple(int(word) if word.strip().isdecimal() else 0 for word in text.split(","))
     if len(counts) != flags.pp_size or min(counts) < 1 or sum(counts) != num_layers:

@@ -25,7 +25,8 @@ def resolve_tracing(flags: ServerArgs) -> TraceConfig | None:
     if not flags.enable_trace:
         return None
     variable = next(filter(os.environ.get, PROTOCOL_VARIABLES), None)
-    protocol, endpoint = os.environ[variable] if variable else "grpc", flags.otlp_traces_endpoint
+    protocol = os.environ[variable] if variable else "grpc"
+    endpoint = flags.otlp_traces_endpoint
     if protocol not in EXPORTERS:
         raise StartupError(f"{variable} cannot be {protocol}; use {' or '.join(EXPORTERS)}")
     if protocol != "grpc" and not endpoint.startswith(("http://", "https://")):

@@ -54,7 +54,8 @@ class VisionConfig(Struct, frozen=True, kw_only=True):
 
     def layer_flop(self, canvas: Size) -> int:
         """Of one layer of the tower: its linear maps, and attention among all patches."""
-        num_patches, width = canvas.width * canvas.height // self.patch_size**2, self.hidden_size
+        num_patches = canvas.width * canvas.height // self.patch_size**2
+        width = self.hidden_size
         return 2 * num_patches * width * (4 * width + 3 * self.intermediate_size + 2 * num_patches)
 
     def canvas_for(self, size: Size) -> Size:

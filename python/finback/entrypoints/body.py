@@ -18,7 +18,8 @@ MAX_VALUES = 2**22
 MAX_OBJECTS = 2**20  # strings, arrays and objects cost several times what a number does
 # Beyond these the parser could pause the streams, so the body is for the last lane.
 BULK_VALUES, BULK_OBJECTS = 2**21, 2**17
-LONG_NUMBER, BULK_LONG_NUMBERS = b"0" * 256, 4096  # an integer's time grows with the square of its digits
+LONG_NUMBER = b"0" * 256  # an integer's time grows with the square of its digits
+BULK_LONG_NUMBERS = 4096
 
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes

@@ -109,7 +109,8 @@ class Dispatcher:
     ) -> Response:
         metadata = metadata_of(http.scope)
         async with self._large if len(data) > LANE_BYTES[0] else nullcontext():
-            defers_bulk, until_gone = self._peers.lane < LAST_LANE, partial(until_disconnect, http.receive)
+            defers_bulk = self._peers.lane < LAST_LANE
+            until_gone = partial(until_disconnect, http.receive)
             body = await run_by_size(len(data), parse_body, data, defers_bulk)
             routing_key = metadata.routing_key or body.get("routing_key")
             routing_key = ascii(routing_key[:MAX_ROUTING_KEY]) if routing_key and isinstance(routing_key, str) else ""

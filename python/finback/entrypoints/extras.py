@@ -32,7 +32,8 @@ class ExtraFields:
         if (asked := self._reqs[update.index].asked) is None:
             return {}
         so_far = self._so_far.pop(update.index) if update.finish_reason else self._so_far[update.index]
-        shown, fields = so_far if is_cumulative else update.output_logprobs, dict[str, Any]()
+        shown = so_far if is_cumulative else update.output_logprobs
+        fields: dict[str, Any] = {}
         if asked.top_p_token_ids:
             offsets = accumulate((len(entry.kept_ids) // ID_BYTES for entry in shown), initial=0)
             fields["top_p_token_ids"] = _encoded(entry.kept_ids for entry in shown)

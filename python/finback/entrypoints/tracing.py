@@ -22,7 +22,9 @@ class TracingMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] not in TRACED_METHODS:
             return await self.app(scope, receive, send)
-        method, route, metadata = scope["method"], self.name_endpoint(scope["path"]), metadata_of(scope)
+        method = scope["method"]
+        route = self.name_endpoint(scope["path"])
+        metadata = metadata_of(scope)
         parent = W3C.extract(Headers(scope=scope))
         attributes = {"http.request.method": method, "http.route": route, "finback.request_id": metadata.request_id}
         with self.tracing.tracer.start_as_current_span(

@@ -45,7 +45,8 @@ def make_router(context: zmq.Context, keys: Keys) -> zmq.Socket:
 
 def make_dealer(context: zmq.Context, keys: Keys) -> zmq.Socket:
     dealer = _socket(context, zmq.DEALER)
-    dealer.curve_secretkey, dealer.curve_publickey = keys.client, zmq.curve_public(keys.client)
+    dealer.curve_secretkey = keys.client
+    dealer.curve_publickey = zmq.curve_public(keys.client)
     dealer.curve_serverkey = zmq.curve_public(keys.server)
     return dealer
 

@@ -124,7 +124,8 @@ class KVCache:
     ) -> "KVCache":
         """The counts include any page for padding."""
         pools = Pools(page_size, {Pool.MAIN: num_pages, Pool.WINDOW: num_window_pages}, device)
-        tensors, choices = declare(pools), _declare_choices(recorded, pools.main(0)) if recorded else None
+        tensors = declare(pools)
+        choices = _declare_choices(recorded, pools.main(0)) if recorded else None
         cache = cls(tensors, tuple(pools.declared), choices)
         storages = {paged.pages.untyped_storage()._cdata for paged in cache.declared}
         for tensor in tensors_in(cache.tensors):

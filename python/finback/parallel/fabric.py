@@ -31,7 +31,8 @@ def clique_of(gpu: int) -> tuple[int, ...]:
 
 def gap_in(group: Group, gpu: int) -> str:
     """Why the group's GPUs cannot map each other's memory across nodes, or "". Each of its ranks must call this."""
-    has_channel, has_nvml = any(IMEX_CHANNELS.glob("channel*")), bool(find_spec("cuda.bindings.nvml"))
+    has_channel = any(IMEX_CHANNELS.glob("channel*"))
+    has_nvml = bool(find_spec("cuda.bindings.nvml"))
     answers = share_integers(
         [has_channel, has_nvml, *(clique_of(gpu) if has_channel and has_nvml else _NO_CLIQUE)], group
     )

@@ -89,7 +89,8 @@ def check_exchange(transport: SymmetricTransport | DeepGemmTransport, experts: E
     def run_held(inputs: tuple[Tensor, ...], routing: Routing) -> Tensor:
         return routed_experts(Rows(*inputs), routing, experts, True)
 
-    is_ours, nccl = isinstance(transport, SymmetricTransport), AllToAll(group, run_held, group.share.span(num_experts))
+    is_ours = isinstance(transport, SymmetricTransport)
+    nccl = AllToAll(group, run_held, group.share.span(num_experts))
 
     announced = cycle([counts, (MAX_TOKENS,) * group.size])
 

@@ -35,7 +35,8 @@ def main(argv: list[str]) -> int:
 
     logging.getLogger("finback.worker.sizing").setLevel(logging.ERROR)  # the verdict says what it would warn of
     planner = Planner(flags, gpu)
-    budget, stages = planner.budget(planner.config), planner.stage_budgets(planner.config)
+    budget = planner.budget(planner.config)
+    stages = planner.stage_budgets(planner.config)
     kernels = kernels_by_op(planner.config, gpu) if options.kernels else {}
     if not options.json:
         for op, names in kernels.items():

@@ -104,7 +104,8 @@ def _is_nested(values: list[Any] | None) -> bool:
 
 
 def read_request(given: dict[str, Any]) -> GenerateRequest:
-    fields, read_apart = check_fields(given, Api.GENERATE), {"image_data": given.get("image_data")}
+    fields = check_fields(given, Api.GENERATE)
+    read_apart = {"image_data": given.get("image_data")}
     with suppress(ValidationError, UnicodeError):  # plain ids, which may be very many, need no search for bad text
         read_apart["input_ids"] = convert(fields.get("input_ids"), list[int])
     request = replace(read_fields(fields | dict.fromkeys(read_apart), GenerateRequest), **read_apart)

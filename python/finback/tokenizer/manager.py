@@ -148,7 +148,8 @@ class TokenizerManager:
 
     async def _foresee_bulk(self, request: GenerateRequest, sources: list[list[Source]], sender: Sender) -> None:
         """Finds out before any download whether the request is for the last lane, which would download again."""
-        quota, largest = sender.new_quota(), need_vision(self.config, "image_data").largest_canvas
+        quota = sender.new_quota()
+        largest = need_vision(self.config, "image_data").largest_canvas
         check = partial(self.processor.process, request, None, quota, is_cumulative=sender.is_cumulative)
         with suppress(RequestError):  # it may be valid once it has its spans
             num_samples = len(await asyncio.to_thread(check)) // len(sources)

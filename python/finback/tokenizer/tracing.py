@@ -71,7 +71,10 @@ class RequestTrace:
     """For the sequences of one request. Each gets a span, with one inside for each phase that it reached."""
 
     def __init__(self, tracing: Tracing, model: str, reqs: list[TokenizedRequest], parent: Context | None) -> None:
-        self._tracer, self._model, self._reqs, self._parent = tracing.tracer, model, reqs, parent
+        self._tracer = tracing.tracer
+        self._model = model
+        self._reqs = reqs
+        self._parent = parent
         self._times = {req.message.key: _Times() for req in reqs}  # of the open sequences
 
     def begin(self) -> None:
@@ -123,7 +126,9 @@ class RequestTrace:
         return {name: value for name, value in attributes.items() if value is not None}
 
     def _end(self, index: int) -> None:
-        span, times, now = self._spans[index], self._times.pop(self._reqs[index].message.key), time.time_ns()
+        span = self._spans[index]
+        times = self._times.pop(self._reqs[index].message.key)
+        now = time.time_ns()
         phases = (
             ("queue", self._started, times.admitted),
             ("prefill", times.admitted, times.first_token),

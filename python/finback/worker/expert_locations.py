@@ -35,12 +35,11 @@ def read_locations(config: Config) -> InitialLocations | None:
     settings, given = config.model.settings, _read(config.init_expert_location)
     if not isinstance(given, dict) or not given.keys() & {MAP, COUNTS}:
         raise StartupError(f'{FLAG} must hold an object with "{MAP}" or "{COUNTS}"')
-    key, num_layers, num_experts = (
-        MAP if MAP in given else COUNTS,
-        settings["num_hidden_layers"],
-        settings["n_routed_experts"],
-    )
-    table, width = given[key], num_experts + (config.ep_num_redundant_experts if key == MAP else 0)
+    key = MAP if MAP in given else COUNTS
+    num_layers = settings["num_hidden_layers"]
+    num_experts = settings["n_routed_experts"]
+    table = given[key]
+    width = num_experts + (config.ep_num_redundant_experts if key == MAP else 0)
     misshapen = StartupError(f"{FLAG}: {key} must have a row of {width} whole numbers for each of {num_layers} layers")
     try:
         if key == COUNTS and np.ndim(table[0]) == 2:  # SGLang's recorder has a table for each step
@@ -53,17 +52,17 @@ def read_locations(config: Config) -> InitialLocations | None:
     if len(table) != num_layers:
         raise misshapen
     for layer, row in rows.items():
-        if (
-            row.shape != (width,)
-            or row.dtype.kind not in "iuf"
-            or not ((row >= 0) & (row < MAX_COUNT) & (row % 1 == 0)).all()
-        ):
+        if row.shape != (width,) or not _holds_whole_numbers(row):
             raise misshapen
         if key == MAP and set(row.tolist()) != set(range(num_experts)):
             raise StartupError(
                 f"{FLAG}: layer {layer} must have each of the experts 0 to {num_experts - 1}, and no other"
             )
     return InitialLocations({layer: row.astype(np.int64) for layer, row in rows.items()}, key == COUNTS)
+
+
+def _holds_whole_numbers(row: np.ndarray) -> bool:
+    return row.dtype.kind in "iuf" and bool(((row >= 0) & (row < MAX_COUNT) & (row % 1 == 0)).all())
 
 
 def _read(given: str) -> Any:

@@ -43,7 +43,8 @@ def kept_tokens(logits: Tensor, token_ids: Tensor, req_indices: Tensor, tables: 
     The sampler adds probabilities in another order, so at the very edge it may keep a token more. A drawn one counts.
     """
     reals, integers = (table.index_select(0, req_indices).T[..., None] for table in (tables.reals, tables.integers))
-    ranked, drawn = logits.sort(descending=True).values, token_ids.long().clamp(min=0)[:, None]
+    ranked = logits.sort(descending=True).values
+    drawn = token_ids.long().clamp(min=0)[:, None]
     num_above = (ranked.double().softmax(1).cumsum(1)[:, :-1] < reals[TOP_P]).sum(1, keepdim=True)
     last = torch.where(reals[TOP_P] < 1, num_above, logits.shape[1]).minimum(integers[TOP_K] - 1)
     lowest = ranked.gather(1, last).maximum(ranked[:, :1] + reals[LOG_MIN_P].clamp(min=LEAST_LOGPROB))
@@ -79,7 +80,8 @@ class ChoiceReader:
         return self._read(self._log.experts, self._log.shape.first_tail_layer, askers, starts)
 
     def entries(self, askers: Sequence[Asker]) -> list[_Rows]:
-        shape, starts = self._log.shape, [0 if asker.extras.entries else None for asker in askers]
+        shape = self._log.shape
+        starts = [0 if asker.extras.entries else None for asker in askers]
         num_early = sum(layer < shape.first_tail_layer for layer in shape.indexed_layers)
         return self._read(self._log.entries, num_early, askers, starts)
 

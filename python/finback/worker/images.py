@@ -47,7 +47,8 @@ class ImageEncoder:
             self._advance(layers.image, layers.stop)
         for rows in plan.images:
             self._advance(rows.image, self._num_layers)
-            first, span = int(stage.starts[rows.segment]) + rows.offset, self._spans.use(rows.image.digest)
+            first = int(stage.starts[rows.segment]) + rows.offset
+            span = self._spans.use(rows.image.digest)
             self._vectors[first : first + rows.stop - rows.start] = span[rows.start : rows.stop]
 
     def forget(self) -> None:

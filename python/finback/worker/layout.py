@@ -86,7 +86,8 @@ def lay_out(plan: Plan, config: Config, max_num_reqs: int) -> StepLayout:
     first = lay_out_stage(stage, bucket, stage_dp_counts(bucket, plan.group_tokens), req_indices, counts)
 
     sampling = np.flatnonzero(kinds != SegmentKind.CHUNK)
-    draft, draft_caps = None, caps if plan.pipeline is None else int32s(plan.pipeline.draft_caps)
+    draft = None
+    draft_caps = caps if plan.pipeline is None else int32s(plan.pipeline.draft_caps)
     if any(plan.group_drafts):
         dp_counts = stage_dp_counts(plan.draft_bucket, plan.group_drafts)
         drafters = req_indices[sampling[: len(draft_caps)]]

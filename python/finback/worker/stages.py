@@ -48,7 +48,8 @@ class Stages:
         choices: ChoiceLog | None = None,
     ) -> "Stages":
         device, samples = tables.buffer.device, ranks.pipeline.is_last
-        sampler, speculator = Sampler(len(tables.anchors) - 1 if samples else 0, config.model.vocab_size, device), None
+        sampler = Sampler(len(tables.anchors) - 1 if samples else 0, config.model.vocab_size, device)
+        speculator = None
         if config.speculation and samples:
             speculator = Speculator.create(config, model, tables, sampler, ranks.attention)
         pipe = Pipe.create(config, model, ranks, device) if config.pp_size > 1 else None

@@ -114,7 +114,8 @@ class Tables:
     def _newest_tokens(self, inputs: PipelineInputs, layout: StepLayout) -> Iterator[_Write]:
         """What the last pipeline stage has drawn, accepted and drafted since each request's last step."""
         ring, positions = self.requests.token_ring, int32s(inputs.positions)
-        req_indices, width = layout.req_indices[: len(positions)].astype(np.int64), ring.shape[1]
+        req_indices = layout.req_indices[: len(positions)].astype(np.int64)
+        width = ring.shape[1]
         drafts, _ = np.hsplit(int32s(inputs.proposals).reshape(len(positions), -1), 2)
         ids = np.column_stack([int32s(inputs.token_ids), drafts]).clip(min=0)  # a failed draw is negative
         columns = (positions[:, None] + np.arange(ids.shape[1])) % width

@@ -78,7 +78,8 @@ def allocate(config: Config, root: Allocator) -> DeepseekV32:
     hf_config = read_hf_config(config.model.settings)
     root = root.encoded(encoding_of(hf_config))
     common, vocabulary, hidden = make_common(hf_config, root), hf_config.vocab_size, hf_config.hidden_size
-    stage, names = PipelineStage.of(config, root.ranks.pipeline.rank), ("model.embed_tokens.weight", "lm_head.weight")
+    stage = PipelineStage.of(config, root.ranks.pipeline.rank)
+    names = ("model.embed_tokens.weight", "lm_head.weight")
     embedding, head = allocate_ends(root, names, vocabulary, hidden, stage, drafts=config.speculation is not None)
     return DeepseekV32(
         drafter=allocate_drafter(config, root, common, embedding, head) if embedding and head else None,

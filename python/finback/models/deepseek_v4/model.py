@@ -55,7 +55,8 @@ class DeepseekV4:
 
     def body(self, step: Step, cache: Cache) -> Carried | None:
         """DSpark reads the streams that leave its target layers, as the next reader writes them. MTP reads the last."""
-        metadata, means = self.shell.metadata_builder.build(step), received_means(step)
+        metadata = self.shell.metadata_builder.build(step)
+        means = received_means(step)
         streams = self.shell.start(step.token_ids) if self.stage.is_first else unmixed(step.received["streams"])
         for index, layer in enumerate(self.layers, self.stage.layers.start):
             start = layer.enter(streams)
@@ -97,7 +98,8 @@ def skipped_patterns(config: Config) -> dict[str, str]:
 def allocate(config: Config, root: Allocator) -> DeepseekV4:
     hf_config, root = read_hf_config(config.model.settings), root.encoded(fp8(FP8_BLOCK))
     root = root.encoded(fp8_as_stored(root, "layers.0.attn.wq_a"))
-    common, stage = make_common(hf_config, root), PipelineStage.of(config, root.ranks.pipeline.rank)
+    common = make_common(hf_config, root)
+    stage = PipelineStage.of(config, root.ranks.pipeline.rank)
     shell = Shell.allocate(root, hf_config, stage, drafts=config.speculation is not None, computes_pre=True)
     drafter = allocate_drafter(config, root, common, shell) if stage.is_last else None
     layers = [Layer.allocate(root.below(f"layers.{index}"), hf_config.role(index), common) for index in stage.layers]

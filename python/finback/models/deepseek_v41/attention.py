@@ -61,11 +61,9 @@ class CacheWriter:
         return cls(weights, source, quantize)
 
     def declare_cache(self, pools: Pools) -> CompressedCache:
-        ratio, dtype, (key_width, width) = (
-            self.weights.ratio,
-            self.weights.norm.dtype,
-            self.weights.key_projection.shape,
-        )
+        ratio = self.weights.ratio
+        dtype = self.weights.norm.dtype
+        key_width, width = self.weights.key_projection.shape
         num_groups = pools.page_size // 2 if ratio == 2 else 0
         return CompressedCache(
             entries=pools.main(self.source).records(Format.Q4C, width, dtype, ratio=ratio),

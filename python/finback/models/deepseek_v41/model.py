@@ -160,11 +160,13 @@ def skipped_patterns(config: Config) -> dict[str, str]:
 def allocate(config: Config, root: Allocator) -> DeepseekV41:
     hf_config = read_hf_config(config.model.settings)
     root = root.encoded(fp8_as_stored(root, "layers.0.attn.wq_a"))
-    common, stage = make_common(hf_config, root), PipelineStage.of(config, root.ranks.pipeline.rank)
+    common = make_common(hf_config, root)
+    stage = PipelineStage.of(config, root.ranks.pipeline.rank)
     shell = Shell.allocate(root, hf_config, stage, drafts=config.speculation is not None, computes_pre=False)
     drafter = allocate_drafter(config, root, common, shell) if stage.is_last else None
     has_engram = any(layer in stage.layers for layer in hf_config.engram_layer_ids)
-    classes, borrowed = allocate_classes(config, root, hf_config) if has_engram else None, None
+    classes = allocate_classes(config, root, hf_config) if has_engram else None
+    borrowed = None
     if (source := hf_config.source_across(stage.layers.start)) is not None:
         borrowed = CacheWriter.allocate(root.below(f"layers.{source}.attn"), hf_config, source, common.quantize)
 

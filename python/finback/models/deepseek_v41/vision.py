@@ -104,7 +104,8 @@ class Tower:
         """`encode`, a layer at a time. The last yields the result."""
         patches = _tiles(self.levels[canvas.int()], self.vision.patch_size)
         num_rows, num_columns, _ = patches.shape
-        update, rotations = self.patch_projection(patches.flatten(0, 1)), self._rotations(num_rows, num_columns)
+        update = self.patch_projection(patches.flatten(0, 1))
+        rotations = self._rotations(num_rows, num_columns)
         x, ratio = torch.zeros_like(update), self.vision.downsample_ratio
         for block in self.blocks:
             x, update = block(x, update, rotations)

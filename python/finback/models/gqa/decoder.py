@@ -125,7 +125,8 @@ class Decoder:
         if self.embedding is None:
             start, scale = step.received["residual"], 1.0
         else:
-            start, scale = self.embedding.embed(step.token_ids).to(self.dtype), self.hf_config.embedding_multiplier
+            start = self.embedding.embed(step.token_ids).to(self.dtype)
+            scale = self.hf_config.embedding_multiplier
         residual, updates = torch.zeros_like(start), start[:, None]
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             residual, x = add_rms_norm(residual, updates, scale, layer.attention_norm, eps)

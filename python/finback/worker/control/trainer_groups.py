@@ -52,7 +52,8 @@ class TrainerGroups:
         if self._rank not in (members := self._members(command)):
             self._of_other_stages.add(name)
             return
-        rank, size = command.rank_offset + members.index(self._rank), command.world_size
+        rank = command.rank_offset + members.index(self._rank)
+        size = command.world_size
         store = dist.TCPStore(command.master_address, command.master_port, size, timeout=self._timeout)
         os.environ[_BLOCKING_WAIT] = "1"  # the ranks' own groups are all made by now
         group, _ = distributed_c10d._new_process_group_helper(

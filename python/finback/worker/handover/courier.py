@@ -27,7 +27,11 @@ class Courier(ABC):
     def __init__(
         self, config: Config, kv_cache: KVCache, device: torch.device, send: Callable[[Moved], None], spawn: Spawn
     ) -> None:
-        self._config, self._kv_cache, self._device, self._send, self._spawn = config, kv_cache, device, send, spawn
+        self._config = config
+        self._kv_cache = kv_cache
+        self._device = device
+        self._send = send
+        self._spawn = spawn
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._lock = threading.Lock()
         self._step_ends: deque[Moment] = deque(maxlen=config.max_steps_in_flight + 1)

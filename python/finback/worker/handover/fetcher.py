@@ -97,7 +97,8 @@ class _Reader:
         """Each rank's packed pages, which stay until the next call. It returns none if there is a `problem`."""
         if self.problem:
             return []
-        count, sizes = len(fetch.pages) // ID_BYTES, [page_bytes(rank.columns, fetch.pool) for rank in ranks]
+        count = len(fetch.pages) // ID_BYTES
+        sizes = [page_bytes(rank.columns, fetch.pool) for rank in ranks]
         parts = self._buffer[: count * sum(sizes)].split([count * size for size in sizes])
         try:
             for slots, part in zip(map(_slots, ranks), parts, strict=True):

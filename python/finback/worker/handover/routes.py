@@ -28,7 +28,9 @@ def find_route(pool: Pool, own: list[Column], group: list[list[Column]], first_c
         return Route([rank for rank in order if own and group[rank] == own][:1], None)
     word_bytes = math.gcd(8, *(column.head_bytes for columns in group for column in columns))
     wanted = _places(own, 0, word_bytes)
-    words, ranks, start = np.empty(page_bytes(own, pool) // word_bytes, np.int64), [], 0
+    words = np.empty(page_bytes(own, pool) // word_bytes, np.int64)
+    ranks = []
+    start = 0
     for rank in order:
         offered = _places(group[rank], start, word_bytes)
         if heads := wanted.keys() & offered.keys():

@@ -65,7 +65,10 @@ class StorageTier:
         *,
         is_lead: bool,
     ) -> None:
-        self._kv_cache, self._host_cache, self._device, self._send = kv_cache, host_cache, device, send
+        self._kv_cache = kv_cache
+        self._host_cache = host_cache
+        self._device = device
+        self._send = send
         columns = kv_cache.columns()
         self._entries = {pool: Entries(store, columns, pool) for pool in Pool}
         self._written_pools = {column.pool for column in columns if is_lead or column.first_head}
@@ -100,7 +103,8 @@ class StorageTier:
 
     def _save(self, save: Save) -> None:
         """The pages leave the device between two steps, so the next may reuse them."""
-        page_ids, page_bytes = int32s(save.pages).astype(np.int64), self._entries[save.pool].page_bytes
+        page_ids = int32s(save.pages).astype(np.int64)
+        page_bytes = self._entries[save.pool].page_bytes
         for batch in _batches(len(page_ids), BATCH_BYTES // page_bytes):
             count = batch.stop - batch.start
             if self._counts["backlog_bytes"] >= BACKLOG_BYTES:
@@ -113,7 +117,8 @@ class StorageTier:
 
     def _write(self, save: Save, batch: slice, pages: torch.Tensor, copied: Mark) -> None:
         copied.wait()
-        entries, hashes = self._entries[save.pool], save.hashes[batch.start * HASH_BYTES : batch.stop * HASH_BYTES]
+        entries = self._entries[save.pool]
+        hashes = save.hashes[batch.start * HASH_BYTES : batch.stop * HASH_BYTES]
         try:
             entries.write(entries.keys(save.identity, hashes), pages.numpy())
             self._count(backlog_bytes=-pages.nbytes, num_saved=len(pages))
