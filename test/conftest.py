@@ -59,6 +59,17 @@ def _default_log_levels():
         logging.getLogger(name).setLevel(logging.NOTSET)
 
 
+@pytest.fixture(scope="module")
+def parrots():
+    """Engines that the module starts in this process get the scheduler of `support/parrot.py`."""
+    from finback.tokenizer import children
+    from support import parrot
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(children, "MODULES", parrot.MODULES)
+        yield
+
+
 @pytest.fixture
 def kernel_device():
     """Where `op.kernel` runs: the GPU, or without one the CPU, through Triton's interpreter."""

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from finback import Engine
-from support.oracle import assert_exact, output_logprobs
+from support.oracle import assert_exact, generate, output_logprobs
 from support.v4 import DATA
 
 DSPARK = {"speculative_algorithm": "DSPARK", "speculative_dspark_block_size": 5}
@@ -101,3 +101,14 @@ def assert_lossless(engine, plain, prompts, params, **fields):
     )
     assert_same(replies, expected)
     return replies
+
+
+def assert_verified_logprobs(engine, model, lengths, limit):
+    """The median error of the output tokens, as far as each request stays on the golden path."""
+    errors = []
+    for length, reply in zip(lengths, generate(engine, [model.cases[n]["input_ids"] for n in lengths]), strict=True):
+        ids, logprobs = model.greedy(length, replay=True)
+        count = num_leading(reply["output_ids"], ids)
+        errors += np.abs(np.subtract(output_logprobs(reply), logprobs))[1:count].tolist()
+    print(report := f"verified tokens: median {np.median(errors):.4f} of {len(errors)}, limit {limit}")
+    assert len(errors) >= 4 * len(lengths) and np.median(errors) <= limit, report

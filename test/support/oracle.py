@@ -114,6 +114,10 @@ def scheduler_state(engine):
     return engine.get_server_info()["internal_states"][0]
 
 
+def rank_states(engine):
+    return [rank for group in engine.get_server_info()["internal_states"] for rank in group["ranks"]]
+
+
 def assert_clean(engine):
     state = scheduler_state(engine)
     assert state["num_running_reqs"] == state["num_waiting_reqs"] == 0

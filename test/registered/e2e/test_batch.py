@@ -1,6 +1,5 @@
-"""`finback batch` and `Engine.chat`, against a scheduler that repeats the prompt."""
+"""`finback batch`, against a scheduler that repeats the prompt."""
 
-import asyncio
 import fcntl
 import json
 import os
@@ -10,10 +9,8 @@ import sys
 
 import pytest
 
-import finback
 from finback.batch import command, input_file, runner
 from finback.errors import ServingError, StartupError
-from finback.tokenizer import children
 from support import parrot
 from support.chats import ARGUMENTS, CALLING, EOS, TOOLS, saying
 from support.register import register_cpu_ci, run_tests
@@ -22,78 +19,11 @@ from support.server import TINY_V41, wait_until
 register_cpu_ci(est_time=15)
 
 pytest.importorskip("deepseek_recipe")
+pytestmark = pytest.mark.usefixtures("parrots")
 
 ASK = [{"role": "user", "content": "Build it"}]
 MAIN = "from finback.entrypoints import cli; from finback.tokenizer import children; from support import parrot"
 MAIN += "; children.MODULES = parrot.MODULES; raise SystemExit(cli.main())"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def parrots():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(children, "MODULES", parrot.MODULES)
-        yield
-
-
-@pytest.fixture(scope="module")
-def engine(parrots):
-    with finback.Engine(model_path=TINY_V41) as engine:
-        yield engine
-
-
-def num_running(engine):
-    return engine.get_server_info()["internal_states"][0]["running"]
-
-
-def test_chat_takes_tools_and_returns_their_calls(engine):
-    reply = engine.chat(ASK, TOOLS, reasoning_effort="high", **saying(CALLING))
-    (choice,) = reply["choices"]
-    assert (choice["finish_reason"], choice["message"]["reasoning_content"]) == ("tool_calls", "I should build.")
-    assert [json.loads(call["function"]["arguments"]) for call in choice["message"]["tool_calls"]] == ARGUMENTS
-
-
-def test_a_list_of_conversations_gives_their_replies_in_order(engine):
-    chats = [[{"role": "user", "content": "word " * count}] for count in (30, 1, 10)]
-    alone = [engine.chat(each, max_tokens=2)["usage"] for each in chats]
-    assert len({usage["prompt_tokens"] for usage in alone}) == 3
-    for replies in (
-        engine.chat(chats, max_tokens=2, rid="r"),
-        asyncio.run(engine.async_chat(chats, max_tokens=2, rid="r")),
-    ):
-        assert [(reply["id"], reply["usage"]) for reply in replies] == list(
-            zip(["r_0", "r_1", "r_2"], alone, strict=True)
-        )
-
-
-def test_a_streamed_chat_ends_with_its_usage(engine):
-    fields = {"stream": True, "stream_options": {"include_usage": True}, **saying("Done now" + EOS)}
-
-    async def read():
-        return [chunk async for chunk in await engine.async_chat(ASK, **fields)]
-
-    for *chunks, last in (list(engine.chat(ASK, **fields)), asyncio.run(read())):
-        assert "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks) == "Done now"
-        assert last["usage"]["completion_tokens"] > 1
-
-
-def test_a_bad_chat_is_named_and_leaves_nothing_running(engine):
-    with pytest.raises(ValueError, match=r"^messages: .*\(at index 1 of the batch\)"):
-        engine.chat([ASK, [{"content": "no role"}]], ignore_eos=True, max_tokens=2900)
-    wait_until(lambda: num_running(engine) == 0, seconds=3)
-    with pytest.raises(ValueError, match="did you mean max_tokens"):
-        engine.chat(ASK, max_token=2)
-    with pytest.raises(ValueError, match="stream: needs one conversation"):
-        engine.chat([ASK, ASK], stream=True)
-
-
-def test_cancelling_a_chat_aborts_it(engine):
-    async def cancel():
-        task = asyncio.create_task(engine.async_chat([ASK, ASK], ignore_eos=True, max_tokens=2900))
-        await asyncio.to_thread(wait_until, lambda: num_running(engine) == 2)
-        task.cancel()
-        await asyncio.to_thread(wait_until, lambda: num_running(engine) == 0, 3)
-
-    asyncio.run(cancel())
 
 
 def request(custom_id, url="/v1/completions", **body):

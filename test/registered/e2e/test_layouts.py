@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from finback import Engine
 from finback.errors import StartupError
-from support.oracle import assert_clean, assert_rule_a, assert_rule_b, generate, num_golden_steps
+from support.oracle import assert_clean, assert_rule_a, assert_rule_b, generate, num_golden_steps, rank_states
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.server import TINY_V41
 
@@ -39,10 +39,6 @@ def start(layout, backend, chunk, **flags):
     sizes = {"chunked_prefill_size": chunk * num_groups, "max_running_requests": 8 * num_groups, "page_size": 16}
     ranks = {"tp_size": tp_size, "attn_dp_size": num_groups, "ep_size": ep_size, "moe_a2a_backend": backend}
     return Engine(model_path=TINY_V41, context_length=512, max_total_tokens=2048, **sizes, **ranks, **flags)
-
-
-def rank_states(engine):
-    return [rank for group in engine.get_server_info()["internal_states"] for rank in group["ranks"]]
 
 
 class Pinned:

@@ -3,7 +3,7 @@
 import os
 import signal
 import socket
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 
 import httpx
 import msgspec
@@ -15,36 +15,16 @@ import finback
 from finback.config.secret import SECRET_VARIABLE
 from finback.messages.nodes import Hello
 from finback.nodes.security import node_keys
-from support import counter, parrot
-from support.fleet import free_port_pair
+from support import counter
+from support.nodes import SECRET, Cluster, two_nodes
 from support.processes import assert_nothing_left, children_of, strange_messages
 from support.register import register_cpu_ci, run_tests
-from support.server import LAUNCH, TINY_V41, launch
+from support.server import LAUNCH, TINY_V41
 
 register_cpu_ci(est_time=35)
 
-SECRET = "a secret for this test alone"
 LONG = {"input_ids": [5], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}}
 FOUR_RANKS = ("--tp", 4, "--attn-dp-size", 2)
-
-
-class Cluster(ExitStack):
-    def __init__(self):
-        super().__init__()
-        self.port = free_port_pair()
-
-    def node(self, node_rank, *flags, secret=SECRET, command=counter.COMMAND):
-        nodes = "--nnodes", 2, "--node-rank", node_rank, "--dist-init-addr", f"127.0.0.1:{self.port}"
-        env = {**parrot.ENV, SECRET_VARIABLE: secret}
-        return self.enter_context(launch(TINY_V41, "--device", "cpu", *nodes, *flags, command=command, env=env))
-
-
-@contextmanager
-def two_nodes(*flags, command=counter.COMMAND):
-    with Cluster() as cluster:
-        far = cluster.node(1, *flags, command=command)
-        with cluster.node(0, *flags, command=command).when_ready() as server:
-            yield cluster, server, far
 
 
 def failure_of(node):

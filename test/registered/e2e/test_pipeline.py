@@ -12,11 +12,10 @@ import pytest
 from safetensors.torch import save_file
 
 from finback.entrypoints import cli
-from registered.e2e.test_nodes import two_nodes
-from registered.e2e.test_speculation_layouts import assert_verified_logprobs
 from support import formats, parrot, timed_stages, vision
 from support.checkpoints import read_tensors, write_changed
-from support.drafted import GREEDY, V4, V4_DSPARK, V32, V41, assert_lossless, random_ids
+from support.drafted import GREEDY, V4, V4_DSPARK, V32, V41, assert_lossless, assert_verified_logprobs, random_ids
+from support.nodes import two_nodes
 from support.oracle import (
     CASES,
     assert_clean,
@@ -25,6 +24,7 @@ from support.oracle import (
     generate,
     golden,
     num_golden_steps,
+    rank_states,
     scheduler_state,
 )
 from support.processes import children_of
@@ -43,10 +43,6 @@ TWO_GROUPS = {"attn_dp_size": 2, "moe_a2a_backend": "megamoe"}
 BALANCING = {"enable_eplb": True, "eplb_rebalance_num_iterations": 2, "ep_num_redundant_experts": 2}
 WEATHER = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "strict": True, "parameters": WEATHER}}]
-
-
-def rank_states(engine):
-    return [rank for group in engine.get_server_info()["internal_states"] for rank in group["ranks"]]
 
 
 def test_v41_goldens_with_images_dspark_and_a_grammar(tmp_path):
@@ -90,10 +86,8 @@ def two_rounds(engine):
     messages = [{"role": "user", "content": "What is the weather like?"}]
     first = engine.chat(messages, **options, tool_choice=TOOLS[0], max_tokens=200)
     (call,) = first["choices"][0]["message"]["tool_calls"]
-    assert call["function"]["name"] == "weather" and json.loads(call["function"]["arguments"])["city"] in (
-        "Oslo",
-        "Lima",
-    )
+    assert call["function"]["name"] == "weather"
+    assert json.loads(call["function"]["arguments"])["city"] in ("Oslo", "Lima")
     messages += [first["choices"][0]["message"], {"role": "tool", "tool_call_id": call["id"], "content": "Sunny"}]
     second = engine.chat(messages, **options, max_tokens=8)
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"] // 128 * 128 > 0

@@ -53,11 +53,8 @@ def servers():
 def test_loads(servers):
     server, length = servers[1], 10 * PAGE
     with ExitStack() as streams:
-        next(
-            streams.enter_context(
-                closing(server.stream(**request(3000, input_ids=[prompt(0, length)] * 6, routed_dp_rank=1)))
-            )
-        )
+        events = server.stream(**request(3000, input_ids=[prompt(0, length)] * 6, routed_dp_rank=1))
+        next(streams.enter_context(closing(events)))
         wait_until(lambda: loads(server)[1]["num_running_reqs"] == 4)
         idle, busy = loads(server)
         assert (idle["num_total_reqs"], idle["num_total_tokens"], idle["token_usage"]) == (0, 0, 0)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from finback import Engine
 from support.families import family_flags
 from support.fleet import engine_pair
-from support.oracle import cached_tokens, generate
+from support.oracle import cached_tokens, generate, rank_states
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.server import TINY_V41, wait_until
 from support.stores import MASTER, is_isolated, mooncake_master, mooncake_memory
@@ -46,8 +46,7 @@ def settle(engine):
     """Waits until its pages are in the store, and has it forget them."""
 
     def is_written():
-        ranks = [rank for state in engine.get_server_info()["internal_states"] for rank in state["ranks"]]
-        return not any(rank["storage_writes"]["backlog_bytes"] for rank in ranks)
+        return not any(rank["storage_writes"]["backlog_bytes"] for rank in rank_states(engine))
 
     assert engine.flush_cache()
     wait_until(is_written)

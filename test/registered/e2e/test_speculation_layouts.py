@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from support.drafted import GREEDY, V4, V32, V41, num_leading
-from support.oracle import assert_clean, assert_rule_b, generate, output_logprobs
+from support.drafted import GREEDY, V4, V32, V41, assert_verified_logprobs
+from support.oracle import assert_clean, assert_rule_b
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.v4 import V4 as V4_ORACLE
 from support.v32 import assert_lossy_rule
@@ -73,17 +73,6 @@ def mean_accept_length(engine, model):
     counts = [[reply["meta_info"][key] for key in ("spec_num_correct_drafts", "spec_verify_ct")] for reply in replies]
     num_accepted, num_steps = np.sum(counts, axis=0)
     return 1 + num_accepted / num_steps
-
-
-def assert_verified_logprobs(engine, model, lengths, limit):
-    """The median error of the output tokens, as far as each request stays on the golden path."""
-    errors = []
-    for length, reply in zip(lengths, generate(engine, [model.cases[n]["input_ids"] for n in lengths]), strict=True):
-        ids, logprobs = model.greedy(length, replay=True)
-        count = num_leading(reply["output_ids"], ids)
-        errors += np.abs(np.subtract(output_logprobs(reply), logprobs))[1:count].tolist()
-    print(report := f"verified tokens: median {np.median(errors):.4f} of {len(errors)}, limit {limit}")
-    assert len(errors) >= 4 * len(lengths) and np.median(errors) <= limit, report
 
 
 def assert_production_path(model, device, **placement):
