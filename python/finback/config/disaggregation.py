@@ -1,19 +1,11 @@
 """What a prefill or a decode server needs of its launch."""
 
 import importlib.util
-import ipaddress
 
+from finback.config.hosts import is_loopback
 from finback.config.secret import SECRET_VARIABLE, has_secret, read_secret
 from finback.config.server import Config
 from finback.errors import StartupError
-
-
-def is_loopback(host: str) -> bool:
-    """No name is looked up."""
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def check_disaggregation(config: Config) -> None:

@@ -1,6 +1,7 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub, and finback's own cache."""
 
 import glob
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -93,3 +94,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{path} must hold a JSON object; correct it or download it again")
     return value
+
+
+def cache_folder() -> Path:
+    """Where finback keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "finback")

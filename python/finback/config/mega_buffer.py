@@ -11,7 +11,8 @@ _RING_SLACK_TILES = 32  # an allowance for those that the SMs have in flight
 
 def suits_deep_gemm(config: Config) -> bool:
     """Whether the launch asks for MegaMoE, of routed experts that `config.json` says are MXFP4."""
-    settings, formats = config.model.settings, config.model.settings.get("quantization_config")
+    settings = config.model.settings
+    formats = config.model.settings.get("quantization_config")
     is_asked = config.moe_a2a_backend == "megamoe" and config.tp_size > 1 and config.dtype == "bfloat16"
     if not (is_asked and config.model.traits.has_fp4_experts and isinstance(formats, dict)):
         return False

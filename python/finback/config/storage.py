@@ -13,6 +13,7 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
+from finback.config.files import cache_folder
 from finback.config.flags import Index, Seconds, ServerArgs
 from finback.config.values import decode_text, explain, parse_json, suggest
 from finback.errors import StartupError
@@ -69,8 +70,7 @@ def resolve_storage(flags: ServerArgs) -> StorageConfig | None:
         )
     given = _read_settings(flags.hicache_storage_backend_extra_config or {})
     if backend == "file":
-        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        folder = given.get("file_storage_path") or flags.file_storage_path or f"{cache}/finback"
+        folder = given.get("file_storage_path") or flags.file_storage_path or cache_folder()
         given["file_storage_path"] = os.path.abspath(os.path.expanduser(str(folder)))
     else:
         given = {key: os.environ[name] for key, name in MOONCAKE_VARIABLES.items() if os.environ.get(name)} | given

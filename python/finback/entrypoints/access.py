@@ -1,12 +1,12 @@
 """Which key a route needs, by SGLang's rules."""
 
-import ipaddress
 import re
 from typing import Literal
 
 from starlette.datastructures import Headers
 
 from finback.config import Config
+from finback.config.hosts import is_loopback
 from finback.config.keys import Keys
 from finback.errors import ServingError
 
@@ -21,8 +21,8 @@ def training_access(config: Config, headers: Headers) -> Access:
     Any page can have a browser send a GET, with no `Origin`, but the browser then says that it is from another site.
     """
     is_local = (
-        _is_loopback(config.host)
-        and _is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "")))
+        is_loopback(config.host.lower())
+        and is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "").lower()))
         and headers.get("sec-fetch-site") != "cross-site"
     )
     if is_local or config.open_training_routes or config.keys.admin:
@@ -31,13 +31,6 @@ def training_access(config: Config, headers: Headers) -> Access:
         "beyond loopback, this route needs a server that was started with --admin-api-key or --open-training-routes",
         403,
     )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return False
 
 
 def check_access(keys: Keys, access: Access, headers: Headers, *, takes_x_api_key: bool) -> None:

@@ -49,7 +49,8 @@ class DeepGemmTransport:
         """
         geometry, device = self.buffer.geometry, self.buffer.memory.device
         codes = torch.zeros(1, geometry.hidden_size, dtype=torch.float8_e4m3fn, device=device)
-        x, weights = Rows(codes, torch.ones(1, 1, device=device)), torch.zeros(1, geometry.num_chosen, device=device)
+        x = Rows(codes, torch.ones(1, 1, device=device))
+        weights = torch.zeros(1, geometry.num_chosen, device=device)
         routing = regroup(torch.full_like(weights, -1, dtype=torch.int32), weights, 0, geometry.num_experts)
         all_tokens = self.buffer.peers.num_ranks * geometry.max_tokens
         while all_tokens:

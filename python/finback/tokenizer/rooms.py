@@ -7,8 +7,8 @@ from msgspec import Meta, ValidationError, convert
 from msgspec.structs import replace
 
 from finback.config import Config
-from finback.config.disaggregation import is_loopback
 from finback.config.flags import DEFAULT_BOOTSTRAP_PORT
+from finback.config.hosts import is_loopback
 from finback.config.secret import SECRET_VARIABLE, has_secret
 from finback.errors import RequestError
 from finback.messages.requests import Room

@@ -140,7 +140,8 @@ def describe_crash(error: Exception) -> str:
 
 
 def _open_courier(worker: Worker, link: SharedLink) -> Courier | None:
-    config, spawn = worker.runner.stages.config, partial(_spawn, "courier", link, worker.device)
+    config = worker.runner.stages.config
+    spawn = partial(_spawn, "courier", link, worker.device)
     arguments = config, worker.runner.kv_cache, worker.device, link.send, spawn
     if config.disaggregation_mode == "prefill":
         return Packer(*arguments)
@@ -151,7 +152,8 @@ def _open_storage(worker: Worker, link: SharedLink) -> StorageTier | None:
     runner, spawn = worker.runner, partial(_spawn, "storage", link, worker.device)
     if runner.stages.config.storage is None or runner.host_cache is None:
         return None
-    store, is_lead = open_store(runner.stages.config), worker.ranks.attention.rank == 0
+    store = open_store(runner.stages.config)
+    is_lead = worker.ranks.attention.rank == 0
     return StorageTier(store, runner.kv_cache, runner.host_cache, worker.device, link.send, spawn, is_lead=is_lead)
 
 

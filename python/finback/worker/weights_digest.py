@@ -5,7 +5,6 @@ It covers every byte of the checkpoint's files, and every tensor that a trainer 
 
 import hashlib
 import logging
-import os
 import re
 import uuid
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from pathlib import Path
 import torch
 
 from finback.config import Config
+from finback.config.files import cache_folder
 from finback.errors import StartupError
 from finback.messages.identity import short_digest
 from finback.messages.tensors import NamedTensors
@@ -67,8 +67,7 @@ def file_digest(path: Path) -> str:
     path = path.resolve()
     if path.parent.name == "blobs" and SHA256.fullmatch(path.name):
         return path.name
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    note = Path(cache, "finback", "digests", _version(path))
+    note = cache_folder() / "digests" / _version(path)
     with suppress(OSError, UnicodeDecodeError):
         if SHA256.fullmatch(known := note.read_text()):
             return known

@@ -92,7 +92,8 @@ class Commands:
 
     def _place(self) -> dict[str, Any]:
         """In SGLang's words, by which Miles tells the ranks' checksums apart."""
-        config, place = self._config, RankInfo.of(self._config, self._worker.ranks.server.rank)
+        config = self._config
+        place = RankInfo.of(self._config, self._worker.ranks.server.rank)
         group = place.replica * config.attn_dp_size + place.attn_dp_rank
         ranks = {"rank": place.rank, "tp_rank": place.tp_rank, "dp_rank": group, "pp_rank": place.pp_rank}
         sizes = {"tp_size": config.tp_size, "dp_size": config.num_groups, "pp_size": config.pp_size}

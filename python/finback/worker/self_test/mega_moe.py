@@ -47,12 +47,15 @@ def run_alone(layer: Experts, num_chosen: int) -> None:
         return mega_layout.from_blocks(first, gated)
 
     experts = Experts(first_experts(layer.gate_up, True), first_experts(layer.down, False), layer.limit)
-    count, hidden_size, device = len(experts.down.data), experts.down.num_outputs, experts.down.data.device
+    count = len(experts.down.data)
+    hidden_size = experts.down.num_outputs
+    device = experts.down.data.device
     geometry = Geometry(count, max(NUM_TOKENS), min(num_chosen, count), hidden_size, experts.down.num_inputs)
     num_bytes = LEAST_BYTES + BYTES_PER_PAIR_AND_CHANNEL * geometry.max_tokens * geometry.num_chosen * hidden_size
     memory = torch.zeros(num_bytes, dtype=torch.uint8, device=device)
     peers = Peers(memory.new_zeros(1, dtype=torch.int64), 0, 1, 0.0, None)
-    buffer, random = MegaBuffer(peers, memory, (memory.data_ptr(),), geometry), torch.Generator(device).manual_seed(0)
+    buffer = MegaBuffer(peers, memory, (memory.data_ptr(),), geometry)
+    random = torch.Generator(device).manual_seed(0)
     for num_tokens in NUM_TOKENS:
         x = torch.randn(num_tokens, hidden_size, generator=random, device=device, dtype=torch.bfloat16)
         weights, choices = torch.rand(num_tokens, count, generator=random, device=device).topk(geometry.num_chosen)
