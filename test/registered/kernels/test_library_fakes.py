@@ -1,10 +1,12 @@
 """The fakes have the installed libraries' signatures, and our layouts are what the libraries' own functions make.
 
-These read the packages' source and load no binary, so they need `finback[blackwell]` but no GPU.
+These read the packages' source and load no binary, so they need no GPU. Without `finback[blackwell]` they are skipped,
+and `scripts/check_libraries.sh` runs them on a temporary copy of the libraries.
 """
 
 import ast
 import inspect
+import os
 import re
 import tomllib
 from importlib import metadata
@@ -36,7 +38,7 @@ SOURCES = {
 def installed(path):
     package, version = entries.RELEASES[module := path.partition("/")[0]]
     if not entries.is_installed(module):
-        pytest.skip(f"needs {package} {version}")
+        (pytest.fail if "FINBACK_TEST_LIBRARIES" in os.environ else pytest.skip)(f"needs {package} {version}")
     return Path(metadata.distribution(package).locate_file(path))
 
 
