@@ -132,9 +132,7 @@ class RunningBatch:
     def schedule(self, scheduled: ScheduledBatch, crossing: list[int], size: StepSize) -> None:
         """Completes a batch of decode segments, of which `crossing` need pages. `can_decode` must have held."""
         for req_index in crossing:
-            running, length = self.running[req_index], self._lengths.planned.item(req_index)
-            self._confirm(running)  # which frees a window page for the new one
-            self._lengths.covered[req_index] = self._kv_cache.extend(running, length, length, scheduled)
+            self._extend(scheduled, self.running[req_index], self._lengths.planned.item(req_index))
         if self.prefilling:
             if self._tower and size.tower_work is not None:
                 self._tower.schedule_ahead(scheduled, self._due_images(), size.tower_work)
@@ -154,9 +152,7 @@ class RunningBatch:
         wanted = np.minimum(planned + depth + 1, self._limit)
         for index in (wanted > self._lengths.covered[req_indices]).nonzero()[0].tolist():
             if self._kv_cache.main.available >= self._pages_per_step:
-                running, length = self.running[req_indices.item(index)], wanted.item(index)
-                self._confirm(running)
-                self._lengths.covered[running.req_index] = self._kv_cache.extend(running, length, length, scheduled)
+                self._extend(scheduled, self.running[req_indices.item(index)], wanted.item(index))
         return (np.minimum(wanted, self._lengths.covered[req_indices]) - planned).astype(np.int32).tobytes()
 
     def absorb(self, scheduled: ScheduledBatch, result: StepResult, others: list[int]) -> list[Output]:
@@ -195,6 +191,17 @@ class RunningBatch:
             if not running.request.ended:
                 self._confirm(running)
         return outputs
+
+    def _extend(self, scheduled: ScheduledBatch, running: RunningRequest, length: int) -> None:
+        """Gives a decoding request pages up to this length."""
+        req_index = running.req_index
+        covered = self._kv_cache.turn_page(running, self._lengths.confirmed.item(req_index), length, scheduled)
+        if not covered:
+            self._confirm(running)  # which frees a window page for the new one
+            covered = self._kv_cache.extend(running, length, length, scheduled)
+        elif self._plain.is_full(self._first_row + req_index):
+            self._plain.hand_over(self._first_row + req_index, running.request)
+        self._lengths.covered[req_index] = covered
 
     def _confirm(self, running: RunningRequest) -> None:
         self._plain.hand_over(self._first_row + running.req_index, running.request)

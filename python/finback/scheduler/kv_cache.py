@@ -202,6 +202,27 @@ class KVCacheManager:
             window_index += 1
         return min(index, window_index) * page_size
 
+    def turn_page(self, running: RunningRequest, confirmed: int, length: int, changes: TableChanges) -> int:
+        """`confirm` and `extend` in the usual case, where the window page that a request leaves becomes its next one.
+
+        It reads no tokens. It returns 0, and does nothing, if the cache has or wants that page, or more pages change.
+        """
+        oldest, index, window_pages = running.window_start, len(running.pages), running.window_pages
+        settled = confirmed - self._lookahead
+        if not (
+            running.num_prefilled <= running.num_cached <= oldest
+            and oldest + len(window_pages) == index == (length - 1) // self.page_size
+            and oldest + 1 == self.shape.first_needed(settled)
+            and not self._priority(running, oldest)
+        ):
+            return 0
+        running.num_settled, running.window_start = settled // self.page_size, oldest + 1
+        running.pages.append(page := self.main.allocate_one())
+        changes.pages += pack_triple(running.req_index, index, page)
+        window_pages.append(page := window_pages.popleft())
+        changes.window_pages += pack_triple(running.req_index, index, page)
+        return (index + 1) * self.page_size
+
     def pages_to_fill(self, running: RunningRequest, pool: Pool, start: int, stop: int) -> Pages:
         """Of a request that awaits pages. Its window fits its entitlement, and may begin with the first that come."""
         if pool is Pool.MAIN:
@@ -222,14 +243,14 @@ class KVCacheManager:
         settled = length - self._lookahead  # the next step completes the entries that depend on later tokens
         running.num_settled = settled // self.page_size
         if running.num_cached < running.num_prefilled:
-            self._cache(running)
+            self._cache(running, running.num_settled)
         first_needed = self.shape.first_needed(settled)
         while running.window_start < first_needed and running.window_pages:
             self._release_window_page(running, self._priority(running, running.window_start))
 
     def release(self, running: RunningRequest) -> None:
         """Ends a request with no step in flight. The window pages that it still has are the sequence's tail."""
-        self._cache(running)
+        self._cache(running, running.num_settled)
         for _ in range(running.num_filled if running.request.awaits_pages else 0):
             self.window.free(running.window_pages.pop())
         while running.window_pages:
@@ -238,9 +259,9 @@ class KVCacheManager:
         self.main.release(running.leaf)
         self._num_running -= 1
 
-    def _cache(self, running: RunningRequest) -> None:
-        """Shares the request's settled pages, with the window pages that it still has for them."""
-        start, stop = running.num_cached, running.num_settled
+    def _cache(self, running: RunningRequest, stop: int) -> None:
+        """Shares the request's pages below `stop`, which are settled, with the window pages that it has for them."""
+        start = running.num_cached
         if stop <= start or not self._caching:
             return
         hashes = running.request.hashes.up_to(stop)
@@ -291,7 +312,8 @@ class KVCacheManager:
 
     def _release_window_page(self, running: RunningRequest, priority: Priority) -> None:
         if priority and self.shape.cached and running.window_start >= running.num_cached:
-            self._cache(running)
+            checkpoint = (running.window_start // self.checkpoint_pages + 1) * self.checkpoint_pages
+            self._cache(running, min(checkpoint, running.num_settled))  # the pages after it can still be turned
         self._num_borrowed -= len(running.window_pages) > self._entitlement
         page = running.window_pages.popleft()
         if self.shape.cached and running.window_start < running.num_cached:

@@ -7,18 +7,21 @@ from finback.config.window import STEPS_IN_FLIGHT
 from finback.messages.requests import Decoded
 from finback.scheduler.request import FAILED_SAMPLES, Request
 
+SPARE_TOKENS = 192  # of a row, so that a request's own array grows only every few pages
+
 
 class PlainTokens:
     """A token is plain if its id is all the news: it has no logprobs, and neither ends its request nor comes after.
 
     Such tokens are held here, by the rows of `Lengths`, until `hand_over` appends them to `Request.tokens`. That must
-    happen whenever the request gets another page.
+    happen when the request gets another page, if its row `is_full`.
     """
 
     def __init__(self, config: Config, num_rows: int) -> None:
         self._keys = np.zeros(num_rows, np.int64)
         self._until = np.zeros(num_rows, np.int64)  # tokens at lower positions may be plain
-        self._held = np.zeros((num_rows, config.page_size + (STEPS_IN_FLIGHT + 1) * config.verify_width), np.int32)
+        between_pages = config.page_size + (STEPS_IN_FLIGHT + 1) * config.verify_width
+        self._held = np.zeros((num_rows, SPARE_TOKENS + between_pages), np.int32)
         self.num_held = np.zeros(num_rows, np.int64)
         # The same memory, for one row at a time, which NumPy is slow at.
         self._held_bytes, self._counts = self._held.data.cast("B"), self.num_held.data
@@ -36,6 +39,10 @@ class PlainTokens:
         self.hand_over(row, request)
         self._until[row] = 0
         self._count_stops(request, -1)
+
+    def is_full(self, row: int) -> bool:
+        """Whether the tokens up to the request's next page might not fit."""
+        return self._counts[row] > SPARE_TOKENS
 
     def hand_over(self, row: int, request: Request) -> None:
         if count := self._counts[row]:

@@ -12,6 +12,7 @@ import pytest
 from finback.config.speculation import SpeculativeConfig
 from finback.messages.requests import ExtraKey
 from finback.scheduler.main_pool import NODES_AT_ONCE
+from finback.scheduler.plain import SPARE_TOKENS
 from finback.scheduler.radix import Node
 from support.register import register_cpu_ci, run_tests
 from support.simulation import Simulation, ints, prompt
@@ -61,6 +62,16 @@ def test_encoder_replay_rebuilds_the_window_beside_the_owner(decoder_replay):
     assert [client.last.cached_tokens for client in simulation.clients] == [0, *hits]
     assert len(owner.token_ids) == 60
     assert simulation.state()["pools"]["window"]["evictable"] == 0
+
+
+def test_long_outputs_are_cached_whole_when_checkpoints_are_far_apart():
+    simulation = Simulation(2, 2000, 24, window=16, page_size=4)
+    assert simulation.state()["window_checkpoint_tokens"] > 2 * SPARE_TOKENS
+    prompts = [prompt(seed, 8) for seed in range(2)]
+    clients = [simulation.submit(ids, 1001) for ids in prompts]
+    simulation.drain()
+    for ids, client in zip(prompts, clients, strict=True):
+        assert hit(simulation, [*ids, *client.token_ids]) == 1008
 
 
 def test_salts_flushes_and_the_disabled_cache():

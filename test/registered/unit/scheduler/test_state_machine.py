@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from finback.config.speculation import SpeculativeConfig
 from finback.config.window import WindowShape
 from finback.messages.hashes import PageHashes
-from finback.scheduler import main_pool
+from finback.scheduler import main_pool, plain
 from finback.scheduler.group import GroupScheduler
 from finback.scheduler.host_cache import CopyQueue, HostCache
 from finback.scheduler.kv_cache import KVCacheManager
@@ -39,8 +39,9 @@ SPECULATIONS = [
 
 @pytest.fixture(autouse=True)
 def small_instalments(monkeypatch):
-    """So that admissions to these small pools are spread over steps too."""
+    """So that admissions to these small pools are spread over steps too, and short outputs fill their rows."""
     monkeypatch.setattr(main_pool, "PAGES_AT_ONCE", 3)
+    monkeypatch.setattr(plain, "SPARE_TOKENS", 3)
 
 
 class Traffic(RuleBasedStateMachine):
