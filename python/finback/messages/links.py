@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -59,8 +58,10 @@ class Link(Generic[Incoming]):
 
     def send_encoded(self, message: bytes) -> None:
         """With `socket.sndtimeo` at 0, a message to a process that is gone is dropped: its parent reports that."""
-        with suppress(zmq.Again):
+        try:
             self.socket.send(message)
+        except zmq.Again:
+            return
 
     def drain(self) -> list[Incoming]:
         """Returns the messages that have arrived, without waiting."""

@@ -148,20 +148,20 @@ class PipelineInputs(Struct, frozen=True, array_like=True):
     draft_caps: bytes  # for each segment that samples, how many positions from its end have pages; empty for no draft
 
 
-class Plan(Struct, frozen=True, tag=True, kw_only=True):
+class Plan(Struct, frozen=True, tag=True, kw_only=True, omit_defaults=True):
     """One step. It carries the changes to the device tables, and the segments to run once they are applied."""
 
-    admits: list[Admit]
-    tokens: list[Tokens]
-    pages: bytes  # (request index, index in the sequence, page) triples
-    window_pages: bytes  # likewise
+    admits: list[Admit] = []
+    tokens: list[Tokens] = []
+    pages: bytes = b""  # (request index, index in the sequence, page) triples
+    window_pages: bytes = b""  # likewise
 
-    req_indices: bytes
-    kinds: bytes
-    counts: bytes  # tokens of each segment; for one with drafts, the most that it may run
-    tail_counts: bytes  # how many of them, from the end, also run the tail stage; all, without decoder replay
-    prompt_logprobs: list[PromptLogprobsSpan]
-    max_context: int  # an upper bound on every segment's end position; 1 or more
+    req_indices: bytes = b""
+    kinds: bytes = b""
+    counts: bytes = b""  # tokens of each segment; for one with drafts, the most that it may run
+    tail_counts: bytes = b""  # how many of them, from the end, also run the tail stage; all, without decoder replay
+    prompt_logprobs: list[PromptLogprobsSpan] = []
+    max_context: int = 1  # an upper bound on every segment's end position; 1 or more
     num_cut_drafts: int = 0  # how many of the drafts within `counts` are not run; the device drops the least likely
     copies: Copies | None = None
     images: tuple[ImageRows, ...] = ()

@@ -61,10 +61,10 @@ class Decoding:
         num_drafts = drafting.depth if drafting.num_drafts is None else drafting.num_drafts[rows]
         caps = np.minimum(num_drafts + 1, self._limit - before) if drafting.depth else 1
         lengths.planned[rows] = after = before + caps
-        contexts = (lengths.planned.reshape(is_selected.shape) * is_selected).max(axis=1, initial=1).tolist()
+        contexts = np.maximum.reduceat(np.append(after, 1), bounds[:-1]).tolist()  # wrong for an empty group
         req_indices = self._req_indices[rows].tobytes()
         batches = [
-            decode_batch(self._config, req_indices[4 * start : 4 * stop], context)
+            decode_batch(self._config, req_indices[4 * start : 4 * stop], context if start < stop else 1)
             for (start, stop), context in zip(pairwise(bounds), contexts, strict=True)
         ]
         if isinstance(caps, np.ndarray):
@@ -94,7 +94,7 @@ class Decoding:
             token_ids = _joined([result.token_ids[: 4 * (stop - start)] for result, (start, stop) in spans])
             lengths.confirmed[rows] = confirmed = lengths.confirmed[rows] + 1
             decoded, is_plain = self.plain.take(rows, confirmed, token_ids)
-            num_plain = _sums(is_plain, bounds)
+            num_plain = _counts(is_plain, bounds)
         others: ByGroup = defaultdict(list)
         for index in (~is_plain).nonzero()[0].tolist():
             group = rows.item(index) // self._stride
@@ -104,6 +104,12 @@ class Decoding:
 
 def _joined(columns: list[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(columns), np.int32)
+
+
+def _counts(flags: np.ndarray, bounds: list[int]) -> list[int]:
+    """Of the true flags between each two bounds. It is quick if few are false."""
+    at_bounds = bounds - (~flags).nonzero()[0].searchsorted(bounds)
+    return (at_bounds[1:] - at_bounds[:-1]).tolist()
 
 
 def _sums(values: np.ndarray, bounds: list[int]) -> list[int]:

@@ -162,8 +162,21 @@ def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftCho
         body_bucket = _bucket(config.cuda_graph_bs_prefill, max(tokens))
         if config.enable_decoder_swa_bounded_replay and any(tail_tokens):
             tail_bucket = _bucket(config.cuda_graph_bs_tail, max(tail_tokens))
+    shared = Plan(
+        group_tokens=tokens,
+        group_tail_tokens=tail_tokens,
+        group_drafts=drafters,
+        decoding=decoding,
+        decode_bucket=decode_bucket,
+        body_bucket=body_bucket,
+        tail_bucket=tail_bucket,
+        draft_bucket=draft_bucket,
+        draft_depth=drafting.depth,
+        calibration=drafting.calibration,
+    )
     return [
-        Plan(
+        replace(
+            shared,
             admits=scheduled.admits,
             tokens=scheduled.tokens,
             pages=bytes(scheduled.pages),
@@ -177,16 +190,6 @@ def make_plans(config: Config, batches: list[ScheduledBatch], drafting: DraftCho
             num_cut_drafts=scheduled.num_cut_drafts,
             images=scheduled.images,
             tower_layers=scheduled.tower_layers,
-            group_tokens=tokens,
-            group_tail_tokens=tail_tokens,
-            group_drafts=drafters,
-            decoding=decoding,
-            decode_bucket=decode_bucket,
-            body_bucket=body_bucket,
-            tail_bucket=tail_bucket,
-            draft_bucket=draft_bucket,
-            draft_depth=drafting.depth,
-            calibration=drafting.calibration,
         )
         for scheduled in batches
     ]

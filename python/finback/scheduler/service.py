@@ -92,7 +92,7 @@ class Service:
         self._pinged = self._polled_all = time.monotonic()
         # By replica: when its workers could start on the oldest thing that they owe.
         self._waiting_since = [self._pinged] * config.dp_size
-        self._throughputs = [Throughput() for _ in range(config.num_groups)]
+        self._throughputs = [Throughput(replica.groups) for replica in self._scheduler.replicas]
 
     def run(self) -> None:
         """Serves until the process is ended, or raises `WorkerError`."""
@@ -227,12 +227,14 @@ class Service:
             return
         now = time.monotonic()
         seconds, self._waiting_since[index] = now - self._waiting_since[index], now
-        for dp_rank, group in enumerate(replica.groups, index * self._config.attn_dp_size):
-            throughput = self._throughputs[dp_rank]
-            if throughput.add_step(seconds, group.num_generated, is_last=not group.num_requests):
-                state, name = group.state(), f"dp_rank {dp_rank}: " if self._config.num_groups > 1 else ""
-                running, waiting = state["num_running_reqs"], state["num_waiting_reqs"]
-                logger.info("%s%d running, %d waiting, %.1f tokens/s", name, running, waiting, throughput.last)
+        throughput = self._throughputs[index]
+        for attn_dp_rank in throughput.add_step(seconds):
+            state, dp_rank = replica.groups[attn_dp_rank].state(), index * len(replica.groups) + attn_dp_rank
+            name = f"dp_rank {dp_rank}: " if self._config.num_groups > 1 else ""
+            running, waiting = state["num_running_reqs"], state["num_waiting_reqs"]
+            logger.info(
+                "%s%d running, %d waiting, %.1f tokens/s", name, running, waiting, throughput.last[attn_dp_rank]
+            )
 
     def _answer_queries(self) -> None:
         # A client hears of a request's end before its last step is back, and must then find the server idle.
@@ -275,10 +277,10 @@ class Service:
                 self._send_state(key)
 
     def _send_state(self, key: int) -> None:
-        entries = []
+        entries, throughputs = [], [last for throughput in self._throughputs for last in throughput.last]
         for dp_rank, group in enumerate(self._scheduler.groups):
             ranks = [self._known[rank][1] for rank in group_ranks(self._config, dp_rank)]
-            own = {"dp_rank": dp_rank, "last_gen_throughput": self._throughputs[dp_rank].last, "ranks": ranks}
+            own = {"dp_rank": dp_rank, "last_gen_throughput": throughputs[dp_rank], "ranks": ranks}
             entries.append(ranks[0] | group.state() | own)
         age = time.monotonic() - min(heard for heard, _ in self._known.values())
         process = {"start_up_seconds": self._start_up_seconds, "cpu_seconds": time.process_time()}

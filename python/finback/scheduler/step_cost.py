@@ -12,6 +12,7 @@ CONTEXT_UNIT = 2.0**30  # tokens times their positions: about a chunk of 8,192 a
 NOISE_SHARE, NOISE_MILLISECONDS = 0.04, 0.2  # by which equal steps differ
 MAX_SURPRISE = 3.0  # standard deviations; a stalled step counts for no more
 FORGETTING = 1e-4  # a step; what has not been seen for minutes is in doubt again
+MAX_UNFITTED = 16  # steps. They are fitted together, which is quicker, unless a prediction needs them sooner
 
 # How large each term of `_terms` may be before any step is seen, as a standard deviation in milliseconds.
 _BEND_SPREADS = 1.5 + 0.003 * BENDS[:-1]
@@ -37,20 +38,35 @@ class StepCost:
         self._prior = np.diag(_SPREADS**2)
         self._weights = np.zeros(len(_SPREADS))
         self._covariance = self._prior.copy()
+        self._unfitted: list[tuple[Work, float]] = []
 
     def predict(self, work: Work) -> tuple[np.ndarray, np.ndarray]:
         """Each step's milliseconds, and their standard deviation."""
+        self._fit()
         terms = _terms(work)
         return terms @ self._weights, np.sqrt(((terms @ self._covariance) * terms).sum(axis=1))
 
     @property
     def tower_milliseconds(self) -> float:
         """For an image of the largest size. While that is in doubt, it is thought slow."""
+        self._fit()
         term = 1 + Work._fields.index("tower_work")
         return max(self._weights.item(term) + self._covariance.item(term, term) ** 0.5 / 2, NOISE_MILLISECONDS)
 
     def observe(self, work: Work, milliseconds: float) -> None:
-        (terms,) = _terms(work)
+        self._unfitted.append((work, milliseconds))
+        if len(self._unfitted) == MAX_UNFITTED:
+            self._fit()
+
+    def _fit(self) -> None:
+        if not self._unfitted:
+            return
+        works, times = zip(*self._unfitted, strict=True)
+        self._unfitted.clear()
+        for terms, milliseconds in zip(_terms(Work(*np.array(works, float).T)), times, strict=True):
+            self._update(terms, milliseconds)
+
+    def _update(self, terms: np.ndarray, milliseconds: float) -> None:
         self._covariance += FORGETTING * (self._prior - self._covariance)
         predicted, reach = terms @ self._weights, self._covariance @ terms
         noise = NOISE_MILLISECONDS + NOISE_SHARE * min(milliseconds, abs(predicted))
