@@ -197,7 +197,8 @@ class _Scrape(Collector):
         lead = RankInfo.of(self.config, group_ranks(self.config, dp_rank)[0])
         ranks = {"tp_rank": lead.tp_rank, "pp_rank": 0, "moe_ep_rank": lead.ep_rank}
         ranks |= {"dp_rank": dp_rank} if self.config.num_groups > 1 else {}
-        labels = {"model_name": self.config.served_model_name, "engine_type": "unified"}
+        mode = self.config.disaggregation_mode
+        labels = {"model_name": self.config.served_model_name, "engine_type": "unified" if mode == "null" else mode}
         return labels | {name: str(rank) for name, rank in ranks.items()}
 
     def _gauges(self, state: Json) -> dict[str, float]:

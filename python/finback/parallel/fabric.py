@@ -39,6 +39,6 @@ def gap_in(group: Group, gpu: int) -> str:
     if not all(answer[0] for answer in answers):
         return "one has no IMEX channel to an NVLink fabric"
     if not all(answer[1] for answer in answers):
-        return "cuda-bindings is too old to name their NVLink fabric; install finback[blackwell]"
+        return "cuda-bindings is too old to name their NVLink fabric; install finback's `blackwell` extra"
     cliques = {tuple(answer[2:]) for answer in answers}
     return "they are not on one NVLink fabric" if len(cliques) > 1 or _NO_CLIQUE in cliques else ""

@@ -54,7 +54,7 @@ def _obstacle(config: Config, device: torch.device) -> str | None:
     try:
         metadata.version(package)  # a bare import would find this repository's `sgl_kernel` folder
     except metadata.PackageNotFoundError:
-        return f"{package} is not installed; install finback[cuda]"
+        return f"{package} is not installed; install finback's `cuda` extra"
     logger.info("Loading %s, which may compile its kernel", package)
     scores = torch.zeros(1, MAX_PROPOSED, device=device)
     try:
@@ -120,7 +120,8 @@ def _warn_of_absent_libraries(config: Config, device: torch.device) -> None:
     absent = dict.fromkeys("==".join(_release(entry)) for entry in entries.ENTRIES if not entries.is_installed(entry))
     is_served = config.model.traits.is_deepseek and config.dtype != "float32"
     if absent and is_served and cards.Feature.TCGEN05 in cards.features(device):
-        logger.warning("Slower kernels serve this GPU for want of %s; install finback[blackwell]", ", ".join(absent))
+        names = ", ".join(absent)
+        logger.warning("Slower kernels serve this GPU for want of %s; install finback's `blackwell` extra", names)
 
 
 def providers_by_op(config: Config, device: torch.device) -> dict[str, str]:

@@ -27,7 +27,7 @@ register_cpu_ci(est_time=45)
 PAGE, TIMEOUT = 16, 4
 FLAGS = (
     *("--device", "cpu", "--dtype", "float32", "--page-size", PAGE, "--max-total-tokens", 4096),
-    *("--speculative-algorithm", "DSPARK", "--disaggregation-timeout", TIMEOUT),
+    *("--speculative-algorithm", "DSPARK", "--disaggregation-timeout", TIMEOUT, "--enable-metrics"),
 )
 GREEDY = {"temperature": 0, "ignore_eos": True}
 ASK = [{"role": "user", "content": "Say something."}]
@@ -172,6 +172,11 @@ def test_only_the_pages_that_are_lacking_move(pair, router):
         router.generate(**short_request(ids))
         counts.append(num_received(pair))
     assert np.diff(counts).tolist() == [6, 1, 1]
+
+
+def test_the_metrics_name_each_side(pair):
+    assert 'engine_type="prefill"' in pair.prefill.http.get("/metrics").text
+    assert 'engine_type="decode"' in pair.decode.http.get("/metrics").text
 
 
 def test_bad_halves_are_named(pair):

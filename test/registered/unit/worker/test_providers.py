@@ -43,7 +43,7 @@ def test_a_library_that_one_node_lacks_serves_none_and_blackwell_warns_of_it(mon
     assert providers._libraries_in_use(cpu) == [entries.HC_GEMM, entries.MEGA_MOE, entries.MQA_LOGITS]
     providers._warn_of_absent_libraries(tiny_config(dtype="bfloat16"), cpu)
     (warning,) = warnings_in(caplog)
-    assert warning == "Slower kernels serve this GPU for want of sgl-flash-mla==1.0.0; install finback[blackwell]"
+    assert warning.endswith("serve this GPU for want of sgl-flash-mla==1.0.0; install finback's `blackwell` extra")
 
 
 def test_blackwell_calls_only_those_matrices_slow_that_its_own_gemm_does_not_serve(monkeypatch):
@@ -67,7 +67,7 @@ def broken(*_):
 @pytest.mark.parametrize(
     ("version", "kernel", "top_k", "obstacle"),
     [
-        (absent, None, 8, "flashinfer-python is not installed; install finback[cuda]"),
+        (absent, None, 8, "flashinfer-python is not installed; install finback's `cuda` extra"),
         (str, broken, 8, "flashinfer-python failed with OSError: undefined symbol: at::x"),
         (str, None, 4096, "it finds at most 2048 entries, and the model's index_topk is 4096"),
         (str, slice, 8, None),
