@@ -27,7 +27,7 @@ using Writer = HalvesWriter;
 
 struct Plan {
   Column columns[TOKENS];
-  u32 x_offsets[TOKENS];  // in chunks of 16 bytes
+  u32 x_rows[TOKENS];
   int index, first_unit, num_tokens;
   bool rescales[CONSUMERS];
 };
@@ -46,15 +46,18 @@ struct Memory {
       : x(start), weights(x + num_stages * X_STAGE_BYTES), rest(*(Rest*)(weights + num_stages * W_STAGE_BYTES)) {}
 };
 
-// A block's tiles. Those with fewer than UNITS units are the cheapest, and so come after all others.
+// A block's tiles. Those with fewer than UNITS units are the cheapest, and so come after all others. Odd turns deal
+// them to the blocks in reverse, since `TileRows` may put the tallest first.
 struct Schedule {
   const Problem& p;
   const TileRows rows;
-  u32 number = blockIdx.x;
+  u32 turn = 0;
 
   DEVICE Schedule(const Problem& p, const Exchange& e) : p(p), rows(p, e) {}
 
   DEVICE Tile next() {
+    const u32 number = turn * gridDim.x + (turn % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    ++turn;
     if (number >= rows.num_rows * ((p.num_units + UNITS - 1) / UNITS)) return {};
     const u32 columns = p.num_units / UNITS, num_whole = rows.num_rows * columns;
     const bool is_whole = number < num_whole;
@@ -62,7 +65,6 @@ struct Schedule {
     const u32 num_rows = rows_of(weight.num_tokens);
     const auto [row, column] = is_whole ? place_of(number - weight.first_row * columns, num_rows, columns)
                                         : uint2{number - num_whole - weight.first_row, columns};
-    number += gridDim.x;
     const u32 num_groups = (weight.num_tokens + GROUP - 1) / GROUP;
     const int first = num_groups * row / num_rows * GROUP, last = num_groups * (row + 1) / num_rows * GROUP;
     return {weight.index, UNITS * (int)column, first, min(last, weight.num_tokens) - first, num_rows == 1};
@@ -70,7 +72,7 @@ struct Schedule {
 };
 
 // Where the lists are settled, the ring fills while the kernel before still runs.
-DEVICE void stream_weights(const Problem& p, const Exchange& e, Ring ring, u32 stages, int lane) {
+DEVICE void stream_weights(const Problem& p, const Exchange& e, Ring ring, u32 stages) {
   const Share share(p);
   Schedule schedule(p, e);
   int issued = 0;
@@ -78,18 +80,19 @@ DEVICE void stream_weights(const Problem& p, const Exchange& e, Ring ring, u32 s
     const int num_units = min(UNITS, p.num_units - tile.first_unit);
     const Unit last(p, tile.index, tile.first_unit + num_units - 1);
     const u32 record_bytes = (num_units - 1) * RECORD_BYTES + last.bytes(1);
-    for (int block = 0; lane == 0 && block < share.last; ++block, ring.advance()) {
+#pragma unroll 1
+    for (int block = 0; block < share.last; ++block, ring.advance()) {
       if (issued++ == ring.stages) pdl_wait();  // so that the bounded wait does not time that kernel
       const u32 target = stages + ring.stage * W_STAGE_BYTES, count = p.records_in(block);
       ring.await_empty();
+      if (!elect_lane()) continue;
       barrier_arrive_expecting(ring.full(), count * record_bytes);
-#pragma unroll 1
-      for (int i = 0; i < num_units; ++i) {
+#pragma unroll
+      for (int i = 0; i < UNITS; ++i) {
         const Unit unit(p, tile.index, tile.first_unit + i);
-        unit.request(target + i * UNIT_STAGE_BYTES, block, count, ring.full(), tile.once);
+        if (i < num_units) unit.request(target + i * UNIT_STAGE_BYTES, block, count, ring.full(), tile.once);
       }
     }
-    __syncwarp();
   }
 }
 
@@ -101,10 +104,10 @@ DEVICE void stream_tokens(const Problem& p, const Memory& m, Ring ring, Ring pla
     const Plan& plan = m.rest.plans[plans.stage];
     const int num_tokens = __shfl_sync(~0u, plan.num_tokens, 0);
     if (num_tokens <= 0) return await_copies();
-    u32 offsets[TOKENS / ROWS];
+    u32 rows[TOKENS / ROWS];
 #pragma unroll
-    for (int pass = 0; pass < TOKENS / ROWS; ++pass) offsets[pass] = plan.x_offsets[thread / 8 + ROWS * pass];
-    gather_tokens<ROWS>(p, Share(p), ring, shared_address(m.x), offsets, num_tokens, thread);
+    for (int pass = 0; pass < TOKENS / ROWS; ++pass) rows[pass] = plan.x_rows[thread / 8 + ROWS * pass];
+    gather_tokens<ROWS>(p, Share(p), ring, shared_address(m.x), rows, num_tokens, thread);
   }
 }
 
@@ -140,7 +143,7 @@ DEVICE void plan_tiles(const Problem& p, const Exchange& e, const Memory& m, Rin
       if (token >= TOKENS) break;
       unsigned short* const out = token < tile.num_tokens ? destination(p, e, rows[pass]) : nullptr;
       plan.columns[token] = {out, factors[pass].x, factors[pass].y};
-      plan.x_offsets[token] = p.x_row(rows[pass]) * (p.num_inputs / 16);
+      plan.x_rows[token] = p.x_row(rows[pass]);
     }
     __syncwarp();
     plan.index = tile.index, plan.first_unit = tile.first_unit, plan.num_tokens = tile.num_tokens;
@@ -234,7 +237,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
   } else if (warp == 1) {
     if constexpr (DISPATCH) pdl_wait(), dispatch_tokens(e, p.recv(), lane);
   } else if (warp == 2) {
-    stream_weights(p, e, ring, shared_address(m.weights), lane);
+    stream_weights(p, e, ring, shared_address(m.weights));
   } else {
     plan_tiles(p, e, m, plans, lane);
   }

@@ -21,20 +21,29 @@ DEVICE int first_output(int thread) {
   return FP4 ? thread / 4 * 2 : thread / 32 * 16 + thread / 4 % 4 * 4 + thread / 16 % 2 * 2;
 }
 
+// Keeps a thread's `own` shared address in one register. The compiler would add up its parts again for each load.
+DEVICE const u8* plus(const u8* own, u32 offset) {
+  u32 address = shared_address(own);
+  asm("" : "+r"(address));
+  return (const u8*)__cvta_shared_to_generic(address + offset);
+}
+
 // A thread's part of one record, which holds its fragment of each product.
 struct Record {
   u32 words[(FP4 ? 2 : 4) * PRODUCTS], exponents;
 
-  DEVICE void load(const u8* record, int thread) {
+  // The record is `offset` bytes into a unit's stages.
+  DEVICE void load(const u8* stages, u32 offset, int thread) {
     const int output = first_output(thread), product = output % 4 / 2;
-    const u8* own = record + (output / 4 * 4 + thread % 4) * 16;
+    const u8* codes = plus(stages + (output / 4 * 4 + thread % 4) * 16 + product * (FP4 ? 8 : 2048), offset);
+    const u8* bytes = plus(stages + CODE_BYTES + output, offset);
     if constexpr (!FP4) {
 #pragma unroll
-      for (int i = 0; i < PRODUCTS; ++i) ((uint4*)words)[i] = *(const uint4*)(own + (product + i) * 2048);
+      for (int i = 0; i < PRODUCTS; ++i) ((uint4*)words)[i] = *(const uint4*)(codes + i * 2048);
     } else if constexpr (PRODUCTS == 2) {
-      *(uint4*)words = *(const uint4*)own, exponents = *(const u32*)(record + CODE_BYTES + output);
+      *(uint4*)words = *(const uint4*)codes, exponents = *(const u32*)bytes;
     } else {
-      *(uint2*)words = ((const uint2*)own)[product], exponents = *(const unsigned short*)(record + CODE_BYTES + output);
+      *(uint2*)words = *(const uint2*)codes, exponents = *(const unsigned short*)bytes;
     }
   }
 
@@ -64,7 +73,7 @@ struct Operands {
   }
   DEVICE Record record(const Ring& ring, int number) const {
     Record record;
-    record.load(w_stages + ring.stage * W_STAGE_BYTES + number * RECORD_BYTES, thread);
+    record.load(w_stages, ring.stage * W_STAGE_BYTES + number * RECORD_BYTES, thread);
     return record;
   }
 };
@@ -111,15 +120,16 @@ DEVICE void multiply_halves(const Operands& o, Ring& ring, int first, int last, 
 // fragments before it waits, and the other warpgroups fill the pause.
 template <int N>
 DEVICE void multiply_stages(const Operands& o, Ring& ring, int first, int last, Sums<N>& sums) {
-  constexpr int STEP = PRODUCTS == 2 ? 1 : 2;  // fragments in a group of products
-  constexpr int AHEAD = FP4 && PRODUCTS == 2;  // records that are loaded before their turn
+  constexpr int STEP = PRODUCTS == 2 ? 1 : 2;     // fragments in a group of products
+  constexpr int AHEAD = PRODUCTS == 1 ? 3 : FP4;  // records that are loaded before their turn
   if (first >= last) return;
   u32 a[FRAGMENTS][4];
   Record records[4];
   u64 x;
   auto widen = [&](int j) {
     const int number = j / PRODUCTS;
-    if (AHEAD && j == 0) records[0] = o.record(ring, 0);
+#pragma unroll
+    for (int i = 0; j == 0 && i < AHEAD; ++i) records[i] = o.record(ring, i);
     if (j % PRODUCTS == 0 && number + AHEAD < 4) records[number + AHEAD] = o.record(ring, number + AHEAD);
     records[number].widen(a[j], j % PRODUCTS);
   };

@@ -60,12 +60,18 @@ struct TileRows {
     int index, num_tokens, first_row;
   };
 
+  // Resident blocks get equal work if the tallest tiles come first. Many experts would take too long to sort, and those
+  // of an exchange arrive in their own order.
+  static constexpr bool SORTS = WIDE && ROUTED && LANE_EXPERTS <= 2 && !DISPATCH;
+
   const Problem& p;
+  int sorted_rows_before[2] = {};
   int counts[ROUTED ? LANE_EXPERTS : 1], rows_before;  // of this lane's experts
   int num_rows;                                        // of all experts
 
   DEVICE TileRows(const Problem& p, const Exchange& e) : p(p) {
     if constexpr (ROUTED) read_counts(e);
+    if constexpr (SORTS) sort();
   }
 
   // Past the last row it has no tokens.
@@ -78,6 +84,7 @@ struct TileRows {
     int first_row = rows_before;
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) {
+      if constexpr (SORTS) first_row = sorted_rows_before[i];
       if (row - first_row < rows_of(counts[i])) own = {(int)threadIdx.x % 32 * LANE_EXPERTS + i, counts[i], first_row};
       first_row += rows_of(counts[i]);
     }
@@ -104,5 +111,20 @@ struct TileRows {
     }
     rows_before = running - own;
     if constexpr (WIDE) num_rows = __shfl_sync(~0u, running, 31);
+  }
+
+  DEVICE void sort() {
+    u32 keys[2] = {};  // from the top bit down: the tiles' height, the expert, and its number of rows
+#pragma unroll
+    for (int i = 0; i < min(LANE_EXPERTS, 2); ++i) {
+      const u32 rows = rows_of(counts[i]);
+      keys[i] = counts[i] / max(rows, 1u) << 22 | (threadIdx.x % 32 * 2 + i) << 16 | rows;
+    }
+#pragma unroll 8
+    for (int expert = 0; expert < 64; ++expert) {
+      const u32 other = __shfl_sync(~0u, keys[expert % 2], expert / 2);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) sorted_rows_before[i] += other > keys[i] ? other & 0xFFFF : 0;
+    }
   }
 };

@@ -36,6 +36,13 @@ DEVICE void release(u32 empty) {
                : "memory");
 }
 
+// True in one lane of the warp. Unlike a test of the lane's number, it leaves that lane's addresses uniform.
+DEVICE bool elect_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // One unit's records, as the thread that copies them sees them.
 struct Unit {
   const u8* records;
@@ -63,24 +70,54 @@ struct Unit {
   }
 };
 
-// Copies a tile's tokens into each of its stages. Eight threads take a row, and ROWS rows make a pass; `offsets` are in
-// chunks of 16 bytes. Rows past the tile's tokens keep stale bytes, which reach only their own, unstored, columns.
-template <int ROWS>
+// `first + row * row_bytes`. Only in this form does it become one instruction, and not three.
+DEVICE const u8* row_at(const u8* first, u32 row, u32 row_bytes) {
+  asm volatile(
+      "{ .reg .u32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;\n"
+      "madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "+l"(first)
+      : "r"(row), "r"(row_bytes));
+  return first;
+}
+
+// The gather's instructions hold up the products, so it runs without predicates, at the least size that holds a tile's
+// tokens. But two warpgroups cannot hide the delay of their loads behind such a burst of copies: with one unit they
+// would be 10% slower than with the copies spaced out by their predicates and address arithmetic.
+constexpr bool SPACES_COPIES = CONSUMERS == 2;
+constexpr int GATHER_STEP = TOKENS > 32 ? 16 : TOKENS / 2;  // tokens
+
+// Copies a tile's tokens into each of its stages. Eight threads take a row, and ROWS rows make a pass; `x_rows` has the
+// thread's row of x in each. Rows that are left out keep stale bytes, which reach only their own, unstored, columns.
+template <int ROWS, int LEAST = SPACES_COPIES ? TOKENS : GATHER_STEP, int MOST = TOKENS>
 DEVICE void gather_tokens(const Problem& p, const Share& share, Ring& ring, u32 stages,
-                          const u32 (&offsets)[TOKENS / ROWS], int num_tokens, int thread) {
-  const int chunk = thread % 8, first_row = thread / 8;
-  for (int block = share.first; block < share.last; ++block, ring.advance()) {
-    const bool inside = chunk < 2 * p.records_in(block);
-    const uint4* source = (const uint4*)p.x + (inside ? 8 * block + chunk : 0);
-    u32 target = stages + ring.stage * X_STAGE_BYTES + first_row * 128 + (chunk ^ first_row) * 16;
-    asm("" : "+l"(source), "+r"(target));  // or each copy's addresses are worked out from the start
-    ring.await_empty();
+                          const u32 (&x_rows)[TOKENS / ROWS], int num_tokens, u32 thread) {
+  if constexpr (LEAST < MOST) {
+    constexpr int MIDDLE = (LEAST + MOST) / 2 / GATHER_STEP * GATHER_STEP;
+    if (num_tokens <= MIDDLE) gather_tokens<ROWS, LEAST, MIDDLE>(p, share, ring, stages, x_rows, num_tokens, thread);
+    else gather_tokens<ROWS, MIDDLE + GATHER_STEP, MOST>(p, share, ring, stages, x_rows, num_tokens, thread);
+  } else {
+    const int chunk = thread % 8, first_row = thread / 8;
+    u32 offsets[MOST / ROWS];  // in chunks
 #pragma unroll
-    for (int pass = 0; pass < TOKENS / ROWS; ++pass) {
-      if (pass * ROWS < num_tokens - first_row)
-        copy_16((target ^ pass * ROWS % 8 * 16) + pass * ROWS * 128, source + offsets[pass], inside ? 16 : 0);
+    for (int pass = 0; SPACES_COPIES && pass < MOST / ROWS; ++pass) {
+      offsets[pass] = x_rows[pass] * (p.num_inputs / 16);
+      asm volatile("" : "+r"(offsets[pass]));
     }
-    barrier_arrive_after_copies(ring.full());
+#pragma unroll 1
+    for (int block = share.first; block < share.last; ++block, ring.advance()) {
+      const int bytes = chunk < 2 * p.records_in(block) ? 16 : 0;
+      const u8* source = p.x + (bytes ? 128 * block + 16 * chunk : 0);
+      u32 target = stages + ring.stage * X_STAGE_BYTES + first_row * 128 + (chunk ^ first_row) * 16;
+      asm("" : "+l"(source), "+r"(target));  // or each copy's addresses are worked out from the start
+      ring.await_empty();
+#pragma unroll
+      for (int row = 0; row < MOST; row += ROWS) {
+        const u32 place = (target ^ row % 8 * 16) + row * 128;
+        if constexpr (!SPACES_COPIES) copy_16(place, row_at(source, x_rows[row / ROWS], p.num_inputs), bytes);
+        else if (row < num_tokens - first_row) copy_16(place, (const uint4*)source + offsets[row / ROWS], bytes);
+      }
+      barrier_arrive_after_copies(ring.full());
+    }
   }
 }
 

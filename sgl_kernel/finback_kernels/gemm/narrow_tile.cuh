@@ -70,14 +70,13 @@ DEVICE void stream_tokens(const Problem& p, const Exchange& e, const Share& shar
                           u32 stages, int lane) {
   constexpr int PASSES = TOKENS / 4;
   if constexpr (DISPATCH) e.await_rows(tile.index, p.batch);
-  u32 offsets[PASSES];
+  u32 rows[PASSES];
 #pragma unroll
-  for (int pass = 0; pass < PASSES; ++pass)
-    offsets[pass] = tile.out_row(p, min(lane / 8 + 4 * pass, tile.num_tokens - 1));
+  for (int pass = 0; pass < PASSES; ++pass) rows[pass] = tile.out_row(p, min(lane / 8 + 4 * pass, tile.num_tokens - 1));
 #pragma unroll
-  for (u32& offset : offsets) offset = p.x_row(offset) * (p.num_inputs / 16);
+  for (u32& row : rows) row = p.x_row(row);
   pdl_wait();
-  gather_tokens<4>(p, share, ring, stages, offsets, tile.num_tokens, lane);
+  gather_tokens<4>(p, share, ring, stages, rows, tile.num_tokens, lane);
   await_copies();
 }
 
@@ -125,6 +124,16 @@ DEVICE void add_and_store(const Memory& m, const UnitWriter& writer, const Sums<
   }
 }
 
+// Multiplies and stores the first N tokens of a tile, without split-K.
+template <int N>
+DEVICE void compute_first(const Operands& o, Ring ring, const Memory& m, const UnitWriter& writer, const Column& own) {
+  Sums<N> sums = {};
+  multiply<N>(o, ring, o.share.first, o.share.last, sums);
+  if (o.thread < TOKENS) m.columns[o.thread] = own;
+  sync_threads(1, 128);
+  writer.store_all(sums);
+}
+
 DEVICE void consume(const Problem& p, const Exchange& e, const Window& w, const Share& share, const Tile& tile,
                     const Memory& m, Ring ring, const OwnRow& gains) {
   const int thread = threadIdx.x, token = QUANTIZES ? thread % 32 : thread;
@@ -141,6 +150,11 @@ DEVICE void consume(const Problem& p, const Exchange& e, const Window& w, const 
   const Column own = thread < tile.num_tokens ? column_of(p, e, row) : Column{};
   __syncwarp();
 
+  if constexpr (ROUTED && FP4 && TOKENS >= 32) {  // most experts fill only part of such a tile
+    const int count = gridDim.x > 1 ? TOKENS : __shfl_sync(~0u, tile.num_tokens, 0);
+    if (count <= TOKENS / 2) return compute_first<TOKENS / 2>(operands, ring, m, writer, own);
+    if (TOKENS == 64 && count <= 48) return compute_first<48>(operands, ring, m, writer, own);
+  }
   Sums<TOKENS> sums = {};
   if (is_rescaled(shifts)) multiply_rescaled<TOKENS>(operands, ring, share.first, share.last, unit, sums);
   else multiply<TOKENS>(operands, ring, share.first, share.last, sums);

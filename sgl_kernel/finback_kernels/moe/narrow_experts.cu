@@ -70,7 +70,7 @@ struct Down {
 #pragma unroll
       for (int i = first; i < last; ++i) {
         Record record;
-        record.load(m.weights + ring.stage * W_STAGE_BYTES + i % 4 * RECORD_BYTES, threadIdx.x);
+        record.load(m.weights, ring.stage * W_STAGE_BYTES + i % 4 * RECORD_BYTES, threadIdx.x);
         record.widen(a[i % 4][0], 0), record.widen(a[i % 4][1], 1);
       }
       wgmma_fence();
