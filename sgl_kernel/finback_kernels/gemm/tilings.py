@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from torch import Tensor
-from triton import cdiv
 
 from finback_kernels.formats import Format, Matrix
 from finback_kernels.gpu import nvrtc
@@ -19,6 +18,11 @@ _STAGING_BYTES = 2 * 32 * 272  # of a `HalvesWriter`
 _MOST_SPLIT_TILES = 54  # with more, narrow blocks have no room for split-K
 _SHORT_INPUTS = 512  # a tile of no more has four stages in all
 _MAX_HELD_CHUNKS = 12  # of 8 BF16 inputs, in a lane's registers
+
+
+def cdiv(a: int, b: int) -> int:
+    """Triton's takes 3 us a call, which start-up's many launches would feel."""
+    return -(-a // b)
 
 
 class Lists(NamedTuple):
@@ -131,7 +135,15 @@ def companions(weight: Matrix, tiling: Tiling, *, routed: bool) -> list[Tiling]:
     """Those to load with this one. Warm-up doubles its sizes, and may step over all that they serve."""
     if tiling.consumers > 1 and not routed:
         return _dense_tilings(weight)
-    return [wide_tiling(weight, 96, 3, routed=True)] if tiling.units == 2 and weight.format is Format.Q4I else []
+    if tiling.units != 2 or weight.format is not Format.Q4I:
+        return []
+    shapes = [(96, 3)] if _is_sliced(weight) else [(96, 3), (256, 1)]
+    return [wide_tiling(weight, *shape, routed=True) for shape in shapes]
+
+
+def _is_sliced(weight: Matrix) -> bool:
+    """Whether these experts are as narrow as TP leaves them."""
+    return min(weight.num_inputs, weight.num_outputs) <= 1024
 
 
 def _dense_tiling(weight: Matrix, num_tokens: int, num_sms: int) -> Tiling:
@@ -148,11 +160,12 @@ def _experts_tiling(weight: Matrix, mean: float) -> Tiling | None:
     if weight.format is not Format.Q4I:
         return wide_tiling(weight, 160, 2, routed=True) if mean > 48 else None
     is_short = weight.num_inputs <= _SHORT_INPUTS  # the down projection under TP
-    if mean > 160 and not is_short:
+    halves_are_low = 272 < mean <= 352 and not _is_sliced(weight)  # two tiles, each better with two units
+    if mean > 160 and not is_short and not halves_are_low:
         return wide_tiling(weight, 256, 1, routed=True)
     if mean > 80:
         return wide_tiling(weight, 160, 2, routed=True)
-    if mean > 48:
+    if mean > (48 if _is_sliced(weight) else 42):
         return wide_tiling(weight, 96, 3, routed=True)
     if mean > 0.25 and is_short:  # a block for each tile would spend longer starting than multiplying
         return wide_tiling(weight, 48, 4, routed=True)
