@@ -12,7 +12,7 @@ import torch
 from finback_kernels.attention import latent_attention_hopper as latent
 from finback_kernels.attention import sparse_attention_hopper as attention
 from finback_kernels.exchange import all_reduce_gpu, dispatch
-from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts, scaled_gemm, tiled_gemm
+from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts, ordered_gemm, scaled_gemm, tiled_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.cards import Feature
 from finback_kernels.indexer import indexer_hopper as indexer
@@ -23,7 +23,7 @@ from finback_kernels.mhc import advance_streams, wide_boundary
 from finback_kernels.moe import narrow_experts, route_few
 from finback_kernels.vision import patch_attention_hopper as patches
 
-TRITON, NCCL, CUBLAS, BY_LAYOUT = "Triton", "NCCL", "cuBLAS", "the weight's layout"
+TRITON, NCCL, CUBLAS, PYTORCH, BY_LAYOUT = "Triton", "NCCL", "cuBLAS", "PyTorch", "the weight's layout"
 _CUDA, _WGMMA, _TCGEN05 = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA, Feature.CUDA_CPP | Feature.TCGEN05
 
 
@@ -70,6 +70,7 @@ PROVIDERS = {
     "plain_linear": (
         Provider(few_plain.SOURCE, _CUDA, few_plain.fits),
         Provider(CUBLAS),
+        Provider(ordered_gemm.NAME),
     ),
     "route": (
         Provider(route_few.SOURCE, _CUDA, route_few.fits),
@@ -104,7 +105,7 @@ PROVIDERS = {
     ),
     "patch_attention": (
         Provider(patches.SOURCE, _WGMMA, patches.fits),
-        Provider("PyTorch"),
+        Provider(PYTORCH),
     ),
     "select_entries": (
         Provider(indexer.SCORES, _WGMMA, _fits_indexer, partners=(indexer.SELECT,)),
@@ -129,6 +130,24 @@ PROVIDERS = {
     ),
 }
 
+# All that deterministic inference may use. Each serves every number of rows then, with one order of summation.
+DETERMINISTIC = {
+    tiled_gemm.SOURCE,
+    ordered_gemm.NAME,
+    wide_boundary.SOURCE,
+    attention.WIDE_SOURCE,
+    attention.SOURCE,
+    latent.SOURCE,
+    patches.SOURCE,
+    indexer.SCORES,
+    indexer.SELECT,
+    all_reduce_gpu.SOURCE,
+    TRITON,
+    PYTORCH,  # the image tower sees one image at a time
+    NCCL,  # which then only moves rows
+    BY_LAYOUT,
+}
+
 
 def choose(op: str, device: torch.device, *shape: Any) -> str:
     """The name of the op's first provider that the device can run, that is installed and that fits."""
@@ -137,5 +156,6 @@ def choose(op: str, device: torch.device, *shape: Any) -> str:
         for name, needs, fits, partners in PROVIDERS[op]
         if cards.can_run((name, *partners), needs, device)
         and (name not in entries.ENTRIES or entries.is_installed(name))
+        and (name in DETERMINISTIC or not cards.is_deterministic(device))
         and fits(*shape)
     )

@@ -35,6 +35,7 @@ from finback.worker.graphs.recorder import Recorder
 from finback.worker.layout import Stage, StageShape
 from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.gemm.linear import quantize_rows
+from finback_kernels.gpu import cards
 
 HIDDEN, WIDTH, NUM_EXPERTS, CHOSEN, ROWS = 256, 128, 32, 3, 160
 ENCODINGS = {"mxfp4": MXFP4, "fp8": fp8(32), "nvfp4": NVFP4}
@@ -133,6 +134,17 @@ class Layer:
         # A GPU's tilings sum in different orders, which flips some of the quantiser's codes.
         limit = MAX_EXCHANGE_ERROR if self.x.is_cuda else 0.01 if self.x.dtype == torch.bfloat16 else 0.001
         assert (errors < limit).all(), errors.max()
+
+
+def rows_of(rank):
+    return torch.randn(9, 64, generator=torch.Generator().manual_seed(rank)).bfloat16()
+
+
+def reduce_in_order(config, ranks, device):
+    cards.set_deterministic(device, True)
+    rows, group = rows_of(ranks.attention.rank), ranks.attention
+    summed = [collectives.all_reduce(rows[:count].clone(), group) for count in (1, 4, 9)]
+    return summed, collectives.reduce_rows(rows[:8].clone(), (2,) * 4, group)
 
 
 def send_under_skews(config, ranks, device):

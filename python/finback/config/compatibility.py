@@ -88,7 +88,7 @@ _LACKING = {
         enable_dsa_prefill_context_parallel enable_cp_decode_attn_tp enable_dsa_cache_layer_split
         enable_kv_cache_sharding""",
     "data parallelism for weights": "moe_dp_size=1 dwdp_size=1 dense_dwdp_size=1 shared_experts_dwdp_size=1",
-    "results that are the same in every batch": "enable_deterministic_inference rl_on_policy_target",
+    "kernels that imitate a trainer's": "rl_on_policy_target",
     "second limit on running requests": "max_running_requests_cap",
     "sessions or stored responses": "enable_streaming_session enable_session_radix_cache enable_response_store",
     "tools of its own": "tool_server",

@@ -85,7 +85,7 @@ ADVICE = {
     "SGLANG_TOOL_STRICT_LEVEL": _Advice('send "strict": true with each tool'),
     "SGLANG_REQ_WAITING_TIMEOUT": _TIMEOUT,
     "SGLANG_REQ_RUNNING_TIMEOUT": _TIMEOUT,
-    "SGLANG_ENABLE_DETERMINISTIC_INFERENCE": _Advice("results can differ in their last bits from batch to batch"),
+    "SGLANG_ENABLE_DETERMINISTIC_INFERENCE": _Advice("pass --enable-deterministic-inference"),
     "SGLANG_SIMULATE_ACC_LEN": _Advice(
         "no server simulates acceptance; run `finback bench speculation`", idle_values=_LIMIT_OFF
     ),

@@ -322,6 +322,7 @@ class ServerArgs(Struct, frozen=True, kw_only=True):
     ] = 60.0
 
     weight_version: Annotated[str, about("the weights' name in replies, until an update", group="training")] = "default"
+    enable_deterministic_inference: Annotated[bool, about("give a request the same bits in every batch")] = False
     enable_memory_saver: Annotated[bool, about("let a trainer have the GPU's memory released")] = False
     enable_weights_cpu_backup: Annotated[bool, about("keep released weights in host memory")] = False
     enable_draft_weights_cpu_backup: Annotated[bool, about("the same for the drafter's weights alone")] = False

@@ -8,6 +8,7 @@ import msgspec
 
 from finback.config.balancing import check_balancing
 from finback.config.choices import check_choices
+from finback.config.determinism import check_determinism
 from finback.config.device import has_cuda
 from finback.config.disaggregation import check_disaggregation
 from finback.config.drafting import resolve_speculation
@@ -142,6 +143,7 @@ def settle_flags(flags: ServerArgs) -> Config:
     config = with_graph_buckets(Config(**given | resolved), flags)
     check_balancing(config)
     check_choices(config)
+    check_determinism(config)
     return config
 
 

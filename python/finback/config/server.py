@@ -33,6 +33,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     json_model_override_args: dict[str, Any] | None = None  # `model` has them; a new checkpoint gets them too
     weight_version: str = "default"  # at start-up
+    enable_deterministic_inference: bool = False
     enable_memory_saver: bool = False
     enable_weights_cpu_backup: bool = False
     enable_draft_weights_cpu_backup: bool = False

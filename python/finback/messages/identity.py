@@ -1,6 +1,7 @@
 """All that a page's bytes depend on besides its tokens. Servers may take each other's pages only if they agree in it.
 
-It is the same in every layout of ranks. `messages.hashes` covers the tokens, the images and the salt.
+It is the same in every layout of ranks, unless inference is deterministic. `messages.hashes` covers the tokens, the
+images and the salt.
 """
 
 from collections.abc import Iterable
@@ -60,6 +61,9 @@ class CacheIdentity(Struct, frozen=True):
         drafter = config.speculation.drafter if config.speculation else "no"
         tensors = short_digest(sorted({column.form for column in columns}))
         numbers = f"{config.dtype} on {config.device}"
+        if config.enable_deterministic_inference:  # the layout then decides the bits too
+            numbers += f", deterministic at TP {config.tp_size}, attention DP {config.attn_dp_size}, "
+            numbers += f"EP {config.ep_size}, {config.moe_a2a_backend} exchange"
         replays = {
             "decoder": config.enable_decoder_swa_bounded_replay,
             "encoder": config.enable_encoder_swa_bounded_replay,

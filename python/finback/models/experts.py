@@ -13,11 +13,13 @@ from finback.models.quantized import MXFP4
 from finback.models.side_stream import SideStream
 from finback.models.step import Step
 from finback.models.weights import Encoding
-from finback.parallel.exchange import Exchange, Inputs, Output, make_exchange, sum_output, sum_terms
+from finback.parallel.collectives import all_reduce
+from finback.parallel.exchange import Dispatching, Exchange, Inputs, Output, make_exchange, sum_output, sum_terms
 from finback.parallel.groups import WHOLE, Group, Share
 from finback.parallel.movable import MovableExperts, holds_everywhere
 from finback.parallel.placement import home_placement
 from finback_kernels.formats import SCALE_BLOCK, Layout, Rows
+from finback_kernels.gpu import cards
 from finback_kernels.moe.experts import Experts, empty_counters, routed_experts, shared_expert
 from finback_kernels.moe.router import Routing
 
@@ -119,6 +121,8 @@ class FusedMoe:
         return self.exchange(x, routing, step.dp, between_segments)
 
     def combine(self, shared: Tensor, routed: Tensor) -> Output:
-        if self.shared_is_split:
+        if self.shared_is_split and isinstance(self.exchange, Dispatching) and cards.is_deterministic(shared.device):
+            shared = all_reduce(shared, self.attention)  # apart, since a row's place decides which rank has its terms
+        elif self.shared_is_split:
             return sum_output(shared, self.attention, routed)
         return Output(shared, sum_terms(routed, self.attention))

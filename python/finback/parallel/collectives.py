@@ -14,6 +14,8 @@ from torch import Tensor
 
 from finback.parallel.groups import Group
 from finback.parallel.votes import cause_of
+from finback_kernels.exchange.choices import sum_choices
+from finback_kernels.gpu import cards
 from finback_kernels.op import Op
 
 Params = ParamSpec("Params")
@@ -49,7 +51,13 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
     """The sum of contiguous `x` over the group, with the same bits on every rank. It may overwrite `x`."""
     if group.custom_all_reduce is not None and group.custom_all_reduce.takes(x):
         return group.custom_all_reduce(x)
-    return x if group.size == 1 else _all_reduce(x, group)
+    if group.size == 1:
+        return x
+    if not (cards.is_deterministic(x.device) and x.is_floating_point()):
+        return _all_reduce(x, group)
+    counts = (group.share.block(len(x)),) * group.size  # NCCL's own order depends on the size and on a row's place
+    padded = torch.nn.functional.pad(x, (0, 0, 0, sum(counts) - len(x)))
+    return gather_rows(sum_returned(padded, counts, group), counts, group)[: len(x)]
 
 
 def from_lead(x: Tensor, group: Group) -> Tensor:
@@ -97,12 +105,18 @@ def return_rows(x: Tensor, counts: Counts, group: Group) -> Tensor:
     return _all_to_all(x, counts, group)
 
 
+def sum_returned(x: Tensor, counts: Counts, group: Group) -> Tensor:
+    """The sum of what `return_rows` gives for `x` [T, D]. Deterministic inference adds it in rank order."""
+    versions = return_rows(x, counts, group)
+    return sum_choices(versions.transpose(0, 1).contiguous()) if cards.is_deterministic(x.device) else versions.sum(0)
+
+
 def reduce_rows(x: Tensor, counts: Counts, group: Group) -> Tensor:
     """Sums gathered rows over the group, and leaves each rank with its own."""
     if group.size == 1:
         return x
-    if len(set(counts)) > 1:
-        return return_rows(x, counts, group).sum(0)
+    if len(set(counts)) > 1 or cards.is_deterministic(x.device):
+        return sum_returned(x, counts, group)
     _check(counts, group, len(x), sum(counts))
     return _reduce_scatter(x, group)
 

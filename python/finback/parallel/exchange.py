@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from finback.parallel.collectives import Counts, all_reduce, gather_together, reduce_rows, return_rows
+from finback.parallel.collectives import Counts, all_reduce, gather_together, reduce_rows, sum_returned
 from finback.parallel.geometry import DpGeometry
 from finback.parallel.groups import Group, Ranks, Share
 from finback.parallel.selective import MAX_GATHERED_ROWS, BetweenSegments, Selective
@@ -130,7 +130,7 @@ class AllToAll:
 
     def __call__(self, inputs: Inputs, routing: Routing, counts: Counts) -> Tensor:
         outputs = _run_gathered(self.experts, self.held, inputs, routing, counts, self.replica)
-        return return_rows(outputs, counts, self.replica).sum(0)[:, None]
+        return sum_returned(outputs, counts, self.replica)[:, None]
 
 
 def _run_gathered(

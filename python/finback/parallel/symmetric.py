@@ -11,6 +11,7 @@ from finback.parallel.mapping import map_buffer
 from finback_kernels.exchange.all_reduce import CHUNK_BYTES, Mailboxes, custom_all_reduce, mailbox_bytes
 from finback_kernels.exchange.peers import MAX_WAVES, Peers, RecvBuffers, exchange_experts
 from finback_kernels.formats import Rows
+from finback_kernels.gpu import cards
 from finback_kernels.libraries.mega_moe import Geometry, MegaBuffer
 from finback_kernels.moe.experts import Experts
 from finback_kernels.moe.router import Routing
@@ -72,7 +73,7 @@ class CustomAllReduce:
 
     def takes(self, x: Tensor) -> bool:
         """`x` has a row for each token."""
-        fits = len(x) <= self.max_decode_tokens or x.nbytes <= MAX_PREFILL_BYTES
+        fits = len(x) <= self.max_decode_tokens or x.nbytes <= MAX_PREFILL_BYTES or cards.is_deterministic(x.device)
         return fits and x.dtype in (torch.bfloat16, torch.float32) and x.nbytes > 0 and x.nbytes % CHUNK_BYTES == 0
 
     def __call__(self, x: Tensor) -> Tensor:

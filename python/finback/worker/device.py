@@ -17,6 +17,7 @@ from finback.errors import StartupError
 from finback.models.kv_cache import KVCache
 from finback.models.model import Model
 from finback.worker.sizing import Memory, PageBytes
+from finback_kernels.gpu import cards
 from finback_kernels.op import tensors_in
 
 
@@ -35,7 +36,9 @@ def open_device(config: Config, rank: int = 0) -> torch.device:
             "use fewer ranks, or let them share a GPU with --gpu-id-step 0"
         )
     torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
+    device = torch.device("cuda", gpu)
+    cards.set_deterministic(device, config.enable_deterministic_inference)
+    return device
 
 
 def device_name(device: torch.device) -> str:

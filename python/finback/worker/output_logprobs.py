@@ -4,7 +4,8 @@ That is the softmax of the logits after the grammar's mask, the penalties, the b
 top-k, top-p and min-p, as in SGLang. The sampler keeps no such logits, so they are rebuilt for the requests that ask.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -71,16 +72,22 @@ def compute_output_logprobs(
         for offset in range(caps[index] if index < len(caps) else 1)
     ]
     plain, extended = ([sample for sample in asked if (sample.extras is None) == lacks] for lacks in (True, False))
-    parts = [
-        _compute_block(sampled, plain[start : start + BLOCK_TOKENS], stages)
-        for start in range(0, len(plain), BLOCK_TOKENS)
-    ]
-    parts += [
-        _compute_with_extras(sampled, extended[start : start + EXTRAS_BLOCK_TOKENS], layout, stages)
-        for start in range(0, len(extended), EXTRAS_BLOCK_TOKENS)
-    ]
+    # Adjusted logits round differently, so a block has them for all of its samples or for none.
+    plain, extended = (sorted(samples, key=_is_adjusted) for samples in (plain, extended))
+    parts = [_compute_block(sampled, block, stages) for block in _blocks(plain, BLOCK_TOKENS)]
+    parts += [_compute_with_extras(sampled, block, layout, stages) for block in _blocks(extended, EXTRAS_BLOCK_TOKENS)]
     segments = [layout.sampling_segments.item(sample.segment) for sample in plain + extended]
     return segments, PendingLogprobs(tuple(block for part in parts for block in part.blocks))
+
+
+def _is_adjusted(sample: _Sample) -> bool:
+    return is_adjusted(sample.admit.sampling)
+
+
+def _blocks(samples: Sequence[_Sample], size: int) -> Iterator[Sequence[_Sample]]:
+    for _, run in groupby(samples, _is_adjusted):
+        alike = list(run)
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 def _compute_block(sampled: SamplerOutput, asked: Sequence[_Sample], stages: Stages) -> PendingLogprobs:
@@ -90,7 +97,7 @@ def _compute_block(sampled: SamplerOutput, asked: Sequence[_Sample], stages: Sta
     logprob_params = [sample.admit.logprob_params for sample in asked if sample.admit.logprob_params]
     if stages.config.return_original_logprob:
         return gather_logprobs(sampled.logits, sampled.token_ids, logprob_params, sources)
-    divisors, adjusts = [divisor(sampling) for sampling in samplings], any(map(is_adjusted, samplings))
+    divisors, adjusts = [divisor(sampling) for sampling in samplings], _is_adjusted(asked[0])
     if sampled.masks is None and not adjusts:
         return gather_logprobs(sampled.logits, sampled.token_ids, logprob_params, sources, divisors)
 

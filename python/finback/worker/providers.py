@@ -137,7 +137,8 @@ def providers_by_op(config: Config, device: torch.device) -> dict[str, str]:
         found["indexer top-k"] = OWN_TOP_K
     libraries = [entry for entry in _libraries_in_use(device) if entry != entries.MEGA_MOE or suits_deep_gemm(config)]
     found |= {_LIBRARY_JOBS[entry]: " ".join(_release(entry)) for entry in libraries}
-    found["unquantised linear maps"] = "cuBLAS"
+    if not config.enable_deterministic_inference:
+        found["unquantised linear maps"] = "cuBLAS"
     if config.tp_size > 1:
         found["collectives, except through symmetric memory"] = "NCCL"
     languages = "CUDA C++ and Triton" if cards.Feature.CUDA_CPP in cards.features(device) else "Triton"

@@ -23,6 +23,7 @@ from finback.parallel.groups import ALONE, Ranks
 from finback.parallel.rendezvous import join_ranks
 from finback.worker.balancer import Balancer
 from finback.worker.checkpoint import open_weights
+from finback.worker.determinism import DeterminismCheck, require_hopper, require_tiles
 from finback.worker.device import (
     available_bytes,
     available_host_bytes,
@@ -82,6 +83,8 @@ class Worker:
         config = with_working_providers(config, self.device)
         self._providers = providers_by_op(config, self.device)
         self._self_test, self._slow_matrices = summarize(verdict), slow_matrices(self.model)
+        if config.enable_deterministic_inference:
+            require_tiles(self._slow_matrices)
         self._load_seconds = time.perf_counter() - started
         self._weight_bytes = storage_bytes(self.model, self.device.type)
 
@@ -105,6 +108,8 @@ class Worker:
         self._eager_peak_bytes = self._peak_bytes()
         with _explaining_out_of_memory("capturing graphs", f"{remedy}, or pass --cuda-graph-max-bs-prefill"):
             self.captured = capture_buckets(self.runner, quiet=quiet, pool=self.memory.graph_pool)
+        if config.enable_deterministic_inference:
+            DeterminismCheck(self.runner).run()
 
         self.balancer = Balancer(config, self.slots.movable, ranks, self.device) if self.slots.movable else None
         if self.balancer:
@@ -223,6 +228,8 @@ def start_rank(config: Config, folder: str, rank: int) -> Worker:
     """The one worker of this process. It returns once all ranks have started."""
     torch.set_num_threads(max(torch.get_num_threads() // config.ranks_per_node, 1))
     device = open_device(config, rank)
+    if config.enable_deterministic_inference:
+        require_hopper(device)
     with precompiling(config, device):
         verdict = pass_self_test(config, rank, device)
     ranks = join_ranks(config, folder, RankInfo.of(config, rank), device)

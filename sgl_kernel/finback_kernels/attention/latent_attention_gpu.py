@@ -18,6 +18,7 @@ from finback_kernels.attention import latent_attention_hopper as hopper
 from finback_kernels.attention.latent_attention import LatentCache, UpProjections
 from finback_kernels.formats import Rows
 from finback_kernels.gemm.linear_gpu import quantize_rows
+from finback_kernels.gemm.ordered_gemm import ordered_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.common import INTERPRETED, launch_options, pdl_wait_and_trigger
 from finback_kernels.gpu.e4m3 import from_e4m3
@@ -190,6 +191,8 @@ def _attend(latents: Tensor, q: Tensor, rope: Tensor, cache: LatentCache, slots:
     config = LatentConfig._make((num_heads, plain, *widths, *padded, *tile))
     num_programs = num_tokens * cdiv(num_heads, config.tile_heads)
     num_splits = min(max(card.num_sms // num_programs, 1), cdiv(config.top_k, config.tile_keys), MAX_SPLITS)
+    if cards.is_deterministic(q.device):
+        num_splits = 1
     parts = latents if num_splits == 1 else latents.new_empty(num_splits, *latents.shape)
     log_sums = rope.new_empty(num_splits, num_heads * num_tokens)
     latent_attention_kernel[(num_programs, num_splits)](
@@ -205,15 +208,23 @@ def _attend(latents: Tensor, q: Tensor, rope: Tensor, cache: LatentCache, slots:
         )
 
 
+def _project(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    """Fills `out` [T, H, N] with `x` [T, H, K] times `weight` [H, N, K]."""
+    if cards.is_deterministic(x.device):
+        ordered_gemm(x, weight, out)
+    else:
+        torch.bmm(x.transpose(0, 1), weight.mT, out=out.transpose(0, 1))
+
+
 def latent_attention(
     q: Tensor, rope: Tensor, up: UpProjections, cache: LatentCache, slots: Tensor, scale: float
 ) -> Rows:
     assert slots.is_contiguous() and q[0].is_contiguous() and rope.is_contiguous()
     num_heads, plain, latent = up.keys.shape
     latents, heads = q.new_empty(len(q), num_heads, latent), q.new_empty(len(q), *up.values.shape[:2])
-    torch.bmm(q[..., :plain].transpose(0, 1), up.keys, out=latents.transpose(0, 1))
+    _project(q[..., :plain], up.keys.mT, latents)
     provider = providers.choose("latent_attention", q.device, q, cache, slots)
     attend = {hopper.SOURCE: hopper.attend, FLASH_MLA: flash_mla.attend_latents}.get(provider, _attend)
     attend(latents, q, rope, cache, slots, scale * LOG2_E)
-    torch.bmm(latents.transpose(0, 1), up.values.mT, out=heads.transpose(0, 1))
+    _project(latents, up.values, heads)
     return quantize_rows(heads.flatten(1))

@@ -9,7 +9,7 @@ from torch import Tensor
 from finback_kernels.attention import wide
 from finback_kernels.attention.sparse_attention import Entries, Keys, PagedKeys, format_of
 from finback_kernels.formats import Format, Records, Rows
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.arguments import Pointer
 from finback_kernels.libraries.joined_records import joined_stride
 
@@ -173,14 +173,20 @@ def choose_plan(config: AttentionConfig, num_queries: int, num_sms: int) -> Plan
     return None
 
 
+def _plan_for(config: AttentionConfig, q: Tensor) -> Plan | None:
+    """Deterministic inference always takes that of many queries."""
+    num_sms = nvrtc.num_sms(q.device)
+    return choose_plan(config, 32 * num_sms if cards.is_deterministic(q.device) else len(q), num_sms)
+
+
 def fits(config: AttentionConfig, q: Tensor, settled: bool) -> bool:
-    return choose_plan(config, len(q), nvrtc.num_sms(q.device)) is not None
+    return _plan_for(config, q) is not None
 
 
 def attend(call: Call, out: Rows, plan: Plan | None = None) -> None:
     """Fills `out`, by default with the fastest plan."""
     config, num_sms = AttentionConfig.of(call, out.scales.shape[1]), nvrtc.num_sms(call.q.device)
-    plan = plan or choose_plan(config, len(call.q), num_sms)
+    plan = plan or _plan_for(config, call.q)
     assert plan is not None
     num_items = len(call.q) * config.heads // plan.heads
     num_blocks = num_items * plan.splits if plan.splits > 1 else min(num_items, plan.resident_blocks * num_sms)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.arguments import Argument
 
 HEADS, WARP_HEADS, THREADS = 64, 16, 384
@@ -16,7 +16,7 @@ def num_items(q: Tensor) -> int:
 
 def fits(q: Tensor, num_listed: int, idle_limit: float) -> bool:
     """If more than `idle_limit` of the SMs would get no item, a kernel that divides the items is faster."""
-    fills_card = num_items(q) > (1 - idle_limit) * nvrtc.num_sms(q.device)
+    fills_card = num_items(q) > (1 - idle_limit) * nvrtc.num_sms(q.device) or cards.is_deterministic(q.device)
     return q.shape[1] % HEADS == 0 and num_listed <= MAX_LISTED and fills_card
 
 

@@ -8,9 +8,9 @@
 #include "gemm/gemm_rescaling.cuh"
 #include "gpu/tensor_map.cuh"
 
-// The tensor cores cut their running sums short. So if PROMOTES, each run of this many stages has sums of its own, and
+// The tensor cores cut their running sums short. So each RUN of stages has sums of its own, unless RUN is 0, and
 // those are added in float32. That doubles their registers.
-constexpr int RUN = 16;
+constexpr bool PROMOTES = RUN > 0;
 constexpr bool BORROWS_REGISTERS = TOKENS * (1 + PROMOTES) > 208;
 
 // The parts of shared memory, which `tilings.py` adds up.

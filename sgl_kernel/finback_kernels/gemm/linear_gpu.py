@@ -9,6 +9,7 @@ from finback_kernels import providers
 from finback_kernels.formats import Layout, Matrix, Rows, empty_rows
 from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts
 from finback_kernels.gemm.block_gemm import block_gemm
+from finback_kernels.gemm.ordered_gemm import ordered_gemm
 from finback_kernels.gemm.scaled_gemm import scaled_gemm
 from finback_kernels.gemm.tiled_gemm import tiled_gemm
 from finback_kernels.gemm.tilings import Lists, choose_tiling
@@ -88,6 +89,11 @@ def quantized_linear(x: Tensor, weight: Matrix) -> Tensor:
 
 
 def plain_linear(x: Tensor, weight: Tensor) -> Tensor:
-    if providers.choose("plain_linear", x.device, x, weight) == few_plain.SOURCE:
+    provider = providers.choose("plain_linear", x.device, x, weight)
+    if provider == few_plain.SOURCE:
         return few_plain.few_plain(x, weight)
-    return torch.mm(x, weight.T, out_dtype=torch.float32)
+    if provider == providers.CUBLAS:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+    ordered_gemm(x[:, None], weight[None], out[:, None])
+    return out

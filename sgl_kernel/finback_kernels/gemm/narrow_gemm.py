@@ -11,6 +11,7 @@ from finback_kernels.gpu import cards
 from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger, prefetch
 
 _BLOCK_K = 128
+_DETERMINISTIC_TOKENS = 1024  # deterministic inference gives every launch the tile of this many
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -71,7 +72,8 @@ def narrow_gemm(
     It also clears `zeros` [N], which saves its caller a launch.
     """
     (num_tokens, num_inputs), num_outputs = x.shape, len(weight)
-    block_t, block_n, chunk, stages = _tile(num_tokens, num_outputs, with_squares)
+    planned = _DETERMINISTIC_TOKENS if cards.is_deterministic(x.device) else num_tokens
+    block_t, block_n, chunk, stages = _tile(planned, num_outputs, with_squares)
     chunk = min(chunk, triton.cdiv(num_inputs, _BLOCK_K) * _BLOCK_K)
     num_parts = triton.cdiv(num_inputs, chunk)
     parts = x.new_empty(num_tokens, num_parts, num_outputs, dtype=torch.float32)

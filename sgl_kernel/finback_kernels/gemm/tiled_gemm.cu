@@ -11,7 +11,7 @@
 // Macros: FP4, GATED (SwiGLU on interleaved rows), LANE_EXPERTS (the routed experts over 32, or 0), RAGGED (K is no
 // multiple of 128), TOKENS, UNITS, CONSUMERS, EXCHANGE (the experts' tokens come from all ranks; see exchange.cuh),
 // HELD_CHUNKS (if not 0, x is BF16 and a lane holds this many chunks of a row; see gemm_inputs.cuh), NORMS (x is the
-// latents of `store_window`), PROMOTES (see dense_block.cuh).
+// latents of `store_window`), RUN (see dense_block.cuh).
 
 #if LANE_EXPERTS  // a name of its own, for profiles
 #define tiled_gemm tiled_experts

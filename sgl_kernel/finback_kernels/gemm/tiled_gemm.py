@@ -8,7 +8,7 @@ from triton import cdiv
 
 from finback_kernels.formats import Format, Matrix, Rows
 from finback_kernels.gemm.tiled_gemm_structs import Exchange, Problem, Window
-from finback_kernels.gemm.tilings import Lists, Tiling, companions, promotes
+from finback_kernels.gemm.tilings import Lists, Tiling, companions, promotes, run_stages
 from finback_kernels.gpu import nvrtc
 from finback_kernels.gpu.arguments import absent
 
@@ -43,7 +43,7 @@ def tiled_gemm(
         EXCHANGE=exchange is not None,
         HELD_CHUNKS=cdiv(tiling.num_held_blocks(weight), 2) if quantizes else 0,
         NORMS=window is not None,
-        PROMOTES=is_dense and promotes(weight),
+        RUN=run_stages(weight) if is_dense and promotes(weight) else 0,
     )
     kernel, *_ = (
         load_kernel(TOKENS=each.tokens, CONSUMERS=each.consumers, UNITS=each.units)

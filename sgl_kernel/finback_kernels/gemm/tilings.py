@@ -5,11 +5,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from finback_kernels.formats import Format, Matrix
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.moe.router import Routing
 
 _DENSE_TILES = (64, 96, 128, 160, 176, 192, 256)  # tokens
-_MOST_UNPROMOTED_INPUTS = 4096
+_MOST_UNPROMOTED_INPUTS, _RUN = 4096, 16  # a longer sum is made in runs of so many stages
 _MAX_SPLIT = 8  # the largest portable cluster
 _MAX_STAGES = 8
 _SHARED_BYTES = 227 * 1024  # a block's most
@@ -55,6 +55,8 @@ class Tiling(NamedTuple):
 
     def quantizes(self, weight: Matrix) -> bool:
         """Whether a GEMM without SwiGLU can take BF16 rows."""
+        if cards.is_deterministic(weight.data.device):
+            return False
         return self.tokens == 8 and self.num_held_blocks(weight) <= 2 * _MAX_HELD_CHUNKS
 
     def num_tiles(self, weight: Matrix, num_tokens: int, lists: Lists | None) -> int:
@@ -114,6 +116,8 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
         split, stages = _dense_split(weight, num_tiles, tokens), _dense_stages(weight, num_tiles / num_sms, tokens)
         holds = tokens == 8
     split = max(min(split, _MAX_SPLIT, weight.num_inputs // 640), 1)
+    if cards.is_deterministic(weight.data.device):  # a block of the cluster for each of a wide block's runs
+        split = cdiv(weight.num_inputs, 128) // run_stages(weight) if lists is None and promotes(weight) else 1
     tiling = Tiling(tokens, 1, stages, split, once=most <= tokens, holds=holds)
     is_short = num_tiles <= num_sms and tiling.num_held_blocks(weight) <= 2 * stages
     if lists is None and not aside and tokens > 16 and is_short:  # all its weights can arrive while it waits
@@ -124,6 +128,15 @@ def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: boo
 def promotes(weight: Matrix) -> bool:
     """Whether a dense GEMM's wide blocks move their sums to float32 on the way."""
     return weight.num_inputs > _MOST_UNPROMOTED_INPUTS
+
+
+def run_stages(weight: Matrix) -> int:
+    """How often they do. Under deterministic inference the runs are equal, so that split-K can make the same ones."""
+    if not cards.is_deterministic(weight.data.device):
+        return _RUN
+    num_stages = cdiv(weight.num_inputs, 128)
+    runs = (num_stages // split for split in range(1, _MAX_SPLIT + 1) if num_stages % split == 0)
+    return min(runs, key=lambda run: abs(run - _RUN))
 
 
 def _dense_tilings(weight: Matrix) -> list[Tiling]:

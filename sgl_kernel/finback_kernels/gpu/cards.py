@@ -1,4 +1,4 @@
-"""What a device can run: its features, and the kernels that the self-test has withdrawn from it."""
+"""What a device can run: its features, less the kernels that the self-test or deterministic inference rules out."""
 
 import functools
 from collections.abc import Iterable
@@ -66,6 +66,18 @@ def _withdrawn(device: torch.device) -> set[str]:
 def withdraw(files: Iterable[str], device: torch.device) -> None:
     """Takes faulty kernels out of use. It must come before weights are packed and graphs are captured."""
     _withdrawn(device).update(files)
+
+
+_deterministic: set[torch.device] = set()
+
+
+def set_deterministic(device: torch.device, value: bool) -> None:
+    """If so, no launch chooses its order of summation by its number of rows. It must come before the first launch."""
+    (_deterministic.add if value else _deterministic.discard)(device)
+
+
+def is_deterministic(device: torch.device) -> bool:
+    return device in _deterministic
 
 
 def can_run(files: Iterable[str], needs: Feature, device: torch.device) -> bool:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback_kernels.gpu import cards
 from finback_kernels.gpu.common import INTERPRETED, launch_options, pdl_wait_and_trigger, prefetch, round_bf16
 from finback_kernels.gpu.pairs import encode_q4i, encode_q8, split_pairs, turn
 from finback_kernels.kv_cache.block_pooling import Blocks, Places, Pooling
@@ -41,7 +42,7 @@ def _pool(mean: tl.tensor, log_sum: tl.tensor, values: tl.tuple, gates: tl.tuple
     mean *= total
     for row in tl.static_range(len(gates)):
         weight = tl.exp(gates[row] - peak)
-        mean, total = mean + weight * values[row], total + weight
+        mean, total = tl.fma(weight, values[row], mean), total + weight
     return mean / total, peak + tl.log(total)
 
 
@@ -81,12 +82,17 @@ def _summarize(
     mean, log_sum = tl.load(saved, inside & resumes, 0.0), tl.load(saved + G.columns, inside & resumes, NO_GATE)
     newest_bias = gate_bias + (num_members - 1) * G.columns + column
     rows = projected + token * projected_stride + column, projected_stride, newest_bias
-    values, gates = _load_members(rows, 0, num_in_step, inside, G)
-    mean, log_sum = _pool(mean, log_sum, values, gates)
-    if G.ratio > G.tile:  # without a loop, the loads of several summaries overlap
-        for first in range(G.tile, num_in_step, G.tile):
-            values, gates = _load_members(rows, first, num_in_step, inside, G)
+    if G.tile == 1:  # oldest first, as decoding adds them, so that the bits do not depend on where steps end
+        for older in range(num_in_step):
+            values, gates = _load_members(rows, num_in_step - 1 - older, num_in_step, inside, G)
             mean, log_sum = _pool(mean, log_sum, values, gates)
+    else:
+        values, gates = _load_members(rows, 0, num_in_step, inside, G)
+        mean, log_sum = _pool(mean, log_sum, values, gates)
+        if G.ratio > G.tile:  # without a loop, the loads of several summaries overlap
+            for first in range(G.tile, num_in_step, G.tile):
+                values, gates = _load_members(rows, first, num_in_step, inside, G)
+                mean, log_sum = _pool(mean, log_sum, values, gates)
     return mean, log_sum
 
 
@@ -240,7 +246,8 @@ class PoolingConfig(NamedTuple):
     def of(cls, pooling: Pooling, blocks: Blocks, page_size: int) -> "PoolingConfig":
         (ratio, columns), width, ring = pooling.gate_bias.shape, len(pooling.norm), blocks.summaries.shape[1]
         assert page_size % ring == page_size % ratio == 0
-        padded, num_angles, tile = triton.next_power_of_2(width), len(pooling.frequencies), min(ratio, TILE_TOKENS)
+        padded, num_angles = triton.next_power_of_2(width), len(pooling.frequencies)
+        tile = 1 if cards.is_deterministic(pooling.norm.device) else min(ratio, TILE_TOKENS)
         sizes = ratio, columns, width, padded, num_angles, page_size, ring, tile
         return cls(pooling.basis is not None, *sizes, joined_stride(blocks.entries))
 

@@ -161,7 +161,7 @@ def store_window(
     assert latents.stride(1) == 1
     num_tokens, rank, width = len(latents), len(q_norm), len(kv_norm)
     out = Rows(latents.new_empty(num_tokens, rank, dtype=torch.float8_e4m3fn), rope.new_empty(num_tokens, 1))
-    rows = 1 if num_tokens <= FEW_ROWS else WINDOW_ROWS
+    rows = 1 if num_tokens <= FEW_ROWS and not cards.is_deterministic(rope.device) else WINDOW_ROWS
     _store_window_kernel[(triton.cdiv(num_tokens, rows), 2)](
         latents,
         q_norm,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from finback_kernels import providers
 from finback_kernels.formats import empty_rows
+from finback_kernels.gpu import cards
 from finback_kernels.gpu.common import (
     inverse_of_power,
     launch_options,
@@ -144,7 +145,7 @@ def hc_post_pre(streams: Streams, weights: MixWeights, norm: Tensor, eps: float)
     if provider == wide_boundary.SOURCE:
         return wide_boundary.advance(streams, norm, eps, weights, computes_pre=True)
     num_tokens, n, width = streams.values.shape
-    tokens, columns = FEW_TILE if num_tokens <= FEW_TOKENS else MANY_TILE
+    tokens, columns = FEW_TILE if num_tokens <= FEW_TOKENS and not cards.is_deterministic(norm.device) else MANY_TILE
     num_parts = triton.cdiv(width, columns)
     written = None if streams.output is None else torch.empty_like(streams.values)
     shares = weights.base.new_empty(num_tokens, n + 1, num_parts)

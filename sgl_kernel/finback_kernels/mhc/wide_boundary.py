@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from finback_kernels.formats import empty_rows
-from finback_kernels.gpu import nvrtc
+from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.mhc.streams import Advanced, MixWeights, Streams
 
 SOURCE = "wide_boundary.cu"
@@ -53,7 +53,7 @@ def fits(streams: Streams, norm: Tensor, weights: MixWeights | None, *, computes
     num_tokens, n, width = streams.values.shape
     return (
         weights is not None
-        and num_tokens >= MIN_TOKENS
+        and (num_tokens >= MIN_TOKENS or cards.is_deterministic(norm.device))
         and (n, len(weights.base)) == (_NUM_STREAMS, _MIX_WIDTH)
         and width % _STEP == 0
         and width <= (7168 if computes_pre else 5120)
@@ -78,7 +78,8 @@ def _plan(tokens: int, width: int, writes: bool, num_routed: int, computes_pre: 
 
 def advance(streams: Streams, norm: Tensor, eps: float, weights: MixWeights, *, computes_pre: bool) -> Advanced:
     num_tokens, _, width = streams.values.shape
-    sizes = _TILES[:1] if computes_pre else _TILES  # a thread that keeps all four streams needs twice the registers
+    # A thread that keeps all four streams needs twice the registers. Each size adds the blocks' sums in its own order.
+    sizes = _TILES[:1] if computes_pre or cards.is_deterministic(norm.device) else _TILES
     plans = [_plan(size, width, streams.output is not None, streams.num_routed, computes_pre) for size in sizes]
     plan = min(plans, key=lambda plan: plan.num_rounds(num_tokens))
     tile = cdiv(num_tokens, plan.max_clusters * plan.num_rounds(num_tokens))

@@ -9,18 +9,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback_kernels.gpu import cards
 from finback_kernels.gpu.common import launch_options, pdl_wait_and_trigger
 from finback_kernels.sampling.logprobs import Queries, Scores
 
 _BLOCK = 2048
 _MAX_SERIAL_TOP = 128  # beyond which a radix selection is faster
+_SORTED_ROWS = 16  # at a time, which bounds the memory
 INF, LOWEST = tl.constexpr(float("inf")), tl.constexpr(torch.finfo(torch.float32).min)
 
 
 def score_tokens(logits: Tensor, own_ids: Tensor, queries: Queries, num_top: int) -> Scores:
     logits, count, vocab_size = logits.contiguous(), len(queries.rows), logits.shape[1]
     num_blocks, is_ranked = triton.cdiv(vocab_size, _BLOCK), num_top > _MAX_SERIAL_TOP
-    if is_ranked:
+    if is_ranked and cards.is_deterministic(logits.device):  # `topk` breaks ties by its sizes
+        orders = (
+            logits[rows].argsort(dim=1, descending=True, stable=True) for rows in queries.rows.split(_SORTED_ROWS)
+        )
+        top_ids = torch.cat([order[:, :num_top].int() for order in orders])
+    elif is_ranked:
         top_ids = logits.index_select(0, queries.rows).topk(num_top).indices.int()
     else:
         top_ids = queries.rows.new_empty(count, num_top)

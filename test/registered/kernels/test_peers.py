@@ -33,7 +33,7 @@ def test_all_reduces_are_exact_while_ranks_race(num_ranks):
     torch.multiprocessing.spawn(peers.race_all_reduces, (num_ranks,))
 
 
-GEMM = dict(FP4=1, LANE_EXPERTS=2, RAGGED=0, TOKENS=8, CONSUMERS=1, UNITS=1, HELD_CHUNKS=0, NORMS=0, PROMOTES=0)
+GEMM = dict(FP4=1, LANE_EXPERTS=2, RAGGED=0, TOKENS=8, CONSUMERS=1, UNITS=1, HELD_CHUNKS=0, NORMS=0, RUN=0)
 
 
 @functools.cache

@@ -120,10 +120,32 @@ def h100(monkeypatch):
     monkeypatch.setattr(entries, "is_installed", lambda entry: False)
     yield
     cards._withdrawn.cache_clear()
+    cards.set_deterministic(META, False)
 
 
 def choose(op, *shape):
     return providers.choose(op, META, *shape)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        route,
+        experts,
+        attention,
+        latent,
+        lambda count: attention(count, num_heads=64),
+        lambda count: gemm(Format.Q8, 1, 1792, 5120, count),
+        lambda count: ("plain_linear", empty(count, 5120), empty(1024, 5120)),
+        lambda count: boundary("advance_streams", count, 5120),
+        lambda count: boundary("hc_post_pre", count, 4096),
+    ],
+)
+def test_deterministic_inference_has_one_provider_for_any_number_of_rows(call):
+    counts = 1, 8, 64, 300, 8192
+    assert len({choose(*call(count)) for count in counts}) > 1
+    cards.set_deterministic(META, True)
+    assert len({choose(*call(count)) for count in counts}) == 1
 
 
 @pytest.mark.parametrize(("call", "first", "successor"), CASES)
@@ -181,7 +203,7 @@ def test_the_indexers_scores_are_withdrawn_with_its_selection():
 
 def test_the_table_lists_every_cuda_file_and_no_two_share_a_name():
     rows = [provider for choices in providers.PROVIDERS.values() for provider in choices]
-    others = {*OTHERS, *ENTRIES, "scaled_gemm", "scaled_scores", "PyTorch"}
+    others = {*OTHERS, *ENTRIES, "scaled_gemm", "scaled_scores", "ordered_gemm", "PyTorch"}
     listed = {name for row in rows for name in (row.name, *row.partners)} - others
     assert sorted(listed) == sorted(path.name for path in Path(providers.__file__).parent.rglob("*.cu"))
 

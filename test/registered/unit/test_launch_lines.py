@@ -76,7 +76,7 @@ def test_other_ways_to_ask_for_expert_parallelism(older, backend):
     [
         ("--a=hush", "--a could be .*--admin-api-key, "),
         ("--encoder-urls a b", "--encoder-urls; it has no separate server for the image tower"),
-        ("--enable-deterministic-inference", "--enable-deterministic-inference; it has no"),
+        ("--rl-on-policy-target fsdp", "--rl-on-policy-target; it has no"),
         ("--kv-cache-dtype bf16", "--kv-cache-dtype bf16 for DeepseekV41"),
         ("--kv-cache-dtype fp8_e4m3 --dtype float32", "--kv-cache-dtype fp8_e4m3 .*float32"),
         ("--quantization awq", "--quantization awq"),

@@ -40,6 +40,7 @@ def meta_runner(config: Config, ranks: Ranks) -> ModelRunner:
     """A rank whose tensors have no memory, and whose collectives move nothing."""
     for name in COLLECTIVES:
         setattr(dist, name, lambda *args, **kwargs: None)
+    cards.set_deterministic(META, config.enable_deterministic_inference)
     capacity = Capacity(config.max_running_requests, 2**20 // config.page_size, 1024)
     model, _ = allocate(config, Catalog(), META, ranks)
     return make_runner(config, model, capacity, META, ranks)

@@ -21,6 +21,7 @@ from finback.worker.self_test.verdicts import Verdict
 FIELDS = (
     *("dtype", "engram_placement", "dsa_topk_backend", "tp_size", "attn_dp_size", "ep_size", "moe_a2a_backend"),
     *("page_size", "max_running_requests", "chunked_prefill_size", "enable_decoder_swa_bounded_replay"),
+    "enable_deterministic_inference",
 )
 PACKAGES = (
     *("torch", "triton", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cublas", "nvidia-nccl-cu13"),
