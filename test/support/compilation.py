@@ -30,6 +30,7 @@ from finback.worker.precompile.tracing import META, meta_runner
 from finback.worker.warm_up import passes, run_padding
 from finback_kernels.exchange.choices import ExpertMap, place_choices
 from finback_kernels.formats import Format, Layout, empty_rows
+from finback_kernels.gemm.ordered_gemm import ordered_gemm
 from finback_kernels.gemm.scaled_gemm import is_native
 from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.dry_run import assume_libraries, simulate
@@ -157,6 +158,12 @@ def run_narrow_experts():
     routed_experts.kernel(empty_rows(x), Routing(ids[:6].T, x[:, :6], ids[:, 0], ids), experts, True)
 
 
+def run_ordered_gemm():
+    """Only deterministic inference launches it."""
+    x, weight = (torch.empty(*shape, 5120, dtype=torch.bfloat16, device=META) for shape in ((64, 1), (1, 1024)))
+    ordered_gemm(x, weight, torch.empty(64, 1, 1024, device=META))
+
+
 def record_launches(number, every_size):
     """Returns the variants of each kernel that a card launches, and the argument layouts."""
     variants, layouts = defaultdict(dict), {}
@@ -186,6 +193,7 @@ def record_launches(number, every_size):
     indexer.propose = lambda provider, scores, lengths, count: lengths.new_empty(len(lengths), count)
     if number == HOPPER:
         run_narrow_experts()
+        run_ordered_gemm()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(cards, "FEATURES", {})
             for settings, flags in launches():
