@@ -25,7 +25,7 @@ from finback.worker import checkpoint, sharing, worker
 from finback.worker.graphs.capture import BreakableHost
 from finback.worker.layout import Stage
 from finback.worker.stages import Stages
-from finback_kernels.op import Op, tensors_in
+from finback_kernels.op import tensors_in
 from finback_kernels.sampling.tokens import sample
 from support.runner import Driver, Sequence
 
@@ -194,7 +194,7 @@ def _log_collectives():
         return call
 
     for name, value in vars(collectives).items():
-        if isinstance(value, Op):
+        if isinstance(value, collectives._Collective):
             value.twin = logged(name.lstrip("_"), value.twin)
     return log
 
