@@ -56,8 +56,8 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
     if not (cards.is_deterministic(x.device) and x.is_floating_point()):
         return _all_reduce(x, group)
     counts = (group.share.block(len(x)),) * group.size  # NCCL's own order depends on the size and on a row's place
-    padded = torch.nn.functional.pad(x, (0, 0, 0, sum(counts) - len(x)))
-    return gather_rows(sum_returned(padded, counts, group), counts, group)[: len(x)]
+    padded = torch.nn.functional.pad(x.reshape(len(x), -1), (0, 0, 0, sum(counts) - len(x)))
+    return gather_rows(sum_returned(padded, counts, group), counts, group)[: len(x)].view(x.shape)
 
 
 def from_lead(x: Tensor, group: Group) -> Tensor:
