@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ Segment = Callable[[], None]
 
 class Backend:
     """Runs the calls and records nothing; subclasses record. A segment's work is queued by the time `end` returns."""
+
+    records: ClassVar[bool] = False
 
     def begin(self) -> None:
         """Starts a segment."""
@@ -44,6 +46,8 @@ class CudaGraphs(Backend):
 
     `torch.cuda.graph` is not used because it synchronises and empties the allocator's cache for each capture.
     """
+
+    records = True
 
     def __init__(self, pool: Any = None) -> None:
         self._pool = pool or torch.cuda.graph_pool_handle()

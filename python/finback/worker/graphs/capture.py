@@ -119,7 +119,8 @@ class Capture:
             self._note("a break", args)
             self._end_segment()
             function(self._max_context, *args)
-            self._parts.append(Break(function, map_tensors(self._backend.hold, args)))
+            if self._backend.records:
+                self._parts.append(Break(function, map_tensors(self._backend.hold, args)))
             self._backend.begin()
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -45,6 +45,8 @@ class _Pool:
 
 
 class Recorder(Backend):
+    records = True
+
     def __init__(self) -> None:
         self._pool = _Pool()
         self._calls: list[_Call] = []

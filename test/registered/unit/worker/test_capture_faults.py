@@ -1,6 +1,7 @@
 """Plants faults that a graph would replay silently. Each must end start-up, and be named."""
 
 import dataclasses
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -150,6 +151,22 @@ def test_the_same_wrapper_starts_without_a_fault(start):
         return dataclasses.replace(step, floors=floors)
 
     assert start(harmless).state()["graph_segments"]["prefill"] == 5
+
+
+def test_the_check_frees_a_breaks_arguments_as_a_step_does(start):
+    """Kept for every layer, they outgrow the memory that was planned if the smallest bucket is large."""
+    were_kept = []
+
+    def add_a_break(step):
+        argument = step.positions + 1
+        step.host.eagerly(lambda max_context, tensor: None, argument)
+        reference = weakref.ref(argument)
+        del argument
+        were_kept.append(reference() is not None)
+        return step
+
+    start(add_a_break)
+    assert len(were_kept) >= 2 and not any(were_kept)
 
 
 if __name__ == "__main__":
