@@ -78,6 +78,7 @@ def measure(engine, released, unquantized, free_gigabytes):
     update(engine, "released tensors in flattened buckets", released)
     assert engine.generate(**REQUEST)["output_ids"] == expected
     update(engine, "BF16 tensors in flattened buckets", unquantized)
+    torch.cuda.empty_cache()  # the flattened copies would leave the server no room on a shared card
     update(engine, "released tensors with a handle each", released, flattened=False)
     engine.shutdown()
     total = free_gigabytes() - while_serving

@@ -26,6 +26,7 @@ FLAGS = shlex.split(
     --moe-runner-backend humming
     --enable-decoder-swa-bounded-replay
     --chunked-prefill-size 8192
+    --enable-mixed-chunk
     --cuda-graph-bs-decode 1 8 32 56 64 128 192 224 240 248 256
     --cuda-graph-backend-prefill breakable
     --cuda-graph-bs-prefill 512 2048 2112 2304 4096 4160 4352 6144 6400 8192  # whole prompts, plus decodes
