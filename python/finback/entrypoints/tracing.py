@@ -28,14 +28,22 @@ class TracingMiddleware:
         parent = W3C.extract(Headers(scope=scope))
         attributes = {"http.request.method": method, "http.route": route, "finback.request_id": metadata.request_id}
         with self.tracing.tracer.start_as_current_span(
-            f"{method} {route}", parent, SpanKind.SERVER, attributes
+            f"{method} {route}",
+            parent,
+            SpanKind.SERVER,
+            attributes,
+            record_exception=False,  # an error's message may quote the prompt, so only the log has that
+            set_status_on_exception=False,
         ) as span:
             W3C.inject(MutableHeaders(scope=scope))  # for a bulk process, if the request goes on to one
             try:
                 await self.app(scope, receive, send)
+            except Exception:
+                span.set_status(StatusCode.ERROR)
+                raise
             finally:
                 span.set_attribute("http.response.status_code", metadata.status_code)
-                # An error may come in mid-stream. Its message may quote the prompt, so only the log has that.
+                # An error may come in mid-stream.
                 if (code := metadata.failure[0] if metadata.failure else metadata.status_code) >= 400:
                     span.set_attribute("error.type", str(code))
                 if code >= 500:

@@ -14,6 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from finback import __version__
 from finback.config import Config
 from finback.config.tracing import TraceConfig
+from finback.errors import RequestError, ServingError
 from finback.messages.requests import Output
 from finback.tokenizer.fields import read_value
 from finback.tokenizer.sequence import RequestOutput, TokenizedRequest
@@ -106,9 +107,12 @@ class RequestTrace:
             self._end(update.index)
 
     def fail(self, error: Exception) -> None:
+        """The error's message may quote the prompt, so no span has it."""
+        code = error.status_code if isinstance(error, ServingError) else 400 if isinstance(error, RequestError) else 500
         for index, req in enumerate(self._reqs):
             if req.message.key in self._times:
-                self._spans[index].set_status(StatusCode.ERROR, str(error))
+                self._spans[index].set_attribute("error.type", str(code))
+                self._spans[index].set_status(StatusCode.ERROR)
                 self._end(index)
 
     def _describe(self, req: TokenizedRequest) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`--enable-trace`, with a collector on loopback that speaks both of OTLP's protocols."""
 
+import asyncio
 import secrets
 import signal
 import socket
@@ -14,8 +15,12 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as ser
 
 from finback import Engine
 from finback.config import resolve_config
-from finback.errors import StartupError
+from finback.entrypoints.tracing import TracingMiddleware
+from finback.entrypoints.tracking import HttpCounts, TrackingMiddleware
+from finback.errors import ServingError, StartupError
+from finback.tokenizer.input_processor import InputProcessor, read_request
 from finback.tokenizer.limits import LANE_BYTES
+from finback.tokenizer.tracing import Tracing
 from support import parrot
 from support.fleet import LOOPBACK
 from support.register import register_cpu_ci, run_tests
@@ -113,6 +118,30 @@ def test_a_refusal_and_a_client_that_leaves(server, collector):
     with server.http.stream("POST", "/generate", json=body, headers=traceparent(trace_id)) as reply:
         next(reply.iter_lines())
     assert collector.below(*collector.children(trace_id, PARENT))[0].status.code == ERROR
+
+
+def test_no_span_has_an_errors_message(collector):
+    """A crash may quote the prompt, and so may the refusal that the other half of a hand-over passes on."""
+    config = resolve_config(
+        model_path=TINY_V41, device="cpu", enable_trace=True, otlp_traces_endpoint=collector.address
+    )
+    tracing, trace_id, secret = Tracing(config), secrets.token_hex(16), secrets.token_hex(16)
+
+    async def app(scope, receive, send):
+        trace = tracing.follow(InputProcessor(config, None, 1000).process(read_request({"input_ids": [5]})), None)
+        trace.begin()
+        trace.fail(ServingError(secret, 400))
+        raise KeyError(secret)
+
+    headers = [(name.encode(), value.encode()) for name, value in traceparent(trace_id).items()]
+    scope = {"type": "http", "method": "POST", "path": "/generate", "headers": headers}
+    with pytest.raises(KeyError):
+        asyncio.run(TrackingMiddleware(TracingMiddleware(app, tracing, str), HttpCounts(), str)(scope, None, None))
+    tracing.close()
+    (request,) = collector.children(trace_id, PARENT)
+    for span, code in ((request, "500"), (*collector.below(request), "400")):
+        assert secret.encode() not in span.SerializeToString()
+        assert (span.status.code, attributes(span)["error.type"]) == (ERROR, code)
 
 
 def test_the_caller_decides_whether_to_sample_and_a_bad_header_starts_a_trace(server, collector):
