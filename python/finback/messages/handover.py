@@ -8,6 +8,7 @@ from hashlib import sha256
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from finback.config.window import Pool
 from finback.messages.identity import CacheIdentity, Column
@@ -174,6 +175,7 @@ ToDecode = Welcome | Beat | Bye | Met | Parcel | Done | Leave
 
 
 def prompt_digest(message: Generate) -> bytes:
-    """Of all that the two halves of a request must agree in."""
-    parts = message.input_ids, message.extra_keys, message.cache_salt, message.logprob_params
+    """Of all that the two halves of a request must agree in. The decode side alone makes a trainer's extras."""
+    logprob_params = message.logprob_params and replace(message.logprob_params, extras=None)
+    parts = message.input_ids, message.extra_keys, message.cache_salt, logprob_params
     return sha256(msgspec.msgpack.encode(parts)).digest()
