@@ -6,6 +6,7 @@ images and the salt.
 
 from collections.abc import Iterable
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from msgspec import Struct
 
 from finback import __version__
 from finback.config import Config
+from finback.config.files import read_json
 from finback.config.window import Pool
 
 SHOWN_DIGITS = 32
@@ -53,6 +55,7 @@ class CacheIdentity(Struct, frozen=True):
     model_config: str
     cache_format: str
     replay_mode: str
+    engram_tokenizer: str = "none"  # the model's own tokenizer.json, which gives Engram its classes of tokens
     version: str = __version__
 
     @classmethod
@@ -63,16 +66,20 @@ class CacheIdentity(Struct, frozen=True):
         numbers = f"{config.dtype} on {config.device}"
         if config.enable_deterministic_inference:  # the layout then decides the bits too
             numbers += f", deterministic at TP {config.tp_size}, attention DP {config.attn_dp_size}, "
-            numbers += f"EP {config.ep_size}, {config.moe_a2a_backend} exchange"
+            numbers += f"EP {config.ep_size}, {config.moe_a2a_backend} exchange, {config.nnodes} nodes"
+            numbers += ", no custom all-reduce" if config.disable_custom_all_reduce and config.attn_tp_size > 1 else ""
         replays = {
             "decoder": config.enable_decoder_swa_bounded_replay,
             "encoder": config.enable_encoder_swa_bounded_replay,
         }
+        model = config.model
+        has_engram = bool(model.settings.get("engram_layer_ids"))
         return cls(
             weights=weights,
-            model_config=short_digest(config.model.settings),
+            model_config=short_digest(model.settings),
             cache_format=f"{numbers}, pages of {config.page_size}, {drafter} drafter, {tensors}",
             replay_mode=" and ".join(name for name, is_on in replays.items() if is_on) or "none",
+            engram_tokenizer=short_digest(read_json(Path(model.folder, "tokenizer.json"))) if has_engram else "none",
         )
 
     def digest(self) -> bytes:

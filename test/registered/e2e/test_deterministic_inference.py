@@ -58,7 +58,9 @@ def test_other_cards_and_matrices_outside_tiles_are_refused(monkeypatch):
 def test_its_pages_come_only_from_servers_of_the_same_mode_and_layout():
     default = tiny_config()
     on = replace(default, enable_deterministic_inference=True)
-    assert len({CacheIdentity.of(config, "", []) for config in (default, on, replace(on, tp_size=2))}) == 3
+    links = ({}, {"nnodes": 2}, {"disable_custom_all_reduce": True})
+    configs = [default, on, *(replace(on, tp_size=2, **flags) for flags in links)]
+    assert len({CacheIdentity.of(config, "", []) for config in configs}) == len(configs)
 
 
 @pytest.mark.parametrize("drafter", [None, "DSPARK"])

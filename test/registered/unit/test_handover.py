@@ -1,8 +1,10 @@
 """The parts of a hand-over that need no model: routes between layouts, identities, rooms, and the bootstrap port."""
 
 import hashlib
+import json
 import os
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from finback.config import resolve_config
 from finback.config.secret import SECRET_VARIABLE
 from finback.config.window import Pool, WindowShape
 from finback.errors import RequestError, StartupError
-from finback.messages.handover import Hello
+from finback.messages.handover import Hello, prompt_digest
 from finback.messages.identity import CacheIdentity
 from finback.messages.requests import Extras, LogprobParams, Room, pack_ids
 from finback.models.kv_cache import KVCache
@@ -101,6 +103,20 @@ def test_an_identity_names_what_differs(flags, named):
     assert (first.digest() == second.digest()) == (not named)
 
 
+def test_an_identity_covers_engrams_tokenizer_however_it_is_saved(tmp_path):
+    config, tokenizer = config_of(), json.loads(Path(TINY_V41, "tokenizer.json").read_bytes())
+    copy = replace(config, model=replace(config.model, folder=str(tmp_path)))
+
+    def differences():
+        (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer, indent=1), "utf-8-sig", newline="\r\n")
+        return CacheIdentity.of(config, "w", []).differences(CacheIdentity.of(copy, "w", []))
+
+    assert not differences()
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    assert differences().startswith("engram tokenizer (")
+
+
 def test_an_identity_covers_the_tensors_of_a_page_but_not_their_ranks():
     def identity(layout):
         return CacheIdentity.of(config_of(), "w", [column for rank in layout for column in rank_with(*rank)[0]])
@@ -161,6 +177,18 @@ def rooms(config, **fields):
 def test_every_sequence_has_a_room_of_its_own(given, numbers):
     found = rooms(config_of(), bootstrap_room=given, bootstrap_port=[None, None])
     assert [(room.port, room.number, room.sequence) for room in found] == [(8998, n, i) for i, n in enumerate(numbers)]
+
+
+def test_halves_agree_in_their_logprobs_but_need_not_in_how_the_output_is_normalised():
+    def digest(is_original, **fields):
+        params = {"top_p": 0.9, "custom_params": {"return_top_p_token_ids": True}}
+        body = {"input_ids": [5, 6], "sampling_params": params, "bootstrap_host": "::1", "bootstrap_room": 1}
+        processor = InputProcessor(config_of(return_original_logprob=is_original), None, 1000)
+        (req,) = processor.process(read_request(body | {"return_logprob": True} | fields))
+        assert req.message.logprob_params.extras.renormalizes != is_original
+        return prompt_digest(req.message)
+
+    assert digest(True) == digest(False) != digest(False, logprob_start_len=0)
 
 
 def test_a_room_needs_the_mode_and_beyond_loopback_the_secret():
