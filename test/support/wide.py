@@ -140,10 +140,15 @@ def rows_of(rank):
     return torch.randn(9, 64, generator=torch.Generator().manual_seed(rank)).bfloat16()
 
 
+def parts_of(rows):
+    """The links' check reduces a vector."""
+    return rows[:1], rows[:4], rows[:9], rows[0, :5]
+
+
 def reduce_in_order(config, ranks, device):
     cards.set_deterministic(device, True)
     rows, group = rows_of(ranks.attention.rank), ranks.attention
-    summed = [collectives.all_reduce(rows[:count].clone(), group) for count in (1, 4, 9)]
+    summed = [collectives.all_reduce(part.clone(), group) for part in parts_of(rows)]
     return summed, collectives.reduce_rows(rows[:8].clone(), (2,) * 4, group)
 
 

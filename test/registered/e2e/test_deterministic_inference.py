@@ -20,7 +20,7 @@ from finback.worker.self_test.sample import sample_config
 from finback_kernels.gpu import cards
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import Driver, tiny_config
-from support.wide import on_ranks, reduce_in_order, rows_of
+from support.wide import on_ranks, parts_of, reduce_in_order, rows_of
 from support.widened import write_widened
 
 register_cpu_ci(est_time=8)
@@ -87,7 +87,7 @@ def test_a_neighbour_with_a_penalty_does_not_change_how_logprobs_round():
 def test_ranks_are_added_in_float32_and_rounded_once_at_any_size():
     expected = sum(rows_of(rank).float() for rank in range(4)).bfloat16()
     for rank, (summed, own) in enumerate(on_ranks(tiny_config(tp_size=4), reduce_in_order)):
-        assert all(rows.equal(expected[:count]) for rows, count in zip(summed, (1, 4, 9), strict=True))
+        assert all(rows.equal(part) for rows, part in zip(summed, parts_of(expected), strict=True))
         assert own.equal(expected[2 * rank : 2 * rank + 2])
 
 
