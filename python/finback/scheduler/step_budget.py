@@ -79,6 +79,7 @@ class StepBudget:
         # A size that is in doubt is thought cheap, so that it gets tried.
         num_decoders = np.minimum(decoding, MAX_WEIGHED_DECODERS).sum()
         decoding_share = num_decoders / (num_decoders + (waiting + positions).sum() / TOKENS_PER_WAITER)
-        loss_per_token = (times - doubts / 2 - decoding_share * decode_time) / prompt_tokens[1:].sum(axis=1)
+        progress = np.maximum(prompt_tokens[1:].sum(axis=1), 1)  # none, if images are due while all prompts load
+        loss_per_token = (times - doubts / 2 - decoding_share * decode_time) / progress
         best = int(sizes[fits][loss_per_token[fits].argmin()])
         return StepSize(best, is_spread=2 * best <= sizes[fits].item(-1), tower_work=tower_work)

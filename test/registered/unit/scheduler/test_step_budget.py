@@ -8,8 +8,11 @@ from finback.config import resolve_config
 from finback.config.vision import VisionConfig
 from finback.errors import StartupError
 from finback.messages.requests import Image
+from finback.scheduler.step_budget import Backlog, StepBudget
+from finback.scheduler.step_times import StepTimes
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
+from support.simulation import make_config
 from support.timed_traffic import Card, TimedTraffic, prompt_tokens
 
 register_cpu_ci(est_time=5)
@@ -61,6 +64,13 @@ def test_streams_beside_images_wait_no_longer_than_the_budget(tower, num_groups)
     (budgeted, gaps), (whole, stalls) = beside_images(55), beside_images(0)
     assert gaps.max() < 62 and stalls.max() > 400
     assert budgeted < 1.6 * whole
+
+
+@pytest.mark.filterwarnings("error")
+def test_images_go_ahead_while_their_prompt_s_pages_load():
+    config = make_config(chunk=8192, step_time_budget=55.0)
+    size = StepBudget(config, StepTimes(config)).choose([8], [Backlog(num_tokens=0, tower_work=1.0)])
+    assert size.tower_work > 0
 
 
 def test_a_stalled_step_is_soon_forgotten():
