@@ -66,7 +66,7 @@ def test_only_a_new_image_has_the_tower_in_its_floor(tmp_path):
     (run,) = json.loads(path.read_text())["runs"]
     new, repeated = run["workloads"].values()
     assert new["floor_ms"] > repeated["floor_ms"] and new["tokens_per_second"] == pytest.approx(80_000 / new["ms"])
-    assert new["step_counts"] == repeated["step_counts"] == {"prefill_eager": 1, "tail_eager": 1}
+    assert new["step_counts"] == repeated["step_counts"] == {"prefill_graph": 1, "tail_graph": 1}
 
 
 def replays(starts):
