@@ -15,6 +15,7 @@ from finback_kernels.exchange import all_reduce_gpu, dispatch
 from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts, ordered_gemm, scaled_gemm, tiled_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.cards import Feature
+from finback_kernels.gpu.common import TRUSTS_TCGEN05
 from finback_kernels.indexer import indexer_hopper as indexer
 from finback_kernels.indexer import scaled_scores
 from finback_kernels.indexer.indexer_pass import IndexerConfig
@@ -149,12 +150,18 @@ DETERMINISTIC = {
 }
 
 
+def _may_be_miscompiled(files: tuple[str, ...], device: torch.device) -> bool:
+    """Triton lowers a product of two scaled operands to `tcgen05`, whatever `DISABLE_MMA_V5` says."""
+    return scaled_scores.NAME in files and cards.capability(device)[0] == 10 and not TRUSTS_TCGEN05
+
+
 def choose(op: str, device: torch.device, *shape: Any) -> str:
     """The name of the op's first provider that the device can run, that is installed and that fits."""
     return next(
         name
         for name, needs, fits, partners in PROVIDERS[op]
         if cards.can_run((name, *partners), needs, device)
+        and not _may_be_miscompiled((name, *partners), device)
         and (name not in entries.ENTRIES or entries.is_installed(name))
         and (name in DETERMINISTIC or not cards.is_deterministic(device))
         and fits(*shape)

@@ -37,11 +37,14 @@ def stand_in_for(number):
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDABackend
 
+    from finback_kernels import providers
+
     card, own_card, assemble = CARDS[number], cards.card_of, CUDABackend.make_cubin
     cards.card_of = lambda device: card if device.type == "cuda" else own_card(device)
     triton.compiler.compiler.max_shared_mem = lambda device: card.shared_bytes
     if number > 90:
         os.environ["DISABLE_MMA_V3"] = "1"
+        providers.TRUSTS_TCGEN05 = True  # none is made for Hopper
     elif number < 90:
         os.environ["TRITON_CACHE_DIR"] = str(Path(triton.knobs.cache.dir, "assembled-for-hopper"))
         triton.runtime.driver.active.get_current_target = lambda: GPUTarget("cuda", number, 32)

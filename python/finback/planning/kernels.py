@@ -72,7 +72,7 @@ def _trace(config: Config, gpu: Gpu) -> Kernels:
     dry_run.stop_launching(card)
     dry_run.simulate(card)
     dry_run.only_name_kernels(watch.on_launch)
-    dry_run.assume_libraries()
+    dry_run.assume_blackwell_extra()
     ranks = lone_rank(sample := sample_config(config))
     runner = meta_runner(sample, with_working_links(ranks, sample) if gpu.has_nvlink else ranks)
     with watch.watching():

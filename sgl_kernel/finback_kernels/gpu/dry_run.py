@@ -12,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from finback_kernels import providers
 from finback_kernels.gpu import cards, nvrtc
 from finback_kernels.gpu.common import launch_options
 from finback_kernels.gpu.launches import Watcher, short_name
@@ -73,8 +74,14 @@ _IDLE_LIBRARY = SimpleNamespace(
 
 
 def assume_libraries() -> None:
-    """After `stop_launching`, kernels are chosen as if the `blackwell` extra were installed."""
+    """After `stop_launching`, kernels are chosen as if Blackwell's libraries were installed."""
     _patch(entries, "is_installed", lambda entry: True)
+
+
+def assume_blackwell_extra() -> None:
+    """It also brings a newer Triton, so nothing may be compiled afterwards."""
+    assume_libraries()
+    _patch(providers, "TRUSTS_TCGEN05", True)
 
 
 def simulate(card: cards.Card) -> None:

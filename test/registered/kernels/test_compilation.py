@@ -55,9 +55,9 @@ def test_the_tiled_gemm_compiles_in_each_role_for_each_kind_of_weights(report):
 
 
 def test_blackwell_gets_the_files_that_need_no_wgmma_and_no_untrusted_product():
-    report = report_of("compilation", "--card", "103", r"\.cu|latent_attention_kernel")
+    report = report_of("compilation", "--card", "103", r"\.cu|latent_attention_kernel|scaled_scores_kernel")
     assert not faults(report), "\n".join(map(str, faults(report)))
-    assert compiled_for(report, 103) == WITHOUT_WGMMA | {
+    assert compiled_for(report, 103) - {"scaled_scores.scaled_scores_kernel"} == WITHOUT_WGMMA | {
         "nvfp4_experts.cu",
         "latent_attention_gpu.latent_attention_kernel",
     }

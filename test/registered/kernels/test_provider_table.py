@@ -118,6 +118,7 @@ CASES = [
 def h100(monkeypatch):
     monkeypatch.setattr(cards, "capability", lambda device: cards.HOPPER)
     monkeypatch.setattr(entries, "is_installed", lambda entry: False)
+    monkeypatch.setattr(providers, "TRUSTS_TCGEN05", True)
     yield
     cards._withdrawn.cache_clear()
     cards.set_deterministic(META, False)
@@ -194,6 +195,15 @@ def test_a_library_serves_blackwell_if_it_is_installed_and_not_withdrawn(monkeyp
     assert choices() == [entry, entry, successor]
     cards.withdraw([entry], META)
     assert choices() == [successor] * 3
+
+
+@pytest.mark.parametrize(("decoding", "native"), [(True, "scaled_scores"), (False, entries.MQA_LOGITS)])
+def test_blackwells_native_scores_need_a_triton_that_compiles_them_rightly(monkeypatch, decoding, native):
+    monkeypatch.setattr(cards, "capability", lambda device: (10, 0))
+    monkeypatch.setattr(entries, "is_installed", lambda entry: True)
+    assert choose(*select_entries(decoding)) == native
+    monkeypatch.setattr(providers, "TRUSTS_TCGEN05", False)
+    assert choose(*select_entries(decoding)) == "indexer_select.cu"
 
 
 def test_the_indexers_scores_are_withdrawn_with_its_selection():
