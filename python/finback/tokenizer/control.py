@@ -51,12 +51,14 @@ def read_command(name: str, given: Json) -> Command:
     command = read_fields(given | {"payloads": None}, COMMANDS[name])
     if isinstance(command, control.UpdateFromTensors):
         return replace(command, payloads=_read_payloads(given.get(PAYLOADS)))
+    # What is rewritten is read again, as the scheduler drops a message that its struct refuses.
     if isinstance(command, control.JoinGroup):
-        return replace(command, master_address=command.master_address.strip("[]"))  # of IPv6, as in a URL
+        bare = command.master_address.strip("[]")  # of IPv6, as in a URL
+        return read_fields(given | {"master_address": bare}, control.JoinGroup)
     if isinstance(command, control.UpdateFromDisk):
         if "\0" in command.model_path:
             raise RequestError("model_path", "must not hold a null character")
-        return replace(command, model_path=os.path.abspath(command.model_path))
+        return read_fields(given | {"model_path": os.path.abspath(command.model_path)}, control.UpdateFromDisk)
     return command
 
 
