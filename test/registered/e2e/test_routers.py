@@ -157,8 +157,9 @@ def test_a_dp_aware_router_reaches_every_group(servers, package):
     with routing(package, servers, "--policy", "round_robin", "--dp-aware", num_workers=4) as router:
         before = output_counts(servers)
         for _ in range(8):  # one prefix, which a server by itself would keep in one group
-            router.post("/v1/completions", model=TINY_V41, prompt="Hi there " * 50, max_tokens=1)
-        assert output_counts(servers) == [count + 2 for count in before]
+            router.post("/v1/completions", model=TINY_V41, prompt="Hi there " * 50, max_tokens=20, ignore_eos=True)
+        counts = [now - then for now, then in zip(output_counts(servers), before, strict=True)]
+        assert [count // 20 for count in counts] == [2] * 4  # a health check of the router's may add a token
 
 
 @pytest.mark.parametrize(
