@@ -26,14 +26,10 @@ spec:
             - --served-model-name=DeepSeek-V4.1-Flash
             - --speculative-algorithm=DSPARK
             - --tp-size=8
-            - --api-key=$(API_KEY)
+            - --config=/keys/keys.yaml
             - --host=0.0.0.0
             - --port=30000
             - --enable-metrics
-          env:
-            - name: API_KEY
-              valueFrom:
-                secretKeyRef: {name: finback, key: api-key}
           ports:
             - {name: http, containerPort: 30000}
           resources:
@@ -56,11 +52,14 @@ spec:
               exec: {command: [sleep, "15"]}
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
+            - {name: keys, mountPath: /keys, readOnly: true}
             - {name: home, mountPath: /home/finback}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}
+        - name: keys # as an argument, a key would show in the node's list of processes
+          secret: {secretName: finback, items: [{key: keys.yaml, path: keys.yaml}]}
         - name: home
           emptyDir: {}
         - name: shm # for NCCL

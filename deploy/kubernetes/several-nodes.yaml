@@ -35,7 +35,7 @@ spec:
             - --nnodes=2
             - --node-rank=$(NODE_RANK)
             - --dist-init-addr=finback-nodes-0.finback-nodes:5000
-            - --api-key=$(API_KEY)
+            - --config=/keys/keys.yaml
             - --host=0.0.0.0
             - --port=30000
             - --enable-metrics
@@ -47,9 +47,6 @@ spec:
             - name: FINBACK_NODE_SECRET
               valueFrom:
                 secretKeyRef: {name: finback, key: node-secret}
-            - name: API_KEY
-              valueFrom:
-                secretKeyRef: {name: finback, key: api-key}
           ports:
             - {name: http, containerPort: 30000}
           resources:
@@ -72,11 +69,14 @@ spec:
               exec: {command: [sleep, "15"]}
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
+            - {name: keys, mountPath: /keys, readOnly: true}
             - {name: home, mountPath: /home/finback}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}
+        - name: keys # as an argument, a key would show in the node's list of processes
+          secret: {secretName: finback, items: [{key: keys.yaml, path: keys.yaml}]}
         - name: home
           emptyDir: {}
         - name: shm # for NCCL

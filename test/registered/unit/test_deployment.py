@@ -29,6 +29,7 @@ RESOURCES = {
     for path in sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
     for resource in yaml.safe_load_all(path.read_text())
 }
+SECRET = {"keys.yaml": "api-key: sk-1"}  # as docs/fleet.md makes it
 SERVERS = ("Deployment finback", "StatefulSet finback-nodes", "Deployment finback-prefill", "Deployment finback-decode")
 
 
@@ -43,13 +44,25 @@ def container_of(name):
 
 def arguments_of(name):
     """Kubernetes fills in the variables that the container has."""
-    values = {variable["name"]: "1" for variable in container_of(name)["env"]}
+    values = {variable["name"]: "1" for variable in container_of(name).get("env", ())}
     return [re.sub(r"\$\((\w+)\)", lambda match: values[match[1]], word) for word in container_of(name)["args"]]
 
 
-def flags_of(name, *more):
+def mount_secrets(name, folder):
+    """Returns the places in `folder` that stand for the pod's, by the pod's."""
+    mounts, places = {mount["name"]: mount["mountPath"] for mount in container_of(name)["volumeMounts"]}, {}
+    for volume in pod_of(name)["spec"]["volumes"]:
+        for item in volume.get("secret", {}).get("items", ()):
+            (folder / item["path"]).write_text(SECRET[item["key"]])
+            places[f"{mounts[volume['name']]}/{item['path']}"] = str(folder / item["path"])
+    return places
+
+
+def flags_of(name, folder, *more):
     command, *arguments = arguments_of(name)
-    assert command == "serve"
+    assert command == "serve" and not any("key=" in word for word in arguments)
+    for place, stand_in in mount_secrets(name, folder).items():
+        arguments = [word.replace(place, stand_in) for word in arguments]
     return parse_flags(read_command_line([*arguments, *more]))
 
 
@@ -67,7 +80,8 @@ def test_the_schema_check_finds_a_misspelt_field():
 @pytest.mark.parametrize("name", SERVERS)
 def test_a_servers_launch_line_fits_its_pod(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["v41-slice"].settings | ALL_EXPERTS))
-    config = settle_flags(flags_of(name, "--model-path", str(tmp_path), "--device", "cuda"))
+    flags = flags_of(name, tmp_path, "--model-path", str(tmp_path), "--device", "cuda")
+    config = settle_flags(flags)
     container = container_of(name)
     assert config.ranks_per_node == int(container["resources"]["limits"]["nvidia.com/gpu"])
     assert config.nnodes == RESOURCES[name]["spec"]["replicas"] or config.nnodes == 1
@@ -77,19 +91,21 @@ def test_a_servers_launch_line_fits_its_pod(name, tmp_path):
     assert container["livenessProbe"]["timeoutSeconds"] > HEALTH_SECONDS
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod_of(name)["spec"]["terminationGracePeriodSeconds"] > pause + config.shutdown_timeout
+    assert flags.api_key == ("sk-1" if config.disaggregation_mode == "null" else None)
     needs_secret = config.nnodes > 1 or config.disaggregation_mode != "null"
-    assert needs_secret == any(variable["name"] == SECRET_VARIABLE for variable in container["env"])
+    assert needs_secret == any(variable["name"] == SECRET_VARIABLE for variable in container.get("env", ()))
 
 
-def test_the_router_finds_both_kinds_of_server():
+def test_the_router_finds_both_kinds_of_server(tmp_path):
     launcher = pytest.importorskip("sglang_router.launch_router")
     router = launcher.parse_router_args(arguments_of("Deployment finback-router"))
     for mode, selector in (("prefill", router.prefill_selector), ("decode", router.decode_selector)):
         name = f"Deployment finback-{mode}"
         assert selector == pod_of(name)["metadata"]["labels"]
-        assert (flags_of(name).disaggregation_mode, flags_of(name).port) == (mode, router.service_discovery_port)
+        flags = flags_of(name, tmp_path)
+        assert (flags.disaggregation_mode, flags.port) == (mode, router.service_discovery_port)
     announced = pod_of("Deployment finback-prefill")["metadata"]["annotations"][router.bootstrap_port_annotation]
-    assert int(announced) == flags_of("Deployment finback-prefill").disaggregation_bootstrap_port
+    assert int(announced) == flags_of("Deployment finback-prefill", tmp_path).disaggregation_bootstrap_port
 
 
 def test_the_dockerfile_names_what_exists():
