@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -28,9 +29,10 @@ def free_port():
 
 
 def free_port_pair():
+    """They lie below the ports that Linux gives to outgoing connections, which could take one before it is bound."""
     while True:
-        with socket.create_server((LOOPBACK, 0)) as first, suppress(OSError, OverflowError):
-            port = first.getsockname()[1]
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with suppress(OSError), socket.create_server((LOOPBACK, port)):
             socket.create_server((LOOPBACK, port + 1)).close()
             return port
 
