@@ -23,6 +23,7 @@ register_cuda_ci(est_time=120)
 SLOW = pytest.mark.slow
 TINY = {"model_path": TINY_V41, "page_size": 16, "skip_tokenizer_init": True, "device": "cpu", "dtype": "float32"}
 PATIENT = {"prefetch_threshold": 1, "prefetch_timeout_base": 30, "min_free_space": 0}
+GRAPHS = {"cuda_graph_bs_prefill": [128], "cuda_graph_bs_tail": [32], "cuda_graph_bs_decode": [2]}
 
 
 def with_store(backend="file", **settings):
@@ -102,7 +103,7 @@ def test_a_restarted_server_hits_and_damage_or_new_weights_are_a_miss(tmp_path):
         pytest.param("v4-mtp", {"tp_size": 2}, id="v4-mtp-tp", marks=SLOW),
         pytest.param("v32-mtp", {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}, id="v32-mtp-dp", marks=SLOW),
         pytest.param("gqa", {"tp_size": 2}, id="gqa-tp", marks=SLOW),  # each rank has other heads
-        pytest.param("v41-dspark", {"device": "cuda", "disable_cuda_graph": True}, id="gpu", marks=pytest.mark.gpu),
+        pytest.param("v41-dspark", {"device": "cuda"} | GRAPHS, id="gpu", marks=pytest.mark.gpu),
     ],
 )
 def test_a_hit_from_the_store_gives_the_reply_of_a_device_hit(name, flags, tmp_path):
@@ -116,6 +117,8 @@ def test_a_hit_from_the_store_gives_the_reply_of_a_device_hit(name, flags, tmp_p
         ask(engine, 1, length, routed_dp_rank=0)  # which overwrites the pages
         assert ask(engine, 0, length, routed_dp_rank=0) == from_device
         assert storage_state(engine)["num_read_tokens"] == from_device[0] > 0
+        if flags["device"] == "cuda":
+            assert all(rank_states(engine)[0]["step_counts"][kind] for kind in ("prefill_graph", "decode_graph"))
 
 
 @SLOW
