@@ -12,7 +12,7 @@ from finback.entrypoints.tracking import metadata_of
 from finback.tokenizer.control import COMMANDS, UPDATES, fail_update, read_command, run_command
 
 _ALSO_BY_GET = ("release_memory_occupation", "resume_memory_occupation", "weights_checker")
-_WAS_PASSED_ON = "finback.was_passed_on"  # in the scope of a call that has gone to the scheduler
+_WAS_PASSED_ON = "finback.was_passed_on"  # in the scope of a call that has reached `run_command`
 _NOT_LET_IN = (401, 403)
 
 
@@ -56,7 +56,7 @@ class _UpdateEndpoint(Endpoint):
 
     async def _fail(self, scope: Scope) -> None:
         if (manager := self.dispatcher.manager) and _WAS_PASSED_ON not in scope:
-            await fail_update(manager.client, self.route.paths[0][1:])
+            await fail_update(manager.client, COMMANDS[self.route.paths[0][1:]])
 
 
 def endpoint_of(dispatcher: Dispatcher, route: Route) -> ASGIApp:

@@ -8,7 +8,7 @@ from typing import Any
 from finback.entrypoints.manager_thread import ManagerThread
 from finback.errors import RequestError, ServingError
 from finback.messages.control import DEFAULT_GROUP
-from finback.tokenizer.control import PAYLOADS, UPDATES, Json, fail_update, read_command, run_command
+from finback.tokenizer.control import COMMANDS, PAYLOADS, UPDATES, Json, fail_update, read_command, run_command
 
 Outcome = tuple[bool, str]  # whether it succeeded, and a message
 
@@ -108,7 +108,7 @@ class EngineControl:
             yield
         except Exception:
             if route in UPDATES:
-                self._thread.run(fail_update(self._manager.client, route)).result()
+                self._thread.run(fail_update(self._manager.client, COMMANDS[route])).result()
             raise
 
     def _call(self, route: str, **fields: Any) -> Json:

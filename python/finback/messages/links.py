@@ -1,11 +1,14 @@
 """The ZeroMQ links between the processes of one server: IPC sockets in a private folder."""
 
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import zmq
+
+from finback.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,18 @@ def waiting_frames(socket: zmq.Socket) -> Iterator[list[bytes]]:
     """The frames of each message that has arrived, without waiting."""
     while socket.poll(0):
         yield socket.recv_multipart()
+
+
+def encode_checked(message: msgspec.Struct) -> bytes:
+    """For what a request may have shaped. Raises `RequestError` if the receiver would drop it, and so never answer."""
+    try:
+        encoded = msgspec.msgpack.encode(message)
+        msgspec.msgpack.decode(encoded, type=type(message))
+    except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        problem, _, path = str(error).partition(" - at ")
+        *_, field = "request", *re.findall(r"\.(\w+)", path)
+        raise RequestError(field, problem[:1].lower() + problem[1:]) from None
+    return encoded
 
 
 class Link(Generic[Incoming]):
@@ -71,7 +86,7 @@ class Link(Generic[Incoming]):
         return messages
 
     def receive(self, flags: int = 0) -> Incoming | None:
-        """Waits for a message for as long as `socket.rcvtimeo`. Malformed ones are dropped."""
+        """Waits for a message for as long as `socket.rcvtimeo`. Malformed ones are dropped; see `encode_checked`."""
         while True:
             try:
                 return self._decoder.decode(self.socket.recv(flags))

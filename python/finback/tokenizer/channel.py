@@ -2,14 +2,17 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import zmq
 
 from finback.errors import ServingError, StartupError
-from finback.messages.links import Link
+from finback.messages.links import Link, encode_checked
 from finback.messages.peers import Answer, Question, ToPeer, ToPrimary
+
+logger = logging.getLogger(__name__)
 
 Answerer = Callable[[Any], Awaitable[Any]]
 
@@ -39,8 +42,8 @@ class Channel:
         if self.is_closed:
             raise ServingError("the server is stopping")
         key = next(self._keys)
-        self._asked[key] = self._loop.create_future()
         self._send(Question(key, content))
+        self._asked[key] = self._loop.create_future()
         try:
             answer = await self._asked[key]
         finally:
@@ -59,7 +62,7 @@ class Channel:
 
     def _send(self, message: Question | Answer) -> None:
         if not self.is_closed:
-            self._link.send(message)
+            self._link.send_encoded(encode_checked(message))
             self._loop.call_soon(self._receive)  # ZeroMQ's descriptor signals edges, and a send can swallow one
 
     def _receive(self) -> None:
@@ -76,10 +79,14 @@ class Channel:
             future.set_result(answer)
 
     async def _respond(self, question: Question) -> None:
-        value = error = None
         try:
-            value = await self._answer(question.content)
+            self._reply(question, await self._answer(question.content))
         except (ServingError, StartupError) as failure:
-            error = str(failure)
+            self._reply(question, error=str(failure))
+        except Exception as crash:  # the asker must not be left waiting
+            logger.exception("Could not answer %s", type(question.content).__name__)
+            self._reply(question, error=f"{type(crash).__name__} in finback; its log has more")
+
+    def _reply(self, question: Question, value: Any = None, error: str | None = None) -> None:
         if question.key is not None:
             self._send(Answer(question.key, value, error))

@@ -8,7 +8,7 @@ import zmq
 from finback.config import Config
 from finback.config.secret import read_secret
 from finback.messages.frontends import FromFrontend
-from finback.messages.links import Link, frontend_address, hub_address
+from finback.messages.links import Link, encode_checked, frontend_address, hub_address
 from finback.messages.nodes import Drain, Stop, ToParent
 from finback.messages.processes import Processes
 from finback.messages.requests import ToTokenizer
@@ -29,8 +29,7 @@ class SchedulerLink:
         self.link.socket.sndtimeo = 0
 
     def send(self, message: FromFrontend) -> None:
-        with suppress(zmq.Again):  # the scheduler is gone, which process 0 reports
-            self.link.send(message)
+        self.link.send_encoded(encode_checked(message))
 
     def faults(self) -> str:
         return ""

@@ -167,6 +167,7 @@ class SchedulerClient:
         rids = {req.rid for req in reqs}
         if len(rids) < len(reqs) or not self._rids.isdisjoint(rids):
             raise RequestError("rid", DUPLICATE_RID)
+        self._send(GenerateAll([req.message for req in reqs]))  # first, so that a refusal leaves nothing open
         self._rids |= rids
         job = Job(reqs, log, trace, is_probe=is_probe)
         for observer in job.observers:
@@ -175,7 +176,6 @@ class SchedulerClient:
             self._open[req.message.key] = Sequence(req, index, codec), job
             if not is_probe:
                 self.metrics.start(req.message)
-        self._send(GenerateAll([req.message for req in reqs]))
         return job
 
     def cancel(self, job: Job) -> None:
@@ -204,8 +204,8 @@ class SchedulerClient:
     async def call(self, kind: Callable[[int], Query | GetProgress | Compile | Control]) -> dict[str, Any]:
         self.check_open()
         key = next(self._call_keys)
-        answer = self._calls[key] = self._loop.create_future()
         self._send(kind(key))
+        answer = self._calls[key] = self._loop.create_future()
         try:
             return await answer
         finally:

@@ -51,19 +51,22 @@ def read_command(name: str, given: Json) -> Command:
     command = read_fields(given | {"payloads": None}, COMMANDS[name])
     if isinstance(command, control.UpdateFromTensors):
         return replace(command, payloads=_read_payloads(given.get(PAYLOADS)))
-    # What is rewritten is read again, as the scheduler drops a message that its struct refuses.
     if isinstance(command, control.JoinGroup):
-        bare = command.master_address.strip("[]")  # of IPv6, as in a URL
-        return read_fields(given | {"master_address": bare}, control.JoinGroup)
+        return replace(command, master_address=command.master_address.strip("[]"))  # of IPv6, as in a URL
     if isinstance(command, control.UpdateFromDisk):
         if "\0" in command.model_path:
             raise RequestError("model_path", "must not hold a null character")
-        return read_fields(given | {"model_path": os.path.abspath(command.model_path)}, control.UpdateFromDisk)
+        return replace(command, model_path=os.path.abspath(command.model_path))
     return command
 
 
 async def run_command(client: SchedulerClient, command: Command) -> Json:
-    answer = await client.call(partial(Control, command=command))
+    try:
+        answer = await client.call(partial(Control, command=command))
+    except RequestError:  # it was not sent
+        if isinstance(command, control.Update):
+            await fail_update(client, type(command))
+        raise
     reply = {"success": not answer["problem"], "message": answer["problem"] or "Success"}
     match command:
         case control.Pause() | control.Continue():
@@ -78,10 +81,10 @@ async def run_command(client: SchedulerClient, command: Command) -> Json:
     return reply
 
 
-async def fail_update(client: SchedulerClient, name: str) -> None:
+async def fail_update(client: SchedulerClient, kind: type[Command]) -> None:
     """Tells the ranks of a call that has not reached them, so that they do not serve the calls before it alone."""
     with suppress(ServingError):  # the server is ending
-        await run_command(client, control.FailUpdate(leaves_groups=COMMANDS[name] is control.UpdateFromGroup))
+        await run_command(client, control.FailUpdate(leaves_groups=kind is control.UpdateFromGroup))
 
 
 def _read_payloads(given: Any) -> tuple[bytes, ...]:

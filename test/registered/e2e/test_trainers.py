@@ -10,7 +10,6 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from finback import Engine
-from finback.errors import RequestError
 from finback.messages.tensors import pack
 from finback.tokenizer.control import read_command
 from support.checkpoints import read_tensors, unquantized, write_changed
@@ -107,16 +106,6 @@ def test_a_group_may_be_named_as_areal_does():
     given = {"master_address": "[::1]", "master_port": "29500", "rank_offset": 1, "world_size": 2, "pp_rank": 1}
     command = read_command("init_weights_update_group", given)
     assert (command.master_address, command.master_port, command.pp_rank) == ("::1", 29500, 1)
-
-
-@pytest.mark.parametrize(
-    ("route", "field", "value"),
-    [("init_weights_update_group", "master_address", "[]"), ("update_weights_from_disk", "model_path", "a" * 4096)],
-    ids=["empty", "too long"],
-)
-def test_a_field_is_judged_as_the_scheduler_will_get_it(route, field, value):
-    with pytest.raises(RequestError, match=field):
-        read_command(route, {"master_port": 29500, "rank_offset": 1, "world_size": 2, field: value})
 
 
 @pytest.mark.slow
