@@ -54,7 +54,7 @@ def unpack(payload: bytes, rank: int, *, flattened: bool) -> NamedTensors:
         value = _Reader(payload).load()
         if flattened:
             return [_cut_out(value["flattened_tensor"], entry) for entry in value["metadata"]]
-        return [(_expect(name, str), _expect(_own_copy(tensor, rank), Tensor)) for name, tensor in value]
+        return [(_name(name), _expect(_own_copy(tensor, rank), Tensor)) for name, tensor in value]
     except PayloadError:
         raise
     except Exception as error:  # a pickle that is not well formed may raise anything
@@ -71,6 +71,11 @@ def _expect(value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"it has a {type(value).__name__} in the place of a {kind.__name__}")
     return value
+
+
+def _name(value: Any) -> str:
+    """A pickle can carry a surrogate, and the messages between ranks cannot."""
+    return _expect(value, str).encode().decode()
 
 
 def _own_copy(value: Any, rank: int) -> Any:
@@ -94,7 +99,7 @@ def _flatten(tensors: NamedTensors) -> dict[str, Any]:
 def _cut_out(bucket: Any, given: Any) -> tuple[str, Tensor]:
     entry = given if isinstance(given, dict) else vars(given)
     data = _expect(bucket, Tensor)[entry["start_idx"] : entry["end_idx"]]
-    return _expect(entry["name"], str), view_as(data, entry["dtype"], list(entry["shape"]))
+    return _name(entry["name"]), view_as(data, entry["dtype"], list(entry["shape"]))
 
 
 class _Writer(pickle.Pickler):

@@ -31,4 +31,5 @@ def merged(own: dict[str, str], group: dist.ProcessGroup) -> dict[str, str]:
 
 def cause_of(error: Exception) -> str:
     """An error of torch's in one line, without its C++ stack. NCCL's own account is in the last of its lines."""
-    return " ".join(str(error).partition("\nException raised from")[0].split())
+    line = " ".join(str(error).partition("\nException raised from")[0].split())
+    return line.encode(errors="backslashreplace").decode()  # no message can carry a surrogate that it quotes

@@ -323,5 +323,13 @@ def test_a_malformed_payload_is_named(payload):
         unpack(payload, 0, flattened=False)
 
 
+def test_what_is_not_text_gets_no_further_than_a_refusal_that_can_be_sent():
+    with pytest.raises(PayloadError, match="surrogates not allowed"):
+        unpack(pack([("\ud800", torch.zeros(1))]), 0, flattened=False)
+    with pytest.raises(ControlError) as refusal:
+        Rank(load_format="dummy").update({"\ud800": torch.zeros(1)})  # as a checkpoint's index could name it
+    assert "\\ud800" in str(refusal.value)
+
+
 if __name__ == "__main__":
     run_tests(__file__)
