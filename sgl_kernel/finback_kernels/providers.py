@@ -26,6 +26,7 @@ from finback_kernels.vision import patch_attention_hopper as patches
 
 TRITON, NCCL, CUBLAS, PYTORCH, BY_LAYOUT = "Triton", "NCCL", "cuBLAS", "PyTorch", "the weight's layout"
 _CUDA, _WGMMA, _TCGEN05 = Feature.CUDA_CPP, Feature.CUDA_CPP | Feature.WGMMA, Feature.CUDA_CPP | Feature.TCGEN05
+_SCALED_DOT = _TCGEN05 | Feature.SCALED_DOT
 
 
 class Provider(NamedTuple):
@@ -110,8 +111,8 @@ PROVIDERS = {
     ),
     "select_entries": (
         Provider(indexer.SCORES, _WGMMA, _fits_indexer, partners=(indexer.SELECT,)),
-        Provider(entries.MQA_LOGITS, _TCGEN05, _fits_prefill, partners=(scaled_scores.NAME, indexer.SELECT)),
-        Provider(scaled_scores.NAME, _TCGEN05, _fits_decoding, partners=(indexer.SELECT,)),
+        Provider(entries.MQA_LOGITS, _SCALED_DOT, _fits_prefill, partners=(scaled_scores.NAME, indexer.SELECT)),
+        Provider(scaled_scores.NAME, _SCALED_DOT, _fits_decoding, partners=(indexer.SELECT,)),
         Provider(indexer.SELECT, _CUDA, _fits_indexer),  # after Triton's scores
         Provider(TRITON),
     ),
@@ -150,19 +151,26 @@ DETERMINISTIC = {
 }
 
 
-def _may_be_miscompiled(files: tuple[str, ...], device: torch.device) -> bool:
+def _untrusted_features(device: torch.device) -> Feature:
     """Triton lowers a product of two scaled operands to `tcgen05`, whatever `DISABLE_MMA_V5` says."""
-    return scaled_scores.NAME in files and cards.capability(device)[0] == 10 and not TRUSTS_TCGEN05
+    return Feature.SCALED_DOT if not TRUSTS_TCGEN05 and cards.capability(device)[0] == 10 else Feature.NONE
+
+
+def _is_usable(provider: Provider, device: torch.device) -> bool:
+    name, needs, _, partners = provider
+    return (
+        cards.can_run((name, *partners), needs, device)
+        and not needs & _untrusted_features(device)
+        and (name not in entries.ENTRIES or entries.is_installed(name))
+        and (name in DETERMINISTIC or not cards.is_deterministic(device))
+    )
+
+
+def usable(device: torch.device) -> set[str]:
+    """The names of the providers that the device can run and that are installed."""
+    return {row.name for rows in PROVIDERS.values() for row in rows if _is_usable(row, device)}
 
 
 def choose(op: str, device: torch.device, *shape: Any) -> str:
-    """The name of the op's first provider that the device can run, that is installed and that fits."""
-    return next(
-        name
-        for name, needs, fits, partners in PROVIDERS[op]
-        if cards.can_run((name, *partners), needs, device)
-        and not _may_be_miscompiled((name, *partners), device)
-        and (name not in entries.ENTRIES or entries.is_installed(name))
-        and (name in DETERMINISTIC or not cards.is_deterministic(device))
-        and fits(*shape)
-    )
+    """The name of the op's first usable provider that fits."""
+    return next(row.name for row in PROVIDERS[op] if _is_usable(row, device) and row.fits(*shape))

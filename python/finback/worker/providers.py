@@ -112,8 +112,10 @@ def _release(entry: str) -> tuple[str, str]:
 
 
 def _libraries_in_use(device: torch.device) -> list[str]:
-    runnable = (entry for entry in entries.ENTRIES if cards.can_run([entry], cards.Feature.TCGEN05, device))
-    return list(filter(entries.is_installed, runnable))
+    from finback_kernels import providers  # needs CUDA's bindings
+
+    usable = providers.usable(device)
+    return [entry for entry in entries.ENTRIES if entry in usable]
 
 
 def _warn_of_absent_libraries(config: Config, device: torch.device) -> None:

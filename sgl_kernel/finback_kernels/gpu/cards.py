@@ -17,13 +17,14 @@ class Feature(Flag):
     CUDA_CPP = auto()  # `nvrtc.py` builds for the card, which has PDL, clusters and TMA
     WGMMA = auto()  # Hopper's asynchronous tensor-core instructions
     TCGEN05 = auto()  # those of Blackwell's data-centre cards, which the libraries' kernels need
+    SCALED_DOT = auto()  # Triton's product of two scaled operands, which is made of those
 
 
 # By compute capability. A card that is not listed runs the Triton kernels alone.
 FEATURES = {
     HOPPER: Feature.CUDA_CPP | Feature.WGMMA,
-    (10, 0): Feature.CUDA_CPP | Feature.TCGEN05,
-    (10, 3): Feature.CUDA_CPP | Feature.TCGEN05,
+    (10, 0): Feature.CUDA_CPP | Feature.TCGEN05 | Feature.SCALED_DOT,
+    (10, 3): Feature.CUDA_CPP | Feature.TCGEN05 | Feature.SCALED_DOT,
     (12, 0): Feature.CUDA_CPP,
     (12, 1): Feature.CUDA_CPP,
 }

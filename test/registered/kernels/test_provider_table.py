@@ -206,6 +206,18 @@ def test_blackwells_native_scores_need_a_triton_that_compiles_them_rightly(monke
     assert choose(*select_entries(decoding)) == "indexer_select.cu"
 
 
+@pytest.mark.parametrize("cause", ["an old Triton", "scaled_scores", "indexer_select.cu"])
+def test_the_log_names_no_library_that_is_left_out(monkeypatch, cause):
+    from finback.worker.providers import _libraries_in_use
+
+    monkeypatch.setattr(cards, "capability", lambda device: (10, 3))
+    monkeypatch.setattr(entries, "is_installed", lambda entry: True)
+    assert _libraries_in_use(META) == list(ENTRIES)
+    monkeypatch.setattr(providers, "TRUSTS_TCGEN05", cause != "an old Triton")
+    cards.withdraw([cause], META)
+    assert set(ENTRIES) - set(_libraries_in_use(META)) == {entries.MQA_LOGITS}
+
+
 def test_the_indexers_scores_are_withdrawn_with_its_selection():
     cards.withdraw(["indexer_select.cu"], META)
     assert choose(*select_entries()) == "Triton"
