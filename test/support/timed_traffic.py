@@ -11,8 +11,11 @@ from finback.messages.requests import Decoded, Generate, Sampling
 from finback.scheduler.core import Scheduler
 from support.simulation import make_config
 
-BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 1792, 2048, 2560, 3072, 4096, 6144, 8192)
-DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# The defaults on a GPU.
+BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
+BUCKETS += (2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
+TAIL_BUCKETS = (8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Card:
     tower: float = 40.0  # for an image of the largest size
 
     def milliseconds(self, plan, position):
-        body, tail = plan.decode_bucket or plan.body_bucket, plan.decode_bucket or plan.tail_bucket
+        body = plan.decode_bucket or plan.body_bucket
+        tail = plan.decode_bucket or plan.tail_bucket or max(plan.group_tail_tokens)  # eager above its buckets
         stages = sum(np.interp(size, self.tokens, self.stage) for size in (body, tail) if size)
         return self.scale * (stages + (not plan.decoding) * (self.launch + self.context * body * position / 2**30))
 
@@ -44,7 +48,7 @@ class Stream:
 
 class TimedTraffic:
     def __init__(self, card=Card(), step_time_budget=55.0, num_groups=1, noise=0.02, speculation=None, vision=None):
-        graphs = {"cuda_graph_bs_prefill": BUCKETS, "cuda_graph_bs_tail": BUCKETS[:16]}
+        graphs = {"cuda_graph_bs_prefill": BUCKETS, "cuda_graph_bs_tail": TAIL_BUCKETS}
         graphs |= {"cuda_graph_bs_decode": DECODE_BUCKETS, "tp_size": num_groups, "attn_dp_size": num_groups}
         graphs |= {"speculation": speculation, "vision": vision}
         config = make_config(128, 64, 8192, True, context_length=2**20, step_time_budget=step_time_budget, **graphs)

@@ -9,8 +9,6 @@ from finback.errors import StartupError
 MIN_PREFILL_BUCKET = 16
 MIN_TAIL_BUCKET = 8  # up to which a layer takes fewer launches; the tail beside a long prompt has only the streams
 MAX_TAIL_BUCKET = 2048
-# Quarter steps, where a step that is sized by `--step-time-budget` tends to lie.
-BUDGETED_BUCKETS = (1792, 2560)
 # The largest default prefill bucket when no flag gives a chunk size to cover.
 DEFAULT_PREFILL_BUCKET = {"cuda": 8192, "cpu": 512}
 
@@ -23,18 +21,20 @@ def with_graph_buckets(config: Config, flags: ServerArgs) -> Config:
     tail_buckets: tuple[int, ...] = ()
     if _is_graphed("decode", "full", decode, config):
         limit = min(config.max_running_requests, chunk_size)
-        ladder = _ladder(config, 1, decode.max_bs or limit, halves_from=16)
+        ladder = _ladder(config, 1, decode.max_bs or limit, halves_from=16, quarters_from=64)
         decode_buckets = _sizes(decode.bs or ladder, min(limit, decode.max_bs or limit))
     if _is_graphed("prefill", "breakable", prefill, config):
         covers_chunk = config.device == "cuda" and flags.chunked_prefill_size != -1
         largest = prefill.max_bs or (chunk_size if covers_chunk else DEFAULT_PREFILL_BUCKET[config.device])
-        ladder = _ladder(config, MIN_PREFILL_BUCKET, largest, halves_from=128)
-        ladder += [size for size in BUDGETED_BUCKETS if size < largest and config.device == "cuda"]
+        ladder = _ladder(config, MIN_PREFILL_BUCKET, largest, halves_from=128, quarters_from=512)
         prefill_buckets = _sizes(prefill.bs or ladder, min(chunk_size, prefill.max_bs or chunk_size))
     if prefill_buckets and config.enable_decoder_swa_bounded_replay:
         largest = min(prefill_buckets[-1], MAX_TAIL_BUCKET if config.device == "cuda" else 64)
         smallest = MIN_TAIL_BUCKET if config.device == "cuda" else MIN_PREFILL_BUCKET
-        ladder = [*_ladder(config, smallest, largest, halves_from=128), config.model.window]
+        ladder = [
+            *_ladder(config, smallest, largest, halves_from=128, quarters_from=MAX_TAIL_BUCKET),
+            config.model.window,
+        ]
         tail_buckets = _sizes(flags.cuda_graph_bs_tail or _sizes(ladder, MAX_TAIL_BUCKET), prefill_buckets[-1])
     return msgspec.structs.replace(
         config,
@@ -77,12 +77,13 @@ def _is_graphed(name: str, backend: str, stage: GraphStageFlags, config: Config)
     return config.dtype != "float32"
 
 
-def _ladder(config: Config, smallest: int, largest: int, halves_from: int) -> list[int]:
-    """Sizes that double, with half steps where padding costs time. The CPU recorder, a test aid, gets few."""
+def _ladder(config: Config, smallest: int, largest: int, halves_from: int, quarters_from: int) -> list[int]:
+    """Sizes that double, with finer steps where padding costs time. The CPU recorder, a test aid, gets few."""
     ratio = 2 if config.device == "cuda" else 4
     sizes, size = [largest], smallest
     while size < largest:
-        sizes += [size, size * 3 // 2] if ratio == 2 and size >= halves_from else [size]
+        num_steps = 1 if ratio > 2 or size < halves_from else 2 if size < quarters_from else 4
+        sizes += range(size, 2 * size, size // num_steps)
         size *= ratio
     return [min(size, largest) for size in sizes]
 

@@ -174,7 +174,7 @@ def _experts_tiling(weight: Matrix, mean: float) -> Tiling | None:
         return wide_tiling(weight, 160, 2, routed=True) if mean > 48 else None
     is_short = weight.num_inputs <= _SHORT_INPUTS  # the down projection under TP
     halves_are_low = 272 < mean <= 352 and not _is_sliced(weight)  # two tiles, each better with two units
-    if mean > 160 and not is_short and not halves_are_low:
+    if mean > 152 and not is_short and not halves_are_low:
         return wide_tiling(weight, 256, 1, routed=True)
     if mean > 80:
         return wide_tiling(weight, 160, 2, routed=True)

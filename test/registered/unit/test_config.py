@@ -17,6 +17,7 @@ from finback.entrypoints.command_line import read_command_line
 from finback.errors import StartupError
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
+from support.timed_traffic import BUCKETS, DECODE_BUCKETS, TAIL_BUCKETS
 
 register_cpu_ci(est_time=5)
 
@@ -66,8 +67,7 @@ def test_only_requests_are_seeded_afresh():
 
 def test_default_buckets():
     decode, prefill, tail = buckets('--device cuda --json-model-override-args {"sliding_window":100}')
-    assert (decode[0], decode[-1], prefill[0], prefill[-1], tail[0], tail[-1]) == (1, 256, 16, 8192, 8, 2048)
-    assert 512 in prefill and 100 in tail and len(decode) <= 13 and len(prefill) <= 18
+    assert (decode, prefill, tail) == (DECODE_BUCKETS, BUCKETS, tuple(sorted((*TAIL_BUCKETS, 100))))
     assert buckets("") == buckets("--device cuda --dtype float32") == ((), (), ())
     assert buckets("--device cuda --no-enable-decoder-swa-bounded-replay")[2] == ()
 
