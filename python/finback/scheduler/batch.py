@@ -133,7 +133,7 @@ class RunningBatch:
         """Completes a batch of decode segments, of which `crossing` need pages. `can_decode` must have held."""
         for req_index in crossing:
             self._extend(scheduled, self.running[req_index], self._lengths.planned.item(req_index))
-        if self.prefilling:
+        if self.prefilling and size.num_tokens:
             if self._tower and size.tower_work is not None:
                 self._tower.schedule_ahead(scheduled, self._due_images(), size.tower_work)
             self._add_chunks(scheduled, max(1, size.num_tokens - scheduled.num_tokens), size.tower_work is not None)

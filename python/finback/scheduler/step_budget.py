@@ -12,6 +12,9 @@ MIN_PROMPT_TOKENS = 256  # that a step has room for, whatever it is thought to c
 # A step may always take this many times as long as it would without prompts, or they could not keep up with a large
 # batch's decoding.
 MAX_STRETCH = 3.25
+# A busy replica has prompts in every step, and so would never learn that time. While it is in doubt, one step in so
+# many goes without them, if it has a batch to decode.
+TRIAL_STEPS, MIN_TRIAL_TOKENS = 128, 16
 # The wait of prompts of this many tokens weighs as much as that of one decoding request.
 TOKENS_PER_WAITER = 512
 MAX_WEIGHED_DECODERS = 64  # of a group. A larger batch has no steps to spare for prompts that are put off
@@ -29,7 +32,7 @@ class Backlog(NamedTuple):
 
 
 class StepSize(NamedTuple):
-    num_tokens: int  # the most of each group
+    num_tokens: int  # the most of each group, or 0 for a step that only decodes
     is_spread: bool = False  # it could be larger, so prompts that are left waiting are no sign of overload
     tower_work: float | None = None  # about the most of each group. Unless it is None, chunks wait for their images
 
@@ -40,6 +43,7 @@ class StepBudget:
     def __init__(self, config: Config, times: StepTimes) -> None:
         self._config = config
         self._times = times
+        self._next_trial = 0
         sizes = (*(config.cuda_graph_bs_prefill or EAGER_SIZES), config.chunked_prefill_size)
         self._sizes = np.unique(np.minimum(sizes, config.chunked_prefill_size))
 
@@ -65,6 +69,9 @@ class StepBudget:
             context=(prompt_tokens * (positions + prompt_tokens / 2)).max(axis=1),
         )
         times, doubts = self._times.cost.predict(work)
+        if doubts[0] > times[0] / 4 and most_decoding >= MIN_TRIAL_TOKENS and self._times.num_steps >= self._next_trial:
+            self._next_trial = self._times.num_steps + TRIAL_STEPS
+            return StepSize(0, is_spread=True)
         decode_time, times, doubts = times[0], times[1:], doubts[1:]
 
         # Where launches outweigh the work, even the smallest size is over the budget, and larger ones cost little more.

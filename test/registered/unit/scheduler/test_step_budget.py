@@ -47,6 +47,14 @@ def test_prompts_are_spread_over_decode_steps_only_where_that_saves_time():
     assert budgeted > 0.97 * full
 
 
+def test_a_replica_that_always_has_prompts_learns_how_far_a_step_may_stretch():
+    traffic = TimedTraffic(noise=0)
+    traffic.steady(256)
+    waits = [stream.times[0] - stream.sent for stream in traffic.streams[-256:] if stream.times]
+    assert np.median(waits) < 1000
+    assert 0 < sum(plan.decoding for plan, _ in traffic.steps) < 0.03 * len(traffic.steps)
+
+
 @pytest.mark.parametrize(("tower", "num_groups"), [(40, 1), (40, 2), (150, 1)])
 def test_streams_beside_images_wait_no_longer_than_the_budget(tower, num_groups):
     vision = VisionConfig(image_token_id=3, **V41_VISION["vision_config"])
