@@ -12,7 +12,7 @@ import torch
 from finback_kernels.attention import latent_attention_hopper as latent
 from finback_kernels.attention import sparse_attention_hopper as attention
 from finback_kernels.exchange import all_reduce_gpu, dispatch
-from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts, ordered_gemm, scaled_gemm, tiled_gemm
+from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts, nvfp4_wide, ordered_gemm, scaled_gemm, tiled_gemm
 from finback_kernels.gpu import cards
 from finback_kernels.gpu.cards import Feature
 from finback_kernels.gpu.common import TRUSTS_TCGEN05
@@ -62,6 +62,7 @@ PROVIDERS = {
     "gemm": (  # each call of those
         Provider(few_gemm.DOWN_SOURCE, _WGMMA, few_gemm.fits_down),
         Provider(few_gemm.SOURCE, _WGMMA, few_gemm.fits),
+        Provider(nvfp4_wide.SOURCE, _WGMMA, nvfp4_wide.fits),
         Provider(nvfp4_experts.SOURCE, _CUDA, nvfp4_experts.fits),
         Provider(BY_LAYOUT),
     ),

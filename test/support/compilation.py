@@ -144,7 +144,7 @@ def run_nvfp4_experts():
     """Without a checkpoint to ask, NVFP4 is taken to fold."""
     shapes = (48, 4608, 5120), (48, 5120, 2304)
     experts = Experts(*(empty_matrix(Layout.BLOCKS, Format.Q4C, each, torch.bfloat16, META) for each in shapes), 10.0)
-    for count in (1, 64):
+    for count in (1, 64, 512):
         x, ids = torch.empty(count, 5120, device=META), torch.empty(48, count, dtype=torch.int32, device=META)
         routed_experts.kernel(empty_rows(x), Routing(ids[:6].T, x[:, :6], ids[:, 0], ids), experts, True)
 

@@ -17,12 +17,6 @@ DEVICE bool any_of_threads(u32 id, u32 count, bool condition) {
                : "memory");
   return any;
 }
-// True in one lane, and known to the compiler as such.
-DEVICE bool elect_one() {
-  u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected;
-}
 // An arrival that needs no branch between products.
 DEVICE void barrier_arrive_if(u32 barrier, bool wanted) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
@@ -70,11 +64,6 @@ DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
 DEVICE void await_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Stores 8 x 8 matrices from their fragments. Lane 8m + r gives the address of row r of matrix m.
-DEVICE void store_matrices(u32 address, const u32 (&m)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]), "r"(m[1]),
-               "r"(m[2]), "r"(m[3])
-               : "memory");
-}
 DEVICE void store_transposed(u32 address, u32 first, u32 second) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
                : "memory");

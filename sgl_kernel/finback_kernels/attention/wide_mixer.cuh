@@ -71,7 +71,7 @@ struct Mixer : Place {
   DEVICE void write_staged(u32 n) const {
     fence_async_shared();
     __syncwarp();
-    if (elect_one()) {
+    if (elect_lane()) {
       UNROLL for (int index = 0; index < BOXES; ++index)
         store_box(box(index), map, item_of(n) * HEADS + 16 * warp, 64 * (BOXES * side + index));
       await_bulk_reads();

@@ -87,7 +87,7 @@ struct Scorer : Place {
   // Has TMA fetch the queries and angles of the block's n-th item. Each warp asks for 128 channels.
   DEVICE void request_queries(u32 n) const {
     const u32 barrier = address_of(&shared.arrived[warp]), rope_bytes = warp == 3 ? ROTATED * 4 : 0;
-    if (elect_one()) {
+    if (elect_lane()) {
       barrier_arrive_expecting(barrier, 2 * sizeof(shared.queries[0]) + rope_bytes);
       UNROLL for (u32 i = 0; i < 2; ++i)
         load_box(shared.queries[2 * warp + i], map, item_of(n) * HEADS, 128 * warp + 64 * i, barrier);
@@ -98,7 +98,7 @@ struct Scorer : Place {
 
   // `all` is the matrix that the map describes.
   DEVICE void prefetch_queries(u32 n, const uint4* all) const {
-    if (elect_one()) prefetch_to_l2(all + ((u64)item_of(n) * HEADS + 16 * warp) * 64, 16 * DIM * 2);
+    if (elect_lane()) prefetch_to_l2(all + ((u64)item_of(n) * HEADS + 16 * warp) * 64, 16 * DIM * 2);
     if (32 * thread < ROTATED) prefetch_to_l2(rope_of(n) + 32 * thread);
   }
 

@@ -4,7 +4,7 @@
 // Macros: LANE_EXPERTS, RECORDS (K / 32).
 #define A_IS_E5M2 1
 #include "gemm/few_problem.cuh"
-#include "gpu/wgmma_fp8.cuh"
+#include "gpu/wgmma.cuh"
 
 constexpr int UNITS = 2;  // of a block
 constexpr int CODE_BYTES = 2048, RECORD_BYTES = CODE_BYTES + 128;
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(128 * UNITS, 4 / UNITS) few_down(co
   const u64 x = swizzled_rows(shared_address(tiles));
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 2 * RECORDS; ++i) wgmma_fp8(sums[i % 2], a[i / 2][i % 2], x + i / 8 * 64 + i / 2 % 4 * 2, i > 1);
+  for (int i = 0; i < 2 * RECORDS; ++i) wgmma(sums[i % 2], a[i / 2][i % 2], x + i / 8 * 64 + i / 2 % 4 * 2, i > 1);
   wgmma_commit();
   wgmma_wait<0>();
   pin(sums[0]), pin(sums[1]);

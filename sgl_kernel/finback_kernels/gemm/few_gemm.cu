@@ -13,7 +13,7 @@
 // 16 outputs), WARPS, K.
 #define A_IS_E5M2 LANE_EXPERTS
 #include "gemm/few_gemm_inputs.cuh"
-#include "gpu/wgmma_fp8.cuh"
+#include "gpu/wgmma.cuh"
 
 constexpr bool FP4 = ROUTED;
 constexpr int CODE_BYTES = FP4 ? 2048 : 4096, RECORD_BYTES = CODE_BYTES + 128 * FP4;
@@ -101,7 +101,7 @@ DEVICE void multiply(Weights& weights, u32 tiles, Sums& sums) {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < count; ++i)
-      wgmma_fp8(sums[i % PRODUCTS], a[turn + i], tokens_at(tiles, first + i / PRODUCTS), first + i / PRODUCTS > 0);
+      wgmma(sums[i % PRODUCTS], a[turn + i], tokens_at(tiles, first + i / PRODUCTS), first + i / PRODUCTS > 0);
     wgmma_commit();
     weights.fetch(first + AHEAD, first + AHEAD + BATCH);
     if constexpr (FP4) wgmma_wait<1>();
@@ -121,7 +121,7 @@ DEVICE void multiply_rescaled(const Weights& weights, const Slab& slab, const Sh
     wgmma_fence();
 #pragma unroll
     for (int product = 0; product < PRODUCTS; ++product)
-      wgmma_fp8(parts[product], a[product], tokens_at(tiles, step), false);
+      wgmma(parts[product], a[product], tokens_at(tiles, step), false);
     wgmma_commit();
     wgmma_wait<0>();
 #pragma unroll

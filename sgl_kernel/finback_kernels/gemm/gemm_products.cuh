@@ -6,7 +6,7 @@
 #define A_IS_E5M2 FP4
 #include "gemm/fragments.cuh"
 #include "gemm/gemm_stages.cuh"
-#include "gpu/wgmma_fp8.cuh"
+#include "gpu/wgmma.cuh"
 
 constexpr bool QUANTIZES = HELD_CHUNKS > 0;
 constexpr bool GATHERS = !QUANTIZES && (ROUTED || !WIDE);
@@ -89,7 +89,7 @@ template <int N>
 DEVICE void start_products(Sums<N>& sums, const u32 (&a)[FRAGMENTS][4], int first, int count, u64 x) {
   wgmma_fence();
 #pragma unroll
-  for (int j = first; j < first + count; ++j) wgmma_fp8(sums[j % PRODUCTS], a[j], x + j / PRODUCTS * 2, true);
+  for (int j = first; j < first + count; ++j) wgmma(sums[j % PRODUCTS], a[j], x + j / PRODUCTS * 2, true);
   wgmma_commit();
 }
 

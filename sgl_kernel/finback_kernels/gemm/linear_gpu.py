@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finback_kernels import providers
 from finback_kernels.formats import Layout, Matrix, Rows, empty_rows
-from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts
+from finback_kernels.gemm import few_gemm, few_plain, nvfp4_experts, nvfp4_wide
 from finback_kernels.gemm.block_gemm import block_gemm
 from finback_kernels.gemm.ordered_gemm import ordered_gemm
 from finback_kernels.gemm.scaled_gemm import scaled_gemm
@@ -64,6 +64,8 @@ def gemm(
         few_gemm.few_gemm(call, out)
     elif provider == few_gemm.DOWN_SOURCE:
         few_gemm.few_down(call, out)
+    elif provider == nvfp4_wide.SOURCE and lists is not None:
+        nvfp4_wide.nvfp4_wide(_as_rows(x, weight), weight, out, lists, limit)
     elif provider == nvfp4_experts.SOURCE and lists is not None:
         nvfp4_experts.nvfp4_experts(_as_rows(x, weight), weight, out, lists, limit)
     elif weight.layout is Layout.TILES:

@@ -1,70 +1,26 @@
 // Routed experts in NVFP4 that does not fold to MXFP4. It reads the weights as they are released.
 //
-// A code times its E4M3 scale has six significant bits, which FP8 cannot hold and FP16 can. So both operands are
-// widened to FP16 in registers, exactly, for `mma.sync`. The weights are the 16-row side of its products.
+// It multiplies with `mma.sync`, whose 16-row side is the weights.
 //
 // A lane loads a *piece* of each of its rows: 32 inputs, in 16 bytes with two scales. Four lanes make a *step* of 128
-// inputs. A product does not care in which order it meets its inputs, so each operand is paired as is cheapest.
+// inputs.
 //
 // A warp has 32 rows. SPLIT warps share those rows and take turns at the steps. The block widens each step's inputs
 // once, into shared memory. They are fetched together with the weights, since a warp's loads return in order.
 //
 // Macros: GATED, K, LANE_EXPERTS (the experts over 32), GROUPS (of 8 tokens, the most in a tile), WARPS, SPLIT, AHEAD
 // (steps in flight), BLOCKS (on an SM).
-#include "gemm/fragments.cuh"
+#include "gemm/nvfp4.cuh"
 
 constexpr int PRODUCTS = 2;
 constexpr int PIECES = K / 32, STEPS = (PIECES + 4 * SPLIT - 1) / (4 * SPLIT);  // a warp's
 constexpr int OUTPUTS = (GATED ? 8 : 16) * PRODUCTS;                            // a warp's
-constexpr float WIDENED_ONE = 0x1p-7f;  // codes come out 2^14 too small, and scales are made 2^7 larger
-
-struct Problem {
-  const uint4* codes;
-  const unsigned short* scales;
-  const float* global_scales;
-  const uint4* x;
-  const float* x_scales;
-  unsigned short* out;
-  const int *counts, *pairs;
-  const float* factors;
-  int num_tokens, batch, width, num_chosen;
-  float limit;
-};
-
-DEVICE u32 multiply_halves(u32 a, u32 b) {
-  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
-// Four E4M3 values as two pairs in FP16.
-DEVICE uint2 widen_e4m3(u32 bytes) {
-  uint2 pairs;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(bytes));
-  return pairs;
-}
-
-// Of a word's eight codes, 0 and 4, 1 and 5, 2 and 6, or 3 and 7, each times `scale`.
-DEVICE u32 widen_codes(u32 word, int pair, u32 scale) {
-  const u32 signs = pair % 2 ? word : word << 4, sizes = pair % 2 ? word >> 3 : word << 1;
-  u32 bytes;  // each has FP16's sign, and the low end of its exponent, with stray bits between
-  asm("lop3.b32 %0, 0x80808080, %1, %2, 0xCA;" : "=r"(bytes) : "r"(signs), "r"(sizes));
-  return multiply_halves((pair < 2 ? bytes << 8 : bytes) & 0x8E008E00, scale);
-}
 
 DEVICE void multiply_add(float (&d)[4], const u32 (&a)[4], uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
-}
-
-// One half of a pair, twice. A product takes this form of operand without an instruction.
-DEVICE u32 half_twice(u32 pair, int half) {
-  if (half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
-  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
-  return pair;
 }
 
 // A step takes only 64 bytes of a row, so the next steps' come along as far as L2.
@@ -75,14 +31,6 @@ DEVICE uint4 load_codes(const uint4* source) {
                : "l"(source));
   return v;
 }
-
-DEVICE u32 word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
-
-// What the stores need to know of a token.
-struct Column {
-  int pair;
-  float scale, factor;
-};
 
 struct Shared {
   union {
@@ -129,8 +77,6 @@ struct Tile {
   DEVICE int pair(int place) const { return __ldcg(pairs + min(place, num_pairs - 1)); }
 };
 
-DEVICE int x_row(const Problem& p, int pair) { return GATED ? pair / p.num_chosen : pair; }
-
 // A step has inputs for N groups in each of SPLIT parts. The warps take turns at these, and a lane has one piece.
 template <int N>
 struct Inputs {
@@ -149,16 +95,12 @@ struct Inputs {
     }
   }
 
-  // Pairs each word's eight inputs as `widen_codes` pairs its codes.
   DEVICE void publish(uint4 (&x)[SPLIT][GROUPS][4][32]) const {
 #pragma unroll
     for (int i = 0; i < 4 * TURNS; ++i) {
       const int turn = i / 4, word = i % 4;
       if (number(turn) >= N * SPLIT) break;
-      const uint4& own = halves[turn][word / 2];
-      const u32 low = word_of(own, word % 2 * 2), high = word_of(own, word % 2 * 2 + 1);
-      const uint2 a = widen_e4m3(permute_bytes(low, high, 0x5140)), b = widen_e4m3(permute_bytes(low, high, 0x7362));
-      x[number(turn) % SPLIT][number(turn) / SPLIT][word][threadIdx.x % 32] = {a.x, a.y, b.x, b.y};
+      x[number(turn) % SPLIT][number(turn) / SPLIT][word][threadIdx.x % 32] = widen_inputs(halves[turn], word);
     }
   }
 };
@@ -170,7 +112,7 @@ template <int N>
 DEVICE void multiply_step(Sums<N>& sums, const Pieces& pieces, const uint4 (&x)[GROUPS][4][32]) {
   u32 scales[2 * PRODUCTS];
 #pragma unroll
-  for (int i = 0; i < 2 * PRODUCTS; ++i) scales[i] = multiply_halves(widen_e4m3(pieces.scales[i]).x, 0x58005800);
+  for (int i = 0; i < 2 * PRODUCTS; ++i) scales[i] = widen_scales(pieces.scales[i]);
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
     u32 a[2][PRODUCTS][4];

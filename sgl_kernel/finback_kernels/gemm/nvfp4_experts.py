@@ -15,7 +15,7 @@ _SHORT_INPUTS, _FEW_OUTPUTS = 512, 1024  # of the down projection under TP, and 
 
 
 class Problem(NamedTuple):
-    """The kernel's parameter."""
+    """`Problem` in `nvfp4.cuh`."""
 
     codes: Tensor
     scales: Tensor
@@ -31,6 +31,26 @@ class Problem(NamedTuple):
     width: int
     num_chosen: int
     limit: float
+
+    @classmethod
+    def of(cls, x: Rows, weight: Matrix, out: Tensor, lists: Lists, limit: float | None) -> "Problem":
+        assert weight.global_scales is not None
+        return cls(
+            codes=weight.data,
+            scales=weight.scales,
+            global_scales=weight.global_scales,
+            x=x.values,
+            x_scales=x.scales,
+            out=out,
+            counts=lists.counts,
+            pairs=lists.pairs,
+            factors=lists.factors,
+            num_tokens=len(lists.factors),
+            batch=len(weight.data),
+            width=out.shape[-1],
+            num_chosen=lists.factors.shape[1],
+            limit=limit or 0.0,
+        )
 
 
 class Cut(NamedTuple):
@@ -50,13 +70,13 @@ def fits(call: Call) -> bool:
     return is_served and weight.num_outputs % 16 == 0 and weight.data.nbytes < 2**36
 
 
-def _mean_tokens(weight: Matrix, lists: Lists) -> float:
+def mean_tokens(weight: Matrix, lists: Lists) -> float:
     return lists.factors.numel() / (len(weight.data) * lists.num_shards)
 
 
 def choose_cut(weight: Matrix, lists: Lists) -> Cut:
     """A tile holds nearly every expert's tokens, since a second tile would widen the weights again."""
-    mean = _mean_tokens(weight, lists)
+    mean = mean_tokens(weight, lists)
     if mean > 12:
         return Cut(groups=6, warps=4, split=1, ahead=2, blocks=3)
     groups = 1 if mean <= 2 else 2
@@ -72,29 +92,12 @@ def choose_cut(weight: Matrix, lists: Lists) -> Cut:
 
 def nvfp4_experts(x: Rows, weight: Matrix, out: Tensor, lists: Lists, limit: float | None) -> None:
     """See `gemm.linear_gpu.gemm`."""
-    assert weight.global_scales is not None
     cut, batch, gated = choose_cut(weight, lists), len(weight.data), limit is not None
     macros = {name.upper(): value for name, value in cut._asdict().items()}
     kernel = nvrtc.load_kernel(
         SOURCE, "nvfp4_experts", GATED=gated, K=weight.num_inputs, LANE_EXPERTS=cdiv(batch, 32), **macros
     )
-    problem = Problem(
-        codes=weight.data,
-        scales=weight.scales,
-        global_scales=weight.global_scales,
-        x=x.values,
-        x_scales=x.scales,
-        out=out,
-        counts=lists.counts,
-        pairs=lists.pairs,
-        factors=lists.factors,
-        num_tokens=len(lists.factors),
-        batch=batch,
-        width=out.shape[-1],
-        num_chosen=lists.factors.shape[1],
-        limit=limit or 0.0,
-    )
-    num_tiles = max(round(_mean_tokens(weight, lists) / (8 * cut.groups)), 1)
+    num_tiles = max(round(mean_tokens(weight, lists) / (8 * cut.groups)), 1)
     num_rows = 32 * cut.warps // cut.split
     grid = num_tiles, cdiv(weight.num_outputs, num_rows), min(batch, lists.factors.numel())
-    kernel.launch(grid, 32 * cut.warps, 0, problem)
+    kernel.launch(grid, 32 * cut.warps, 0, Problem.of(x, weight, out, lists, limit))

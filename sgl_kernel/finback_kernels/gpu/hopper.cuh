@@ -9,6 +9,13 @@ using u64 = unsigned long long;
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// True in one lane of the warp. Unlike a test of the lane's number, it leaves that lane's addresses uniform.
+DEVICE bool elect_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Programmatic dependent launch (PDL).
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -120,6 +127,13 @@ DEVICE void multiply_in_warp(float* d, uint4 a, uint2 b) {
       "{%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// Four matrices of 8 by 8 halves. A lane has a pair of each, and the address of one of the 32 rows.
+DEVICE void store_matrices(u32 address, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]), "r"(m[1]),
+               "r"(m[2]), "r"(m[3])
+               : "memory");
 }
 
 // Warpgroup matrix products.

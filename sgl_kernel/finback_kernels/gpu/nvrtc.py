@@ -28,13 +28,14 @@ watchers: list[Callable[[str, Hashable], None]] = []
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A BF16 matrix that TMA moves in boxes of `num_rows` by 64, as `swizzled_rows` in `hopper.cuh`.
+    """A BF16 matrix that TMA moves in boxes. Those of 64 columns arrive as `swizzled_rows` in `hopper.cuh`.
 
     Rows past its end are read as zeros and are not written.
     """
 
     matrix: Tensor
     num_rows: int
+    num_columns: int = 64
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -196,7 +197,7 @@ def _cluster_attribute(size: int) -> driver.CUlaunchAttribute:
 
 
 def _encode(tensor_map: TensorMap) -> bytes:
-    matrix = tensor_map.matrix
+    matrix, is_swizzled, swizzles = tensor_map.matrix, tensor_map.num_columns == 64, driver.CUtensorMapSwizzle
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -204,10 +205,10 @@ def _encode(tensor_map: TensorMap) -> bytes:
             matrix.data_ptr(),
             [driver.cuuint64_t(size) for size in reversed(matrix.shape)],
             [driver.cuuint64_t(matrix.stride(0) * matrix.itemsize)],
-            [driver.cuuint32_t(64), driver.cuuint32_t(tensor_map.num_rows)],
+            [driver.cuuint32_t(tensor_map.num_columns), driver.cuuint32_t(tensor_map.num_rows)],
             [driver.cuuint32_t(1)] * 2,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzles.CU_TENSOR_MAP_SWIZZLE_128B if is_swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

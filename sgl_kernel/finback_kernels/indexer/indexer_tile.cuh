@@ -4,7 +4,7 @@
 // `i / 2`. With Q4I, lane t of the quad holds block t of each, and so needs one scale for a key.
 #pragma once
 #include "indexer/indexer_query.cuh"
-#include "gpu/wgmma_fp8.cuh"
+#include "gpu/wgmma.cuh"
 
 constexpr int TILE = 128;
 constexpr int KEY_CHUNKS = FP8 ? 8 : 4;  // of 16 bytes
@@ -89,7 +89,7 @@ struct Keys {
   DEVICE void multiply(float (&d)[HALF_N], int m, u32 heads) const {
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma_fp8(d, fragments[m][step], descriptor(heads + 2 * step), step);
+    for (int step = 0; step < 4; ++step) wgmma(d, fragments[m][step], descriptor(heads + 2 * step), step);
     wgmma_commit();
   }
 };

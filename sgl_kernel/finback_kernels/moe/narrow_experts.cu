@@ -77,7 +77,7 @@ struct Down {
 #pragma unroll
       for (int i = first; i < last; ++i) {
         const u64 inputs = x + (i / 4 * X_STAGE_BYTES + i % 4 * 32) / 16;
-        wgmma_fp8(sums[0], a[i % 4][0], inputs, i > 0), wgmma_fp8(sums[1], a[i % 4][1], inputs, i > 0);
+        wgmma(sums[0], a[i % 4][0], inputs, i > 0), wgmma(sums[1], a[i % 4][1], inputs, i > 0);
       }
       wgmma_commit();
       if (last % 4 == 0 || last == RECORDS) release(ring.empty()), ring.advance();

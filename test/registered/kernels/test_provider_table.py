@@ -11,6 +11,7 @@ from finback_kernels.gemm.tiles import empty_tiles
 from finback_kernels.gpu import cards
 from finback_kernels.libraries import entries
 from finback_kernels.libraries.entries import ENTRIES
+from finback_kernels.matrices import empty_matrix
 from finback_kernels.mhc.streams import MixWeights, Streams
 from finback_kernels.moe.experts import Experts, empty_counters
 from finback_kernels.moe.router import Gate, empty_workspace
@@ -42,6 +43,12 @@ def gemm(format, batch, num_outputs, num_inputs, num_tokens, limit=None):
     lists = providers.few_gemm.Lists(None, None, empty(num_tokens, 6), 1) if batch > 1 else None
     x = empty(num_tokens, num_inputs)
     return "gemm", providers.few_gemm.Call(x if lists and not limit else Rows(x, x), weight, lists, limit)
+
+
+def nvfp4(batch, num_outputs, num_inputs, num_tokens):
+    _, call = gemm(Format.Q4I, batch, num_outputs, num_inputs, num_tokens, limit=10.0)
+    shape = batch, num_outputs, num_inputs
+    return "gemm", call._replace(weight=empty_matrix(Layout.BLOCKS, Format.Q4C, shape, torch.bfloat16, META))
 
 
 def experts(num_tokens, width=288):
@@ -81,6 +88,11 @@ CASES = [
     (gemm(Format.Q4I, 384, 576, 5120, 6, limit=10.0), BY_LAYOUT, BY_LAYOUT),
     (gemm(Format.Q4I, 384, 5120, 288, 6), "few_down.cu", BY_LAYOUT),
     (gemm(Format.Q4I, 48, 5120, 2304, 1), BY_LAYOUT, BY_LAYOUT),
+    (nvfp4(48, 4608, 5120, 4), "nvfp4_experts.cu", BY_LAYOUT),
+    (nvfp4(48, 4608, 5120, 5), "nvfp4_wide.cu", "nvfp4_experts.cu"),
+    (nvfp4(384, 576, 5120, 512), "nvfp4_experts.cu", BY_LAYOUT),
+    (nvfp4(384, 576, 5120, 1024), "nvfp4_wide.cu", "nvfp4_experts.cu"),
+    (nvfp4(384, 5120, 288, 8192), "nvfp4_experts.cu", BY_LAYOUT),
     (experts(2), BY_LAYOUT, BY_LAYOUT),
     (experts(3), "narrow_experts.cu", BY_LAYOUT),
     (experts(217), "narrow_experts.cu", BY_LAYOUT),
@@ -165,7 +177,8 @@ def test_an_older_or_unknown_card_gets_no_cuda_kernel(monkeypatch, capability):
 @pytest.mark.parametrize("capability", [(10, 0), (10, 3), (12, 0), (12, 1)])
 def test_blackwell_gets_the_kernels_that_need_no_wgmma(monkeypatch, capability):
     monkeypatch.setattr(cards, "capability", lambda device: capability)
-    assert {name for call, *_ in CASES if (name := choose(*call)).endswith(".cu")} == WITHOUT_WGMMA
+    chosen = {name for call, *_ in CASES if (name := choose(*call)).endswith(".cu")}
+    assert chosen == WITHOUT_WGMMA | {"nvfp4_experts.cu"}
 
 
 FP8 = Matrix(empty(1, 1792, 5120), empty(1).byte(), Layout.BLOCKS, Format.Q8, 1792, 5120)

@@ -134,9 +134,9 @@ def test_experts_streams_scores_and_linear_layers(serve, monkeypatch, tmp_path, 
     called = serve(
         mega_moe=in_decode_steps if decoding else in_every_step,
         advance_streams=lambda op, streams, norm, eps, quantize, weights=None: op.twin(streams, norm, eps, quantize),
-        mix_coefficients=lambda op, values, *rest: (
-            op.kernel if next(mixes) % 18 < 2 and is_due(values) else op.twin
-        )(values, *rest),
+        mix_coefficients=lambda op, values, *rest: (op.kernel if next(mixes) % 18 < 2 and is_due(values) else op.twin)(
+            values, *rest
+        ),
         select_entries=select_entries,
         quantized_linear=quantized_linear,
     )
