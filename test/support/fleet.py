@@ -21,17 +21,18 @@ LOOPBACK = "127.0.0.1"
 # With the node secret set, UCX would listen on every interface.
 ON_LOOPBACK = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "^sm"}
 _rooms = itertools.count(1)
+# Below the ports that Linux gives to outgoing connections, which could take one before it is bound.
+_ports = iter(random.SystemRandom().sample(range(10_000, 29_000, 2), 9000))
 
 
 def free_port():
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return listener.getsockname()[1]
+    return free_port_pair()
 
 
 def free_port_pair():
-    """They lie below the ports that Linux gives to outgoing connections, which could take one before it is bound."""
+    """The first of two free ports in a row. This process gives out neither again."""
     while True:
-        port = random.SystemRandom().randrange(10_000, 29_000)
+        port = next(_ports)
         with suppress(OSError), socket.create_server((LOOPBACK, port)):
             socket.create_server((LOOPBACK, port + 1)).close()
             return port

@@ -41,9 +41,7 @@ def loads(server, **query):
 @pytest.fixture(scope="module")
 def servers():
     with serving("--max-running-requests", 4) as second:
-        port = free_port_pair()
-        while abs((replay_port := free_port_pair()) - port) < 2:
-            pass
+        port, replay_port = free_port_pair(), free_port_pair()
         events = {"publisher": "zmq", "topic": "kv@pod@model", "bind": True, "endpoint": f"tcp://127.0.0.1:{port}"}
         events["replay_endpoint"] = f"tcp://127.0.0.1:{replay_port}"
         with serving("--kv-events-config", orjson.dumps(events).decode()) as first:

@@ -1,14 +1,9 @@
 """Routing as a client sees it, on two replicas of two attention groups whose workers answer with their rank."""
 
-import shutil
-import socket
-import subprocess
-from contextlib import suppress
-
-import httpx
 import pytest
 
 from support import counter, parrot
+from support.fleet import launch_router
 from support.processes import assert_nothing_left, children_of
 from support.register import register_cpu_ci, run_tests
 from support.routes import ASK
@@ -106,12 +101,8 @@ def test_old_and_new_routers_count_the_groups_of_the_older_spelling(older_spelli
         assert sizes["dp_size"] == sizes["dp_size"] * sizes["attn_dp_size"] == len(info["internal_states"]) == 2
 
 
-@pytest.mark.skipif(not shutil.which("sglang-router"), reason="sglang-router is not on PATH")
 def test_sglang_router_reaches_every_group(older_spelling):
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        port, metrics_port = (each.getsockname()[1] for each in (one, other))
-    line = f"sglang-router launch --worker-urls {older_spelling.url} --dp-aware --policy round_robin --host 127.0.0.1"
-    line += f" --log-level warn --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}"
+    pytest.importorskip("sglang_router")
     seen = set()
 
     def output_counts():
@@ -119,26 +110,19 @@ def test_sglang_router_reaches_every_group(older_spelling):
         return [state["num_tokens"]["decode"] for state in states]
 
     def has_seen_both():
-        with suppress(httpx.HTTPError):
-            reply = http.post("/generate", json={"input_ids": [5], "sampling_params": FEW})
-            seen.add(served_by(reply.raise_for_status().json()))
+        seen.add(served_by(router.generate(input_ids=[5], sampling_params=FEW)))
         return seen == {0, 1}
 
-    with (
-        subprocess.Popen(line.split()) as router,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http,
-    ):
-        try:
-            wait_until(has_seen_both, 60)
-            for path in ("/v1/chat/completions", "/v1/completions"):
-                before = output_counts()
-                prompt = {"messages": ASK} if "chat" in path else {"prompt": "Hi"}
-                for stream in (False, False, True, True):
-                    reply = http.post(path, json={"model": TINY_V41, "max_tokens": 1, "stream": stream, **prompt})
-                    assert reply.status_code == 200, reply.text
-                assert output_counts() == [count + 2 for count in before]
-        finally:
-            router.kill()
+    flags = "--worker-urls", older_spelling.url, "--dp-aware", "--policy", "round_robin"
+    with launch_router(*flags, num_workers=2) as router:
+        wait_until(has_seen_both, 60)
+        for path in ("/v1/chat/completions", "/v1/completions"):
+            before = output_counts()
+            prompt = {"messages": ASK} if "chat" in path else {"prompt": "Hi"}
+            for stream in (False, False, True, True):
+                reply = router.http.post(path, json={"model": TINY_V41, "max_tokens": 1, "stream": stream, **prompt})
+                assert reply.status_code == 200, reply.text
+            assert output_counts() == [count + 2 for count in before]
 
 
 def test_a_rank_that_freezes_while_loading_ends_the_launch():
