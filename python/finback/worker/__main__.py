@@ -14,11 +14,14 @@ from finback.messages.plans import ToWorker
 
 def main() -> None:
     config, folder, rank = start_worker()
+    gc.disable()  # collections find next to nothing among modules, and take a fifth of the time to import them
     # torch takes seconds to import, and by now this process ends with its parent.
     from finback.worker.service import SharedLink, describe_crash, serve
     from finback.worker.weights_digest import WeightsDigest
     from finback.worker.worker import start_rank
 
+    gc.freeze()
+    gc.enable()
     link = SharedLink(Link(zmq.Context(), worker_address(folder, rank), ToWorker, bind=False))
     try:
         digest = WeightsDigest(config) if config.shares_pages and rank == 0 else None

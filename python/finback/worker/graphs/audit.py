@@ -1,5 +1,6 @@
 """Refuses, during capture, whatever a replay would not repeat."""
 
+import sys
 import traceback
 from pathlib import Path
 from types import FunctionType, MethodDescriptorType, MethodType
@@ -40,8 +41,9 @@ def name_of(function: Any) -> str:
 
 def call_site() -> str:
     """The innermost line of the forward pass."""
-    frame = next(f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(_PLUMBING))
-    return f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}"
+    places = ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    code, line = next(place for place in places if not place[0].co_filename.startswith(_PLUMBING))
+    return f"{Path(code.co_filename).name}:{line} in {code.co_name}"
 
 
 class Audit:
