@@ -6,7 +6,6 @@ symmetric memory.
 
 import itertools
 import logging
-import multiprocessing
 import pickle
 import tempfile
 import time
@@ -32,6 +31,7 @@ from finback_kernels.gpu import cards
 from finback_kernels.libraries import entries
 from support import libraries
 from support.families import FAMILIES
+from support.forks import fork_ranks
 from support.runner import tiny_config
 
 
@@ -47,11 +47,8 @@ class Outcome(NamedTuple):
 
 def run_cases(config, cases):
     """Returns each case's outcomes by rank: an `Outcome`, or the message with which start-up ended."""
-    multiprocessing.set_forkserver_preload(["finback.worker.worker"])
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(
-            _run_rank, (config, folder, cases), config.num_ranks, True, True, "forkserver"
-        )
+        fork_ranks(_run_rank, config.num_ranks, config, folder, cases)
         by_rank = [pickle.loads(Path(folder, f"outcomes{rank}").read_bytes()) for rank in range(config.num_ranks)]
     return dict(zip(cases, zip(*by_rank, strict=True), strict=True))
 
@@ -122,6 +119,8 @@ def _stand_in_for_gpus(patch):
     patch.setattr(driver, "cuDeviceGetP2PAttribute", lambda *arguments: (driver.CUresult.CUDA_SUCCESS, 1))
     patch.setattr(link_checks, "_microseconds", lambda call, device: 1.0)
     patch.setattr(link_checks, "MAX_CALLS", 1)
+    for protocol in ("one_shot_bytes", "two_shot_bytes"):  # the twin is the same at any size
+        patch.setattr(link_checks, protocol, lambda num_ranks: 4096)
 
 
 class Fault:

@@ -1,7 +1,6 @@
 """Runs hand-planned steps on several CPU ranks, each a process, and reports what every rank did."""
 
 import dataclasses
-import multiprocessing
 import os
 import pickle
 import tempfile
@@ -27,6 +26,7 @@ from finback.worker.layout import Stage
 from finback.worker.stages import Stages
 from finback_kernels.op import tensors_in
 from finback_kernels.sampling.tokens import sample
+from support.forks import fork_ranks
 from support.runner import Driver, Sequence
 
 
@@ -69,10 +69,8 @@ def run_ranks(config, steps, plant=None, num_cut_drafts=0):
 
     `num_cut_drafts` applies to every step but the first.
     """
-    multiprocessing.set_forkserver_preload([__name__])
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (config, folder, steps, plant, num_cut_drafts)
-        torch.multiprocessing.start_processes(_run_rank, arguments, config.num_ranks, True, True, "forkserver")
+        fork_ranks(_run_rank, config.num_ranks, config, folder, steps, plant, num_cut_drafts)
         return [pickle.loads(Path(folder, f"report{rank}").read_bytes()) for rank in range(config.num_ranks)]
 
 
@@ -116,9 +114,11 @@ def _run_rank(rank, config, folder, steps, plant, num_cut_drafts):
         plant(report.place)
     driver = _RankDriver(config, worker.start_rank(config, folder, rank), report.place)
     log = _log_collectives()
+    state = list(tensors_in((driver.runner.stages.cache, driver.runner.stages.tables.requests)))
+    before = [torch.empty_like(tensor) for tensor in state]
     for step in steps:
-        state = list(tensors_in((driver.runner.stages.cache, driver.runner.stages.tables.requests)))
-        before = [tensor.clone() for tensor in state]
+        for copy, tensor in zip(before, state, strict=True):
+            copy.copy_(tensor)
         driver.step(step, num_cut_drafts if report.stages else 0)
         report.collectives.append(log.copy())
         report.stages.append(set(driver.runner.step_counts))

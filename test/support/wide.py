@@ -1,7 +1,6 @@
 """One layer of routed experts on several ranks, captured as a decode graph, beside the whole layer on each rank."""
 
 import dataclasses
-import multiprocessing
 import pickle
 import socket
 import tempfile
@@ -36,6 +35,7 @@ from finback.worker.layout import Stage, StageShape
 from finback_kernels.exchange.choices import regroup, sum_choices
 from finback_kernels.gemm.linear import quantize_rows
 from finback_kernels.gpu import cards
+from support.forks import fork_ranks
 
 HIDDEN, WIDTH, NUM_EXPERTS, CHOSEN, ROWS = 256, 128, 32, 3, 160
 ENCODINGS = {"mxfp4": MXFP4, "fp8": fp8(32), "nvfp4": NVFP4}
@@ -48,10 +48,8 @@ def on_two_nodes():
 
 def on_ranks(config, function, *args):
     """Returns what `function(config, ranks, device, *args)` gives on each rank."""
-    multiprocessing.set_forkserver_preload(["support.ranks", __name__])
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (config, folder, function, args)
-        torch.multiprocessing.start_processes(_run_rank, arguments, config.num_ranks, True, True, "forkserver")
+        fork_ranks(_run_rank, config.num_ranks, config, folder, function, args)
         return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(config.num_ranks)]
 
 

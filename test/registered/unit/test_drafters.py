@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import multiprocessing
 
 import msgspec
 import numpy as np
@@ -16,6 +15,7 @@ from finback.parallel.groups import ALONE, Share
 from finback.worker.dummy import DummyWeights
 from finback.worker.worker import load_model
 from support.drafting import DATA, Sequences, compare_with_one_rank, speculating
+from support.forks import fork_ranks
 from support.oracle import CASES, assert_exact, golden_tensors
 from support.programs import report_of
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
@@ -179,10 +179,8 @@ DRAFTERS = [
     ids=str,
 )
 def test_ranks_draft_what_one_rank_does(layout, tmp_path):
-    multiprocessing.set_forkserver_preload(["support.drafting"])
     pairs = [(speculating(name, kind, 3, **layout), speculating(name, kind, 3)) for name, kind, *_ in DRAFTERS]
-    arguments = pairs, str(tmp_path)
-    torch.multiprocessing.start_processes(compare_with_one_rank, arguments, layout["tp_size"], True, True, "forkserver")
+    fork_ranks(compare_with_one_rank, layout["tp_size"], pairs, str(tmp_path))
 
 
 @pytest.mark.slow
