@@ -1,11 +1,15 @@
+import gc
 import importlib.util
 import logging
 import os
+import signal
+from contextlib import suppress
 
 import pytest
 import torch
 
 from support import cards, kernels
+from support.register import RegistrationError, read_registrations
 
 
 def pytest_addoption(parser):
@@ -19,6 +23,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu(count=1): needs this many CUDA devices")
     config.addinivalue_line("markers", "slow: runs only with --slow or -m slow")
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a script's background job; children would inherit it
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(os, "SCHED_BATCH") and not torch.cuda.is_available():
+        # Ranks outnumber the cores, and Gloo spins on a lock whose holder it has preempted. Children inherit this.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if config.getoption("--compile-only"):
         kernels.compile_instead_of_launching()
     elif number := config.getoption("--as-card"):
@@ -28,12 +39,35 @@ def pytest_configure(config):
     elif not torch.cuda.is_available() and importlib.util.find_spec("triton"):
         os.environ["TRITON_INTERPRET"] = "1"
         kernels.mend_interpreter()
+        kernels.hasten_interpreter()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow") and "slow" not in config.getoption("markexpr"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    if hasattr(config, "workerinput"):  # the longest files go first, so that xdist's workers end together
+        seconds = {path: _cpu_seconds(path) for path in {item.path for item in items}}
+        items.sort(key=lambda item: -seconds[item.path])
+
+
+def _cpu_seconds(path):
+    try:
+        return sum(entry.est_time for entry in read_registrations(path) if entry.hardware == "cpu")
+    except RegistrationError:  # which test_suites.py reports
+        return 0
 
 
 def pytest_runtest_setup(item):

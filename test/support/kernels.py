@@ -4,6 +4,7 @@ Without one, Triton kernels run in Triton's interpreter. With `pytest --compile-
 compiled for Hopper instead of run, and their registers and spills are printed.
 """
 
+import dataclasses
 import re
 import subprocess
 
@@ -87,6 +88,26 @@ def mend_interpreter():
     plain_dot, plain_binary = builder.create_dot, builder.binary_op
     interpreter._convert_float, builder.create_dot, builder.binary_op = convert, dot, binary
     tl.dot_scaled = dot_scaled
+
+
+def hasten_interpreter():
+    """Spares it half its time, which goes on work without effect."""
+    from triton.runtime import interpreter
+
+    def patch_language(function):  # it would do so anew at every call of a device function
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return plain_patch(function)
+
+    def launch(self, *args, **kwargs):
+        patched.clear()
+        return plain_launch(self, *args, **kwargs)
+
+    patched, plain_patch, plain_launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_language, launch
+    # It works out whether each integer operation overflows, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def pretend_hopper():
