@@ -119,6 +119,8 @@ def _stand_in_for_gpus(patch):
     patch.setattr(driver, "cuDeviceGetP2PAttribute", lambda *arguments: (driver.CUresult.CUDA_SUCCESS, 1))
     patch.setattr(link_checks, "_microseconds", lambda call, device: 1.0)
     patch.setattr(link_checks, "MAX_CALLS", 1)
+    patch.setattr(link_checks, "HIDDEN_SIZE", 512)
+    patch.setattr(link_checks, "WIDTH", 128)
     for protocol in ("one_shot_bytes", "two_shot_bytes"):  # the twin is the same at any size
         patch.setattr(link_checks, protocol, lambda num_ranks: 4096)
 

@@ -32,6 +32,7 @@ def test_a_run_reports_each_workload_and_its_comparison(tmp_path, capsys):
     path = tmp_path / "result.json"
     options = f"model --preset v41-tp8-rank --samples 1 --json {path} --workloads decode-2@20 decode-3@8 prefill-16"
     flags = "--device cpu --dtype float32 --max-running-requests 2 --cuda-graph-bs-prefill 16"
+    flags += " --max-total-tokens 512"
     assert main([*options.split(), *flags.split(), "--json-model-override-args", TINY]) == 1
 
     default, eager = json.loads(path.read_text())["runs"]
@@ -49,6 +50,7 @@ def test_a_run_reports_each_workload_and_its_comparison(tmp_path, capsys):
 def test_a_verify_workload_times_steps_with_the_drafter(tmp_path):
     path = tmp_path / "result.json"
     options = f"model --preset v41-slice --samples 1 --json {path} --workloads verify-1@8 --device cpu --dtype float32"
+    options += " --max-total-tokens 512"
     assert main([*options.split(), "--speculative-dspark-block-size", "3", "--json-model-override-args", TINY]) == 0
 
     (run,) = json.loads(path.read_text())["runs"]

@@ -21,15 +21,15 @@ register_cpu_ci(est_time=10)
 pytest.importorskip("deepseek_recipe")
 
 OTHERS = json.loads((Path(__file__).parents[2] / "data/request_fields.json").read_text())
-SHORT = {"seed": 1, "max_tokens": 6}
-GENERATE = {"input_ids": [50, 60], "sampling_params": {"sampling_seed": 1, "max_new_tokens": 6}}
+SHORT = {"seed": 1, "max_tokens": 4}
+GENERATE = {"input_ids": [50, 60], "sampling_params": {"sampling_seed": 1, "max_new_tokens": 4}}
 ROUTES = {
     Api.GENERATE: ("/generate", GENERATE),
     Api.SAMPLING: ("/generate", GENERATE["sampling_params"]),
     Api.COMPLETIONS: ("/v1/completions", {"prompt": [50, 60], **SHORT}),
     Api.CHAT: ("/v1/chat/completions", {"messages": ASK, **SHORT}),
     Api.MESSAGES: ("/v1/messages", {"messages": ASK, **SHORT}),
-    Api.RESPONSES: ("/v1/responses", {"input": ASK, "seed": 1, "max_output_tokens": 6}),
+    Api.RESPONSES: ("/v1/responses", {"input": ASK, "seed": 1, "max_output_tokens": 4}),
     Api.TOKENIZE: ("/tokenize", {"messages": ASK}),
     Api.DETOKENIZE: ("/detokenize", {"tokens": [0, 50]}),
 }
@@ -145,7 +145,7 @@ def test_the_table_has_every_field_of_the_others(source):
 
 @pytest.mark.parametrize("api", Api)
 def test_a_field_that_works_has_an_effect(server, api):
-    cases, idle = examples(api), []
+    cases, idle, plain = examples(api), [], outcome(server, api, {})
     for name in rows(api, Works | Alias):
         if name == "image_data":  # needs a model with a tower, as in test_image_routes.py
             continue
@@ -154,7 +154,7 @@ def test_a_field_that_works_has_an_effect(server, api):
         if name == "external_trace_header":  # needs a collector, as in test_tracing.py
             continue
         value, needs = cases[name]
-        before = outcome(server, api, needs)
+        before = outcome(server, api, needs) if needs else plain
         assert outcome(server, api, needs) == before, f"{name}: the comparison would prove nothing"
         if outcome(server, api, needs, name, value) == before:
             idle.append(name)

@@ -23,7 +23,8 @@ CHATS = ["chat", "chat_quoting", "chat_tools"]
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = """--device cpu --dtype float32 --page-size 16 --context-length 512 --chunked-prefill-size 64
-        --enable-cache-report --allowed-media-domains 127.0.0.1 --media-url-timeout 60 --enable-multimodal"""
+        --enable-cache-report --allowed-media-domains 127.0.0.1 --media-url-timeout 60 --enable-multimodal
+        --max-total-tokens 4096"""
     with launch_server(write_model(tmp_path_factory.mktemp("model")), *flags.split()) as server:
         yield server
         assert not server.remarks()

@@ -40,7 +40,8 @@ def listeners(*nodes):
 
 def test_real_workers_on_two_nodes_answer_as_one_rank_does_and_fail_together():
     request = {"input_ids": [list(range(5, 45))] * 2, "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
-    with two_nodes("--tp", 2, "--attn-dp-size", 2, "--dtype", "float32", command=LAUNCH) as (_, server, far):
+    flags = "--tp", 2, "--attn-dp-size", 2, "--dtype", "float32", "--max-total-tokens", 4096
+    with two_nodes(*flags, command=LAUNCH) as (_, server, far):
         replies = server.generate(**request, routed_dp_rank=[0, 1])
         assert {address.ip for address in listeners(server, far)} == {"127.0.0.1"}
         events = server.stream(**LONG, routed_dp_rank=0)
@@ -48,7 +49,7 @@ def test_real_workers_on_two_nodes_answer_as_one_rank_does_and_fail_together():
         children_of(far.process)[0]["finback.worker 1"].kill()
         assert "rank 1 was killed" in list(events)[-1]["error"]["message"]
         assert "rank 1 was killed" in failure_of(server) and "rank 1 was killed" in failure_of(far)
-    with finback.Engine(model_path=TINY_V41, device="cpu", dtype="float32") as engine:
+    with finback.Engine(model_path=TINY_V41, device="cpu", dtype="float32", max_total_tokens=512) as engine:
         expected = engine.generate(**request)
     assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
 

@@ -24,7 +24,7 @@ WHOLE_WORDS = dict.fromkeys(ids_of(' calls invoke parameter name="string">\n'), 
 
 @pytest.fixture(scope="module")
 def server():
-    with launch_server(TINY_V41, *FLAGS) as started:
+    with launch_server(TINY_V41, *FLAGS, "--max-total-tokens", 4096) as started:
         yield started
 
 

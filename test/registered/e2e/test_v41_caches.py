@@ -130,7 +130,7 @@ def test_encoder_replay_rebuilds_windows_while_the_owner_decodes(tiny, folder):
     flags |= {"enable_encoder_swa_bounded_replay": True, "enable_decoder_swa_bounded_replay": replay}
     reference, shared, hits = Reference(folder), prompt(0, 90), (16, 32, 48, 80)
     prompts = [shared[:hit] + prompt(hit, WINDOW + 2 if replay else 3) for hit in hits]
-    with Engine(model_path=folder, **flags, **FLOAT32) as engine:
+    with Engine(model_path=folder, max_total_tokens=2048, **flags, **FLOAT32) as engine:
         events = stream(engine, shared, 24)
         replies = generate(engine, prompts, 4)
         owner = assert_follows(reference, shared, list(events)[-1], replay)

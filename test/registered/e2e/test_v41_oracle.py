@@ -94,7 +94,7 @@ def test_the_cut_between_prefill_and_decode_changes_nothing(setup):
 
 @pytest.mark.parametrize(("replay", "chunk"), [(True, 1), (False, 3)])
 def test_chunks_far_below_the_window(replay, chunk):
-    with float32_engine(replay, chunked_prefill_size=chunk) as engine:
+    with float32_engine(replay, chunked_prefill_size=chunk, max_total_tokens=512) as engine:
         assert_rule_a(engine, ["chat", "len7", "len17"], replay, scored={1}, max_new_tokens=6)
         assert_clean(engine)
 

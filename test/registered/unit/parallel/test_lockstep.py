@@ -15,6 +15,7 @@ from support.runner import TINY, tiny_config
 
 register_cpu_ci(est_time=125)
 
+SLOW = pytest.mark.slow
 BODY, TAIL, WINDOW = 256, 32, 16
 GRAPHS = {"cuda_graph_bs_prefill": [8, BODY], "cuda_graph_bs_tail": [TAIL], "cuda_graph_bs_decode": [2]}
 SIZES = {"chunked_prefill_size": 2 * 700, "max_running_requests": 2 * 8}
@@ -43,7 +44,7 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=["tp2-dp2-ep2", pytest.param("tp4-dp2", marks=SLOW), "tp4-dp2-megamoe"])
 def run(request):
     config = tiny_config(**LAYOUTS[request.param], **GRAPHS, **SIZES)
     return config, run_ranks(config, [counts for counts, _ in STEPS.values()], ranks.followers_draw_other_tokens)
@@ -112,10 +113,11 @@ def test_each_rank_reads_only_its_share(run):
 
 
 DIFFERENT_TAILS = [{Prompt(0, 100): 100, B90: 30}, {B90: 60}]
+SHORT_BODY = 104
 
 
 def check_late_layers(plant=None):
-    config = tiny_config(**LAYOUTS["tp2-dp2-ep2"], **GRAPHS, **SIZES)
+    config = tiny_config(**LAYOUTS["tp2-dp2-ep2"], cuda_graph_bs_prefill=[SHORT_BODY], cuda_graph_bs_tail=[TAIL])
     reports = run_ranks(config, DIFFERENT_TAILS, plant)
     assert all(report.stages == [GRAPHED, GRAPHED] for report in reports)
     assert_matches_one_rank(config, reports)
@@ -126,7 +128,8 @@ def test_different_tails_in_a_block_smaller_than_the_body():
 
 
 def test_a_gather_that_keeps_the_full_counts_under_capture_fails():
-    with pytest.raises(ProcessRaisedException, match=rf"{TAIL} rows meet an exchange sized for \({BODY}, {BODY}\)"):
+    message = rf"{TAIL} rows meet an exchange sized for \({SHORT_BODY}, {SHORT_BODY}\)"
+    with pytest.raises(ProcessRaisedException, match=message):
         check_late_layers(ranks.tail_keeps_the_full_counts)
 
 
@@ -163,7 +166,7 @@ def test_replicas_hold_host_engram_once():
 
 
 def test_ranks_agree_on_the_least_capacity():
-    config = tiny_config(tp_size=2, **GRAPHS)
+    config = tiny_config(tp_size=2, cuda_graph_bs_prefill=[8], cuda_graph_bs_tail=[8], cuda_graph_bs_decode=[2])
     reports = run_ranks(config, [{A8: 8}, {A8: 1}], ranks.second_rank_is_short_of_memory)
     assert [report.capacity.num_pages for report in reports] == [20, 20]
     assert_matches_one_rank(config, reports)

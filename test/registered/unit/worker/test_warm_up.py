@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from finback_kernels.op import tensors_in
 from support import runner
 from support.programs import report_of
 from support.register import register_cpu_ci, run_tests
+from support.widened import write_widened
 
 register_cpu_ci(est_time=40)
 
@@ -23,11 +25,16 @@ FLAGS = [
 ]
 
 
-@pytest.fixture(scope="module", params=FLAGS)
-def report(request):
+@functools.cache
+def dry_run(**flags):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
-    return report_of("dry_run", json.dumps(request.param))
+    return report_of("dry_run", json.dumps(flags))
+
+
+@pytest.fixture(params=FLAGS)
+def report(request):
+    return dry_run(**request.param)
 
 
 def test_warm_up_reaches_every_variant_that_serving_uses_at_real_widths(report):
@@ -39,6 +46,14 @@ def test_a_full_chunk_stays_within_its_reserve_at_any_context(report):
     peaks = report["chunk_peak_bytes"]  # at 1, 8 and 64 chunks of context
     assert report["reserved_bytes"] / 4 < max(peaks) <= report["reserved_bytes"]
     assert max(peaks) < 1.01 * peaks[0]
+
+
+def test_the_widened_checkpoint_reaches_the_kernels_of_the_real_widths(tmp_path):
+    real = dry_run()["cuda_sources"]
+    assert "wide_boundary.cu" in real and "indexer_scores.cu" in real
+    widened = report_of("dry_run", json.dumps({"model_path": write_widened(tmp_path), "json_model_override_args": {}}))
+    # Its narrow experts also take the kernels of a rank of TP8.
+    assert widened["cuda_sources"] == sorted([*real, "few_down.cu", "narrow_experts.cu"])
 
 
 @pytest.mark.slow
