@@ -15,7 +15,10 @@ from support.server import TINY_V41, launch_server
 register_cpu_ci(est_time=60)
 register_cuda_ci(est_time=60)
 
-RELEASED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+RELEASED = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.slow),
+]
 TEXTS = ["The capital of France is", "def fibonacci(n):\n    # Returns the n-th Fibonacci number, counting from 0.\n"]
 PROMPTS = [random_ids(length, seed=length) for length in (1, 37, 150)]
 

@@ -32,6 +32,7 @@ LAYOUTS = {
 MATRIX = [(layout, backend) for layout in LAYOUTS for backend in ("none", "megamoe")]
 UP_TO_FOUR = [(layout, backend) for layout, backend in MATRIX if LAYOUTS[layout][0] <= 4]
 BY_DEFAULT = {"tp2": "megamoe", "tp4": "none", "tp2-dp2-ep2": "none", "tp4-dp2-ep4": "none", "tp4-dp4-ep4": "megamoe"}
+CPU_DEFAULT = [("tp2", "megamoe"), ("tp4-dp2-ep4", "none"), ("tp4-dp4-ep4", "megamoe")]  # test_lockstep.py has others
 
 
 def start(layout, backend, chunk, **flags):
@@ -56,7 +57,7 @@ class Pinned:
 
 @pytest.mark.parametrize(
     ("layout", "backend"),
-    [pytest.param(*case, marks=[] if case in BY_DEFAULT.items() else pytest.mark.slow) for case in UP_TO_FOUR],
+    [pytest.param(*case, marks=[] if case in CPU_DEFAULT else pytest.mark.slow) for case in UP_TO_FOUR],
 )
 def test_rule_a_and_the_replay_goldens(layout, backend):
     buckets = {"cuda_graph_bs_prefill": [64], "cuda_graph_bs_tail": [24], "cuda_graph_bs_decode": [2]}
@@ -126,7 +127,7 @@ def test_a_start_up_error_on_one_rank_ends_all_with_its_line(tmp_path, capfd):
             path.unlink()
             save_file(kept, path)
     with pytest.raises(StartupError, match=rf"^rank 1: tensor {name} is missing [^\n]*$"):
-        Engine(model_path=str(folder), device="cpu", tp_size=2, ep_size=2)
+        Engine(model_path=str(folder), device="cpu", tp_size=2, ep_size=2, max_total_tokens=512)
     assert "Traceback" not in capfd.readouterr().err
 
 

@@ -46,7 +46,7 @@ def test_v41_matches_the_replay_goldens_with_shortened_verification():
 @pytest.mark.parametrize(
     ("model", "lengths", "graphs"),
     [
-        pytest.param(V41, [203, 46, 17, 11], PREFILL_GRAPHS, id="v41"),
+        pytest.param(V41, [203, 46, 17, 11], PREFILL_GRAPHS, id="v41", marks=SLOW),
         pytest.param(V4, [129, 33, 1, 11], PREFILL_GRAPHS, id="v4"),
         pytest.param(V32, [129, 65, 1, 11], PREFILL_GRAPHS, id="v32"),
         pytest.param(V41, [203, 46, 17, 11], {}, id="v41-eager-prefill", marks=SLOW),

@@ -235,9 +235,10 @@ def explore(machines, num_examples, wanted):
     pytest.fail(f"some of {wanted} never happened: {seen}")
 
 
-def test_traffic():
+@pytest.mark.parametrize("num_examples", [40, pytest.param(100, marks=pytest.mark.slow)])
+def test_traffic(num_examples):
     events = ("aborts_before_a_token", "aborts_after_a_token", "hits", "retractions", "evictions")
-    explore([Traffic], 100, list(product((None, "dspark", "mtp"), events)))
+    explore([Traffic], num_examples, list(product((None, "dspark", "mtp"), events)))
 
 
 @pytest.mark.slow
