@@ -13,7 +13,7 @@ from support.register import register_cpu_ci, run_tests
 from support.routes import events_of
 from support.server import TINY_V41, launch_server, wait_until
 
-register_cpu_ci(est_time=35)
+register_cpu_ci(est_time=20)
 
 openai = pytest.importorskip("openai")
 anthropic = pytest.importorskip("anthropic")

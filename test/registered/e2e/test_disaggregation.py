@@ -22,7 +22,7 @@ from support.server import TINY_V41, Server, launch, wait_until
 pytest.importorskip("nixl_cu13")
 pytest.importorskip("sglang_router")
 
-register_cpu_ci(est_time=45)
+register_cpu_ci(est_time=30)
 
 PAGE, TIMEOUT = 16, 4
 FLAGS = (

@@ -16,7 +16,7 @@ from support.register import register_cpu_ci, run_tests
 from support.routes import ASK, ONE_REPLY, events_of, request_to
 from support.server import TINY_V41, launch_server
 
-register_cpu_ci(est_time=10)
+register_cpu_ci(est_time=30)
 
 pytest.importorskip("deepseek_recipe")
 

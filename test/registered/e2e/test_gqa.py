@@ -12,7 +12,7 @@ from support.gqa import SIZES, random_ids, random_model, reference_logits
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.server import TINY_V41, launch_server
 
-register_cpu_ci(est_time=60)
+register_cpu_ci(est_time=15)
 register_cuda_ci(est_time=60)
 
 RELEASED = [

@@ -13,7 +13,7 @@ from support.oracle import assert_clean, assert_rule_a, assert_rule_b, generate,
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.server import TINY_V41
 
-register_cpu_ci(est_time=85)
+register_cpu_ci(est_time=45)
 register_cuda_ci(est_time=400)
 register_cuda_ci(est_time=120, stage="base-c", runner_config="2-gpu")
 register_cuda_ci(est_time=180, stage="base-c", runner_config="4-gpu")

@@ -9,7 +9,7 @@ from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.v4 import V4 as V4_ORACLE
 from support.v32 import assert_lossy_rule
 
-register_cpu_ci(est_time=45)
+register_cpu_ci(est_time=25)
 register_cuda_ci(est_time=180)
 register_cuda_ci(est_time=180, stage="base-c", runner_config="2-gpu")
 

@@ -22,7 +22,7 @@ from support.oracle import (
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41
 
-register_cpu_ci(est_time=50)
+register_cpu_ci(est_time=35)
 
 LIMIT, CHUNK, WINDOW = 512, 64, 16
 SIZES = {

@@ -21,7 +21,7 @@ from support.oracle import (
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.server import TINY_V41
 
-register_cpu_ci(est_time=60)
+register_cpu_ci(est_time=35)
 register_cuda_ci(est_time=60)
 
 WINDOW = PAGE = 16

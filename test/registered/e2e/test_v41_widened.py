@@ -7,7 +7,7 @@ from support.oracle import CASES, assert_rule_a, assert_rule_b, generate, num_go
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.widened import write_widened
 
-register_cpu_ci(est_time=30)
+register_cpu_ci(est_time=5)
 register_cuda_ci(est_time=60)
 
 

@@ -14,7 +14,7 @@ from support.register import register_cpu_ci, run_tests
 triton = pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-register_cpu_ci(est_time=70)
+register_cpu_ci(est_time=115)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from support.ranks import Prompt, assert_equal_collectives, assert_matches_one_r
 from support.register import register_cpu_ci, run_tests
 from support.runner import tiny_config
 
-register_cpu_ci(est_time=30)
+register_cpu_ci(est_time=5)
 
 GRAPHS = {"cuda_graph_bs_prefill": [16], "cuda_graph_bs_decode": [2]}
 CASES = {

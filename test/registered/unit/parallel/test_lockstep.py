@@ -13,7 +13,7 @@ from support.ranks import Prompt, assert_equal_collectives, assert_matches_one_r
 from support.register import register_cpu_ci, run_tests
 from support.runner import TINY, tiny_config
 
-register_cpu_ci(est_time=125)
+register_cpu_ci(est_time=50)
 
 SLOW = pytest.mark.slow
 BODY, TAIL, WINDOW = 256, 32, 16

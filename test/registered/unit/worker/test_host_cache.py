@@ -21,7 +21,7 @@ from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.runner import DEVICES, tiny_config
 from support.simulation import packed
 
-register_cpu_ci(est_time=20)
+register_cpu_ci(est_time=5)
 register_cuda_ci(est_time=240)
 
 CPU = torch.device("cpu")
