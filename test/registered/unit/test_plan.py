@@ -48,12 +48,19 @@ def plan(capsys):
 
 def test_the_slice_is_within_5_percent_of_an_h100s_figures(preset, plan):
     """They are the `memory` of `finback bench model --preset v41-slice --json`, whose peak leaves out the driver."""
-    report = plan(preset, "--gpu H100")
+    buckets = "--cuda-graph-bs-decode 1 2 4 8 16 24 32 48 64 96 128 192 256"  # those of that run
+    buckets += " --cuda-graph-bs-prefill 16 32 64 128 192 256 384 512 768 1024 1536 2048 3072 4096 6144 8192"
+    report = plan(preset, f"--gpu H100 {buckets}")
     assert report["fits"] and report["token_capacity"] == pytest.approx(20_108_160, rel=0.05)
     assert report["weight_bytes"] + report["engram_bytes"] == pytest.approx(47_155_668_432, rel=0.05)
     assert report["cache_bytes"] == pytest.approx(26_385_238_400, rel=0.05)
     assert report["graph_bytes"] == pytest.approx(3_718_250_496, rel=0.05)
     assert report["total_bytes"] - report["system_bytes"] == pytest.approx(80_700_506_112, rel=0.05)
+
+
+def test_the_default_graphs_are_within_5_percent_of_an_h200s(preset, plan):
+    report = plan(preset, "--gpu H200 --max-total-tokens 600000")
+    assert report["graph_bytes"] == pytest.approx(4.00e9, rel=0.05)
 
 
 def test_tables_go_to_the_host_only_if_they_must_and_may(tmp_path, plan, monkeypatch, caplog):
