@@ -125,7 +125,7 @@ def test_an_error_planted_in_each_kernel_is_found(sources):
 @pytest.mark.slow
 def test_errors_planted_in_the_tiled_gemms_rare_variants_are_found(sources):
     plant(sources / "gemm/tiled_gemm.cu", r"\Z", "#if !FP4 && EXCHANGE\n#error planted\n#endif\n")
-    plant(sources / "gpu/wgmma.cuh", '"e5m2"', '"e5m9"')
+    plant(sources / "gpu/wgmma.cuh", "f32.e5m2", "f32.e5m9")
     for each in (compiled := report_of("compilation", "tiled_gemm")["compiled"]):
         macros = each["macros"]
         assert bool(each["fault"]) == bool(macros["FP4"] or macros["EXCHANGE"]), each
