@@ -26,11 +26,7 @@ _ports = iter(random.SystemRandom().sample(range(10_000, 29_000, 2), 9000))
 
 
 def free_port():
-    return free_port_pair()
-
-
-def free_port_pair():
-    """The first of two free ports in a row. This process gives out neither again."""
+    """The port after it is free too. This process gives out neither again."""
     while True:
         port = next(_ports)
         with suppress(OSError), socket.create_server((LOOPBACK, port)):

@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 
 from finback.config.secret import SECRET_VARIABLE
 from support import counter, parrot
-from support.fleet import free_port_pair
+from support.fleet import free_port
 from support.server import TINY_V41, launch
 
 SECRET = "a secret for these tests alone"
@@ -13,7 +13,7 @@ SECRET = "a secret for these tests alone"
 class Cluster(ExitStack):
     def __init__(self):
         super().__init__()
-        self.port = free_port_pair()
+        self.port = free_port()
 
     def node(self, node_rank, *flags, secret=SECRET, command=counter.COMMAND):
         nodes = "--nnodes", 2, "--node-rank", node_rank, "--dist-init-addr", f"127.0.0.1:{self.port}"

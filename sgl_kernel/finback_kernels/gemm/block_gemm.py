@@ -1,5 +1,7 @@
 """The plainest GEMM on weights as released. It serves float32 and E4M3 scales, and succeeds `scaled_gemm`."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -98,7 +100,7 @@ def block_gemm(x: Rows, weight: Matrix, out: Tensor, lists: Lists | None, limit:
     """See `gemm.linear_gpu.gemm`."""
     batch, width = len(weight.data), weight.num_outputs // (1 if limit is None else 2)
     num_tokens = len(x.values) if lists is None else len(lists.factors)
-    mean = num_tokens if lists is None else triton.cdiv(lists.factors.numel(), batch * lists.num_shards)
+    mean = num_tokens if lists is None else math.ceil(lists.mean_tokens(weight))
     block = 16 if mean <= 16 else 64
     block_gemm_kernel[(triton.cdiv(mean, block), triton.cdiv(width, 64), batch)](
         weight.data,

@@ -180,7 +180,6 @@ struct Job {
 
 DEVICE void consume(const Problem& p, const Memory& m, Ring ring, Ring plans) {
   constexpr int LEAST = PRODUCTS == 1 ? 6 * GROUP : FP4 ? GROUP : 2 * GROUP, RARE_STRIDE = TOKENS / 2;
-  auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
   const int group = uniform(threadIdx.x / 128), own_unit = group * PRODUCTS / 2;
   const int thread = threadIdx.x % (256 / PRODUCTS);
   const Operands operands = {p, Share(p), shared_address(m.x), m.weights + own_unit * UNIT_STAGE_BYTES, thread};

@@ -2,6 +2,9 @@
 #pragma once
 #include "gpu/pairs.cuh"
 
+// A value that all lanes of the warp have, in a form that the compiler knows as such.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
 // One product's fragment from a thread's part of an FP4 record: a word for each output, and their exponents.
 DEVICE void widen_fp4(u32 (&a)[4], const u32* words, u32 exponents, int product) {
 #pragma unroll

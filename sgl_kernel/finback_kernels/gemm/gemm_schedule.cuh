@@ -103,12 +103,7 @@ struct TileRows {
     int own = 0;
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) own += rows_of(counts[i]);
-    int running = own;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const int other = __shfl_up_sync(~0u, running, step);
-      if (lane >= step) running += other;
-    }
+    const int running = running_sum(own, lane);
     rows_before = running - own;
     if constexpr (WIDE) num_rows = __shfl_sync(~0u, running, 31);
   }

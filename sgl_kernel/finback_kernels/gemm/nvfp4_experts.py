@@ -70,13 +70,9 @@ def fits(call: Call) -> bool:
     return is_served and weight.num_outputs % 16 == 0 and weight.data.nbytes < 2**36
 
 
-def mean_tokens(weight: Matrix, lists: Lists) -> float:
-    return lists.factors.numel() / (len(weight.data) * lists.num_shards)
-
-
 def choose_cut(weight: Matrix, lists: Lists) -> Cut:
     """A tile holds nearly every expert's tokens, since a second tile would widen the weights again."""
-    mean = mean_tokens(weight, lists)
+    mean = lists.mean_tokens(weight)
     if mean > 12:
         return Cut(groups=6, warps=4, split=1, ahead=2, blocks=3)
     groups = 1 if mean <= 2 else 2
@@ -97,7 +93,7 @@ def nvfp4_experts(x: Rows, weight: Matrix, out: Tensor, lists: Lists, limit: flo
     kernel = nvrtc.load_kernel(
         SOURCE, "nvfp4_experts", GATED=gated, K=weight.num_inputs, LANE_EXPERTS=cdiv(batch, 32), **macros
     )
-    num_tiles = max(round(mean_tokens(weight, lists) / (8 * cut.groups)), 1)
+    num_tiles = max(round(lists.mean_tokens(weight) / (8 * cut.groups)), 1)
     num_rows = 32 * cut.warps // cut.split
     grid = num_tiles, cdiv(weight.num_outputs, num_rows), min(batch, lists.factors.numel())
     kernel.launch(grid, 32 * cut.warps, 0, Problem.of(x, weight, out, lists, limit))

@@ -36,7 +36,6 @@ struct Shared {
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
 DEVICE u32 rows_of(u32 num_tokens) { return (num_tokens + TOKENS - 1) / TOKENS; }
-DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 // One warp's work.
 DEVICE void count_rows(const Problem& p, Shared& shared, int lane) {
@@ -45,12 +44,7 @@ DEVICE void count_rows(const Problem& p, Shared& shared, int lane) {
   for (int i = 0; i < LANE_EXPERTS; ++i) counts[i] = 32 * i + lane < EXPERTS ? __ldcg(p.counts + 32 * i + lane) : 0;
 #pragma unroll
   for (int i = 0; i < LANE_EXPERTS; ++i) {
-    int running = rows_of(counts[i]);
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const int other = __shfl_up_sync(~0u, running, step);
-      if (lane >= step) running += other;
-    }
+    const int running = running_sum<int>(rows_of(counts[i]), lane);
     shared.counts[32 * i + lane] = counts[i], shared.rows_through[32 * i + lane] = before + running;
     before += __shfl_sync(~0u, running, 31);
   }

@@ -22,7 +22,7 @@ def fits(call: Call) -> bool:
         return False
     if weight.num_inputs % _STAGE_INPUTS or len(weight.data) > _MAX_EXPERTS:
         return False
-    mean = nvfp4_experts.mean_tokens(weight, lists)
+    mean = lists.mean_tokens(weight)
     num_tiles = min(mean, 1) * len(weight.data) * weight.num_outputs / _ROWS
     return mean > 12 or (weight.num_outputs % _ROWS == 0 and num_tiles >= _MIN_TILES)
 
@@ -37,7 +37,7 @@ def nvfp4_wide(x: Rows, weight: Matrix, out: Tensor, lists: Lists, limit: float 
         K=weight.num_inputs,
         WIDTH=out.shape[-1],
         EXPERTS=len(weight.data),
-        TOKENS=96 if nvfp4_experts.mean_tokens(weight, lists) > 32 else 48,
+        TOKENS=96 if lists.mean_tokens(weight) > 32 else 48,
         SHARED_BYTES=shared_bytes,
     )
     codes, scales = (part.flatten(0, 1).view(torch.bfloat16) for part in (weight.data, weight.scales))

@@ -38,6 +38,10 @@ class Lists(NamedTuple):
     def of(cls, routing: Routing, num_shards: int = 1) -> "Lists":
         return cls(routing.counts, routing.pairs, routing.weights, num_shards)
 
+    def mean_tokens(self, weight: Matrix) -> float:
+        """That each of its experts can expect."""
+        return self.factors.numel() / (len(weight.data) * self.num_shards)
+
 
 class Tiling(NamedTuple):
     tokens: int  # the most in a tile
@@ -93,8 +97,8 @@ def wide_tiling(weight: Matrix, tokens: int, units: int, *, routed: bool) -> Til
 
 def choose_tiling(weight: Matrix, num_rows: int, lists: Lists | None, gated: bool, aside: bool) -> Tiling:
     num_tokens = num_rows if lists is None else len(lists.factors)
-    batch, num_sms = len(weight.data), nvrtc.num_sms(weight.data.device)
-    mean = num_tokens if lists is None else lists.factors.numel() / (batch * lists.num_shards)
+    num_sms = nvrtc.num_sms(weight.data.device)
+    mean = num_tokens if lists is None else lists.mean_tokens(weight)
     holds = gated and lists is not None  # which settles the lists for the down projection
     most = min(num_tokens, mean + 2.5 * mean**0.5)  # an expert's count varies, and a second tile would read it again
     tokens = next((size for size in (8, 16, 32) if most <= size), 64)

@@ -16,6 +16,17 @@ DEVICE bool elect_lane() {
   return elected;
 }
 
+// The sum of `value` over a warp's lanes up to and including this one.
+template <class T>
+DEVICE T running_sum(T value, int lane) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T other = __shfl_up_sync(~0u, value, distance);
+    if (lane >= distance) value += other;
+  }
+  return value;
+}
+
 // Programmatic dependent launch (PDL).
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -31,12 +31,7 @@ DEVICE u32 slot_of(const int* pages, u32 entry) { return pages[entry / PER_PAGE]
 template <int WARPS>
 DEVICE u32 sum_before(u32 value, u32 (&warp_sums)[WARPS], u32& total) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u32 sum = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 other = __shfl_up_sync(ALL_LANES, sum, distance);
-    if (lane >= distance) sum += other;
-  }
+  const u32 sum = running_sum(value, lane);
   if (lane == 31) warp_sums[warp] = sum;
   __syncthreads();
   const u32 of_warp = lane < WARPS ? warp_sums[lane] : 0;

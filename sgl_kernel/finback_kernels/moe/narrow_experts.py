@@ -29,7 +29,7 @@ def fits(x: Rows, lists: Lists, experts: Experts) -> bool:
     gate_up, down = experts.gate_up, experts.down
     if not all(matrix.layout is Layout.TILES and matrix.format is Format.Q4I for matrix in (gate_up, down)):
         return False
-    mean = lists.factors.numel() / (len(down.data) * lists.num_shards)
+    mean = lists.mean_tokens(down)
     has_counters = experts.workspace is not None and _num_teams(lists, experts) <= len(experts.workspace)
     is_few = few_gemm.fits(few_gemm.Call(x, gate_up, lists, experts.limit))
     is_narrow = down.num_inputs <= _MAX_WIDTH and gate_up.num_inputs % 128 == 0

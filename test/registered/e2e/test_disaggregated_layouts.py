@@ -13,7 +13,7 @@ from finback.config.secret import SECRET_VARIABLE
 from finback.errors import ServingError
 from support import drafted, oracle, vision
 from support.families import family_flags
-from support.fleet import LOOPBACK, ON_LOOPBACK, engine_pair, free_port_pair
+from support.fleet import LOOPBACK, ON_LOOPBACK, engine_pair, free_port
 from support.register import register_cpu_ci, register_cuda_ci, run_tests
 from support.server import TINY_V41, launch
 
@@ -72,7 +72,7 @@ def test_stages_that_are_cut_at_other_layers():
 def test_a_prefill_server_on_two_nodes(monkeypatch):
     for name, value in (ON_LOOPBACK | {SECRET_VARIABLE: "a secret that all have"}).items():
         monkeypatch.setenv(name, value)
-    nodes = TP | {"nnodes": 2, "dist_init_addr": f"{LOOPBACK}:{free_port_pair()}"}
+    nodes = TP | {"nnodes": 2, "dist_init_addr": f"{LOOPBACK}:{free_port()}"}
     flags = {"page_size": 16, **EXACT}
     second = flags | nodes | {"node_rank": 1, "disaggregation_mode": "prefill"}
     words = [word for name, value in second.items() for word in (spelling(name), value)]

@@ -12,7 +12,7 @@ import pytest
 import zmq
 
 from support import counter, parrot
-from support.fleet import free_port_pair, launch_router
+from support.fleet import free_port, launch_router
 from support.register import register_cpu_ci, run_tests
 from support.server import TINY_V41, launch, launch_server, wait_until
 from support.simulation import prompt
@@ -41,7 +41,7 @@ def loads(server, **query):
 @pytest.fixture(scope="module")
 def servers():
     with serving("--max-running-requests", 4) as second:
-        port, replay_port = free_port_pair(), free_port_pair()
+        port, replay_port = free_port(), free_port()
         events = {"publisher": "zmq", "topic": "kv@pod@model", "bind": True, "endpoint": f"tcp://127.0.0.1:{port}"}
         events["replay_endpoint"] = f"tcp://127.0.0.1:{replay_port}"
         with serving("--kv-events-config", orjson.dumps(events).decode()) as first:
